@@ -1,0 +1,320 @@
+//! The registers of one PMU, with the differences between versions hidden.
+//!
+//! This is the only module that programs MSRs. It keeps a copy of those that hardware never
+//! changes, and skips writes that would change nothing. Bits that belong to others, such as
+//! firmware's counters and the rest of IA32_DEBUGCTL, are carried along unchanged.
+
+use crate::bits::bit;
+use crate::counter::{Counter, CounterSet};
+use crate::discovery::{Capabilities, SLOTS_COUNTER};
+use crate::hardware::{Hardware, MsrFault};
+use crate::msr::{self, debugctl, fixed_control, global, lvt, misc_enable, select};
+
+/// The driver's copy of the registers. It is all zeros at first, so a `static` costs no image.
+pub(crate) struct Shadow {
+    selects: [u64; 16],
+    fixed_control: u64,
+    /// What `fixed_control` will be at the next commit, so that several changes take one write.
+    next_fixed_control: u64,
+    extra_values: [u64; 8],
+    known_extras: u8,
+    /// The driver's bits in GLOBAL_CTRL. The register itself is cleared by a legacy freeze.
+    running: u64,
+    firmware_running: u64,
+    /// Counters that may hold something other than zero.
+    dirty: CounterSet,
+    /// An SMI may set any bit of GLOBAL_CTRL, so a clear bit there does not keep a counter still.
+    smm_restarts_counters: bool,
+    /// Whether the driver has set TSX_FORCE_ABORT, and whether it was set before.
+    aborting_transactions: bool,
+    transactions_were_aborting: bool,
+}
+
+impl Shadow {
+    pub(crate) const fn new() -> Self {
+        Self {
+            selects: [0; 16],
+            fixed_control: 0,
+            next_fixed_control: 0,
+            extra_values: [0; 8],
+            known_extras: 0,
+            running: 0,
+            firmware_running: 0,
+            dirty: CounterSet::EMPTY,
+            smm_restarts_counters: false,
+            aborting_transactions: false,
+            transactions_were_aborting: false,
+        }
+    }
+}
+
+/// Every [`Counter`] given to a bank must be one of `capabilities.usable_counters()`, and every
+/// selector must keep to `capabilities.config_mask()`. `Needs` sees to both.
+pub(crate) struct Bank<'a, H> {
+    pub(crate) hardware: &'a H,
+    pub(crate) capabilities: &'a Capabilities,
+    pub(crate) shadow: &'a mut Shadow,
+}
+
+impl<H: Hardware> Bank<'_, H> {
+    /// Puts all that the driver owns into a known state, whatever ran before.
+    pub(crate) fn take_over(&mut self, exclude_smm: bool) {
+        let capabilities = self.capabilities;
+        let ours = capabilities.usable_counters();
+        *self.shadow = Shadow { dirty: ours, ..Shadow::new() };
+        if self.has_global_registers() {
+            // GLOBAL_CTRL comes out of reset with the general-purpose counters enabled.
+            let held = capabilities.held_by_firmware.global_bits();
+            self.shadow.firmware_running = self.read_msr(msr::GLOBAL_CTRL) & held;
+            self.write_msr(msr::GLOBAL_CTRL, self.shadow.firmware_running);
+        }
+        if capabilities.counters.fixed() != 0 {
+            self.shadow.fixed_control = self.read_msr(msr::FIXED_CTR_CTRL);
+            self.shadow.next_fixed_control = self.shadow.fixed_control;
+        }
+        // No selector has this value, so the commit below writes them all.
+        self.shadow.selects = [u64::MAX; 16];
+        self.commit(CounterSet::EMPTY, false, true);
+        self.stop_inherited_pebs();
+
+        let in_smm =
+            if exclude_smm && capabilities.smm_freeze { debugctl::FREEZE_IN_SMM } else { 0 };
+        let debugctl = self.change_debugctl(debugctl::FREEZE_ON_PMI, in_smm);
+        self.shadow.smm_restarts_counters = debugctl.unwrap_or(0) & debugctl::FREEZE_IN_SMM != 0;
+        if capabilities.cpuid.tsx_takes_counter_3 && ours.contains(Counter::general(3)) {
+            self.shadow.transactions_were_aborting = self.read_msr(msr::TSX_FORCE_ABORT) & 1 != 0;
+        }
+        self.acknowledge(self.status());
+    }
+
+    /// PEBS left on by an earlier kernel would write records to where its buffer once was.
+    fn stop_inherited_pebs(&self) {
+        let has_pebs = self.capabilities.cpuid.debug_store
+            && self
+                .try_read_msr(msr::MISC_ENABLE)
+                .is_ok_and(|bits| bits & misc_enable::PEBS_UNAVAILABLE == 0);
+        if let Some(Ok(enabled @ 1..)) = has_pebs.then(|| self.try_read_msr(msr::PEBS_ENABLE)) {
+            self.write_msr(
+                msr::PEBS_ENABLE,
+                enabled & self.capabilities.held_by_firmware.global_bits(),
+            );
+        }
+    }
+
+    /// Stops the driver's counters, all at one instant where there are global registers.
+    pub(crate) fn stop(&self) {
+        self.set_running(false);
+    }
+
+    /// Starts the counters of the last commit.
+    pub(crate) fn start(&self) {
+        self.set_running(true);
+    }
+
+    fn set_running(&self, on: bool) {
+        let Shadow { running, firmware_running, smm_restarts_counters, .. } = *self.shadow;
+        if !self.has_global_registers() {
+            for counter in CounterSet::new(running as u16, 0).iter() {
+                let selector = self.shadow.selects.get(usize::from(counter.number()));
+                let selector = selector.filter(|_| on).copied().unwrap_or(0);
+                self.write_msr(self.capabilities.select_msr(counter), selector);
+            }
+        } else if running != 0 || smm_restarts_counters {
+            self.write_msr(msr::GLOBAL_CTRL, firmware_running | if on { running } else { 0 });
+        }
+    }
+
+    /// The driver's bits of the global status. Version 1 has no such register, so there every
+    /// running counter is a suspect.
+    pub(crate) fn status(&self) -> u64 {
+        if !self.has_global_registers() {
+            return self.shadow.running;
+        }
+        let ours = self.capabilities.usable_counters().global_bits()
+            | global::METRICS
+            | global::COUNTERS_FROZEN
+            | global::CONDITION_CHANGED;
+        self.read_msr(msr::GLOBAL_STATUS) & ours
+    }
+
+    /// Clears status bits: those of usable counters, or any that [`status`](Self::status) gave.
+    pub(crate) fn acknowledge(&self, bits: u64) {
+        if bits != 0 && self.has_global_registers() {
+            self.write_msr(msr::GLOBAL_STATUS_RESET, bits);
+        }
+    }
+
+    pub(crate) fn read(&self, counter: Counter) -> u64 {
+        // SAFETY: the counter is a usable one, so discovery found it on this processor.
+        unsafe { self.hardware.rdpmc(counter.rdpmc_index()) }
+    }
+
+    /// Loads zero, or a value within [`Capabilities::longest_run`] of the overflow.
+    pub(crate) fn load(&mut self, counter: Counter, value: u64) {
+        let value = value & self.capabilities.value_mask(counter);
+        self.write_msr(self.capabilities.value_msr(counter), value);
+        self.shadow.dirty = self.shadow.dirty | counter.only();
+    }
+
+    /// Whether [`configure`](Self::configure) would change a general-purpose counter's selector.
+    pub(crate) fn is_new_selector(&self, counter: Counter, selector: u64) -> bool {
+        !counter.is_fixed()
+            && self.shadow.selects.get(usize::from(counter.number())) != Some(&selector)
+    }
+
+    /// Gives a counter an event, as a value of IA32_PERFEVTSEL. It runs from the next start.
+    pub(crate) fn configure(&mut self, counter: Counter, selector: u64) {
+        if counter.is_fixed() {
+            let field = [
+                (select::KERNEL, fixed_control::KERNEL),
+                (select::USER, fixed_control::USER),
+                (select::ANY_THREAD, fixed_control::ANY_THREAD),
+                (select::INTERRUPT, fixed_control::INTERRUPT),
+            ]
+            .into_iter()
+            .fold(
+                0,
+                |field, (wanted, bit)| if selector & wanted != 0 { field | bit } else { field },
+            );
+            let shift = counter.number() * 4;
+            // The upper half has each counter's adaptive-PEBS bit.
+            let others = self.shadow.next_fixed_control & !(0x1_0000_000F << shift);
+            self.shadow.next_fixed_control = others | field << shift;
+        } else if self.is_new_selector(counter, selector) {
+            if let Some(copy) = self.shadow.selects.get_mut(usize::from(counter.number())) {
+                *copy = selector;
+            }
+            // In version 1 the selector's own enable bit is what starts the counter.
+            if self.has_global_registers() || selector == 0 {
+                self.write_msr(self.capabilities.select_msr(counter), selector);
+            }
+        }
+    }
+
+    /// Sets a working extra register, by its position in the model's list.
+    pub(crate) fn set_extra(&mut self, position: u8, value: u64) {
+        let register = self.capabilities.model.extra_registers.get(usize::from(position));
+        let copy = self.shadow.extra_values.get_mut(usize::from(position));
+        let (Some(register), Some(copy)) = (register, copy) else { return };
+        let known = bit(position.into()) as u8;
+        if core::mem::replace(copy, value) != value || self.shadow.known_extras & known == 0 {
+            self.shadow.known_extras |= known;
+            self.write_msr(register.msr, value & register.valid);
+        }
+    }
+
+    /// Settles which counters run from the next start. The others keep their selectors, which saves
+    /// writes on a task switch, unless `tidy` asks to leave no trace.
+    pub(crate) fn commit(&mut self, in_use: CounterSet, metrics: bool, tidy: bool) {
+        if tidy || self.shadow.smm_restarts_counters {
+            for counter in self.capabilities.usable_counters().without(in_use).iter() {
+                self.configure(counter, 0);
+            }
+        }
+        if self.shadow.fixed_control != self.shadow.next_fixed_control {
+            self.shadow.fixed_control = self.shadow.next_fixed_control;
+            self.write_msr(msr::FIXED_CTR_CTRL, self.shadow.fixed_control);
+        }
+        let uses_counter_3 = in_use.contains(Counter::general(3));
+        if self.capabilities.cpuid.tsx_takes_counter_3 && (uses_counter_3 || tidy) {
+            self.abort_transactions(uses_counter_3);
+        }
+        self.shadow.running = in_use.global_bits() | if metrics { global::METRICS } else { 0 };
+    }
+
+    /// Skylake's microcode uses counter 3 during transactions, unless they all abort.
+    fn abort_transactions(&mut self, on: bool) {
+        if self.shadow.aborting_transactions != on && !self.shadow.transactions_were_aborting {
+            self.shadow.aborting_transactions = on;
+            let others = self.read_msr(msr::TSX_FORCE_ABORT) & !1;
+            self.write_msr(msr::TSX_FORCE_ABORT, others | u64::from(on));
+        }
+    }
+
+    /// Zeroes the counters that are not `in_use`, so that user code finds nothing in them.
+    pub(crate) fn wipe(&mut self, in_use: CounterSet) {
+        for counter in self.shadow.dirty.without(in_use).iter() {
+            self.load(counter, 0);
+        }
+        self.shadow.dirty = in_use;
+    }
+
+    /// Intel's workaround for errata AAK100, AAP53 and BD53. It uses counters 0 to 3, which must be
+    /// stopped and hold nothing of value.
+    pub(crate) fn run_reset_sequence(&mut self) {
+        for (number, selector) in (0..).zip([0x43_00B5, 0x43_00D2, 0x43_00B1, 0x43_00B1]) {
+            self.configure(Counter::general(number), selector);
+            self.load(Counter::general(number), 0);
+        }
+        self.write_msr(msr::GLOBAL_CTRL, self.shadow.firmware_running | 0xF);
+        self.write_msr(msr::GLOBAL_CTRL, self.shadow.firmware_running);
+        (0..4).for_each(|number| self.configure(Counter::general(number), 0));
+    }
+
+    /// Reads the eight fractions. Only for a processor with `capabilities.metrics`.
+    pub(crate) fn read_metrics(&self) -> u64 {
+        // SAFETY: events that use PERF_METRICS are refused where discovery did not find it.
+        unsafe { self.hardware.rdpmc(msr::RDPMC_METRICS) }
+    }
+
+    /// The fractions are shares of the slots counter, so both start from zero, and in this order.
+    pub(crate) fn zero_metrics(&mut self) {
+        self.load(SLOTS_COUNTER, 0);
+        self.write_msr(msr::PERF_METRICS, 0);
+    }
+
+    /// Sets or clears freeze-on-PMI, and says whether the processor went along.
+    pub(crate) fn set_freeze(&self, on: bool) -> bool {
+        let wanted = if on { debugctl::FREEZE_ON_PMI } else { 0 };
+        let result = self.change_debugctl(debugctl::FREEZE_ON_PMI, wanted);
+        if !on && self.capabilities.version() >= 4 {
+            // A PMI may be on its way, and must not hold the counters meanwhile.
+            self.acknowledge(global::COUNTERS_FROZEN);
+        }
+        result.is_ok_and(|value| value & debugctl::FREEZE_ON_PMI == wanted)
+    }
+
+    /// Returns the register's new value. Debuggers and the processor itself change it too, so there
+    /// is no copy. A hypervisor may fault on a bit, or drop it.
+    fn change_debugctl(&self, clear: u64, set: u64) -> Result<u64, MsrFault> {
+        let old = self.try_read_msr(msr::DEBUGCTL)?;
+        let new = old & !clear | set;
+        if new == old {
+            return Ok(old);
+        }
+        // SAFETY: only the two freeze bits change, and they do no more than stop counters.
+        unsafe { self.hardware.try_wrmsr(msr::DEBUGCTL, new) }?;
+        if set == 0 { Ok(new) } else { self.try_read_msr(msr::DEBUGCTL) }
+    }
+
+    pub(crate) fn microcode_revision(&self) -> Option<u32> {
+        self.try_read_msr(msr::BIOS_SIGN_ID).ok().map(|signature| (signature >> 32) as u32)
+    }
+
+    /// Writes an entry from [`Pmi::lvt_entry`](crate::Pmi), masked or not.
+    pub(crate) fn set_lvt(&self, entry: u32, masked: bool) {
+        // SAFETY: the entry has a vector of 32 or more, or the NMI mode, and at most the mask.
+        unsafe { self.hardware.write_lvt(entry | if masked { lvt::MASKED } else { 0 }) }
+    }
+
+    fn has_global_registers(&self) -> bool {
+        self.capabilities.version() >= 2
+    }
+
+    fn read_msr(&self, address: u32) -> u64 {
+        // SAFETY: each caller in this file has checked `capabilities` for the register.
+        unsafe { self.hardware.rdmsr(address) }
+    }
+
+    fn try_read_msr(&self, address: u32) -> Result<u64, MsrFault> {
+        // SAFETY: this file reads only control and identification registers, which has no effect.
+        unsafe { self.hardware.try_rdmsr(address) }
+    }
+
+    fn write_msr(&self, address: u32, value: u64) {
+        // SAFETY: each caller in this file has checked `capabilities` for the register, and sets
+        // only bits that it read there or that discovery found. None of the registers names memory,
+        // and PEBS_ENABLE only ever loses bits.
+        unsafe { self.hardware.wrmsr(address, value) }
+    }
+}

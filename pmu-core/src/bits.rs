@@ -1,0 +1,25 @@
+//! Bit helpers that cannot panic, whatever their arguments.
+
+/// A value with its lowest `count` bits set.
+pub(crate) const fn low_bits(count: u32) -> u64 {
+    if count >= 64 { u64::MAX } else { bit(count).wrapping_sub(1) }
+}
+
+/// A value with only bit `index` set.
+pub(crate) const fn bit(index: u32) -> u64 {
+    1u64.wrapping_shl(index)
+}
+
+/// Whether bit `index` of a CPUID register is set.
+pub(crate) const fn flag(register: u32, index: u32) -> bool {
+    register as u64 & bit(index) != 0
+}
+
+/// The positions of the set bits, lowest first.
+pub(crate) fn ones(mut bits: u64) -> impl Iterator<Item = u32> {
+    core::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros());
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
+}

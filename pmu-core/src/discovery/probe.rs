@@ -1,0 +1,118 @@
+//! The part of discovery that reads MSRs. It leaves every register as it found it.
+
+use super::{Capabilities, Enumeration, NoPmu};
+use crate::bits::bit;
+use crate::counter::{Counter, CounterSet};
+use crate::hardware::Hardware;
+use crate::msr::{self, fixed_control, misc_enable, perf_capabilities, select};
+
+impl Capabilities {
+    /// Finds out what this processor offers, or why it offers nothing. Where there is no PMU, no
+    /// PMU register is touched.
+    pub fn discover<H: Hardware>(hardware: &H) -> Result<Self, NoPmu> {
+        let cpuid = Enumeration::read(&|leaf, subleaf| hardware.cpuid(leaf, subleaf));
+        check_firmware_switches(hardware, &cpuid)?;
+        let mut found = Self::expected(cpuid)?;
+        found.held_by_firmware = found.running_counters(hardware)?;
+        found.read_perf_capabilities(hardware);
+        if cpuid.hypervisor {
+            found.drop_what_the_hypervisor_lacks(hardware);
+        }
+        Ok(found)
+    }
+
+    /// The address of a general-purpose counter's event select.
+    pub(crate) const fn select_msr(&self, counter: Counter) -> u32 {
+        let number = counter.number() as u32;
+        match self.version() {
+            ..6 => msr::PERFEVTSEL0 + number,
+            6.. => msr::V6_GP0_CFG + number * msr::V6_STRIDE,
+        }
+    }
+
+    /// The address at which a counter is written.
+    pub(crate) const fn value_msr(&self, counter: Counter) -> u32 {
+        let number = counter.number() as u32;
+        match (self.version(), counter.is_fixed()) {
+            (6.., true) => msr::V6_FX0_CTR + number * msr::V6_STRIDE,
+            (6.., false) => msr::V6_GP0_CTR + number * msr::V6_STRIDE,
+            (_, true) => msr::FIXED_CTR0 + number,
+            (_, false) if self.full_width_writes => msr::A_PMC0 + number,
+            (_, false) => msr::PMC0 + number,
+        }
+    }
+
+    /// These are the first PMU accesses, so they are made in a way that survives a lying CPUID.
+    fn running_counters<H: Hardware>(&self, hardware: &H) -> Result<CounterSet, NoPmu> {
+        let fixed = match self.counters.fixed() {
+            0 => 0,
+            _ => peek(hardware, msr::FIXED_CTR_CTRL).ok_or(NoPmu::Inconsistent)?,
+        };
+        let mut running = CounterSet::EMPTY;
+        for counter in self.counters.iter() {
+            let enable_bits = if counter.is_fixed() {
+                fixed >> (counter.number() * 4) & (fixed_control::KERNEL | fixed_control::USER)
+            } else {
+                peek(hardware, self.select_msr(counter)).ok_or(NoPmu::Inconsistent)?
+                    & select::ENABLE
+            };
+            if enable_bits != 0 {
+                running = running | counter.only();
+            }
+        }
+        Ok(running)
+    }
+
+    fn read_perf_capabilities<H: Hardware>(&mut self, hardware: &H) {
+        let register = self.cpuid.pdcm.then(|| peek(hardware, msr::PERF_CAPABILITIES));
+        let has = |feature: u64| register.flatten().unwrap_or(0) & feature != 0;
+        self.full_width_writes |= has(perf_capabilities::FULL_WIDTH_WRITES);
+        self.smm_freeze = has(perf_capabilities::SMM_FREEZE);
+        // Hybrid parts clear the bit on all cores, though the big ones have the register.
+        let understated = self.cpuid.hybrid && !self.cpuid.hypervisor;
+        if !has(perf_capabilities::METRICS) && !understated {
+            self.metrics = 0;
+        }
+    }
+
+    fn drop_what_the_hypervisor_lacks<H: Hardware>(&mut self, hardware: &H) {
+        for (position, register) in (0..8).zip(self.model.extra_registers) {
+            if !keeps_writes(hardware, register.msr, register.valid & 0x11) {
+                self.extra_registers &= !(bit(position) as u8);
+            }
+        }
+        if self.cpuid.tsx_takes_counter_3 && !keeps_writes(hardware, msr::TSX_FORCE_ABORT, 1) {
+            self.broken = Counter::general(3).only();
+        }
+    }
+}
+
+/// Hypervisors fill IA32_MISC_ENABLE carelessly, so it is believed on bare metal alone.
+fn check_firmware_switches<H: Hardware>(hardware: &H, cpuid: &Enumeration) -> Result<(), NoPmu> {
+    if !cpuid.is_intel() || cpuid.hypervisor {
+        return Ok(());
+    }
+    let Some(switches) = peek(hardware, msr::MISC_ENABLE) else { return Ok(()) };
+    if cpuid.highest_leaf < 0xA && switches & misc_enable::LIMIT_CPUID != 0 {
+        Err(NoPmu::CpuidLimitedByFirmware)
+    } else if cpuid.perfmon_version > 0 && switches & misc_enable::PERFMON_AVAILABLE == 0 {
+        Err(NoPmu::DisabledByFirmware)
+    } else {
+        Ok(())
+    }
+}
+
+fn peek<H: Hardware>(hardware: &H, address: u32) -> Option<u64> {
+    // SAFETY: this module reads only control and capability registers, which has no effect.
+    unsafe { hardware.try_rdmsr(address) }.ok()
+}
+
+/// Whether a register exists and is more than a stub that reads as zero.
+fn keeps_writes<H: Hardware>(hardware: &H, address: u32, flip: u64) -> bool {
+    let Some(original) = peek(hardware, address) else { return false };
+    // SAFETY: the callers' registers filter events or abort transactions; none names memory.
+    let written = unsafe { hardware.try_wrmsr(address, original ^ flip) };
+    let kept = written.is_ok() && peek(hardware, address) == Some(original ^ flip);
+    // SAFETY: as above, and the value is the one that the register had.
+    unsafe { hardware.try_wrmsr(address, original) }.is_ok() && kept
+}

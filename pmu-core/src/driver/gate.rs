@@ -1,0 +1,123 @@
+//! The gate that makes the driver safe against an NMI on any of its instructions.
+//!
+//! Interrupts are off inside the driver, but an NMI can still come. Its handler only tries the
+//! lock. Where that is held, it leaves a mark, and the holder serves the PMI after letting go.
+
+use super::{Driver, Installed, Pmu};
+use crate::bank::Bank;
+use crate::error::Error;
+use crate::hardware::{Hardware, Interrupted};
+use crate::msr;
+use crate::sample::{pack_state, unpack_state};
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU64};
+
+pub(super) struct Gate {
+    /// Whether the PMI is routed to the driver now.
+    listening: AtomicBool,
+    /// The mark: the state that a deferred PMI interrupted. The first word says if there is one.
+    deferred: [AtomicU64; 3],
+}
+
+impl Gate {
+    pub(super) const fn new() -> Self {
+        Self { listening: AtomicBool::new(false), deferred: [const { AtomicU64::new(0) }; 3] }
+    }
+
+    pub(super) fn is_listening(&self) -> bool {
+        self.listening.load(SeqCst)
+    }
+
+    pub(super) fn listen(&self, listening: bool) {
+        self.listening.store(listening, SeqCst);
+    }
+
+    /// An earlier mark stays: it is closer to the overflow, and the holder may be reading it.
+    pub(super) fn defer(&self, interrupted: Interrupted) {
+        let [present, ip, sp] = &self.deferred;
+        if present.load(SeqCst) == 0 {
+            let words = pack_state(Some(interrupted));
+            ip.store(words[1], Relaxed);
+            sp.store(words[2], Relaxed);
+            present.store(words[0], SeqCst);
+        }
+    }
+
+    pub(super) fn deferred(&self) -> Option<Interrupted> {
+        let [present, ip, sp] = &self.deferred;
+        unpack_state([present.load(SeqCst), ip.load(Relaxed), sp.load(Relaxed)])
+    }
+
+    pub(super) fn take_deferred(&self) -> Option<Interrupted> {
+        self.deferred().inspect(|_| self.deferred[0].store(0, SeqCst))
+    }
+}
+
+impl<H: Hardware> Installed<H> {
+    /// For a hypervisor whose LVT entry does not mask itself.
+    pub(super) fn has_overflow(&self) -> bool {
+        let capabilities = &self.setup.capabilities;
+        // SAFETY: the register exists from version 2 on.
+        let status = || unsafe { self.hardware.rdmsr(msr::GLOBAL_STATUS) };
+        capabilities.version() >= 2 && status() & capabilities.usable_counters().global_bits() != 0
+    }
+}
+
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
+    /// Runs `operation` inside the gate.
+    pub(super) fn locked<R>(
+        &self,
+        mut operation: impl FnMut(&mut Driver<'_, H>) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        let installed = self.installed.get().ok_or(Error::NotInitialised)?;
+        let mut result = Err(Error::Busy);
+        self.enter(installed, &mut |driver| result = operation(driver));
+        result
+    }
+
+    /// Runs `operation` inside the gate, unless that is held, and then any PMI that it deferred.
+    /// This takes a `dyn` so that a kernel has one copy of it.
+    pub(super) fn enter(
+        &self,
+        installed: &Installed<H>,
+        operation: &mut dyn FnMut(&mut Driver<'_, H>),
+    ) -> bool {
+        installed.hardware.without_interrupts(|| {
+            let entered = self.try_enter(installed, operation);
+            // The mark is looked at with the lock free, or one could be left just before release.
+            while entered && self.gate.deferred().is_some() {
+                let replayed = self.try_enter(installed, &mut |driver| {
+                    if let Some(interrupted) = driver.gate.take_deferred() {
+                        driver.serve(interrupted);
+                    }
+                });
+                if !replayed {
+                    break;
+                }
+            }
+            entered
+        })
+    }
+
+    #[inline(never)]
+    fn try_enter(
+        &self,
+        installed: &Installed<H>,
+        operation: &mut dyn FnMut(&mut Driver<'_, H>),
+    ) -> bool {
+        let Some(mut guard) = self.guarded.try_lock() else { return false };
+        let guarded = &mut *guard;
+        let Installed { hardware, setup } = installed;
+        operation(&mut Driver {
+            bank: Bank { hardware, capabilities: &setup.capabilities, shadow: &mut guarded.shadow },
+            setup,
+            state: &mut guarded.state,
+            slots: &mut guarded.slots,
+            postings: &self.postings,
+            ring: &self.ring,
+            gate: &self.gate,
+            now: 0,
+        });
+        true
+    }
+}

@@ -1,0 +1,217 @@
+//! The driver of one CPU.
+//!
+//! Each operation enters the `gate`, stops the counters, changes the table of `slot`s, and lets
+//! `program` put on the counters what `admission` chooses. Only reads and drains bypass the gate,
+//! through a `posting` and the ring.
+
+mod admission;
+mod events;
+mod freeze;
+mod gate;
+mod interrupt;
+mod posting;
+mod program;
+mod sampler;
+mod slot;
+mod task;
+
+pub use admission::Group;
+pub use freeze::Freeze;
+pub use interrupt::Handled;
+pub use task::Task;
+
+use crate::bank::{Bank, Shadow};
+use crate::counter::CounterSet;
+use crate::discovery::{Capabilities, NoPmu};
+use crate::error::Error;
+use crate::hardware::Hardware;
+use crate::options::{Options, Pmi};
+use crate::ring::{SampleRing, SizedRing};
+use crate::sample::Sample;
+use crate::set_once::SetOnce;
+use gate::Gate;
+use heapless::{Vec, VecView};
+use posting::Posting;
+use program::Idle;
+use slot::Slot;
+use spin::mutex::SpinMutex;
+use task::Current;
+
+/// The driver of one logical processor's PMU.
+///
+/// It has room for `EVENTS` open events (64 at most) and a ring of `SAMPLES` samples, and never
+/// allocates. It is made for a `static`, where it takes no room in the kernel's image.
+///
+/// Call it on its own processor only, with the exception of [`drain`](Self::drain). No method
+/// waits: one that has interrupted the driver answers [`Error::Busy`].
+pub struct Pmu<H, const EVENTS: usize = 10, const SAMPLES: usize = 0> {
+    installed: SetOnce<Installed<H>>,
+    gate: Gate,
+    guarded: SpinMutex<Guarded<EVENTS>>,
+    postings: [Posting; EVENTS],
+    ring: SizedRing<SAMPLES>,
+}
+
+/// What never changes after start-up.
+struct Installed<H> {
+    hardware: H,
+    setup: Setup,
+}
+
+struct Setup {
+    capabilities: Capabilities,
+    options: Options,
+}
+
+/// What the gate protects.
+struct Guarded<const EVENTS: usize> {
+    shadow: Shadow,
+    state: State,
+    slots: Vec<Slot, EVENTS>,
+}
+
+struct State {
+    freeze: Freeze,
+    current: Current,
+    suspended: bool,
+    user_rdpmc: bool,
+}
+
+/// The driver, inside the gate.
+struct Driver<'a, H> {
+    bank: Bank<'a, H>,
+    setup: &'a Setup,
+    state: &'a mut State,
+    slots: &'a mut VecView<Slot>,
+    postings: &'a [Posting],
+    ring: &'a SampleRing,
+    gate: &'a Gate,
+    /// The time stamp of this operation, once the clocks have been advanced.
+    now: u64,
+}
+
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
+    /// A driver that waits for [`init`](Self::init).
+    pub const fn new() -> Self {
+        const { assert!(EVENTS <= 64, "sets of events are 64-bit masks") };
+        let state = State {
+            freeze: Freeze::NotRequested,
+            current: Current::None,
+            suspended: false,
+            user_rdpmc: false,
+        };
+        Self {
+            installed: SetOnce::new(),
+            gate: Gate::new(),
+            guarded: SpinMutex::new(Guarded { shadow: Shadow::new(), state, slots: Vec::new() }),
+            postings: [const { Posting::new() }; EVENTS],
+            ring: SizedRing::new(),
+        }
+    }
+
+    /// Finds out what the processor offers, and takes over the counters that nobody else is using.
+    /// With no usable PMU it says why, and has changed nothing.
+    pub fn init(&self, hardware: H, options: Options) -> Result<&Capabilities, Error> {
+        if self.installed.get().is_some() {
+            return Err(Error::AlreadyInitialised);
+        } else if let Pmi::Vector(vector @ ..32) = options.pmi {
+            return Err(Error::ReservedVector(vector));
+        }
+        let mut capabilities = Capabilities::discover(&hardware)?;
+        if options.reclaim_counters {
+            capabilities.held_by_firmware = CounterSet::EMPTY;
+        }
+        if capabilities.usable_counters().is_empty() {
+            return Err(NoPmu::AllCountersHeld.into());
+        }
+        if !self.installed.set(Installed { hardware, setup: Setup { capabilities, options } }) {
+            return Err(Error::AlreadyInitialised);
+        }
+        self.locked(|driver| {
+            driver.take_over();
+            Ok(())
+        })?;
+        self.capabilities()
+    }
+
+    /// What [`init`](Self::init) found.
+    pub fn capabilities(&self) -> Result<&Capabilities, Error> {
+        Ok(&self.installed.get().ok_or(Error::NotInitialised)?.setup.capabilities)
+    }
+
+    /// Takes the samples out of the ring, oldest first. Any CPU may do so, at any time.
+    pub fn drain(&self) -> impl Iterator<Item = Sample> {
+        let ring: &SampleRing = &self.ring;
+        core::iter::from_fn(|| ring.pop())
+    }
+
+    /// Saves every total and turns the PMU off, before the CPU sleeps or goes offline. Events stay
+    /// open, and their time stands still.
+    pub fn suspend(&self) -> Result<(), Error> {
+        self.locked(|driver| {
+            driver.pause();
+            driver.state.suspended = true;
+            driver.carry_on(Idle::Clear);
+            driver.turn_freeze_off();
+            driver.route_pmi(false);
+            Ok(())
+        })
+    }
+
+    /// Programs the PMU afresh after a [`suspend`](Self::suspend), whatever has become of its
+    /// registers, and lets the events go on from their totals.
+    pub fn resume(&self) -> Result<(), Error> {
+        self.locked(|driver| {
+            if core::mem::take(&mut driver.state.suspended) {
+                driver.take_over();
+                if driver.state.freeze.is_on() {
+                    driver.state.freeze = driver.turn_freeze_on();
+                }
+                driver.pause();
+                driver.carry_on(Idle::Leave);
+                driver.bank.hardware.allow_user_rdpmc(driver.state.user_rdpmc);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Default for Pmu<H, EVENTS, SAMPLES> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<H: Hardware> Driver<'_, H> {
+    fn take_over(&mut self) {
+        self.bank.take_over(self.setup.options.exclude_smm);
+        self.route_pmi(true);
+    }
+
+    fn route_pmi(&self, on: bool) {
+        let Some(entry) = self.setup.options.pmi.lvt_entry() else { return };
+        // A PMI that nobody listens for would leave the entry masked for good.
+        if on {
+            self.gate.listen(true);
+        }
+        self.bank.set_lvt(entry, !on);
+        self.gate.listen(on);
+    }
+}
+
+impl Setup {
+    /// 0 if it is not known.
+    fn tsc_hz(&self) -> u64 {
+        self.options.tsc_hz.or(self.capabilities.cpuid.tsc_hz).unwrap_or(0)
+    }
+
+    fn ticks_per_sample(&self, hz: u32) -> u64 {
+        self.tsc_hz().checked_div(hz.into()).unwrap_or(0)
+    }
+
+    /// The most samples a second that stay below the throttle.
+    fn highest_frequency(&self) -> u64 {
+        let allowed = self.tsc_hz().saturating_mul(self.options.throttle_interrupts.into());
+        allowed.checked_div(self.options.throttle_ticks).unwrap_or(u64::MAX).min(u32::MAX.into())
+    }
+}

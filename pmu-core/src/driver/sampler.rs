@@ -1,0 +1,153 @@
+//! When an event is next due, and what becomes of the periods that have passed. No hardware here.
+//!
+//! Overflows are found by comparing totals, not by counting interrupts. So a late, merged or
+//! missing interrupt can cost a sample, but never a count, and the loss is always known.
+
+use super::Setup;
+use crate::count::{Count, SampleTotals};
+use crate::event::Sampling;
+
+/// Where sampling by frequency starts. It suits rare events, and grows quickly for frequent ones.
+const FIRST_PERIOD: u64 = 128;
+const FASTEST_GROWTH: u64 = 16;
+/// More events than any handler causes, so that a throttled CPU gets on with its work.
+const SHORTEST_BACKOFF: u64 = 1 << 16;
+const NEVER: u64 = u64::MAX;
+
+/// An overflow that deserves a sample.
+pub(super) struct Due {
+    pub(super) period: u64,
+    pub(super) overshoot: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sampler {
+    pub(super) totals: SampleTotals,
+    period: u64,
+    /// The event's total at its next overflow.
+    due_at: u64,
+    /// The event's total and running time at its last overflow.
+    last_value: u64,
+    last_time: u64,
+    window_start: u64,
+    window_interrupts: u32,
+    /// While throttled, the events from one interrupt to the next; otherwise 0.
+    backoff: u64,
+}
+
+impl Sampler {
+    pub(super) fn new(sampling: Sampling) -> Self {
+        let period = match sampling {
+            Sampling::Off => NEVER,
+            Sampling::Period(events) | Sampling::Once(events) => events,
+            Sampling::Frequency(_) => FIRST_PERIOD,
+        };
+        Self {
+            totals: SampleTotals::default(),
+            period,
+            due_at: period,
+            last_value: 0,
+            last_time: 0,
+            window_start: 0,
+            window_interrupts: 0,
+            backoff: 0,
+        }
+    }
+
+    /// The events until the next interrupt is wanted. The overshoot of the last comes off it.
+    pub(super) fn distance(&self, count: &Count) -> u64 {
+        self.due_at.saturating_sub(count.value).max(self.backoff)
+    }
+
+    /// Notes an interrupt, and throttles the event if it is one too many.
+    ///
+    /// A throttled event goes on interrupting, each time after twice as many events. So the
+    /// throttle ends by itself, in a kernel that has no timer too.
+    pub(super) fn note_interrupt(&mut self, now: u64, setup: &Setup) {
+        if self.due_at == NEVER {
+            return;
+        }
+        if self.window_interrupts == 0 || self.window_is_over(now, setup) {
+            (self.window_start, self.window_interrupts, self.backoff) = (now, 0, 0);
+        }
+        self.window_interrupts = self.window_interrupts.saturating_add(1);
+        if self.window_interrupts > setup.options.throttle_interrupts.max(1) {
+            self.totals.throttled = self.totals.throttled.wrapping_add((self.backoff == 0).into());
+            self.backoff = self.backoff.max(self.period).saturating_mul(2).max(SHORTEST_BACKOFF);
+        }
+    }
+
+    /// Accounts for the periods that have passed. The caller must add the one that is returned to
+    /// the kept, dropped or lost, except for [`Sampling::Once`], which has no samples.
+    pub(super) fn take_due(
+        &mut self,
+        sampling: Sampling,
+        count: &Count,
+        setup: &Setup,
+    ) -> Option<Due> {
+        let overshoot = count.value.checked_sub(self.due_at)?;
+        let mut due = Due { period: self.period, overshoot };
+        let mut passed = 1;
+        match sampling {
+            Sampling::Off | Sampling::Once(_) => {
+                self.due_at = NEVER;
+                return Some(due);
+            }
+            Sampling::Period(period) => {
+                passed = overshoot.checked_div(period)?.wrapping_add(1);
+                self.due_at = self.due_at.saturating_add(passed.saturating_mul(period));
+            }
+            Sampling::Frequency(hz) => {
+                due.period = count.value.wrapping_sub(self.last_value);
+                self.aim_at(hz, count, setup);
+                (self.last_value, self.last_time) = (count.value, count.time_running());
+            }
+        }
+        let sampled = self.backoff == 0;
+        self.totals.overflows = self.totals.overflows.wrapping_add(passed);
+        self.totals.lost = self.totals.lost.wrapping_add(passed.wrapping_sub(sampled.into()));
+        sampled.then_some(due)
+    }
+
+    /// Whether the next interrupt is too far off: the throttle's time is up, or an event that is
+    /// sampled by frequency has slowed down.
+    pub(super) fn is_overdue(
+        &self,
+        sampling: Sampling,
+        count: &Count,
+        now: u64,
+        setup: &Setup,
+    ) -> bool {
+        match sampling {
+            _ if self.backoff != 0 => self.window_is_over(now, setup),
+            Sampling::Frequency(hz) => {
+                let waited = count.time_running().wrapping_sub(self.last_time);
+                self.period > 1 && waited / 2 > setup.ticks_per_sample(hz)
+            }
+            _ => false,
+        }
+    }
+
+    /// Brings the next interrupt of an overdue event closer.
+    pub(super) fn hurry(&mut self, sampling: Sampling, count: &Count, setup: &Setup) {
+        (self.window_interrupts, self.backoff) = (0, 0);
+        if let Sampling::Frequency(hz) = sampling {
+            let due_at = self.due_at;
+            self.aim_at(hz, count, setup);
+            self.due_at = self.due_at.min(due_at);
+        }
+    }
+
+    /// Chooses the period that would have given `hz` at the rate seen since the last overflow.
+    fn aim_at(&mut self, hz: u32, count: &Count, setup: &Setup) {
+        let events = count.value.wrapping_sub(self.last_value);
+        let ticks = count.time_running().wrapping_sub(self.last_time);
+        let ideal = events.saturating_mul(setup.ticks_per_sample(hz)).checked_div(ticks);
+        self.period = ideal.unwrap_or(NEVER).min(events.saturating_mul(FASTEST_GROWTH)).max(1);
+        self.due_at = count.value.saturating_add(self.period);
+    }
+
+    fn window_is_over(&self, now: u64, setup: &Setup) -> bool {
+        now.wrapping_sub(self.window_start) >= setup.options.throttle_ticks
+    }
+}

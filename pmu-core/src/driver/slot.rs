@@ -1,0 +1,122 @@
+//! One open event.
+
+use super::Setup;
+use super::sampler::Sampler;
+use crate::count::{Count, Totals};
+use crate::counter::Counter;
+use crate::event::needs::{Needs, Source};
+use crate::event::{Event, EventId, Flags};
+use crate::model::Microarch;
+use crate::msr::select;
+use crate::options::Pmi;
+use crate::schedule::Place;
+
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    pub(super) id: EventId,
+    /// The first event of its group. A group's slots are next to each other.
+    pub(super) group: EventId,
+    pub(super) event: Event,
+    pub(super) task: Option<u32>,
+    /// The design for which a raw encoding was meant.
+    pub(super) opened_on: Microarch,
+    /// Whether its group never gives way to others.
+    pub(super) pinned: bool,
+    pub(super) enabled: bool,
+    /// Whether its enabled time is passing: it is enabled, on a CPU, and that is not suspended.
+    pub(super) active: bool,
+    /// The ticks for which it has waited for a counter; if negative, for which it has had one.
+    pub(super) waited: i16,
+    /// What it needs of the core that it is on; `None` if its group cannot run there.
+    pub(super) needs: Option<Needs>,
+    pub(super) place: Option<Place>,
+    /// The total up to the counter value `raw`, and the times up to the time stamp `since`.
+    pub(super) count: Count,
+    pub(super) raw: u64,
+    pub(super) since: u64,
+    pub(super) sampler: Sampler,
+}
+
+impl Slot {
+    pub(super) fn new(id: EventId, group: EventId, event: Event, opened_on: Microarch) -> Self {
+        Self {
+            id,
+            group,
+            event,
+            task: None,
+            opened_on,
+            pinned: false,
+            enabled: true,
+            active: false,
+            waited: 0,
+            needs: None,
+            place: None,
+            count: Count::default(),
+            raw: 0,
+            since: 0,
+            sampler: Sampler::new(event.sampling),
+        }
+    }
+
+    pub(super) fn counter(&self) -> Option<Counter> {
+        self.place?.counter
+    }
+
+    pub(super) fn source(&self) -> Source {
+        self.needs.map_or(Source::Counter, |needs| needs.source)
+    }
+
+    pub(super) fn totals(&self) -> Totals {
+        Totals { count: self.count, samples: self.sampler.totals }
+    }
+
+    /// Brings its times up to `now`.
+    pub(super) fn advance(&mut self, now: u64) {
+        if self.active {
+            self.count.pass(now.saturating_sub(self.since), self.place.is_some());
+        }
+        self.since = now;
+    }
+
+    /// Its value for IA32_PERFEVTSEL at `place`. Events that only count interrupt too, so that no
+    /// wrap-around goes unseen.
+    pub(super) fn selector(&self, needs: &Needs, place: Place, setup: &Setup) -> u64 {
+        let mut selector = needs.config | select::ENABLE;
+        let registers = setup.capabilities.model.extra_registers;
+        if let Some(register) = place.extra_register.and_then(|at| registers.get(usize::from(at)))
+            && let (true, [code, ..]) = (register.off_core, register.codes)
+        {
+            selector = selector & !select::CODE | u64::from(*code);
+        }
+        for (wanted, bit) in [
+            (self.event.has(Flags::USER), select::USER),
+            (self.event.has(Flags::KERNEL), select::KERNEL),
+            (setup.options.pmi != Pmi::None, select::INTERRUPT),
+        ] {
+            selector |= if wanted { bit } else { 0 };
+        }
+        selector
+    }
+}
+
+/// The position of an open event.
+pub(super) fn position(slots: &[Slot], id: EventId) -> Option<usize> {
+    slots.iter().position(|slot| slot.id == id)
+}
+
+/// The positions, as bits, of the slots that pass `test`.
+pub(super) fn those(slots: &[Slot], test: impl Fn(&Slot) -> bool) -> u64 {
+    slots.iter().rev().fold(0, |set, slot| set << 1 | u64::from(test(slot)))
+}
+
+/// Like `Vec::remove`, without its panic.
+pub(super) fn remove(slots: &mut heapless::VecView<Slot>, index: usize) -> Option<Slot> {
+    let (first, later) = slots.get_mut(index..)?.split_first_mut()?;
+    let removed = *first;
+    later.iter_mut().fold(first, |gap, next| {
+        *gap = *next;
+        next
+    });
+    slots.pop();
+    Some(removed)
+}

@@ -1,0 +1,216 @@
+//! Events that follow a task.
+//!
+//! While a task runs, its events are in that CPU's driver. A switch moves them into the [`Task`],
+//! and from there to whichever CPU runs it next, where they are encoded anew.
+
+use super::admission::{Group, admit, resolve_all};
+use super::program::Idle;
+use super::slot::{self, Slot};
+use super::{Driver, Pmu};
+use crate::count::Totals;
+use crate::error::Error;
+use crate::event::{Event, EventId};
+use crate::hardware::Hardware;
+use heapless::{Vec, VecView};
+
+/// The PMU state of one task, with room for `EVENTS` events. Keep it with the task's registers,
+/// and give it to [`Pmu::switch`].
+pub struct Task<const EVENTS: usize = 4> {
+    header: Header,
+    slots: Vec<Slot, EVENTS>,
+}
+
+struct Header {
+    id: u32,
+    running: bool,
+    user_rdpmc: bool,
+}
+
+/// A task without its size, so that a kernel has one copy of the code.
+struct Parts<'a> {
+    header: &'a mut Header,
+    slots: &'a mut VecView<Slot>,
+}
+
+/// The task that a CPU is running.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(super) enum Current {
+    None = 0,
+    Task {
+        id: u32,
+        capacity: usize,
+        /// Whether user code could read counters before any task came in.
+        user_rdpmc_outside: bool,
+    },
+}
+
+impl<const EVENTS: usize> Task<EVENTS> {
+    /// A task with no events. Its samples carry `id`, which no other live task may have.
+    pub const fn new(id: u32) -> Self {
+        Self { header: Header { id, running: false, user_rdpmc: false }, slots: Vec::new() }
+    }
+
+    /// The number that it was given.
+    pub const fn id(&self) -> u32 {
+        self.header.id
+    }
+
+    /// An event's totals, while the task is switched out. While it runs, ask its CPU.
+    pub fn totals(&self, id: EventId) -> Result<Totals, Error> {
+        self.slots.iter().find(|slot| slot.id == id).map(Slot::totals).ok_or(Error::NotOpen)
+    }
+
+    /// Closes an event, while the task is switched out. While it runs, ask its CPU.
+    pub fn close(&mut self, id: EventId) -> Result<Totals, Error> {
+        let index = slot::position(&self.slots, id).ok_or(Error::NotOpen)?;
+        slot::remove(&mut self.slots, index).map(|slot| slot.totals()).ok_or(Error::NotOpen)
+    }
+
+    fn parts(&mut self) -> Parts<'_> {
+        Parts { header: &mut self.header, slots: &mut self.slots }
+    }
+}
+
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
+    /// Saves the events of the task that leaves this CPU, and restores those of the one that comes.
+    /// `None` stands for code with no [`Task`]. If neither has events, no MSR is touched.
+    ///
+    /// The CPU needs room for its own events and the incoming task's together.
+    pub fn switch<const N: usize>(
+        &self,
+        mut from: Option<&mut Task<N>>,
+        mut to: Option<&mut Task<N>>,
+    ) -> Result<(), Error> {
+        self.locked(|driver| {
+            driver.switch(from.as_deref_mut().map(Task::parts), to.as_deref_mut().map(Task::parts))
+        })
+    }
+
+    /// Opens a group of events for a task that is switched out, or running on this CPU.
+    ///
+    /// On a hybrid part, a named event that this core lacks is accepted: it runs while the task is
+    /// on a core that has it.
+    pub fn open_for<const N: usize>(
+        &self,
+        task: &mut Task<N>,
+        events: &[Event],
+    ) -> Result<Group, Error> {
+        self.locked(|driver| driver.open_for(task.parts(), events))
+    }
+
+    /// Lets user code run RDPMC, or stops it. The grant belongs to the task that is running, if
+    /// there is one, and is switched with it.
+    ///
+    /// Idle counters are zeroed first. Those that count for the whole CPU can be read too, so grant
+    /// this only to code that may know them.
+    pub fn allow_user_rdpmc(&self, allowed: bool) -> Result<(), Error> {
+        self.locked(|driver| {
+            driver.pause();
+            driver.carry_on_with_grant(allowed);
+            Ok(())
+        })
+    }
+}
+
+impl<H: Hardware> Driver<'_, H> {
+    fn switch(&mut self, from: Option<Parts<'_>>, to: Option<Parts<'_>>) -> Result<(), Error> {
+        let leaving = self.slots.iter().filter(|slot| slot.task.is_some()).count();
+        let outside = match (self.state.current, &from) {
+            (Current::None, None) => self.state.user_rdpmc,
+            (Current::Task { id, capacity, user_rdpmc_outside }, Some(from))
+                if from.header.running
+                    && (from.header.id, from.slots.capacity()) == (id, capacity) =>
+            {
+                user_rdpmc_outside
+            }
+            _ => return Err(Error::WrongTask),
+        };
+        let coming = to.as_ref().map_or(0, |to| to.slots.len());
+        if to.as_ref().is_some_and(|to| to.header.running) {
+            return Err(Error::WrongTask);
+        }
+        self.check_room(coming)?;
+
+        let grant = to.as_ref().map_or(outside, |to| to.header.user_rdpmc);
+        let busy = leaving != 0 || coming != 0 || grant != self.state.user_rdpmc;
+        if busy {
+            self.pause();
+        }
+        if let Some(from) = from {
+            self.switch_out(from);
+        }
+        self.state.current = Current::None;
+        if let Some(to) = to {
+            self.switch_in(to, outside);
+        }
+        if busy {
+            self.carry_on_with_grant(grant);
+        }
+        Ok(())
+    }
+
+    fn switch_out(&mut self, task: Parts<'_>) {
+        while let Some(index) = self.slots.iter().position(|slot| slot.task.is_some()) {
+            self.evict(index);
+            let Some(slot) = self.remove(index) else { break };
+            // `task_with_room_for` keeps a running task's events within its capacity.
+            _ = task.slots.push(Slot { active: false, ..slot });
+        }
+        (task.header.running, task.header.user_rdpmc) = (false, self.state.user_rdpmc);
+    }
+
+    fn switch_in(&mut self, task: Parts<'_>, user_rdpmc_outside: bool) {
+        resolve_all(task.slots, self.setup);
+        // `switch` has checked that there is room.
+        task.slots.iter().for_each(|slot| _ = self.slots.push(*slot));
+        task.slots.clear();
+        task.header.running = true;
+        let (id, capacity) = (task.header.id, task.slots.capacity());
+        self.state.current = Current::Task { id, capacity, user_rdpmc_outside };
+    }
+
+    /// Ends a pause. The grant follows the wiping of idle counters.
+    fn carry_on_with_grant(&mut self, allowed: bool) {
+        let changed = core::mem::replace(&mut self.state.user_rdpmc, allowed) != allowed;
+        self.carry_on(Idle::Leave);
+        if changed {
+            self.bank.hardware.allow_user_rdpmc(allowed);
+        }
+    }
+
+    fn open_for(&mut self, task: Parts<'_>, events: &[Event]) -> Result<Group, Error> {
+        match self.state.current {
+            _ if !task.header.running => {
+                self.check_room(task.slots.len().saturating_add(events.len()))?;
+                // Its earlier events may have been encoded for another core.
+                resolve_all(task.slots, self.setup);
+                admit(task.slots, self.slots, events, Some(task.header.id), self.setup)
+            }
+            Current::Task { id, .. } if id == task.header.id => self.open(events, true),
+            _ => Err(Error::WrongTask),
+        }
+    }
+
+    /// Checks that a task with so many events would fit beside the CPU's own.
+    fn check_room(&self, task_events: usize) -> Result<(), Error> {
+        let cpu_wide = self.slots.iter().filter(|slot| slot.task.is_none()).count();
+        let capacity = self.slots.capacity();
+        if cpu_wide.saturating_add(task_events) > capacity {
+            return Err(Error::TooManyEvents { capacity });
+        }
+        Ok(())
+    }
+
+    /// The running task, if it could be switched out with `more` events.
+    pub(super) fn task_with_room_for(&self, more: usize) -> Result<u32, Error> {
+        let Current::Task { id, capacity, .. } = self.state.current else {
+            return Err(Error::NoTask);
+        };
+        let open = self.slots.iter().filter(|slot| slot.task.is_some()).count();
+        if open.saturating_add(more) > capacity {
+            return Err(Error::TooManyEvents { capacity });
+        }
+        Ok(id)
+    }
+}

@@ -1,0 +1,213 @@
+//! Errors that say what is missing, and what to do about it.
+
+use crate::discovery::NoPmu;
+use crate::event::NamedEvent;
+use core::fmt;
+
+/// Why the driver could not do what was asked. Nothing has changed, unless a variant says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// This processor has no usable PMU.
+    #[error("no usable PMU: {0}")]
+    NoPmu(NoPmu),
+    /// [`Pmu::init`](crate::Pmu::init) has not succeeded.
+    #[error("the driver is not running on this CPU; call `init` first")]
+    NotInitialised,
+    /// [`Pmu::init`](crate::Pmu::init) has succeeded before.
+    #[error("the driver is already running on this CPU")]
+    AlreadyInitialised,
+    /// The vector asked for is one of the processor's exceptions.
+    #[error("vector {0} belongs to an exception; use 32 or above, or the NMI")]
+    ReservedVector(u8),
+    /// The call interrupted the driver. It never waits for itself.
+    #[error("the call came from inside the driver, by an NMI or a callback; make it afterwards")]
+    Busy,
+    /// The event is closed, or belongs to another CPU or to a task that is not here.
+    #[error("the event is not open here: it was closed, or belongs to another CPU or task")]
+    NotOpen,
+    /// A table of events is full.
+    #[error("there is room for only {capacity} events; close some, or raise `EVENTS`")]
+    TooManyEvents {
+        /// The size of that table.
+        capacity: usize,
+    },
+    /// An event cannot be opened on this processor, whatever else is open.
+    #[error("cannot open {event}: {reason}")]
+    Refused {
+        /// The event.
+        event: Label,
+        /// The reason.
+        reason: Refusal,
+    },
+    /// Events need the same counters or extra registers.
+    #[error("{0}")]
+    Conflict(Conflict),
+    /// Freeze-on-PMI cannot be had. The handler stops the counters itself instead.
+    #[error("no freeze-on-PMI, so the handler will stop the counters itself: {0}")]
+    NoFreeze(NoFreeze),
+    /// A per-task event was opened with no task running.
+    #[error("no task is running on this CPU; `switch` to one first, or use `open_for`")]
+    NoTask,
+    /// The task is not where the call needs it to be.
+    #[error("the task to leave is not running on this CPU, or the other is running elsewhere")]
+    WrongTask,
+    /// This core lacks the events for top-down analysis.
+    #[error("this core has no events for top-down analysis, which began with Sandy Bridge")]
+    NoTopDown,
+}
+
+impl From<NoPmu> for Error {
+    fn from(why: NoPmu) -> Self {
+        Self::NoPmu(why)
+    }
+}
+
+/// Why one event cannot be opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// A named event has no encoding for this core.
+    #[error("this core does not have the event")]
+    NotOnThisCore,
+    /// The `config` sets these bits, which are reserved here or are the driver's to set.
+    #[error("bits {0:#x} of its config are not available on this core; clear them")]
+    ReservedBits(u64),
+    /// The counters that could count the event do not exist.
+    #[error("this core has no counter that can count it")]
+    NoCounter,
+    /// The counters that could count the event are not the driver's.
+    #[error("the only counters that can count it are held by firmware or the hypervisor")]
+    HeldByFirmware,
+    /// A `config1` was given, and there is no register for it.
+    #[error("it needs an extra register that this core or hypervisor does not give it")]
+    NoExtraRegister,
+    /// The `config1` sets these bits, which would fault.
+    #[error("bits {0:#x} of its config1 are reserved on this core; clear them")]
+    ExtraRegisterBits(u64),
+    /// The event would corrupt or redirect another logical processor's counts.
+    #[error(
+        "on this core it would disturb the counts of the sibling thread or core; if that \
+         counts nothing, say so with `Options::sibling_is_idle`"
+    )]
+    DisturbsSibling,
+    /// The event samples, and the driver was started without an interrupt.
+    #[error("sampling needs the PMI; start the driver with `Options::pmi`")]
+    NeedsPmi,
+    /// The period is below this core's minimum.
+    #[error("its period must be at least {0} on this core")]
+    PeriodTooShort(u64),
+    /// The frequency is 0, or above what the throttle allows.
+    #[error("its frequency must be between 1 and {0} Hz; see `Options::throttle`")]
+    FrequencyOutOfRange(u64),
+    /// Sampling by frequency needs to know how long a second is.
+    #[error("CPUID does not give the time-stamp counter's rate; pass it to `Options::tsc_hz`")]
+    UnknownTscRate,
+    /// The event would show its owner what other code does.
+    #[error("keeping kernel state, and counting the sibling thread, need `Event::privileged`")]
+    NeedsPrivilege,
+    /// The event samples and is marked precise.
+    #[error("precise sampling needs PEBS, which the driver does not program; drop the `p`")]
+    NotPrecise,
+    /// A fraction of PERF_METRICS was opened without its base.
+    #[error("it comes from PERF_METRICS, so `slots` must lead its group, and neither may sample")]
+    MetricNeedsSlots,
+    /// A group mixes per-task and CPU-wide events.
+    #[error("the events of a group must all be per task, or all per CPU")]
+    MixedGroup,
+}
+
+/// Why freeze-on-PMI cannot be had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NoFreeze {
+    /// Perfmon version 1.
+    #[error("it needs perfmon version 2")]
+    TooOld,
+    /// The driver was started without an interrupt.
+    #[error("it needs the PMI; start the driver with `Options::pmi`")]
+    NeedsPmi,
+    /// Setting the bit faulted, or did not stick.
+    #[error("the hypervisor does not allow bit 12 of IA32_DEBUGCTL")]
+    Rejected,
+    /// A Goldmont part whose microcode freezes wrongly.
+    #[error("it is broken with this processor's microcode; update that")]
+    OldMicrocode,
+    /// The freeze would stop counters that are not the driver's.
+    #[error("it would also stop the counters that firmware holds")]
+    FirmwareCounters,
+}
+
+/// An event as an error names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    pub(crate) named: Option<&'static NamedEvent>,
+    pub(crate) config: u64,
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.named {
+            Some(named) => f.write_str(named.name()),
+            None => write!(f, "r{:x}", self.config),
+        }
+    }
+}
+
+/// How many rivals a [`Conflict`] names. More would make every `Result` of the driver large.
+const NAMED_RIVALS: usize = 8;
+
+/// Events that cannot all run: together they need more counters, or extra registers, than they
+/// can use. Without any one of the rivals, the refused event would fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Conflict {
+    refused: Label,
+    // Two arrays pack more tightly than one of labels.
+    names: [Option<&'static NamedEvent>; NAMED_RIVALS],
+    configs: [u32; NAMED_RIVALS],
+    rivals: u8,
+    over_extra_register: bool,
+}
+
+impl Conflict {
+    pub(crate) const fn new(refused: Label, over_extra_register: bool) -> Self {
+        let (names, configs) = ([None; NAMED_RIVALS], [0; NAMED_RIVALS]);
+        Self { refused, names, configs, rivals: 0, over_extra_register }
+    }
+
+    pub(crate) fn add_rival(&mut self, rival: Label) {
+        let next = usize::from(self.rivals);
+        if let (Some(name), Some(config)) = (self.names.get_mut(next), self.configs.get_mut(next)) {
+            (*name, *config) = (rival.named, rival.config as u32);
+        }
+        self.rivals = self.rivals.saturating_add(1);
+    }
+
+    /// The event that did not fit.
+    pub const fn refused(&self) -> Label {
+        self.refused
+    }
+
+    /// The first eight events that hold what it needs.
+    pub fn rivals(&self) -> impl Iterator<Item = Label> {
+        let labels = self.names.into_iter().zip(self.configs);
+        labels
+            .take(self.rivals.into())
+            .map(|(named, config)| Label { named, config: config.into() })
+    }
+}
+
+impl fmt::Display for Conflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let what = if self.over_extra_register { "extra register" } else { "counter" };
+        write!(f, "cannot open {}: every {what} that it can use is needed by ", self.refused)?;
+        let mut separator = "";
+        for rival in self.rivals() {
+            write!(f, "{}{rival}", core::mem::replace(&mut separator, ", "))?;
+        }
+        if let unnamed @ 1.. = usize::from(self.rivals).saturating_sub(NAMED_RIVALS) {
+            write!(f, " and {unnamed} more")?;
+        }
+        f.write_str("; leave one out, or let them take turns, unpinned and in separate groups")
+    }
+}

@@ -1,0 +1,244 @@
+//! What to count, and how.
+
+mod architectural;
+mod named;
+pub(crate) mod needs;
+
+pub use named::{Encoding, NamedEvent, Signature, Variant};
+
+use crate::discovery::Capabilities;
+use crate::error::Label;
+use crate::msr::select;
+use crate::sample::Sample;
+use core::fmt;
+
+/// What to do with a sample of a user-only event whose interrupt lands in the kernel.
+///
+/// The filter applies to counting, not to the interrupt, which comes some instructions late. The
+/// overflow callback runs under every policy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Skid {
+    /// Keep the sample, without the kernel's state and with a flag.
+    #[default]
+    Scrub,
+    /// Drop the sample, and count the drop.
+    Drop,
+    /// Keep the sample whole. It shows kernel addresses, so the event must be
+    /// [`privileged`](Event::privileged).
+    Keep,
+}
+
+/// When an event interrupts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sampling {
+    /// It only counts.
+    Off,
+    /// After every so many events.
+    Period(u64),
+    /// So many times a second, by a period that the driver adjusts.
+    Frequency(u32),
+    /// Once, after so many events, with no sample.
+    Once(u64),
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Flags: u8 {
+        const USER = 1;
+        const KERNEL = 1 << 1;
+        const EXACT = 1 << 2;
+        const PINNED = 1 << 3;
+        const PRIVILEGED = 1 << 4;
+        const PER_TASK = 1 << 5;
+        const PRECISE = 1 << 6;
+    }
+}
+
+type Callback = &'static (dyn Fn(&Sample) + Sync);
+
+/// An event to open: what to count, in which rings, and whether to sample it.
+///
+/// ```
+/// use pmu_core::{Event, Skid};
+///
+/// let counted = Event::BRANCHES.user_only().exact();
+/// let sampled = Event::raw(0x01c2).user_only().period(100_003).on_skid(Skid::Drop);
+/// assert_eq!(format!("{counted} {sampled}"), "branches:u r1c2:u");
+/// ```
+#[derive(Clone, Copy)]
+#[must_use]
+pub struct Event {
+    named: Option<&'static NamedEvent>,
+    /// A raw event's encoding, or what is laid over a named one's.
+    config: u64,
+    config1: u64,
+    pub(crate) flags: Flags,
+    pub(crate) skid: Skid,
+    pub(crate) sampling: Sampling,
+    pub(crate) callback: Option<Callback>,
+}
+
+impl Event {
+    /// An event by perf's raw `config`. Such a number means something on one core design only, so
+    /// the event does not run on another.
+    pub const fn raw(config: u64) -> Self {
+        Self {
+            named: None,
+            config,
+            config1: 0,
+            flags: Flags::USER.union(Flags::KERNEL),
+            skid: Skid::Scrub,
+            sampling: Sampling::Off,
+            callback: None,
+        }
+    }
+
+    /// An event from a table of names.
+    pub const fn named(named: &'static NamedEvent) -> Self {
+        Self { named: Some(named), ..Self::raw(0) }
+    }
+
+    /// Sets the extra register's value, for off-core, load-latency and front-end events.
+    pub const fn config1(self, config1: u64) -> Self {
+        Self { config1, ..self }
+    }
+
+    /// Counts in rings 1 to 3 only. By default an event counts in all.
+    pub const fn user_only(self) -> Self {
+        Self { flags: self.flags.difference(Flags::KERNEL).union(Flags::USER), ..self }
+    }
+
+    /// Counts in ring 0 only.
+    pub const fn kernel_only(self) -> Self {
+        Self { flags: self.flags.difference(Flags::USER).union(Flags::KERNEL), ..self }
+    }
+
+    /// Loses no event to freeze-on-PMI or to multiplexing: the event is pinned, and while it is
+    /// active, freeze-on-PMI is off on its CPU.
+    pub const fn exact(self) -> Self {
+        self.with(Flags::EXACT).pinned()
+    }
+
+    /// Keeps a counter for the event, and its group, when others are multiplexed.
+    pub const fn pinned(self) -> Self {
+        self.with(Flags::PINNED)
+    }
+
+    /// Counts for the [`Task`](crate::Task) that is running when it is opened, wherever that goes,
+    /// and not for the CPU.
+    pub const fn per_task(self) -> Self {
+        self.with(Flags::PER_TASK)
+    }
+
+    /// States that the event's owner may learn about other code, which [`Skid::Keep`] and the
+    /// any-thread bit need. No event syntax sets this.
+    pub const fn privileged(self) -> Self {
+        self.with(Flags::PRIVILEGED)
+    }
+
+    /// Takes a sample after every `events` events.
+    pub const fn period(self, events: u64) -> Self {
+        Self { sampling: Sampling::Period(events), ..self }
+    }
+
+    /// Takes about `hz` samples for each second that the event is running.
+    pub const fn frequency(self, hz: u32) -> Self {
+        Self { sampling: Sampling::Frequency(hz), ..self }
+    }
+
+    /// Chooses what becomes of a sample that skids into the kernel.
+    pub const fn on_skid(self, skid: Skid) -> Self {
+        Self { skid, ..self }
+    }
+
+    /// Calls `callback` at each overflow, with the sample as the skid policy leaves it.
+    ///
+    /// It runs in the PMI handler, with the counters stopped. It may call
+    /// [`read`](crate::Pmu::read) and [`drain`](crate::Pmu::drain); the other methods answer
+    /// [`Busy`](crate::Error::Busy).
+    pub const fn on_overflow(self, callback: &'static (dyn Fn(&Sample) + Sync)) -> Self {
+        Self { callback: Some(callback), ..self }
+    }
+
+    /// Whether it counts in rings 1 to 3.
+    pub const fn counts_user(&self) -> bool {
+        self.has(Flags::USER)
+    }
+
+    /// Whether it counts in ring 0.
+    pub const fn counts_kernel(&self) -> bool {
+        self.has(Flags::KERNEL)
+    }
+
+    /// When it interrupts.
+    pub const fn sampling(&self) -> Sampling {
+        self.sampling
+    }
+
+    /// Its name, unless it is raw.
+    pub fn name(&self) -> Option<&'static str> {
+        self.named.map(NamedEvent::name)
+    }
+
+    /// The encoding as the table or the caller gave it, if the processor has the event.
+    pub(crate) fn stated_encoding(&self, on: &Capabilities) -> Option<Encoding> {
+        let Some(named) = self.named else {
+            return Some(Encoding::new(self.config).config1(self.config1));
+        };
+        let mut encoding = named.encoding(on)?;
+        if self.config & select::CMASK != 0 {
+            encoding.config &= !select::CMASK;
+        }
+        encoding.config |= self.config;
+        if self.config1 != 0 {
+            encoding.config1 = self.config1;
+        }
+        Some(encoding)
+    }
+
+    pub(crate) const fn is_raw(&self) -> bool {
+        self.named.is_none()
+    }
+
+    pub(crate) const fn label(&self) -> Label {
+        Label { named: self.named, config: self.config }
+    }
+
+    pub(crate) const fn has(&self, flags: Flags) -> bool {
+        self.flags.contains(flags)
+    }
+
+    const fn with(self, flags: Flags) -> Self {
+        Self { flags: self.flags.union(flags), ..self }
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rings = match (self.counts_user(), self.counts_kernel()) {
+            (true, false) => ":u",
+            (false, true) => ":k",
+            _ => "",
+        };
+        write!(f, "{}{rings}", self.label())
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event")
+            .field("name", &self.name())
+            .field("config", &format_args!("{:#x}", self.config))
+            .field("config1", &format_args!("{:#x}", self.config1))
+            .field("flags", &self.flags)
+            .field("sampling", &self.sampling)
+            .field("skid", &self.skid)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Names an open event. No two events get the same one, on any CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct EventId(pub(crate) u64);

@@ -1,0 +1,56 @@
+//! A driver for Intel's performance-monitoring unit (PMU), for code with no Linux under it.
+//!
+//! It needs no `std`, never allocates, has no path that panics, and never waits. It reaches the
+//! processor through the [`Hardware`] trait, which `pmu-bare` implements on silicon and `pmu-sim`
+//! in software. Start at [`Pmu`]: one for each CPU, in a `static`.
+//!
+//! ```
+//! use pmu_core::{Error, Event, Hardware, Options, Pmu};
+//!
+//! fn count<H: Hardware>(pmu: &Pmu<H>, hardware: H, work: fn()) -> Result<(), Error> {
+//!     pmu.init(hardware, Options::new())?;
+//!     let ((), [instructions, cycles]) = pmu.measure([Event::INSTRUCTIONS, Event::CYCLES], work)?;
+//!     println!("{instructions} instructions in {cycles} cycles");
+//!     Ok(())
+//! }
+//! ```
+//!
+//! To sample, start the driver with [`Options::pmi`], open an [`Event`] with a period, call
+//! [`Pmu::handle_pmi`] from the interrupt handler, and [`Pmu::drain`] the samples from anywhere.
+
+#![no_std]
+#![cfg_attr(
+    not(test),
+    deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used, clippy::panic)
+)]
+
+#[cfg(test)]
+extern crate std;
+
+mod bank;
+mod bits;
+mod count;
+mod counter;
+mod discovery;
+mod driver;
+mod error;
+mod event;
+mod hardware;
+mod model;
+mod msr;
+mod options;
+mod ring;
+mod sample;
+mod schedule;
+mod set_once;
+
+pub use count::{Count, SampleTotals, Totals};
+pub use counter::{Counter, CounterSet};
+pub use discovery::{Capabilities, Enumeration, NoPmu};
+pub use driver::{Freeze, Group, Handled, Pmu, Task};
+pub use error::{Conflict, Error, Label, NoFreeze, Refusal};
+pub use event::{Encoding, Event, EventId, NamedEvent, Sampling, Signature, Skid, Variant};
+pub use hardware::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
+pub use model::Microarch;
+pub use options::{Options, Pmi};
+pub use sample::{Sample, SampleFlags};

@@ -1,0 +1,147 @@
+//! Which general-purpose counters a raw event may use. On the wrong one it counts wrongly, and
+//! nothing faults. Events from Intel's files carry their own counters and bypass these tables.
+
+/// Events with a number in `first..=last`, and a unit mask that fits, need one of `counters`.
+#[derive(Debug)]
+pub(crate) struct Constraint {
+    first: u8,
+    last: u8,
+    /// 0 stands for every unit mask.
+    umask: u8,
+    counters: u16,
+}
+
+const fn events(first: u8, last: u8, counters: u16) -> Constraint {
+    Constraint { first, last, umask: 0, counters }
+}
+
+const fn event(number: u8, counters: u16) -> Constraint {
+    events(number, number, counters)
+}
+
+const fn unit(number: u8, umask: u8, counters: u16) -> Constraint {
+    Constraint { first: number, last: number, umask, counters }
+}
+
+/// The counters that the first matching row of `table` allows for `code`.
+pub(crate) fn allowed(table: &[Constraint], code: u16) -> u16 {
+    let [number, umask] = code.to_le_bytes();
+    table
+        .iter()
+        .find(|row| {
+            (row.first..=row.last).contains(&number) && (row.umask == 0 || row.umask == umask)
+        })
+        .map_or(u16::MAX, |row| row.counters)
+}
+
+const ANY: u16 = u16::MAX;
+const FIRST_TWO: u16 = 0b11;
+const FIRST_FOUR: u16 = 0b1111;
+
+const fn only(counter: u8) -> u16 {
+    1 << counter
+}
+
+pub(super) const CORE2: &[Constraint] = &[
+    event(0x10, only(0)),
+    events(0x11, 0x13, only(1)),
+    event(0x14, only(0)),
+    event(0x18, only(0)),
+    event(0x19, only(1)),
+    event(0xA1, only(0)),
+    event(0xC9, only(0)),
+    events(0xCB, 0xCC, only(0)),
+];
+
+pub(super) const NEHALEM: &[Constraint] = &[
+    unit(0x0B, 0x10, only(3)),
+    events(0x40, 0x43, FIRST_TWO),
+    events(0x48, 0x4E, FIRST_TWO),
+    events(0x51, 0x53, FIRST_TWO),
+    event(0x63, FIRST_TWO),
+];
+
+pub(super) const WESTMERE: &[Constraint] = &[
+    unit(0x0B, 0x10, only(3)),
+    events(0x4C, 0x4E, FIRST_TWO),
+    events(0x51, 0x52, FIRST_TWO),
+    event(0x60, only(0)),
+    event(0x63, FIRST_TWO),
+    event(0xB3, only(0)),
+];
+
+/// Sandy Bridge to Broadwell. Counters 4 to 7 exist only with SMT off.
+pub(super) const SANDY_BRIDGE: &[Constraint] = &[
+    unit(0x48, 0x01, only(2)),
+    unit(0xA3, 0x02, only(2)),
+    unit(0xA3, 0x06, only(2)),
+    unit(0xA3, 0x08, only(2)),
+    unit(0xA3, 0x0C, only(2)),
+    unit(0xC0, 0x01, only(1)),
+    event(0xCD, only(3)),
+    unit(0x79, 0x02, FIRST_FOUR),
+    events(0x9C, 0xA0, FIRST_FOUR),
+    event(0xA3, FIRST_FOUR),
+    unit(0xB1, 0x01, FIRST_FOUR),
+    events(0xB7, 0xBC, FIRST_FOUR),
+    unit(0xC4, 0x04, FIRST_FOUR),
+    unit(0xC5, 0x04, FIRST_FOUR),
+    events(0xC7, 0xD4, FIRST_FOUR),
+];
+
+pub(super) const SKYLAKE: &[Constraint] = &[
+    unit(0xC0, 0x01, only(1)),
+    unit(0xA3, 0x14, FIRST_FOUR),
+    events(0xB7, 0xBB, FIRST_FOUR),
+    unit(0xC4, 0x04, FIRST_FOUR),
+    unit(0xC5, 0x04, FIRST_FOUR),
+    event(0xC6, FIRST_FOUR),
+    events(0xCD, 0xD4, FIRST_FOUR),
+];
+
+pub(super) const ICE_LAKE: &[Constraint] = &[
+    events(0x03, 0x0A, FIRST_FOUR),
+    events(0x1F, 0x28, FIRST_FOUR),
+    event(0x32, FIRST_FOUR),
+    events(0x48, 0x56, FIRST_FOUR),
+    events(0x60, 0x8B, FIRST_FOUR),
+    unit(0xA3, 0x04, ANY),
+    unit(0xA3, 0x10, ANY),
+    unit(0xA3, 0x14, ANY),
+    event(0xA3, FIRST_FOUR),
+    events(0xA8, 0xB0, FIRST_FOUR),
+    events(0xB7, 0xBD, FIRST_FOUR),
+    events(0xD0, 0xE6, FIRST_FOUR),
+    events(0xEF, 0xF4, FIRST_FOUR),
+];
+
+pub(super) const GOLDEN_COVE: &[Constraint] = &[
+    event(0x2E, ANY),
+    event(0x3C, ANY),
+    events(0x01, 0x8F, FIRST_FOUR),
+    unit(0xA3, 0x04, ANY),
+    unit(0xA3, 0x10, ANY),
+    event(0xA3, FIRST_FOUR),
+    unit(0xA4, 0x04, only(0)),
+    unit(0xA4, 0x08, only(0)),
+    unit(0xCD, 0x01, !only(0)),
+    unit(0xCD, 0x02, only(0)),
+    events(0xD0, 0xDF, FIRST_FOUR),
+];
+
+pub(super) const LION_COVE: &[Constraint] = &[
+    event(0x20, FIRST_FOUR),
+    event(0x48, only(2)),
+    event(0x75, only(2)),
+    unit(0x46, 0x04, FIRST_FOUR),
+    unit(0x46, 0x08, FIRST_FOUR),
+    unit(0xA4, 0x04, only(0)),
+    unit(0xA4, 0x08, only(0)),
+    unit(0xA4, 0x10, only(3)),
+    unit(0xB1, 0x01, only(3)),
+    unit(0xCD, 0x01, !FIRST_TWO),
+    unit(0xCD, 0x02, FIRST_TWO),
+    events(0xD0, 0xDF, FIRST_FOUR),
+];
+
+pub(super) const GRACEMONT: &[Constraint] = &[unit(0xD0, 0x05, FIRST_TWO)];

@@ -1,0 +1,87 @@
+//! Register addresses and bit layouts, under the names of Intel's manual.
+
+use crate::bits::bit;
+
+pub(crate) const BIOS_SIGN_ID: u32 = 0x8B;
+pub(crate) const PMC0: u32 = 0xC1;
+pub(crate) const TSX_FORCE_ABORT: u32 = 0x10F;
+pub(crate) const PERFEVTSEL0: u32 = 0x186;
+pub(crate) const MISC_ENABLE: u32 = 0x1A0;
+pub(crate) const DEBUGCTL: u32 = 0x1D9;
+pub(crate) const FIXED_CTR0: u32 = 0x309;
+pub(crate) const PERF_METRICS: u32 = 0x329;
+pub(crate) const PERF_CAPABILITIES: u32 = 0x345;
+pub(crate) const FIXED_CTR_CTRL: u32 = 0x38D;
+pub(crate) const GLOBAL_STATUS: u32 = 0x38E;
+pub(crate) const GLOBAL_CTRL: u32 = 0x38F;
+pub(crate) const GLOBAL_STATUS_RESET: u32 = 0x390;
+pub(crate) const PEBS_ENABLE: u32 = 0x3F1;
+pub(crate) const A_PMC0: u32 = 0x4C1;
+
+/// Version 6 gives each counter a block of four addresses.
+pub(crate) const V6_STRIDE: u32 = 4;
+pub(crate) const V6_GP0_CTR: u32 = 0x1900;
+pub(crate) const V6_GP0_CFG: u32 = 0x1901;
+pub(crate) const V6_FX0_CTR: u32 = 0x1980;
+
+pub(crate) const RDPMC_METRICS: u32 = 1 << 29;
+
+/// IA32_PERFEVTSELn.
+pub(crate) mod select {
+    use super::bit;
+
+    /// The event number and the unit mask.
+    pub(crate) const CODE: u64 = 0xFFFF;
+    pub(crate) const USER: u64 = bit(16);
+    pub(crate) const KERNEL: u64 = bit(17);
+    pub(crate) const EDGE: u64 = bit(18);
+    pub(crate) const INTERRUPT: u64 = bit(20);
+    pub(crate) const ANY_THREAD: u64 = bit(21);
+    pub(crate) const ENABLE: u64 = bit(22);
+    pub(crate) const INVERT: u64 = bit(23);
+    pub(crate) const CMASK: u64 = 0xFF << 24;
+    pub(crate) const IN_TX: u64 = bit(32);
+    pub(crate) const IN_TX_CHECKPOINTED: u64 = bit(33);
+    pub(crate) const EQUAL: u64 = bit(36);
+    pub(crate) const UMASK2: u64 = 0xFF << 40;
+}
+
+/// One counter's four bits in IA32_FIXED_CTR_CTRL.
+pub(crate) mod fixed_control {
+    pub(crate) const KERNEL: u64 = 1;
+    pub(crate) const USER: u64 = 2;
+    pub(crate) const ANY_THREAD: u64 = 4;
+    pub(crate) const INTERRUPT: u64 = 8;
+}
+
+/// The bits of the global registers that belong to no counter.
+pub(crate) mod global {
+    use super::bit;
+
+    pub(crate) const METRICS: u64 = bit(48);
+    pub(crate) const COUNTERS_FROZEN: u64 = bit(59);
+    pub(crate) const CONDITION_CHANGED: u64 = bit(63);
+}
+
+pub(crate) mod debugctl {
+    pub(crate) const FREEZE_ON_PMI: u64 = 1 << 12;
+    pub(crate) const FREEZE_IN_SMM: u64 = 1 << 14;
+}
+
+pub(crate) mod misc_enable {
+    pub(crate) const PERFMON_AVAILABLE: u64 = 1 << 7;
+    pub(crate) const PEBS_UNAVAILABLE: u64 = 1 << 12;
+    pub(crate) const LIMIT_CPUID: u64 = 1 << 22;
+}
+
+pub(crate) mod perf_capabilities {
+    pub(crate) const SMM_FREEZE: u64 = 1 << 12;
+    pub(crate) const FULL_WIDTH_WRITES: u64 = 1 << 13;
+    pub(crate) const METRICS: u64 = 1 << 15;
+}
+
+/// The performance entry of the local vector table.
+pub(crate) mod lvt {
+    pub(crate) const NMI: u32 = 0x400;
+    pub(crate) const MASKED: u32 = 1 << 16;
+}

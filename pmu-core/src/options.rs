@@ -1,0 +1,118 @@
+//! What a kernel tells the driver at start-up.
+
+use crate::msr::lvt;
+use core::ops::RangeInclusive;
+
+/// How the performance-monitoring interrupt reaches the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pmi {
+    /// It does not. Events can count, but not sample. A counter has 40 or 48 bits, so each event
+    /// must be read before half that range has passed: every few minutes is enough.
+    None,
+    /// As an NMI, which also samples code that runs with interrupts off.
+    Nmi,
+    /// As this ordinary vector. The kernel's handler must also signal the end of the interrupt.
+    Vector(u8),
+}
+
+impl Pmi {
+    /// The LVT entry, unmasked.
+    pub(crate) const fn lvt_entry(self) -> Option<u32> {
+        match self {
+            Self::None => None,
+            Self::Nmi => Some(lvt::NMI),
+            Self::Vector(vector) => Some(vector as u32),
+        }
+    }
+}
+
+/// The settings of one CPU's driver.
+///
+/// ```
+/// use pmu_core::{Options, Pmi};
+///
+/// let options = Options::new().pmi(Pmi::Nmi).multiplex(true);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) pmi: Pmi,
+    pub(crate) multiplex: bool,
+    pub(crate) reclaim_counters: bool,
+    pub(crate) sibling_is_idle: bool,
+    pub(crate) exclude_smm: bool,
+    pub(crate) throttle_interrupts: u32,
+    pub(crate) throttle_ticks: u64,
+    pub(crate) tsc_hz: Option<u64>,
+    pub(crate) kernel_addresses: RangeInclusive<u64>,
+}
+
+impl Options {
+    /// Counting only, with no interrupt and no multiplexing.
+    pub const fn new() -> Self {
+        Self {
+            pmi: Pmi::None,
+            multiplex: false,
+            reclaim_counters: false,
+            sibling_is_idle: false,
+            exclude_smm: false,
+            throttle_interrupts: 1000,
+            throttle_ticks: 20_000_000,
+            tsc_hz: None,
+            kernel_addresses: 1 << 63..=u64::MAX,
+        }
+    }
+
+    /// Routes the PMI. The kernel must then call [`handle_pmi`](crate::Pmu::handle_pmi) for it.
+    pub const fn pmi(self, pmi: Pmi) -> Self {
+        Self { pmi, ..self }
+    }
+
+    /// Accepts more events than there are counters. The kernel must then call
+    /// [`tick`](crate::Pmu::tick), on which they take turns.
+    pub const fn multiplex(self, multiplex: bool) -> Self {
+        Self { multiplex, ..self }
+    }
+
+    /// Takes over counters that are already running, as after a kexec. By default they are taken
+    /// to be firmware's, and left alone.
+    pub const fn reclaim_counters(self, reclaim_counters: bool) -> Self {
+        Self { reclaim_counters, ..self }
+    }
+
+    /// States that the other thread of this core (on Silvermont, the other core of the pair) does
+    /// not use the PMU. That allows the events that would disturb it on cores up to Haswell.
+    pub const fn sibling_is_idle(self, sibling_is_idle: bool) -> Self {
+        Self { sibling_is_idle, ..self }
+    }
+
+    /// Stops the counters while firmware runs in system-management mode, where the processor can.
+    pub const fn exclude_smm(self, exclude_smm: bool) -> Self {
+        Self { exclude_smm, ..self }
+    }
+
+    /// Throttles an event that interrupts more than `interrupts` times in `ticks` of the
+    /// time-stamp counter. It goes on counting, and its periods are counted as lost until the time
+    /// is up. The default is 1,000 in 20,000,000: 150 kHz at 3 GHz.
+    pub const fn throttle(self, interrupts: u32, ticks: u64) -> Self {
+        Self { throttle_interrupts: interrupts, throttle_ticks: ticks, ..self }
+    }
+
+    /// Gives the time-stamp counter's rate, for sampling by frequency where CPUID lacks it.
+    pub const fn tsc_hz(self, hz: u64) -> Self {
+        Self { tsc_hz: Some(hz), ..self }
+    }
+
+    /// Gives the addresses that a user-only event must never show, whatever ring they came from.
+    /// The default is the upper half.
+    pub const fn kernel_addresses(self, kernel_addresses: RangeInclusive<u64>) -> Self {
+        Self { kernel_addresses, ..self }
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}

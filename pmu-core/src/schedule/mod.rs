@@ -1,0 +1,95 @@
+//! Deciding which event gets which counter and which extra register. No hardware is touched.
+
+mod matching;
+
+use crate::counter::{Counter, CounterSet};
+use crate::event::needs::{Needs, Source};
+use matching::Matching;
+
+/// Where an event runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    /// A fraction of PERF_METRICS has none.
+    pub(crate) counter: Option<Counter>,
+    /// A position in the model's list.
+    pub(crate) extra_register: Option<u8>,
+}
+
+/// Why an event did not fit.
+pub(crate) struct Blocked {
+    /// The events, by their numbers, of which one would have to go.
+    pub(crate) rivals: u64,
+    pub(crate) over_extra_register: bool,
+}
+
+/// A value that an extra register must hold, for however many events want it.
+#[derive(Clone, Copy)]
+struct Filter {
+    value: u64,
+    registers: u8,
+    /// The first event that asked for it, under whose number it is matched.
+    event: u8,
+}
+
+/// An assignment under construction. Events are known by numbers below 64.
+#[derive(Clone, Default)]
+pub(crate) struct Plan {
+    counters: Matching,
+    extra_registers: Matching,
+    filters: [Option<Filter>; 8],
+}
+
+impl Plan {
+    /// Adds an event, moving others if it must. Given the choice, it stays where it is `now`, or
+    /// else keeps off the `busy` counters, since every move costs MSR accesses. A failure may leave
+    /// the event's extra register taken.
+    pub(crate) fn add(
+        &mut self,
+        event: u8,
+        needs: &Needs,
+        now: Option<Place>,
+        busy: CounterSet,
+    ) -> Result<(), Blocked> {
+        if matches!(needs.source, Source::Metric(_)) {
+            return Ok(());
+        }
+        if needs.extra_registers != 0 && self.filter_for(needs).is_none() {
+            let current = now.and_then(|place| place.extra_register).map_or(0, |at| 1 << (at % 8));
+            let choose = |free| narrow(free, current).trailing_zeros();
+            self.extra_registers
+                .add(event, needs.extra_registers.into(), &choose)
+                .map_err(|rivals| Blocked { rivals, over_extra_register: true })?;
+            if let Some(free) = self.filters.iter_mut().find(|filter| filter.is_none()) {
+                *free =
+                    Some(Filter { value: needs.config1, registers: needs.extra_registers, event });
+            }
+        }
+        let current = now.and_then(|place| place.counter).map_or(0, |counter| counter.only().0);
+        // A fixed counter is of use to few events, so it goes first.
+        let fixed = CounterSet::new(0, u16::MAX).0;
+        let choose = |free| narrow(narrow(narrow(free, current), !busy.0), fixed).trailing_zeros();
+        self.counters
+            .add(event, needs.counters.0, &choose)
+            .map_err(|rivals| Blocked { rivals, over_extra_register: false })
+    }
+
+    /// Where an event that was added has ended up.
+    pub(crate) fn place_of(&self, event: u8, needs: &Needs) -> Place {
+        let filter = self.filter_for(needs);
+        let extra_register = filter.and_then(|filter| self.extra_registers.place_of(filter.event));
+        Place {
+            counter: self.counters.place_of(event).map(Counter::at),
+            extra_register: extra_register.map(|position| position as u8),
+        }
+    }
+
+    fn filter_for(&self, needs: &Needs) -> Option<&Filter> {
+        let wanted = (needs.config1, needs.extra_registers);
+        self.filters.iter().flatten().find(|filter| (filter.value, filter.registers) == wanted)
+    }
+}
+
+/// The `choices` that are `preferred`, if there are any; otherwise all of them.
+const fn narrow(choices: u32, preferred: u32) -> u32 {
+    if choices & preferred != 0 { choices & preferred } else { choices }
+}

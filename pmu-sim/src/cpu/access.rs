@@ -1,0 +1,228 @@
+//! RDMSR, WRMSR and RDPMC.
+
+use super::Cpu;
+use crate::fault::{Fault, Reason, Warning};
+use crate::machine::profile::ones;
+use crate::machine::{MsrLie, Platform};
+use crate::registers::FIXED;
+use crate::registers::Register::{self, *};
+use pmu_core::Ring;
+
+const TRACE_CONTROL: u32 = 0x570;
+const LBR_DEPTH: u32 = 0x14CF;
+
+impl Cpu {
+    pub(crate) fn rdmsr(&mut self, address: u32) -> Result<u64, Fault> {
+        let result = self
+            .find(address)
+            .map(|found| found.map_or(0, |register| self.value_of(register, address)));
+        self.tally(Register::at(address), result)
+    }
+
+    pub(crate) fn wrmsr(&mut self, address: u32, value: u64) -> Result<(), Fault> {
+        let result = self.write(address, value);
+        self.tally(Register::at(address), result)
+    }
+
+    pub(crate) fn rdpmc(&mut self, index: u32, ring: Ring) -> Result<u64, Fault> {
+        let fault = |register, reason| Fault { register, reason };
+        let result = match Register::for_rdpmc(index) {
+            _ if self.profile.platform == Platform::QemuTcg => {
+                Err(fault(None, Reason::RdpmcUndefined))
+            }
+            _ if ring == Ring::User && !self.registers.cr4_pce => {
+                Err(fault(None, Reason::RdpmcOutsideRing0))
+            }
+            None => Err(fault(None, Reason::UnknownRdpmc(index))),
+            Some(register) => match register.check_present(&self.profile) {
+                Ok(()) => Ok(self.value_of(register, 0)),
+                Err(reason) => Err(fault(Some(register), reason)),
+            },
+        };
+        self.tally(Some(Counter(0)), result)
+    }
+
+    pub(crate) fn cr4_pce(&mut self) -> &mut bool {
+        &mut self.registers.cr4_pce
+    }
+
+    fn tally<T>(
+        &mut self,
+        register: Option<Register>,
+        result: Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let of_pmu = !matches!(register, None | Some(MiscEnable | Microcode | TimeStamp));
+        self.truth.accesses += 1;
+        self.truth.pmu_accesses += u64::from(of_pmu);
+        self.truth.faults += u64::from(result.is_err());
+        result
+    }
+
+    /// The register at `address`, or `None` for a stub that reads as zero and ignores writes.
+    fn find(&self, address: u32) -> Result<Option<Register>, Fault> {
+        let register = Register::at(address);
+        let fault = |reason| Fault { register, reason };
+        let is_stub = self.profile.platform == Platform::QemuTcg
+            && !matches!(register, Some(TimeStamp | Lvt));
+        match (self.machine.lies.get(&address), register) {
+            _ if is_stub => Ok(None),
+            (Some(MsrLie::ReadsZero), _) => Ok(None),
+            (_, None) => Err(fault(Reason::UnknownMsr(address))),
+            (Some(MsrLie::Faults), _) => Err(fault(Reason::Hypervisor)),
+            (None, Some(LbrEntry(0x1200.., entry)))
+                if self.profile.lbr_depths != 0 && u64::from(entry) >= self.lbr_depth() =>
+            {
+                Err(fault(Reason::Rule("the entry is beyond IA32_LBR_DEPTH")))
+            }
+            (None, Some(found)) => {
+                found.check_present(&self.profile).map(|()| register).map_err(fault)
+            }
+        }
+    }
+
+    fn value_of(&self, register: Register, address: u32) -> u64 {
+        let registers = &self.registers;
+        match register {
+            Counter(n) | FullCounter(n) | V6Counter(n) => registers.counters[n as usize].value,
+            Fixed(m) | V6Fixed(m) => registers.counters[(FIXED + m) as usize].value,
+            Select(n) | V6Select(n) => registers.counters[n as usize].selector,
+            Metrics => self.metrics(),
+            Capabilities => self.profile.perf_capabilities.unwrap_or(0),
+            FixedControl => registers.fixed_control,
+            Status => self.status(),
+            Control => registers.control,
+            StatusReset | StatusSet => 0,
+            InUse => self.in_use(),
+            DebugControl => registers.debug_control,
+            MiscEnable => self.stored(address).unwrap_or(self.machine.misc_enable),
+            Microcode => u64::from(self.machine.microcode) << 32,
+            TimeStamp => self.time_stamp,
+            Lvt => self.lvt().into(),
+            ArchLbrDepth => self.lbr_depth(),
+            Trace(0x561) => self.stored(address).unwrap_or(0) | 0x7F,
+            _ => self.stored(address).unwrap_or(0),
+        }
+    }
+
+    pub(super) fn write(&mut self, address: u32, value: u64) -> Result<(), Fault> {
+        let Some(register) = self.find(address)? else { return Ok(()) };
+        self.check_write(register, value)
+            .map_err(|reason| Fault { register: Some(register), reason })?;
+        self.audit_write(register, value);
+        self.running_is_stale = true;
+        let registers = &mut self.registers;
+        match register {
+            Counter(n) => {
+                let holds = value as i32 as u64 & ones(self.profile.width(n));
+                if holds != value & ones(self.profile.width(n)) {
+                    self.warn(Warning::SignExtended { counter: n, holds });
+                }
+                self.load(n, holds);
+            }
+            FullCounter(n) | V6Counter(n) => self.load(n, value),
+            Fixed(m) | V6Fixed(m) => self.load(FIXED + m, value),
+            Select(n) | V6Select(n) => {
+                let counter = &mut registers.counters[n as usize];
+                (counter.selector, counter.was_true) = (value, false);
+            }
+            Metrics => self.load_metrics(value),
+            FixedControl => registers.fixed_control = value,
+            Control => registers.control = value,
+            StatusReset => self.clear_status(value),
+            StatusSet => registers.status |= value,
+            DebugControl => {
+                let no_legacy_lbr =
+                    self.profile.lbr_depths != 0 || self.profile.platform == Platform::Kvm;
+                registers.debug_control = value & !u64::from(no_legacy_lbr);
+            }
+            TimeStamp => self.time_stamp = value,
+            Lvt => self.set_lvt(value as u32),
+            Microcode => {}
+            // The bits that say what is available are read-only.
+            MiscEnable => self.store(address, value & !0x1880 | self.machine.misc_enable & 0x1880),
+            ArchLbrDepth => {
+                self.stored.retain(|(at, _)| !matches!(Register::at(*at), Some(LbrEntry(..))));
+                self.store(address, value);
+            }
+            _ => self.store(address, value),
+        }
+        Ok(())
+    }
+
+    fn check_write(&self, register: Register, value: u64) -> Result<(), Reason> {
+        let reserved = value & !register.writable(&self.profile).ok_or(Reason::ReadOnly)?;
+        let trace_control = self.stored(TRACE_CONTROL).unwrap_or(0);
+        let tracing = trace_control & 1 == 1;
+        let is_canonical = (value << 16) as i64 >> 16 == value as i64;
+        let is_depth =
+            |n: u32| self.profile.lbr_depths >> n & 1 == 1 && value == 8 * u64::from(n + 1);
+        Err(match (register, register.counter()) {
+            (Select(_) | V6Select(_), _) | (_, None) if reserved != 0 => Reason::Reserved(reserved),
+            (_, Some(counter)) if reserved != 0 => {
+                Reason::TooWide { width: self.profile.width(counter) }
+            }
+            (DsArea | Trace(0x580..), _) if !is_canonical => {
+                Reason::Rule("the address is not canonical")
+            }
+            (ArchLbrDepth, _) if !(0..8).any(is_depth) => {
+                Reason::Rule("CPUID leaf 0x1C does not list this depth")
+            }
+            (Trace(_), _) if tracing => Reason::Rule("it is locked while TraceEn is set"),
+            (TraceControl, _) if tracing && (value ^ trace_control) > 1 => {
+                Reason::Rule("while TraceEn is set, no other bit may change")
+            }
+            _ => return Ok(()),
+        })
+    }
+
+    fn load(&mut self, bit: u32, value: u64) {
+        let all = ones(self.profile.width(bit));
+        let counter = &mut self.registers.counters[bit as usize];
+        counter.value = value & all;
+        counter.loaded_period = (all - counter.value).checked_add(1);
+        self.registers.metrics_out_of_step |= bit == FIXED + 3;
+    }
+
+    fn store(&mut self, address: u32, value: u64) {
+        self.stored.retain(|(at, _)| *at != address);
+        self.stored.push((address, value));
+    }
+
+    fn lbr_depth(&self) -> u64 {
+        self.stored(LBR_DEPTH)
+            .unwrap_or(8 * u64::from(32 - self.profile.lbr_depths.leading_zeros()))
+    }
+
+    fn in_use(&self) -> u64 {
+        let mut in_use = u64::from(self.stored(0x3F1).unwrap_or(0) != 0) << 63;
+        for bit in self.counter_bits() {
+            let claimed = match bit {
+                ..FIXED => self.registers.counters[bit as usize].selector & 0xFF != 0,
+                _ => self.rings(bit) != 0,
+            };
+            in_use |= u64::from(claimed) << bit | u64::from(self.interrupts(bit)) << 63;
+        }
+        in_use
+    }
+
+    /// Each class's share of the slots, in 255ths. The first four are rounded so that they add up.
+    fn metrics(&self) -> u64 {
+        let classes = self.registers.slot_classes.map(u128::from);
+        let all: u128 = classes[..4].iter().sum();
+        let share =
+            |slots: u128| (slots * 255 + all / 2).checked_div(all).unwrap_or(0).min(255) as u8;
+        let up_to = |class: usize| share(classes[..class].iter().sum());
+        let bytes = core::array::from_fn(|class| match class {
+            ..4 => up_to(class + 1) - up_to(class),
+            _ => share(classes[class]),
+        });
+        u64::from_le_bytes(bytes) & ones(8 * self.profile.metrics)
+    }
+
+    fn load_metrics(&mut self, value: u64) {
+        let slots = self.registers.counters[FIXED as usize + 3].value;
+        self.registers.slot_classes =
+            value.to_le_bytes().map(|share| slots.saturating_mul(share.into()) / 255);
+        self.registers.metrics_out_of_step = (slots == 0) != (value == 0);
+    }
+}

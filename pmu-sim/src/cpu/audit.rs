@@ -1,0 +1,105 @@
+//! Noticing what silicon accepts, and punishes later.
+
+use super::Cpu;
+use crate::fault::Warning;
+use crate::machine::designs::Design;
+use crate::registers::FIXED;
+use crate::registers::Register::{self, *};
+
+/// The selectors of Intel's workaround for erratum AAK100.
+const RESET_SEQUENCE: [u64; 4] = [0x4300B5, 0x4300D2, 0x4300B1, 0x4300B1];
+
+impl Cpu {
+    /// Looks at a legal write, before it takes effect.
+    pub(super) fn audit_write(&mut self, register: Register, value: u64) {
+        let firmware = self.firmware;
+        for counter in self.counter_bits().filter(|bit| firmware >> bit & 1 == 1) {
+            let disturbs = match register {
+                Control => (value ^ self.registers.control) >> counter & 1 == 1,
+                FixedControl => {
+                    counter >= FIXED
+                        && (value ^ self.registers.fixed_control) >> (4 * (counter - FIXED)) & 0xF
+                            != 0
+                }
+                StatusReset => value >> counter & 1 == 1,
+                DebugControl => value >> 12 & 1 == 1,
+                _ => register.counter() == Some(counter),
+            };
+            if disturbs {
+                self.warn(Warning::FirmwareDisturbed { counter });
+            }
+        }
+        let turned_on = |old: u64, bits: u64| value & !old & bits != 0;
+        let debug_control = self.registers.debug_control;
+        let feature = match register {
+            DebugControl if turned_on(debug_control, 1 << 12) && self.profile.freezes_wrongly => {
+                return self.warn(Warning::FreezeNeedsMicrocode);
+            }
+            DebugControl if turned_on(debug_control, 1) && self.profile.lbr_depths == 0 => "LBR",
+            DebugControl if turned_on(debug_control, 1 << 7) => "BTS",
+            ArchLbrControl if value & 1 == 1 => "LBR",
+            TraceControl if value & 1 == 1 => "Intel PT",
+            PebsEnable if value != 0 => "PEBS",
+            _ => return self.follow_reset_sequence(register, value),
+        };
+        self.warn(Warning::NotModelled { feature });
+    }
+
+    fn follow_reset_sequence(&mut self, register: Register, value: u64) {
+        if !self.profile.design.within(Design::Nehalem, Design::Westmere) || self.profile.is_guest {
+            return;
+        }
+        let all_four_ran = self.registers.control & 0xF == 0xF;
+        let counters = &mut self.registers.counters;
+        match register {
+            Control
+                if all_four_ran
+                    && value & 0xF == 0
+                    && counters
+                        .iter()
+                        .zip(RESET_SEQUENCE)
+                        .all(|(counter, wanted)| counter.selector == wanted) =>
+            {
+                counters.iter_mut().for_each(|counter| counter.just_reset = true);
+            }
+            Select(n) if value != 0 && value != counters[n as usize].selector => {
+                let counter = &mut counters[n as usize];
+                let is_workaround = RESET_SEQUENCE.get(n as usize) == Some(&value);
+                counter.missed_reset = !core::mem::take(&mut counter.just_reset) && !is_workaround;
+            }
+            _ => {}
+        }
+    }
+
+    /// Looks at a counter that is about to count, after any change of the registers.
+    pub(super) fn audit_running(&mut self, counter: u32) {
+        let profile = &self.profile;
+        let design = profile.design;
+        let state = &mut self.registers.counters[counter as usize];
+        let [event, umask, ..] = state.selector.to_le_bytes();
+        let (missed_reset, loaded_period) = (state.missed_reset, state.loaded_period.take());
+        let (least, step) = design.period_rule(event, umask);
+        let has_sibling = self.machine.sibling_counts && profile.counters & 0xF0 == 0;
+        let leaks =
+            design.within(Design::SandyBridge, Design::Haswell) && matches!(event, 0xD0..=0xD3);
+        let shares = matches!(design, Design::Nehalem | Design::Westmere | Design::Silvermont)
+            && matches!(design.filter_for(event, umask), Some(0x1A6 | 0x1A7));
+        let clobbered = counter == 3
+            && profile.tsx_clobbers_counter_3
+            && self.stored(0x10F).unwrap_or(0) & 1 == 0;
+        let with_metrics = counter == FIXED + 3 && self.registers.control >> 48 & 1 == 1;
+        let bad_period = loaded_period
+            .filter(|period| self.interrupts(counter) && (*period < least || period % step != 0));
+
+        let warnings = [
+            missed_reset.then_some(Warning::NoResetSequence { counter }),
+            bad_period.map(|period| Warning::BadPeriod { counter, period, least, step }),
+            (has_sibling && (leaks || shares)).then_some(Warning::SiblingDisturbed { counter }),
+            clobbered.then_some(Warning::TransactionsClobberCounter3),
+            (with_metrics && self.registers.metrics_out_of_step)
+                .then_some(Warning::MetricsOutOfStep),
+        ];
+        warnings.into_iter().flatten().for_each(|warning| self.warn(warning));
+        self.registers.metrics_out_of_step |= counter == FIXED + 3 && !with_metrics;
+    }
+}

@@ -1,0 +1,211 @@
+//! Retiring instructions. They go in batches, which end only where something happens.
+
+use super::Cpu;
+use crate::fault::Warning;
+use crate::instruction::Instruction;
+use crate::machine::profile::ones;
+use crate::registers::FIXED;
+use crate::signal::Signal;
+use pmu_core::Ring;
+
+const RING_0: u8 = 1;
+const OUTER_RINGS: u8 = 2;
+pub(super) const COUNTERS_FROZEN: u64 = 1 << 59;
+
+/// A counter that is enabled, with its settings decoded.
+#[derive(Clone, Copy)]
+pub(super) struct Running {
+    bit: u32,
+    rings: u8,
+    interrupts: bool,
+    signal: Option<Signal>,
+    /// For scripted events: the event's code, and the extra register that it consults.
+    code: u16,
+    filter: Option<u32>,
+    threshold: u8,
+    equal: bool,
+    invert: bool,
+    edge: bool,
+}
+
+impl Cpu {
+    /// The rings in which a counter's own controls let it count.
+    pub(super) fn rings(&self, bit: u32) -> u8 {
+        if let Some(m) = bit.checked_sub(FIXED) {
+            return (self.registers.fixed_control >> (4 * m)) as u8 & (RING_0 | OUTER_RINGS);
+        }
+        let has =
+            |field: u32| u8::from(self.registers.counters[bit as usize].selector >> field & 1 == 1);
+        has(22) * (has(17) * RING_0 + has(16) * OUTER_RINGS)
+    }
+
+    /// Whether a counter's overflow requests a PMI.
+    pub(super) fn interrupts(&self, bit: u32) -> bool {
+        match bit.checked_sub(FIXED) {
+            Some(m) => self.registers.fixed_control >> (4 * m + 3) & 1 == 1,
+            None => self.registers.counters[bit as usize].selector >> 20 & 1 == 1,
+        }
+    }
+
+    /// Retires up to `times` instructions like `first`, and returns how many. It stops early when
+    /// an interrupt can be taken.
+    pub(crate) fn retire(&mut self, first: &Instruction, times: u64) -> u64 {
+        let mut done = 0;
+        while done < times {
+            done += self.retire_batch(&first.advanced(done), times - done);
+            if self.has_interrupt() {
+                break;
+            }
+        }
+        done
+    }
+
+    fn retire_batch(&mut self, instruction: &Instruction, most: u64) -> u64 {
+        self.find_running();
+        let mut batch = most.min(self.instructions_to_next_arrival());
+        for index in 0..self.running.len() {
+            batch = batch.min(self.longest_batch(&self.running[index], instruction));
+        }
+        let mut requesting = 0;
+        for index in 0..self.running.len() {
+            let running = self.running[index];
+            if self.count(&running, instruction, batch) {
+                self.registers.status |= 1 << running.bit;
+                requesting |= u64::from(running.interrupts) << running.bit;
+                if self.stored(0x3F1).unwrap_or(0) >> running.bit & 1 == 1 {
+                    self.warn(Warning::PebsRecord { counter: running.bit });
+                }
+            }
+        }
+        let add = |total: &mut u64, applies: bool| {
+            *total = total.wrapping_add(batch * u64::from(applies))
+        };
+        let retired = self.truth.ring(instruction.ring);
+        add(&mut retired.instructions, true);
+        add(&mut retired.branches, instruction.branch.is_some());
+        add(&mut retired.loads, instruction.loads);
+        add(&mut retired.stores, instruction.stores);
+        add(&mut self.time_stamp, true);
+
+        self.pass_instructions(batch);
+        if requesting != 0 {
+            self.truth.last_overflow_ip = Some(instruction.advanced(batch - 1).ip);
+            self.request_pmi(requesting);
+        }
+        batch
+    }
+
+    fn find_running(&mut self) {
+        if !core::mem::take(&mut self.running_is_stale) {
+            return;
+        }
+        self.running.clear();
+        let enabled = match self.profile.version {
+            1 => u64::MAX,
+            _ if self.registers.status & COUNTERS_FROZEN != 0 => 0,
+            _ => self.registers.control,
+        };
+        let design = self.profile.design;
+        for bit in self.counter_bits().filter(|bit| enabled >> bit & 1 == 1) {
+            let rings = self.rings(bit);
+            if rings == 0 {
+                continue;
+            }
+            self.audit_running(bit);
+            let selector = self.registers.counters[bit as usize].selector;
+            let [event, umask, _, threshold, ..] = selector.to_le_bytes();
+            if bit < FIXED && design.counters_for(event, umask, threshold) >> bit & 1 == 0 {
+                self.warn(Warning::MisplacedEvent { counter: bit, code: selector as u16 });
+                continue;
+            }
+            self.running.push(Running {
+                bit,
+                rings,
+                interrupts: self.interrupts(bit),
+                signal: match bit.checked_sub(FIXED) {
+                    Some(m) => Signal::of_fixed_counter(m),
+                    None => Signal::of_selector(design, selector),
+                },
+                code: selector as u16,
+                filter: design.filter_for(event, umask),
+                threshold,
+                equal: selector >> 36 & 1 == 1,
+                invert: selector >> 23 & 1 == 1,
+                edge: selector >> 18 & 1 == 1,
+            });
+        }
+    }
+
+    /// What a counter adds in this instruction's cycle, and whether its condition holds there;
+    /// `None` if it does not count in that ring.
+    fn step(&self, running: &Running, instruction: &Instruction) -> Option<(u64, bool)> {
+        if running.rings & if instruction.ring == Ring::Kernel { RING_0 } else { OUTER_RINGS } == 0
+        {
+            return None;
+        }
+        let events = match running.signal {
+            Some(signal) => signal.occurrences(instruction, self.profile.design.width()),
+            None => self.scripted(running, instruction),
+        };
+        let holds = match running.threshold {
+            0 => events > 0,
+            threshold if running.equal => (events == threshold) != running.invert,
+            threshold => (events >= threshold) != running.invert,
+        };
+        let was_true = self.registers.counters[running.bit as usize].was_true;
+        let added = match running.threshold {
+            _ if running.edge => u8::from(holds && !was_true),
+            0 => events,
+            _ => holds.into(),
+        };
+        Some((added.into(), holds))
+    }
+
+    fn scripted(&self, running: &Running, instruction: &Instruction) -> u8 {
+        let Some(scripted) = instruction.scripted else { return 0 };
+        let [event, umask] = scripted.code.to_le_bytes();
+        // Off-core events see the same traffic, each through its own register.
+        let off_core = |filter| matches!(filter, Some(0x1A6 | 0x1A7 | 0x3E0..=0x3E3));
+        let same = scripted.code == running.code
+            || off_core(running.filter) && off_core(self.profile.design.filter_for(event, umask));
+        let passes = running.filter.is_none_or(|address| {
+            self.stored(address).unwrap_or(0) & scripted.filter_bits == scripted.filter_bits
+        });
+        if same && passes { scripted.times } else { 0 }
+    }
+
+    /// How many of these instructions a counter can take before it does something new.
+    fn longest_batch(&self, running: &Running, instruction: &Instruction) -> u64 {
+        let Some((added @ 1.., _)) = self.step(running, instruction) else { return u64::MAX };
+        let room = ones(self.profile.width(running.bit))
+            - self.registers.counters[running.bit as usize].value;
+        if running.edge {
+            1
+        } else if running.interrupts && self.would_notice_a_request() {
+            (room / added).saturating_add(1)
+        } else {
+            u64::MAX
+        }
+    }
+
+    /// Returns whether the counter overflowed.
+    fn count(&mut self, running: &Running, instruction: &Instruction, times: u64) -> bool {
+        let Some((added, holds)) = self.step(running, instruction) else { return false };
+        let all = ones(self.profile.width(running.bit));
+        let added = u128::from(added) * u128::from(times);
+        let counter = &mut self.registers.counters[running.bit as usize];
+        let sum = u128::from(counter.value) + added;
+        (counter.value, counter.was_true) = (sum as u64 & all, holds);
+        let counted = &mut self.truth.counted[running.bit as usize];
+        *counted = counted.wrapping_add(added as u64);
+
+        if running.bit == FIXED + 3 && self.registers.control >> 48 & 1 == 1 {
+            for (class, slots) in self.registers.slot_classes.iter_mut().enumerate() {
+                let each =
+                    Signal::SlotClass(class).occurrences(instruction, self.profile.design.width());
+                *slots = slots.saturating_add(times.saturating_mul(each.into()));
+            }
+        }
+        sum > all.into()
+    }
+}

@@ -1,0 +1,303 @@
+//! The way of an interrupt: a request, its skid, the LVT entry, and the processor's NMI latch.
+
+use super::Cpu;
+use super::counting::COUNTERS_FROZEN;
+use crate::fault::Warning;
+use crate::hostility::{Moment, Surprise};
+use crate::instruction::Instruction;
+use alloc::vec::Vec;
+use pmu_core::{Interrupted, Ring};
+
+const MASKED: u32 = 1 << 16;
+const LBRS_FROZEN: u64 = 1 << 58;
+const MOST_PLANNED: usize = 32;
+/// Where firmware's code runs.
+const SMM_IP: u64 = 0x3_8000;
+
+/// An interrupt that the processor takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Interrupt {
+    /// The state of the code that it stopped.
+    pub state: Interrupted,
+    /// 2 for an NMI.
+    pub vector: u8,
+    /// Whether the PMU sent it. A handler on silicon cannot know this, so it is for assertions.
+    pub from_pmu: bool,
+    /// Whether something else sent it. Both can be true, since NMIs merge.
+    pub foreign: bool,
+}
+
+impl Interrupt {
+    /// The vector of the NMI.
+    pub const NMI: u8 = 2;
+}
+
+#[derive(Clone, Copy)]
+enum Arrival {
+    Pmi,
+    Surprise(Surprise),
+}
+
+pub(super) struct Lines {
+    lvt: u32,
+    /// What is on its way, with the instructions or accesses still to pass.
+    planned: Vec<(Moment, Arrival)>,
+    /// The status bits whose PMI has been requested, and that have not been cleared since.
+    requested: u64,
+    stuck_status: u64,
+    /// One NMI can wait, whoever sent it.
+    nmi_from_pmu: bool,
+    nmi_foreign: bool,
+    nmis_blocked: bool,
+    vector: Option<u8>,
+    interrupts_enabled: bool,
+}
+
+impl Lines {
+    pub(super) fn new() -> Self {
+        Self::with(Vec::with_capacity(MOST_PLANNED))
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.planned.clear();
+        *self = Self::with(core::mem::take(&mut self.planned));
+    }
+
+    fn with(planned: Vec<(Moment, Arrival)>) -> Self {
+        Self {
+            lvt: MASKED,
+            planned,
+            requested: 0,
+            stuck_status: 0,
+            nmi_from_pmu: false,
+            nmi_foreign: false,
+            nmis_blocked: false,
+            vector: None,
+            interrupts_enabled: true,
+        }
+    }
+
+    fn has_nmi(&self) -> bool {
+        (self.nmi_from_pmu || self.nmi_foreign) && !self.nmis_blocked
+    }
+}
+
+impl Cpu {
+    pub(crate) fn lvt(&self) -> u32 {
+        self.lines.lvt
+    }
+
+    pub(crate) fn set_lvt(&mut self, entry: u32) {
+        let unmasks = self.lines.lvt & !entry & MASKED != 0;
+        self.lines.lvt = entry & 0x1_07FF;
+        let frozen = self.registers.status & COUNTERS_FROZEN != 0;
+        if unmasks
+            && self.lines.requested != 0
+            && !frozen
+            && self.profile.design.minds_an_early_unmask()
+        {
+            self.lines.requested = 0;
+            self.warn(Warning::EarlyUnmask);
+            self.deliver_pmi();
+        }
+    }
+
+    pub(crate) fn status(&self) -> u64 {
+        self.registers.status | self.lines.stuck_status
+    }
+
+    pub(super) fn clear_status(&mut self, bits: u64) {
+        self.registers.status &= !bits;
+        self.lines.requested &= !bits;
+    }
+
+    /// The freeze starts here, at the request, and not when the interrupt is delivered.
+    pub(super) fn request_pmi(&mut self, counters: u64) {
+        let registers = &mut self.registers;
+        let streamlined = self.profile.version >= 4;
+        if registers.debug_control >> 12 & 1 == 1 {
+            match streamlined {
+                true => registers.status |= COUNTERS_FROZEN,
+                false => registers.control = 0,
+            }
+            self.running_is_stale = true;
+        }
+        if registers.debug_control >> 11 & 1 == 1 {
+            match streamlined {
+                true => registers.status |= LBRS_FROZEN,
+                false => registers.debug_control &= !1,
+            }
+        }
+        if self.lines.lvt & MASKED != 0 {
+            self.truth.dropped_pmis += 1;
+            return;
+        }
+        self.lines.requested |= counters;
+        let range = &self.hostility.skid;
+        let skid = self.random.u32(*range.start()..=*range.end().max(range.start()));
+        self.plan(Moment::AfterInstructions(skid.into()), Arrival::Pmi);
+    }
+
+    /// Whether the exact instruction of a PMI request matters.
+    pub(super) fn would_notice_a_request(&self) -> bool {
+        self.lines.lvt & MASKED == 0 || self.registers.debug_control >> 12 & 1 == 1
+    }
+
+    pub(crate) fn plan_surprise(&mut self, moment: Moment, surprise: Surprise) {
+        self.plan(moment, Arrival::Surprise(surprise));
+    }
+
+    fn plan(&mut self, moment: Moment, arrival: Arrival) {
+        let is_full = self.lines.planned.len() >= MOST_PLANNED;
+        match (moment, arrival) {
+            (Moment::AfterInstructions(0), _) => self.arrive(arrival),
+            // It merges with one of the many that are on their way.
+            (_, Arrival::Pmi) if is_full => {}
+            _ => self.lines.planned.push((moment, arrival)),
+        }
+    }
+
+    pub(super) fn instructions_to_next_arrival(&self) -> u64 {
+        let instructions = |(moment, _): &(Moment, Arrival)| match moment {
+            Moment::AfterInstructions(left) => Some(*left),
+            Moment::AfterAccesses(_) => None,
+        };
+        self.lines.planned.iter().filter_map(instructions).min().unwrap_or(u64::MAX).max(1)
+    }
+
+    pub(super) fn pass_instructions(&mut self, instructions: u64) {
+        for (moment, _) in &mut self.lines.planned {
+            if let Moment::AfterInstructions(left) = moment {
+                *left = left.saturating_sub(instructions);
+            }
+        }
+        self.arrive_if(|moment, _| moment == Moment::AfterInstructions(0));
+    }
+
+    /// Lets happen what was planned, or is drawn, for just before a register access.
+    pub(crate) fn approach_access(&mut self) {
+        self.arrive_if(|moment, _| moment == Moment::AfterAccesses(0));
+        for (moment, _) in &mut self.lines.planned {
+            if let Moment::AfterAccesses(left) = moment {
+                *left = left.saturating_sub(1);
+            }
+        }
+        self.draw_surprise();
+    }
+
+    /// Handlers are spared, or a high rate would keep the processor in them for ever.
+    pub(crate) fn draw_surprise(&mut self) {
+        let one_in = self.hostility.surprises_one_in;
+        if one_in != 0 && !self.lines.nmis_blocked && self.random.u32(..one_in) == 0 {
+            let choices = [
+                Surprise::ForeignNmi,
+                Surprise::SpuriousPmi,
+                Surprise::PmiArrives,
+                Surprise::StatusBits(1 << 63),
+            ];
+            let surprise = choices[self.random.u32(..choices.len() as u32) as usize];
+            self.arrive(Arrival::Surprise(surprise));
+        }
+    }
+
+    fn arrive_if(&mut self, is_due: impl Fn(Moment, Arrival) -> bool) {
+        while let Some(index) =
+            self.lines.planned.iter().position(|&(moment, arrival)| is_due(moment, arrival))
+        {
+            let (_, arrival) = self.lines.planned.remove(index);
+            self.arrive(arrival);
+        }
+    }
+
+    fn arrive(&mut self, arrival: Arrival) {
+        match arrival {
+            Arrival::Pmi | Arrival::Surprise(Surprise::SpuriousPmi) => self.deliver_pmi(),
+            Arrival::Surprise(Surprise::ForeignNmi) => self.lines.nmi_foreign = true,
+            Arrival::Surprise(Surprise::PmiArrives) => {
+                self.arrive_if(|_, arrival| matches!(arrival, Arrival::Pmi))
+            }
+            Arrival::Surprise(Surprise::StatusBits(bits)) => {
+                self.registers.status |= bits;
+                self.running_is_stale = true;
+            }
+            Arrival::Surprise(Surprise::StuckStatusBits(bits)) => self.lines.stuck_status |= bits,
+            Arrival::Surprise(Surprise::Smi(instructions)) => {
+                self.run_firmware(instructions.into())
+            }
+        }
+    }
+
+    fn deliver_pmi(&mut self) {
+        let lines = &mut self.lines;
+        if lines.lvt & MASKED != 0 {
+            self.truth.dropped_pmis += 1;
+            return;
+        }
+        self.truth.pmis += 1;
+        lines.lvt |= MASKED;
+        match lines.lvt >> 8 & 7 {
+            0 => lines.vector = Some(lines.lvt as u8),
+            _ => lines.nmi_from_pmu = true,
+        }
+    }
+
+    fn run_firmware(&mut self, instructions: u64) {
+        if self.registers.debug_control >> 14 & 1 == 1 {
+            // Intel's manual has RSM set the enable bits, not restore them.
+            self.registers.control |= self.profile.counters;
+            self.running_is_stale = true;
+            self.time_stamp = self.time_stamp.wrapping_add(instructions);
+        } else {
+            self.retire_uninterrupted(&Instruction::at(SMM_IP, Ring::Kernel), instructions);
+        }
+    }
+
+    pub(crate) fn retire_uninterrupted(&mut self, first: &Instruction, times: u64) {
+        let mut done = 0;
+        while done < times {
+            done += self.retire(&first.advanced(done), times - done);
+        }
+    }
+
+    /// RFLAGS.IF.
+    pub(crate) fn interrupts_enabled(&mut self) -> &mut bool {
+        &mut self.lines.interrupts_enabled
+    }
+
+    pub(crate) fn has_interrupt(&self) -> bool {
+        self.lines.has_nmi()
+            || self.lines.vector.is_some()
+                && self.lines.interrupts_enabled
+                && !self.lines.nmis_blocked
+    }
+
+    /// Enters the handler of the interrupt that is waiting, if any. Interrupts of its kind are then
+    /// blocked until [`finish_interrupt`](Self::finish_interrupt).
+    pub(crate) fn take_interrupt(&mut self, state: Interrupted) -> Option<Interrupt> {
+        if !self.has_interrupt() {
+            return None;
+        }
+        let lines = &mut self.lines;
+        if lines.has_nmi() {
+            lines.nmis_blocked = true;
+            let (from_pmu, foreign) =
+                (core::mem::take(&mut lines.nmi_from_pmu), core::mem::take(&mut lines.nmi_foreign));
+            return Some(Interrupt { state, vector: Interrupt::NMI, from_pmu, foreign });
+        }
+        lines.interrupts_enabled = false;
+        lines.vector.take().map(|vector| Interrupt {
+            state,
+            vector,
+            from_pmu: true,
+            foreign: false,
+        })
+    }
+
+    /// IRET from the innermost handler.
+    pub(crate) fn finish_interrupt(&mut self) {
+        if !core::mem::take(&mut self.lines.nmis_blocked) {
+            self.lines.interrupts_enabled = true;
+        }
+    }
+}

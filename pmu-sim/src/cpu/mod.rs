@@ -1,0 +1,214 @@
+//! The state of one simulated processor. It calls nobody: interrupts wait here to be taken.
+
+mod access;
+mod audit;
+mod counting;
+mod interrupts;
+
+pub use interrupts::Interrupt;
+
+use crate::fault::Warning;
+use crate::hostility::Hostility;
+use crate::machine::Machine;
+use crate::machine::profile::{MOST_FIXED, Profile, ones};
+use crate::registers::FIXED;
+use alloc::vec::Vec;
+use counting::Running;
+use interrupts::Lines;
+use pmu_core::Ring;
+
+/// Everything is allocated up front, since the simulator also runs inside signal handlers.
+const MOST_WARNINGS: usize = 64;
+/// Every register that only holds a value, with 64 entries of architectural LBR.
+const MOST_STORED: usize = 256;
+const COUNTER_BITS: usize = (FIXED + MOST_FIXED) as usize;
+
+/// What ran in one ring, whether or not any counter saw it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Retired {
+    /// All instructions.
+    pub instructions: u64,
+    /// Those that transferred control, or could have.
+    pub branches: u64,
+    /// Those that read memory.
+    pub loads: u64,
+    /// Those that wrote memory.
+    pub stores: u64,
+}
+
+/// What really happened, for a test to hold a driver's numbers against.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Truth {
+    /// What ran in rings 1 to 3.
+    pub user: Retired,
+    /// What ran in ring 0.
+    pub kernel: Retired,
+    /// RDMSR, WRMSR and RDPMC instructions, and accesses to the LVT entry.
+    pub accesses: u64,
+    /// Those of them that went to a register of the PMU itself.
+    pub pmu_accesses: u64,
+    /// Those of them that faulted, whether or not the caller was prepared for that.
+    pub faults: u64,
+    /// PMIs that were delivered.
+    pub pmis: u64,
+    /// PMIs that met a masked LVT entry.
+    pub dropped_pmis: u64,
+    /// The instruction that last made a counter request a PMI.
+    pub last_overflow_ip: Option<u64>,
+    counted: [u64; COUNTER_BITS],
+}
+
+impl Truth {
+    /// All that a counter has ever counted, whatever was written to it. Fixed counter `m` is
+    /// 32 + `m`, as in the global registers.
+    pub fn counted(&self, counter: u32) -> u64 {
+        self.counted.get(counter as usize).copied().unwrap_or(0)
+    }
+
+    fn ring(&mut self, ring: Ring) -> &mut Retired {
+        match ring {
+            Ring::User => &mut self.user,
+            Ring::Kernel => &mut self.kernel,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counter {
+    value: u64,
+    /// For a fixed counter, unused.
+    selector: u64,
+    /// Whether its condition held in the last cycle, for edge detection.
+    was_true: bool,
+    /// Its distance from the overflow when it was written, until that has been checked.
+    loaded_period: Option<u64>,
+    /// For erratum AAK100: whether the reset sequence has run since its last event, and whether it
+    /// got the present one without that.
+    just_reset: bool,
+    missed_reset: bool,
+}
+
+/// What a reset clears.
+struct Registers {
+    /// By their bits in the global registers.
+    counters: [Counter; COUNTER_BITS],
+    fixed_control: u64,
+    control: u64,
+    status: u64,
+    debug_control: u64,
+    /// The exact slots behind each byte of PERF_METRICS.
+    slot_classes: [u64; 8],
+    metrics_out_of_step: bool,
+    cr4_pce: bool,
+}
+
+pub(crate) struct Cpu {
+    pub(crate) machine: Machine,
+    pub(crate) profile: Profile,
+    pub(crate) hostility: Hostility,
+    random: fastrand::Rng,
+    registers: Registers,
+    /// The registers that only hold a value, by address.
+    stored: Vec<(u32, u64)>,
+    /// The counters that run, worked out again after each change.
+    running: Vec<Running>,
+    running_is_stale: bool,
+    /// The counters that firmware holds, by their bits.
+    firmware: u64,
+    lines: Lines,
+    pub(crate) time_stamp: u64,
+    pub(crate) truth: Truth,
+    pub(crate) warnings: Vec<Warning>,
+}
+
+impl Cpu {
+    pub(crate) fn new(machine: Machine, hostility: Hostility) -> Self {
+        let profile = Profile::of(&machine);
+        let truth = Truth {
+            user: Retired::default(),
+            kernel: Retired::default(),
+            accesses: 0,
+            pmu_accesses: 0,
+            faults: 0,
+            pmis: 0,
+            dropped_pmis: 0,
+            last_overflow_ip: None,
+            counted: [0; COUNTER_BITS],
+        };
+        let mut cpu = Self {
+            registers: Registers::after_reset(&profile),
+            random: fastrand::Rng::with_seed(hostility.seed),
+            machine,
+            profile,
+            hostility,
+            stored: Vec::with_capacity(MOST_STORED),
+            running: Vec::with_capacity(COUNTER_BITS),
+            running_is_stale: true,
+            firmware: 0,
+            lines: Lines::new(),
+            time_stamp: 0,
+            truth,
+            warnings: Vec::with_capacity(MOST_WARNINGS),
+        };
+        cpu.reset();
+        cpu
+    }
+
+    /// Resets the registers, and lets firmware do what it does at boot.
+    pub(crate) fn reset(&mut self) {
+        (self.registers, self.firmware) = (Registers::after_reset(&self.profile), 0);
+        self.stored.clear();
+        self.lines.reset();
+        let warnings = self.warnings.len();
+        for index in 0..self.machine.boot_writes.len() {
+            let (address, value) = self.machine.boot_writes[index];
+            _ = self.write(address, value);
+        }
+        self.warnings.truncate(warnings);
+        self.registers.counters.iter_mut().for_each(|counter| counter.missed_reset = false);
+        self.registers.status = self.machine.boot_status & (self.profile.counters | 1 << 63);
+        if self.machine.firmware_keeps_counters {
+            self.firmware =
+                self.counter_bits().filter(|&bit| self.rings(bit) != 0).map(|bit| 1 << bit).sum();
+        }
+        self.running_is_stale = true;
+    }
+
+    pub(crate) fn set_hostility(&mut self, hostility: Hostility) {
+        self.random.seed(hostility.seed);
+        self.hostility = hostility;
+    }
+
+    /// The bit of each counter in the global registers.
+    fn counter_bits(&self) -> impl Iterator<Item = u32> + use<> {
+        let counters = self.profile.counters;
+        (0..COUNTER_BITS as u32).filter(move |bit| counters >> bit & 1 == 1)
+    }
+
+    fn warn(&mut self, warning: Warning) {
+        if !self.warnings.contains(&warning) && self.warnings.len() < MOST_WARNINGS {
+            self.warnings.push(warning);
+        }
+    }
+
+    fn stored(&self, address: u32) -> Option<u64> {
+        self.stored.iter().find(|(at, _)| *at == address).map(|(_, value)| *value)
+    }
+}
+
+impl Registers {
+    fn after_reset(profile: &Profile) -> Self {
+        Self {
+            counters: [Counter::default(); COUNTER_BITS],
+            fixed_control: 0,
+            control: profile.counters & ones(FIXED),
+            status: 0,
+            debug_control: 0,
+            slot_classes: [0; 8],
+            metrics_out_of_step: false,
+            cr4_pce: false,
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! What silicon refuses at once, and what it accepts and punishes later.
+
+use crate::registers::{Bits, Decoded, FIXED, Register};
+use core::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    UnknownMsr(u32),
+    UnknownRdpmc(u32),
+    NoPmu,
+    /// What the processor would need, to have the register.
+    Needs(&'static str),
+    NoSuchCounter {
+        present: u64,
+    },
+    Hypervisor,
+    ReadOnly,
+    Reserved(u64),
+    /// Bits at or above a counter's width.
+    TooWide {
+        width: u32,
+    },
+    /// What is wrong with the value, or with the moment.
+    Rule(&'static str),
+    RdpmcOutsideRing0,
+    RdpmcUndefined,
+}
+
+/// An access that faults on silicon. It shows as the register's name and the reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub(crate) register: Option<Register>,
+    pub(crate) reason: Reason,
+}
+
+impl core::error::Error for Fault {}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.register {
+            Some(register) => write!(f, "{register}: ")?,
+            None if matches!(self.reason, Reason::UnknownMsr(_)) => {}
+            None => f.write_str("RDPMC: ")?,
+        }
+        match self.reason {
+            Reason::UnknownMsr(address) => write!(f, "MSR {address:#x}: not a register of the PMU"),
+            Reason::UnknownRdpmc(index) => write!(
+                f,
+                "{index:#x} names no counter; use n for a general-purpose counter, 0x40000000 + m \
+                 for a fixed one, or 0x20000000 for PERF_METRICS"
+            ),
+            Reason::NoPmu => f.write_str("this processor has no PMU, or it is turned off"),
+            Reason::Needs(what) => {
+                write!(f, "this processor lacks the register, which needs {what}")
+            }
+            Reason::NoSuchCounter { present } => {
+                write!(
+                    f,
+                    "no such counter; this processor has general-purpose counters {}",
+                    Bits(present & 0xFFFF)
+                )?;
+                match present >> FIXED {
+                    0 => f.write_str(" and no fixed ones"),
+                    fixed => write!(f, " and fixed counters {}", Bits(fixed)),
+                }
+            }
+            Reason::Hypervisor => f.write_str("the hypervisor does not implement the register"),
+            Reason::ReadOnly => f.write_str("the register is read-only"),
+            Reason::Reserved(bits) => {
+                let noun = if bits.is_power_of_two() { "bit" } else { "bits" };
+                write!(f, "the value sets reserved {noun} {}", Bits(bits))?;
+                match self.register.map(|register| Decoded(register, bits)).filter(names_a_field) {
+                    Some(fields) => write!(f, "; this processor does not allow{fields} here"),
+                    None => Ok(()),
+                }
+            }
+            Reason::TooWide { width } => write!(
+                f,
+                "the counter has {width} bits and those above are reserved; mask the value to its width"
+            ),
+            Reason::Rule(rule) => f.write_str(rule),
+            Reason::RdpmcOutsideRing0 => f.write_str("outside ring 0 it needs CR4.PCE"),
+            Reason::RdpmcUndefined => {
+                f.write_str("QEMU without KVM lacks the instruction, and raises #UD for it")
+            }
+        }
+    }
+}
+
+/// Finds out without allocating, since a fault may be shown from a signal handler.
+fn names_a_field(decoded: &Decoded) -> bool {
+    struct Refuse;
+    impl fmt::Write for Refuse {
+        fn write_str(&mut self, _: &str) -> fmt::Result {
+            Err(fmt::Error)
+        }
+    }
+    fmt::write(&mut Refuse, format_args!("{decoded}")).is_err()
+}
+
+/// Something that silicon accepts, and then answers with wrong counts or stray interrupts.
+/// Counters are numbered by their bits in the global registers, so fixed counter `m` is 32 + `m`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its variant and fields mean")]
+pub enum Warning {
+    #[error("event {code:#06x} cannot use counter {counter}, and counts nothing there")]
+    MisplacedEvent { counter: u32, code: u16 },
+    #[error(
+        "a write to IA32_PMC{counter} keeps 32 bits and extends their sign, so it now holds {holds:#x}"
+    )]
+    SignExtended { counter: u32, holds: u64 },
+    #[error(
+        "counter {counter} is {period} events from its overflow; an erratum asks for {least} or more, in steps of {step}"
+    )]
+    BadPeriod { counter: u32, period: u64, least: u64, step: u64 },
+    #[error("the event on counter {counter} disturbs the counts of the sibling thread")]
+    SiblingDisturbed { counter: u32 },
+    #[error("transactions overwrite counter 3 unless bit 0 of MSR_TSX_FORCE_ABORT is set")]
+    TransactionsClobberCounter3,
+    #[error(
+        "counter {counter} has a new event, and may miscount without the reset sequence of erratum AAK100"
+    )]
+    NoResetSequence { counter: u32 },
+    #[error(
+        "PERF_METRICS is out of step with fixed counter 3; zero that counter first, and the metrics second"
+    )]
+    MetricsOutOfStep,
+    #[error("freeze-on-PMI is broken with this microcode")]
+    FreezeNeedsMicrocode,
+    #[error(
+        "the LVT entry was unmasked before the overflow was cleared, which gives a spurious PMI"
+    )]
+    EarlyUnmask,
+    #[error("counter {counter} belongs to firmware, and was changed")]
+    FirmwareDisturbed { counter: u32 },
+    #[error(
+        "counter {counter} overflowed with PEBS on, so silicon would write a record to the debug store"
+    )]
+    PebsRecord { counter: u32 },
+    #[error("the simulator keeps the registers of {feature}, but records nothing with it")]
+    NotModelled { feature: &'static str },
+}

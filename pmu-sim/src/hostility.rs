@@ -1,0 +1,79 @@
+//! The ways in which the simulator can be unkind.
+
+use core::ops::RangeInclusive;
+
+/// How unkind a simulated processor is. The same seed gives the same run.
+///
+/// The default is as kind as can be: no skid, no stray interrupt, and a driver that costs nothing.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Hostility {
+    pub(crate) seed: u64,
+    pub(crate) skid: RangeInclusive<u32>,
+    pub(crate) access_cost: u32,
+    pub(crate) interrupt_cost: u32,
+    pub(crate) surprises_one_in: u32,
+}
+
+impl Hostility {
+    /// No unkindness yet, and this seed for what is added.
+    pub const fn seeded(seed: u64) -> Self {
+        Self { seed, skid: 0..=0, access_cost: 0, interrupt_cost: 0, surprises_one_in: 0 }
+    }
+
+    /// A PMI arrives a number of instructions after its overflow that is drawn from this range.
+    pub const fn skid(self, instructions: RangeInclusive<u32>) -> Self {
+        Self { skid: instructions, ..self }
+    }
+
+    /// Each register access by a driver that calls the simulator directly comes after this many
+    /// instructions in ring 0.
+    pub const fn access_cost(self, instructions: u32) -> Self {
+        Self { access_cost: instructions, ..self }
+    }
+
+    /// Entering an interrupt handler, and again leaving it, takes this many instructions in ring 0.
+    pub const fn interrupt_cost(self, instructions: u32) -> Self {
+        Self { interrupt_cost: instructions, ..self }
+    }
+
+    /// About one in `one_in` register accesses and runs of instructions is preceded by a foreign
+    /// NMI, a spurious PMI, a PMI that cuts its skid short, or a stray bit 63 in the status.
+    pub const fn surprises(self, one_in: u32) -> Self {
+        Self { surprises_one_in: one_in, ..self }
+    }
+}
+
+impl Default for Hostility {
+    fn default() -> Self {
+        Self::seeded(0)
+    }
+}
+
+/// Something that a test makes happen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Surprise {
+    /// An NMI from a watchdog, or from another CPU.
+    ForeignNmi,
+    /// A PMI with no overflow behind it.
+    SpuriousPmi,
+    /// Every PMI that is on its way arrives now.
+    PmiArrives,
+    /// These bits appear in the global status.
+    StatusBits(u64),
+    /// These bits appear in the global status, and cannot be cleared.
+    StuckStatusBits(u64),
+    /// Firmware runs this many instructions in system-management mode.
+    Smi(u32),
+}
+
+/// When a [`Surprise`] comes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Moment {
+    /// Once this many more instructions have retired; 0 for now.
+    AfterInstructions(u64),
+    /// Just before a register access, once this many others have been made.
+    AfterAccesses(u64),
+}

@@ -1,0 +1,55 @@
+//! A strict, seeded simulator of Intel's performance-monitoring unit.
+//!
+//! A [`Machine`] describes a processor, from a preset or a CPUID dump. A [`Simulator`] of it offers
+//! what that processor offers and no more: an absent register or a reserved bit gives a [`Fault`]
+//! with the reason, and what silicon accepts but punishes later gives a [`Warning`]. On request it
+//! is [hostile](Hostility). It needs `alloc`, and no operating system.
+//!
+//! It shares no register number or bit layout with the driver in `pmu-core`, so that a mistake in
+//! one shows as a failure against the other.
+//!
+//! ```
+//! use pmu_core::{Event, Options, Pmi, Pmu, Ring};
+//! use pmu_sim::{Machine, Simulator};
+//! use std::sync::Arc;
+//!
+//! let cpu = Simulator::new(Machine::preset("icelake").unwrap());
+//! let pmu = Arc::new(Pmu::<_, 4, 64>::new());
+//! cpu.connect(&pmu, |pmu, interrupt| _ = pmu.handle_pmi(interrupt.state));
+//! pmu.init(cpu.clone(), Options::new().pmi(Pmi::Nmi))?;
+//!
+//! let event = pmu.open(Event::INSTRUCTIONS.period(1000))?;
+//! cpu.run(10_500, Ring::User);
+//! assert_eq!(pmu.read(event)?.exact(), Some(10_500));
+//! assert_eq!(pmu.drain().count(), 10);
+//! assert_eq!(cpu.take_warnings(), []);
+//! # Ok::<(), pmu_core::Error>(())
+//! ```
+
+#![no_std]
+
+extern crate alloc;
+
+mod cpu;
+mod fault;
+mod hostility;
+mod instruction;
+mod machine;
+mod registers;
+pub mod script;
+mod signal;
+mod simulator;
+#[cfg(feature = "decode")]
+mod stepper;
+mod text;
+pub mod trap;
+
+pub use cpu::{Interrupt, Retired, Truth};
+pub use fault::{Fault, Warning};
+pub use hostility::{Hostility, Moment, Surprise};
+pub use instruction::{Branch, Instruction, Slots};
+pub use machine::{DumpError, Machine, MsrLie};
+pub use signal::Fidelity;
+pub use simulator::Simulator;
+#[cfg(feature = "decode")]
+pub use stepper::Stepper;

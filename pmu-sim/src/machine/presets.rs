@@ -1,0 +1,232 @@
+//! Processors by name. Each states the facts that matter to a PMU; other features read as absent.
+
+use super::cpuid::CpuidTable;
+use super::{Machine, Platform};
+use pmu_core::Cpuid;
+
+/// Bits of CPUID leaf 1, in ECX and then EDX.
+const DTES64: u32 = 1 << 2;
+const DS_CPL: u32 = 1 << 4;
+const PDCM: u32 = 1 << 15;
+const X2APIC: u32 = 1 << 21;
+const HYPERVISOR: u32 = 1 << 31;
+const TSC_MSR_APIC: u32 = 1 << 4 | 1 << 5 | 1 << 9;
+const DS: u32 = 1 << 21;
+/// Bits of leaf 7, in EBX and then EDX.
+const SGX: u32 = 1 << 2;
+const TSX: u32 = 1 << 4 | 1 << 11;
+const PT: u32 = 1 << 25;
+const TSX_FORCE_ABORT: u32 = 1 << 13;
+const HYBRID: u32 = 1 << 15;
+const ARCH_LBR: u32 = 1 << 19;
+
+#[derive(Clone, Copy)]
+struct Facts {
+    highest_leaf: u32,
+    signature: u32,
+    x2apic: bool,
+    leaf_7: (u32, u32),
+    version: u32,
+    counters: (u32, u32),
+    /// How many architectural events CPUID knows of, and which of those are missing.
+    events: (u32, u32),
+    /// Leaf 0x14: the features and outputs of PT, and the legal PSB periods and CYC thresholds.
+    trace: Option<(u32, u32, u32)>,
+    /// Leaf 0x15: the crystal's share of the TSC as a fraction, and its frequency.
+    crystal: (u32, u32, u32),
+    base_mhz: u32,
+    core: u32,
+}
+
+const NEHALEM: Facts = Facts {
+    highest_leaf: 0xB,
+    signature: 0x106A4,
+    x2apic: false,
+    leaf_7: (0, 0),
+    version: 3,
+    counters: (4, 3),
+    events: (7, 1 << 6),
+    trace: None,
+    crystal: (0, 0, 0),
+    base_mhz: 0,
+    core: 0,
+};
+const HASWELL: Facts =
+    Facts { highest_leaf: 0xD, signature: 0x306C3, x2apic: true, events: (7, 0), ..NEHALEM };
+const SKYLAKE: Facts = Facts {
+    highest_leaf: 0x16,
+    signature: 0x506E3,
+    leaf_7: (SGX | TSX | PT, TSX_FORCE_ABORT),
+    version: 4,
+    trace: Some((0xF, 7, 0x3F_3FFF)),
+    crystal: (2, 334, 0),
+    base_mhz: 4000,
+    ..HASWELL
+};
+const GOLDMONT: Facts = Facts {
+    highest_leaf: 0x15,
+    signature: 0x506C9,
+    leaf_7: (PT, 0),
+    trace: Some((0xF, 0x8000_0007, 0x3F_FFFF)),
+    crystal: (3, 171, 19_200_000),
+    base_mhz: 0,
+    ..SKYLAKE
+};
+const ICE_LAKE: Facts = Facts {
+    highest_leaf: 0x1B,
+    signature: 0x706E5,
+    leaf_7: (SGX | PT, 0),
+    version: 5,
+    counters: (8, 4),
+    events: (8, 0),
+    trace: Some((0xF, 7, 0x3F_1FFF)),
+    crystal: (2, 78, 38_400_000),
+    base_mhz: 1500,
+    ..SKYLAKE
+};
+const SAPPHIRE_RAPIDS: Facts = Facts {
+    highest_leaf: 0x20,
+    signature: 0x806F8,
+    leaf_7: (TSX | PT, ARCH_LBR),
+    trace: Some((0x5F, 7, 0x3F_003F)),
+    crystal: (2, 216, 24_000_000),
+    base_mhz: 2600,
+    ..ICE_LAKE
+};
+const GRANITE_RAPIDS: Facts = Facts {
+    highest_leaf: 0x24,
+    signature: 0xA06D1,
+    crystal: (2, 240, 25_000_000),
+    base_mhz: 3000,
+    core: 0x4000_0002,
+    ..SAPPHIRE_RAPIDS
+};
+/// Both of Alder Lake's cores report the counters of the small one.
+const ALDER_LAKE_P: Facts = Facts {
+    signature: 0x90672,
+    leaf_7: (PT, HYBRID | ARCH_LBR),
+    counters: (6, 3),
+    events: (7, 0),
+    crystal: (2, 120, 38_400_000),
+    base_mhz: 2300,
+    core: 0x4000_0001,
+    ..SAPPHIRE_RAPIDS
+};
+const ALDER_LAKE_E: Facts =
+    Facts { trace: Some((0x5F, 0x8000_0007, 0x3F_003F)), core: 0x2000_0001, ..ALDER_LAKE_P };
+/// A Skylake server as its guests see it.
+const GUEST: Facts = Facts {
+    signature: 0x50654,
+    leaf_7: (0, 0),
+    trace: None,
+    crystal: (0, 0, 0),
+    base_mhz: 0,
+    ..SKYLAKE
+};
+
+impl Facts {
+    fn build(self) -> Machine {
+        let mut table = CpuidTable::default();
+        let mut set = |leaf, subleaf, [eax, ebx, ecx, edx]: [u32; 4]| {
+            *table.entry(leaf, subleaf) = Cpuid { eax, ebx, ecx, edx };
+        };
+        let x2apic = if self.x2apic { X2APIC } else { 0 };
+        set(1, 0, [self.signature, 0, DTES64 | DS_CPL | PDCM | x2apic, TSC_MSR_APIC | DS]);
+        set(7, 0, [0, self.leaf_7.0, 0, self.leaf_7.1]);
+        let ((general, fixed), (known, missing)) = (self.counters, self.events);
+        let (bitmap, no_any_thread) =
+            if self.version >= 5 { ((1 << fixed) - 1, 1 << 15) } else { (0, 0) };
+        let summary = self.version | general << 8 | 48 << 16 | known << 24;
+        set(0xA, 0, [summary, missing, bitmap, fixed | 48 << 5 | no_any_thread]);
+        if let Some((features, outputs, periods)) = self.trace {
+            set(0x14, 0, [1, features, outputs, 0]);
+            set(0x14, 1, [0x249 << 16 | 2, periods, 0, 0]);
+        }
+        set(0x15, 0, [self.crystal.0, self.crystal.1, self.crystal.2, 0]);
+        set(0x16, 0, [self.base_mhz, 0, 0, 0]);
+        set(0x1A, 0, [self.core, 0, 0, 0]);
+        if self.leaf_7.1 & ARCH_LBR != 0 {
+            let linear_ips = if self.core >> 24 == 0x20 { 1 << 31 } else { 0 };
+            set(0x1C, 0, [linear_ips | 1 << 30 | 0b1011, 7, 7, 0]);
+        }
+        if self.highest_leaf >= 0x23 {
+            set(7, 0, [1, self.leaf_7.0, 0, self.leaf_7.1]);
+            set(7, 1, [1 << 8, 0, 0, 0]);
+            set(0x23, 0, [0b1011, 0, 0, 0]);
+            set(0x23, 1, [(1 << general) - 1, bitmap, 0, 0]);
+            set(0x23, 3, [0xDFF, 0, 0, 0]);
+        }
+        Machine::new(table).with_vendor(b"GenuineIntel", self.highest_leaf)
+    }
+}
+
+impl Machine {
+    /// The names that [`preset`](Self::preset) knows. The last four are unfriendly:
+    ///
+    /// | Name | Machine |
+    /// |---|---|
+    /// | `no-pmu` | An Intel guest whose hypervisor hides the PMU. Its registers fault. |
+    /// | `qemu-tcg` | QEMU with no KVM. PMU registers read as zero, and RDPMC faults. |
+    /// | `kvm-v2` | KVM's virtual PMU: version 2, no extra registers, and freeze-on-PMI faults. |
+    /// | `firmware-owned` | Ice Lake, with general counter 0 and fixed counter 1 in firmware's use. |
+    pub const PRESETS: &[&str] = &[
+        "nehalem",
+        "haswell",
+        "skylake",
+        "icelake",
+        "sapphirerapids",
+        "graniterapids",
+        "alderlake-p",
+        "alderlake-e",
+        "goldmont",
+        "no-pmu",
+        "qemu-tcg",
+        "kvm-v2",
+        "firmware-owned",
+    ];
+
+    /// The processor with one of the names in [`PRESETS`](Self::PRESETS), in any letter case.
+    pub fn preset(name: &str) -> Option<Self> {
+        Some(match name.to_ascii_lowercase().as_str() {
+            "nehalem" => NEHALEM.build(),
+            "haswell" => HASWELL.build(),
+            "skylake" => SKYLAKE.build(),
+            "icelake" => ICE_LAKE.build(),
+            "sapphirerapids" => SAPPHIRE_RAPIDS.build(),
+            "graniterapids" => GRANITE_RAPIDS.build(),
+            "alderlake-p" => ALDER_LAKE_P.build(),
+            "alderlake-e" => ALDER_LAKE_E.build(),
+            "goldmont" => GOLDMONT.build(),
+            "no-pmu" => Self::without_pmu(),
+            "qemu-tcg" => Self { platform: Platform::QemuTcg, ..Self::without_pmu() }
+                .with_vendor(b"AuthenticAMD", 0xD)
+                .with_cpuid(1, 0, |leaf| (leaf.eax, leaf.ecx) = (0x60FB1, HYPERVISOR)),
+            "kvm-v2" => Self { platform: Platform::Kvm, ..Facts { version: 2, ..GUEST }.build() }
+                .into_guest(PDCM)
+                .with_cpuid(0xA, 0, |leaf| leaf.edx |= 1 << 15)
+                .with_perf_capabilities(1 << 13),
+            "firmware-owned" => Self { firmware_keeps_counters: true, ..ICE_LAKE.build() }
+                .with_boot_write(0x186, 0x43_003C)
+                .with_boot_write(0x38D, 0x30)
+                .with_boot_write(0x38F, 0x2_0000_00FF),
+            _ => return None,
+        })
+    }
+
+    fn without_pmu() -> Self {
+        GUEST.build().into_guest(0).with_cpuid(0xA, 0, |leaf| *leaf = Cpuid::default())
+    }
+
+    fn into_guest(self, pdcm: u32) -> Self {
+        self.with_cpuid(1, 0, |leaf| {
+            (leaf.ecx, leaf.edx) = (HYPERVISOR | X2APIC | pdcm, TSC_MSR_APIC)
+        })
+    }
+
+    fn with_vendor(self, name: &[u8; 12], highest_leaf: u32) -> Self {
+        let word =
+            |at: usize| u32::from_le_bytes([name[at], name[at + 1], name[at + 2], name[at + 3]]);
+        let leaf = Cpuid { eax: highest_leaf, ebx: word(0), edx: word(4), ecx: word(8) };
+        self.with_cpuid(0, 0, |old| *old = leaf)
+    }
+}

@@ -1,0 +1,141 @@
+//! What a machine really has, worked out once from its description.
+
+use super::designs::{Design, freezes_wrongly};
+use super::{Machine, Platform};
+
+pub(crate) const MOST_GENERAL: u32 = 16;
+pub(crate) const MOST_FIXED: u32 = 8;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Profile {
+    pub(crate) design: Design,
+    pub(crate) model: u32,
+    pub(crate) platform: Platform,
+    pub(crate) is_intel: bool,
+    pub(crate) is_guest: bool,
+    /// 0 if there is no PMU, or firmware has turned it off.
+    pub(crate) version: u32,
+    /// The counters, as their bits in the global registers.
+    pub(crate) counters: u64,
+    general_width: u32,
+    fixed_width: u32,
+    /// `None` without PDCM.
+    pub(crate) perf_capabilities: Option<u64>,
+    /// The bytes of PERF_METRICS.
+    pub(crate) metrics: u32,
+    pub(crate) any_thread: bool,
+    pub(crate) umask2: bool,
+    pub(crate) equal: bool,
+    pub(crate) logs_counters_in_lbr: bool,
+    pub(crate) tsx: bool,
+    pub(crate) tsx_force_abort: bool,
+    pub(crate) tsx_clobbers_counter_3: bool,
+    pub(crate) sgx: bool,
+    pub(crate) bus_lock_trap: bool,
+    pub(crate) debug_store: bool,
+    pub(crate) pebs: bool,
+    /// Bit `n` says that 8(n + 1) entries are a legal depth; 0 without architectural LBR.
+    pub(crate) lbr_depths: u32,
+    /// The number of address ranges; `None` without PT.
+    pub(crate) trace_ranges: Option<u32>,
+    pub(crate) freezes_wrongly: bool,
+}
+
+pub(crate) fn ones(count: u32) -> u64 {
+    u64::MAX.checked_shr(64u32.saturating_sub(count)).unwrap_or(0)
+}
+
+impl Profile {
+    pub(crate) fn of(machine: &Machine) -> Self {
+        let leaf = |leaf, subleaf| machine.cpuid.basic(leaf, subleaf);
+        let bit = |register: u32, bit: u32| register >> bit & 1 == 1;
+        let (basic, features, perfmon) = (leaf(1, 0), leaf(7, 0), leaf(0xA, 0));
+        let is_intel = machine.cpuid.is_intel();
+        let is_guest = bit(basic.ecx, 31);
+        let family = match basic.eax >> 8 & 0xF {
+            0xF => 0xF + (basic.eax >> 20 & 0xFF),
+            family => family,
+        };
+        let model = basic.eax >> 4 & 0xF | basic.eax >> 12 & 0xF0;
+        let design =
+            if is_intel { Design::of(family, model, leaf(0x1A, 0).eax) } else { Design::Other };
+        let turned_off = is_intel && !is_guest && machine.misc_enable & 0x80 == 0;
+        let version = if turned_off { 0 } else { perfmon.eax & 0xFF };
+        let extended = if bit(leaf(7, 1).eax, 8) { leaf(0x23, 0) } else { Default::default() };
+
+        let mut general = ones(perfmon.eax >> 8 & 0xFF);
+        let mut fixed =
+            ones(perfmon.edx & 0x1F) | if version >= 5 { perfmon.ecx.into() } else { 0 };
+        if bit(extended.eax, 1) {
+            (general, fixed) = (leaf(0x23, 1).eax.into(), leaf(0x23, 1).ebx.into());
+        }
+        // Silicon has these counters whatever it reports.
+        match design {
+            _ if is_guest => {}
+            Design::Core2 | Design::Bonnell => fixed |= 0b111,
+            Design::GoldenCove if bit(features.edx, 15) => {
+                (general, fixed) = (general | 0xFF, fixed | 0xF)
+            }
+            _ => {}
+        }
+        let counters = match version {
+            0 => 0,
+            1 => general & ones(MOST_GENERAL),
+            _ => general & ones(MOST_GENERAL) | (fixed & ones(MOST_FIXED)) << 32,
+        };
+        let general_width = (perfmon.eax >> 16 & 0xFF).clamp(1, 64);
+        let perf_capabilities = bit(basic.ecx, 15)
+            .then(|| machine.perf_capabilities.unwrap_or(design.perf_capabilities(model)));
+        let says_metrics = perf_capabilities.unwrap_or(0) >> 15 & 1 == 1;
+        let hides_metrics = bit(features.edx, 15) && !is_guest;
+        let debug_store = bit(basic.edx, 21);
+        Self {
+            design,
+            model,
+            platform: machine.platform,
+            is_intel,
+            is_guest,
+            version,
+            counters,
+            general_width,
+            fixed_width: match perfmon.edx >> 5 & 0xFF {
+                0 => general_width,
+                width => width.min(64),
+            },
+            perf_capabilities,
+            metrics: match design {
+                _ if counters >> 35 & 1 == 0 || !(says_metrics || hides_metrics) => 0,
+                _ if design.within(Design::GoldenCove, Design::CoyoteCove) => 8,
+                _ => 4,
+            },
+            any_thread: version >= 3 && !bit(perfmon.edx, 15),
+            umask2: bit(extended.ebx, 0),
+            equal: bit(extended.ebx, 1),
+            logs_counters_in_lbr: leaf(0x1C, 0).ecx >> 16 & 0xF != 0,
+            tsx: bit(features.ebx, 4) || bit(features.ebx, 11),
+            tsx_force_abort: bit(features.edx, 13),
+            tsx_clobbers_counter_3: bit(features.edx, 13) && !bit(features.edx, 11),
+            sgx: bit(features.ebx, 2),
+            bus_lock_trap: bit(features.ecx, 24),
+            debug_store,
+            pebs: debug_store && version > 0 && machine.misc_enable >> 12 & 1 == 0,
+            lbr_depths: if bit(features.edx, 19) { leaf(0x1C, 0).eax & 0xFF } else { 0 },
+            trace_ranges: bit(features.ebx, 25).then(|| leaf(0x14, 1).eax & 7),
+            freezes_wrongly: freezes_wrongly(model, basic.eax & 0xF, machine.microcode),
+        }
+    }
+
+    /// Whether there is a counter with this bit in the global registers.
+    pub(crate) fn has_counter(&self, bit: u32) -> bool {
+        bit < 64 && self.counters >> bit & 1 == 1
+    }
+
+    pub(crate) fn width(&self, bit: u32) -> u32 {
+        if bit < 32 { self.general_width } else { self.fixed_width }
+    }
+
+    /// Whether a bit of IA32_PERF_CAPABILITIES is set.
+    pub(crate) fn capable(&self, bit: u32) -> bool {
+        self.perf_capabilities.unwrap_or(0) >> bit & 1 == 1
+    }
+}

@@ -1,0 +1,171 @@
+//! The MSRs: which register an address names, whether a processor has it, and which bits it takes.
+
+mod fields;
+mod rules;
+
+pub(crate) use fields::{Bits, Decoded};
+
+use core::fmt;
+
+/// In the global registers, fixed counter `m` has bit 32 + `m`. The simulator knows every counter
+/// by that bit.
+pub(crate) const FIXED: u32 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Register {
+    /// A general-purpose counter, at the address that sign-extends writes.
+    Counter(u32),
+    FullCounter(u32),
+    Select(u32),
+    Fixed(u32),
+    V6Counter(u32),
+    V6Select(u32),
+    V6Fixed(u32),
+    Metrics,
+    Capabilities,
+    FixedControl,
+    Status,
+    Control,
+    StatusReset,
+    StatusSet,
+    InUse,
+    DebugControl,
+    MiscEnable,
+    Microcode,
+    TimeStamp,
+    TsxForceAbort,
+    Lvt,
+    /// An extra register, by its address.
+    Filter(u32),
+    // The rest hold their values, and record nothing.
+    PebsEnable,
+    PebsData,
+    DsArea,
+    LbrSelect,
+    LbrTop,
+    /// The address of entry 0, and the entry's number.
+    LbrEntry(u32, u32),
+    ArchLbrControl,
+    ArchLbrDepth,
+    TraceControl,
+    /// Any other register of Intel PT, by its address.
+    Trace(u32),
+}
+
+use Register::*;
+
+impl Register {
+    pub(crate) fn at(address: u32) -> Option<Self> {
+        Some(match address {
+            0x10 => TimeStamp,
+            0x40..=0x47 | 0x60..=0x67 => LbrEntry(address & !0x1F, address & 0x1F),
+            0x8B => Microcode,
+            0xC1..=0xCA => Counter(address - 0xC1),
+            0x10F => TsxForceAbort,
+            0x186..=0x18F => Select(address - 0x186),
+            0x1A0 => MiscEnable,
+            0x1A6 | 0x1A7 | 0x3E0..=0x3E3 | 0x3F6 | 0x3F7 => Filter(address),
+            0x1C8 => LbrSelect,
+            0x1C9 => LbrTop,
+            0x1D9 => DebugControl,
+            0x309..=0x30F => Fixed(address - 0x309),
+            0x329 => Metrics,
+            0x345 => Capabilities,
+            0x38D => FixedControl,
+            0x38E => Status,
+            0x38F => Control,
+            0x390 => StatusReset,
+            0x391 => StatusSet,
+            0x392 => InUse,
+            0x3F1 => PebsEnable,
+            0x3F2 => PebsData,
+            0x4C1..=0x4CA => FullCounter(address - 0x4C1),
+            0x570 => TraceControl,
+            0x560 | 0x561 | 0x571 | 0x572 | 0x580..=0x587 => Trace(address),
+            0x600 => DsArea,
+            0x680..=0x69F | 0x6C0..=0x6DF | 0xDC0..=0xDDF => {
+                LbrEntry(address & !0x1F, address & 0x1F)
+            }
+            0x834 => Lvt,
+            0x1200..=0x123F | 0x1500..=0x153F | 0x1600..=0x163F => {
+                LbrEntry(address & !0x3F, address & 0x3F)
+            }
+            0x14CE => ArchLbrControl,
+            0x14CF => ArchLbrDepth,
+            0x1900..=0x193F if address.is_multiple_of(4) => V6Counter((address - 0x1900) / 4),
+            0x1900..=0x193F if address % 4 == 1 => V6Select((address - 0x1900) / 4),
+            0x1980..=0x199F if address.is_multiple_of(4) => V6Fixed((address - 0x1980) / 4),
+            _ => return None,
+        })
+    }
+
+    /// The register that RDPMC reads with this ECX.
+    pub(crate) fn for_rdpmc(index: u32) -> Option<Self> {
+        match (index >> 16, index & 0xFFFF) {
+            (0, number @ ..32) => Some(Counter(number)),
+            (0x4000, number @ ..16) => Some(Fixed(number)),
+            (0x2000, 0) => Some(Metrics),
+            _ => None,
+        }
+    }
+
+    /// The counter that the register is, or selects the event for.
+    pub(crate) fn counter(self) -> Option<u32> {
+        match self {
+            Counter(n) | FullCounter(n) | V6Counter(n) | Select(n) | V6Select(n) => Some(n),
+            Fixed(m) | V6Fixed(m) => Some(FIXED + m),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Register {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match *self {
+            Counter(n) => return write!(f, "IA32_PMC{n}"),
+            FullCounter(n) => return write!(f, "IA32_A_PMC{n}"),
+            Select(n) => return write!(f, "IA32_PERFEVTSEL{n}"),
+            Fixed(m) => return write!(f, "IA32_FIXED_CTR{m}"),
+            V6Counter(n) => return write!(f, "IA32_PMC_GP{n}_CTR"),
+            V6Select(n) => return write!(f, "IA32_PMC_GP{n}_CFG_A"),
+            V6Fixed(m) => return write!(f, "IA32_PMC_FX{m}_CTR"),
+            Metrics => "PERF_METRICS",
+            Capabilities => "IA32_PERF_CAPABILITIES",
+            FixedControl => "IA32_FIXED_CTR_CTRL",
+            Status => "IA32_PERF_GLOBAL_STATUS",
+            Control => "IA32_PERF_GLOBAL_CTRL",
+            StatusReset => "IA32_PERF_GLOBAL_STATUS_RESET",
+            StatusSet => "IA32_PERF_GLOBAL_STATUS_SET",
+            InUse => "IA32_PERF_GLOBAL_INUSE",
+            DebugControl => "IA32_DEBUGCTL",
+            MiscEnable => "IA32_MISC_ENABLE",
+            Microcode => "IA32_BIOS_SIGN_ID",
+            TimeStamp => "IA32_TIME_STAMP_COUNTER",
+            TsxForceAbort => "MSR_TSX_FORCE_ABORT",
+            Lvt => "IA32_X2APIC_LVT_PMI",
+            Filter(0x3F6) => "MSR_PEBS_LD_LAT_THRESHOLD",
+            Filter(0x3F7) => "MSR_PEBS_FRONTEND",
+            Filter(address @ ..0x3E0) => return write!(f, "MSR_OFFCORE_RSP_{}", address - 0x1A6),
+            Filter(address) => return write!(f, "MSR_OMR_{}", address - 0x3E0),
+            PebsEnable => "IA32_PEBS_ENABLE",
+            PebsData => "MSR_PEBS_DATA_CFG",
+            DsArea => "IA32_DS_AREA",
+            LbrSelect => "MSR_LBR_SELECT",
+            LbrTop => "MSR_LASTBRANCH_TOS",
+            LbrEntry(0x40 | 0x680 | 0x1500, n) => return write!(f, "LBR_{n}_FROM_IP"),
+            LbrEntry(0x60 | 0x6C0 | 0x1600, n) => return write!(f, "LBR_{n}_TO_IP"),
+            LbrEntry(_, n) => return write!(f, "LBR_{n}_INFO"),
+            ArchLbrControl => "IA32_LBR_CTL",
+            ArchLbrDepth => "IA32_LBR_DEPTH",
+            TraceControl => "IA32_RTIT_CTL",
+            Trace(0x560) => "IA32_RTIT_OUTPUT_BASE",
+            Trace(0x561) => "IA32_RTIT_OUTPUT_MASK_PTRS",
+            Trace(0x571) => "IA32_RTIT_STATUS",
+            Trace(0x572) => "IA32_RTIT_CR3_MATCH",
+            Trace(address) => {
+                let end = if address % 2 == 0 { 'A' } else { 'B' };
+                return write!(f, "IA32_RTIT_ADDR{}_{end}", (address - 0x580) / 2);
+            }
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! What each event counts.
+
+use crate::instruction::{Branch, Instruction};
+use crate::machine::designs::Design::{self, *};
+
+/// How far an event's count can be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fidelity {
+    /// It follows from the instructions that ran: instructions, branches, loads and stores.
+    Exact,
+    /// It comes from the simulator's model, in which every instruction takes one cycle.
+    Modelled,
+    /// It counts only what a script says, and so nothing for real code.
+    NotModelled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Signal {
+    Instructions,
+    Cycles,
+    Branches(&'static [Branch]),
+    AllBranches,
+    Loads,
+    Stores,
+    LoadsOrStores,
+    Slots,
+    /// One of the eight classes of PERF_METRICS, in its order.
+    SlotClass(usize),
+    /// Slots that got a micro-operation, whether it retired or not.
+    Issued,
+    /// Cycles, and their slots, in which nothing is issued because the core is recovering.
+    RecoveryCycles,
+    RecoverySlots,
+    /// Cycles in which the front end delivered nothing.
+    EmptyCycles,
+}
+
+use Signal::*;
+
+const CONDITIONAL: Signal = Branches(&[Branch::Taken, Branch::NotTaken]);
+const TAKEN: Signal = Branches(&[Branch::Taken]);
+const NOT_TAKEN: Signal = Branches(&[Branch::NotTaken]);
+const CALLS: Signal = Branches(&[Branch::Call, Branch::IndirectCall]);
+const RETURNS: Signal = Branches(&[Branch::Return]);
+const FAR: Signal = Branches(&[Branch::Far]);
+const NEAR_TAKEN: Signal = Branches(&[
+    Branch::Taken,
+    Branch::Jump,
+    Branch::IndirectJump,
+    Branch::Call,
+    Branch::IndirectCall,
+    Branch::Return,
+]);
+const RETIRING: Signal = SlotClass(0);
+const BAD_SPECULATION: Signal = SlotClass(1);
+const FRONTEND_BOUND: Signal = SlotClass(2);
+const BACKEND_BOUND: Signal = SlotClass(3);
+
+impl Signal {
+    pub(crate) fn of_fixed_counter(number: u32) -> Option<Self> {
+        [Instructions, Cycles, Cycles, Slots, BAD_SPECULATION, FRONTEND_BOUND, RETIRING]
+            .get(number as usize)
+            .copied()
+    }
+
+    /// What a value of IA32_PERFEVTSEL selects, if the simulator knows the event.
+    pub(crate) fn of_selector(design: Design, selector: u64) -> Option<Self> {
+        let on = |first, last| design.within(first, last);
+        let atom = on(KnightsLanding, Skymont);
+        let [event, umask, _, _, in_transaction, umask2, ..] = selector.to_le_bytes();
+        Some(match (event, umask) {
+            _ if umask2 != 0 || in_transaction & 1 != 0 => return None,
+            (0xC0, 0) => Instructions,
+            (0x3C, 0) => Cycles,
+            (0xC4, 0) => AllBranches,
+            (0xC0, 1) if on(Nehalem, Skylake) => Instructions,
+            // On older cores this is a slower clock, whose rate the simulator does not know.
+            (0x3C, 1) if on(GoldenCove, CoyoteCove) || design >= Tremont => Cycles,
+
+            (0xC4, 0x04) if on(Nehalem, Skylake) => AllBranches,
+            (0xC4, 0x01) if on(Nehalem, Skylake) => CONDITIONAL,
+            (0xC4, 0x11) if on(IceLake, RedwoodCove) => CONDITIONAL,
+            (0xC4, 0x01) if on(IceLake, RedwoodCove) => TAKEN,
+            (0xC4, 0x10) if on(SandyBridge, RedwoodCove) => NOT_TAKEN,
+            (0xC4, 0x02) if on(Nehalem, RedwoodCove) => CALLS,
+            (0xC4, 0x08) if on(SandyBridge, RedwoodCove) => RETURNS,
+            (0xC4, 0x20) if on(SandyBridge, RedwoodCove) => NEAR_TAKEN,
+            (0xC4, 0x40) if on(SandyBridge, RedwoodCove) => FAR,
+            (0xC4, 0x7E) if atom => CONDITIONAL,
+            (0xC4, 0xFE) if atom => TAKEN,
+            (0xC4, 0xF9) if atom => CALLS,
+            (0xC4, 0xF7) if atom => RETURNS,
+            (0xC4, 0xBF) if atom => FAR,
+
+            (0xC0, 0x01) if design == Core2 => Loads,
+            (0xC0, 0x02) if design == Core2 => Stores,
+            (0x0B, 0x01) if on(Nehalem, Westmere) => Loads,
+            (0x0B, 0x02) if on(Nehalem, Westmere) => Stores,
+            (0x04, 0x40) if on(KnightsLanding, Silvermont) => Loads,
+            (0x04, 0x80) if on(KnightsLanding, Silvermont) => Stores,
+            (0xD0, 0x81) if on(SandyBridge, CoyoteCove) || design >= Goldmont => Loads,
+            (0xD0, 0x82) if on(SandyBridge, CoyoteCove) || design >= Goldmont => Stores,
+            (0xD0, 0x83) if on(Skylake, RedwoodCove) => LoadsOrStores,
+
+            (0xA4, 0x01) if on(IceLake, CoyoteCove) => Slots,
+            (0xA4, 0x02) if on(IceLake, CoyoteCove) || design >= Skymont => BACKEND_BOUND,
+            (0x9C, 0x01) if on(SandyBridge, CoyoteCove) || design >= Skymont => FRONTEND_BOUND,
+            (0xC2, 0x02) if on(SandyBridge, CoyoteCove) || design >= Skymont => RETIRING,
+            (0x0E, 0x01) if on(SandyBridge, Skylake) => Issued,
+            (0x0D, 0x03) if on(SandyBridge, Broadwell) => RecoveryCycles,
+            (0x0D, 0x01) if design == Skylake => RecoveryCycles,
+            (0xC2, 0x10) if design == Silvermont => RETIRING,
+            (0xCA, 0x50) if design == Silvermont => EmptyCycles,
+            (0xCA, 0x04) if design == Silvermont => RecoveryCycles,
+            (0x9C, 0x00) if on(Goldmont, GoldmontPlus) => FRONTEND_BOUND,
+            (0x0E, 0x00) if on(Goldmont, GoldmontPlus) => Issued,
+            (0xCA, 0x02) if on(Goldmont, GoldmontPlus) => RecoverySlots,
+            (0xC2, 0x00) if on(Goldmont, Gracemont) => RETIRING,
+            (0x72, 0x00) if design == Crestmont => RETIRING,
+            (0x73, 0x06) if design == Tremont => BAD_SPECULATION,
+            (0x73, 0x00) if design >= Gracemont => BAD_SPECULATION,
+            (0x71, 0x00) if on(Tremont, Crestmont) => FRONTEND_BOUND,
+            (0x74, 0x00) if on(Tremont, Crestmont) => BACKEND_BOUND,
+            _ => return None,
+        })
+    }
+
+    pub(crate) fn fidelity(self) -> Fidelity {
+        match self {
+            Instructions | Branches(_) | AllBranches | Loads | Stores | LoadsOrStores => {
+                Fidelity::Exact
+            }
+            Cycles | Slots => Fidelity::Modelled,
+            SlotClass(_) | Issued | RecoveryCycles | RecoverySlots | EmptyCycles => {
+                Fidelity::NotModelled
+            }
+        }
+    }
+
+    /// How often the signal occurs in the cycle of `instruction`, on a core with `width` slots.
+    pub(crate) fn occurrences(self, instruction: &Instruction, width: u8) -> u8 {
+        let slots = &instruction.slots;
+        let recovering = slots.bad_speculation >= width;
+        match self {
+            Instructions | Cycles => 1,
+            Branches(kinds) => instruction.branch.is_some_and(|kind| kinds.contains(&kind)).into(),
+            AllBranches => instruction.branch.is_some().into(),
+            Loads => instruction.loads.into(),
+            Stores => instruction.stores.into(),
+            LoadsOrStores => (instruction.loads || instruction.stores).into(),
+            Slots => width,
+            SlotClass(0) => slots.retiring,
+            SlotClass(1) => slots.bad_speculation,
+            SlotClass(2) => slots.frontend_bound,
+            SlotClass(3) => width
+                .saturating_sub(slots.retiring)
+                .saturating_sub(slots.bad_speculation)
+                .saturating_sub(slots.frontend_bound),
+            SlotClass(class) => slots.level_2[class % 4],
+            Issued if recovering => 0,
+            Issued => slots.retiring.saturating_add(slots.bad_speculation),
+            RecoveryCycles => recovering.into(),
+            RecoverySlots => width * u8::from(recovering),
+            EmptyCycles => (slots.frontend_bound >= width).into(),
+        }
+    }
+}

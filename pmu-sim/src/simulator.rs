@@ -1,0 +1,308 @@
+//! The handle through which tests and drivers reach a simulated processor.
+
+use crate::cpu::{Cpu, Interrupt, Truth};
+use crate::fault::{Fault, Warning};
+use crate::hostility::{Hostility, Moment, Surprise};
+use crate::instruction::Instruction;
+use crate::machine::Machine;
+use crate::signal::{Fidelity, Signal};
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicU32, Ordering};
+use pmu_core::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
+use spin::mutex::SpinMutex;
+
+/// So many interrupts in a row, with no other instruction between them, are taken for a hang.
+const MOST_INTERRUPTS_IN_A_ROW: u32 = 100_000;
+
+type Handler = Arc<dyn Fn(Interrupt) + Send + Sync>;
+
+/// One simulated logical processor. Clones are handles to the same one; make a new simulator for
+/// each CPU of a machine.
+///
+/// It is a [`Hardware`], so a driver runs on it. A plain access that would fault on silicon panics
+/// with the reason, as does a storm of interrupts in which nothing else runs.
+#[derive(Clone)]
+pub struct Simulator(Arc<SpinMutex<Shared>>);
+
+struct Shared {
+    cpu: Cpu,
+    handler: Option<Handler>,
+    /// Where [`Simulator::run`] goes on, in the kernel and in user code.
+    next_ips: [u64; 2],
+    /// A memory-mapped copy of the LVT entry, and the value last put there.
+    xapic: Option<(&'static AtomicU32, u32)>,
+}
+
+impl Simulator {
+    /// Where [`run`](Self::run) starts in user code.
+    pub const USER_IP: u64 = 0x40_0000;
+    /// Where [`run`](Self::run) starts in the kernel.
+    pub const KERNEL_IP: u64 = 0xFFFF_FFFF_8100_0000;
+    /// Where the driver and interrupt handlers seem to be, when they call the simulator directly.
+    pub const DRIVER_IP: u64 = 0xFFFF_FFFF_8000_0000;
+
+    /// A processor as firmware leaves it. It is kind until [`set_hostility`](Self::set_hostility).
+    pub fn new(machine: Machine) -> Self {
+        let cpu = Cpu::new(machine, Hostility::default());
+        let next_ips = [Self::KERNEL_IP, Self::USER_IP];
+        Self(Arc::new(SpinMutex::new(Shared { cpu, handler: None, next_ips, xapic: None })))
+    }
+
+    /// Makes the processor unkind, from now on.
+    pub fn set_hostility(&self, hostility: Hostility) {
+        self.with(|cpu| cpu.set_hostility(hostility));
+    }
+
+    /// Sets the kernel's interrupt handler. Without one, interrupts wait for
+    /// [`take_interrupt`](Self::take_interrupt).
+    pub fn on_interrupt(&self, handler: impl Fn(Interrupt) + Send + Sync + 'static) {
+        let _old = self.0.lock().handler.replace(Arc::new(handler));
+    }
+
+    /// Like [`on_interrupt`](Self::on_interrupt), for a `driver` that itself holds the simulator.
+    /// It is not kept alive, so that both are freed.
+    pub fn connect<T: Send + Sync + 'static>(
+        &self,
+        driver: &Arc<T>,
+        handler: impl Fn(&T, Interrupt) + Send + Sync + 'static,
+    ) {
+        let driver = Arc::downgrade(driver);
+        self.on_interrupt(move |interrupt| {
+            if let Some(driver) = driver.upgrade() {
+                handler(&driver, interrupt);
+            }
+        });
+    }
+
+    /// Runs plain instructions, from where the last ones in that ring ended.
+    pub fn run(&self, instructions: u64, ring: Ring) {
+        let ip = {
+            let next = &mut self.0.lock().next_ips[usize::from(ring == Ring::User)];
+            // Stay within a gigabyte, and so within the ring's half of the addresses.
+            let moved = next.wrapping_add(instructions.wrapping_mul(Instruction::LENGTH));
+            core::mem::replace(next, *next & !0x3FFF_FFFF | moved & 0x3FFF_FFFF)
+        };
+        self.repeat(Instruction::at(ip, ring), instructions);
+    }
+
+    /// Runs one instruction.
+    pub fn execute(&self, instruction: Instruction) {
+        self.repeat(instruction, 1);
+    }
+
+    /// Runs `times` instructions like `first`: one after the other, or the same one if it branches.
+    pub fn repeat(&self, first: Instruction, times: u64) {
+        if self.with(|cpu| {
+            cpu.draw_surprise();
+            cpu.has_interrupt()
+        }) {
+            self.deliver(Interrupted::at(first.ip, first.ring));
+        }
+        let mut done = 0;
+        while done < times {
+            let (retired, interrupted) = self
+                .with(|cpu| (cpu.retire(&first.advanced(done), times - done), cpu.has_interrupt()));
+            done += retired;
+            if interrupted {
+                let last = first.advanced(done - 1);
+                self.deliver(Interrupted::at(last.next_ip, last.next_ring));
+            }
+        }
+    }
+
+    /// Lets time pass with the processor halted.
+    pub fn idle(&self, ticks: u64) {
+        self.with(|cpu| cpu.time_stamp = cpu.time_stamp.wrapping_add(ticks));
+    }
+
+    /// Resets every register, as a deep sleep does.
+    pub fn power_cycle(&self) {
+        self.with(Cpu::reset);
+    }
+
+    /// Plans a surprise. An interrupt that results is taken at the next instruction or access.
+    pub fn surprise(&self, surprise: Surprise, moment: Moment) {
+        self.with(|cpu| cpu.plan_surprise(moment, surprise));
+    }
+
+    /// RDMSR, with the reason for a fault. No time passes, and no interrupt is taken.
+    pub fn read_msr(&self, address: u32) -> Result<u64, Fault> {
+        self.with(|cpu| cpu.rdmsr(address))
+    }
+
+    /// WRMSR, with the reason for a fault. No time passes, and no interrupt is taken.
+    pub fn write_msr(&self, address: u32, value: u64) -> Result<(), Fault> {
+        self.with(|cpu| cpu.wrmsr(address, value))
+    }
+
+    /// RDPMC in `ring`, with the reason for a fault. No time passes, and no interrupt is taken.
+    pub fn read_pmc(&self, index: u32, ring: Ring) -> Result<u64, Fault> {
+        self.with(|cpu| cpu.rdpmc(index, ring))
+    }
+
+    /// What has really happened so far.
+    pub fn truth(&self) -> Truth {
+        self.with(|cpu| cpu.truth.clone())
+    }
+
+    /// The warnings since the last call, each once, and at most 64.
+    pub fn take_warnings(&self) -> Vec<Warning> {
+        // The list keeps its room, so that a warning never allocates.
+        self.with(|cpu| cpu.warnings.drain(..).collect())
+    }
+
+    /// How far the count of the event with perf's raw `config` can be trusted.
+    pub fn fidelity(&self, config: u64) -> Fidelity {
+        let signal = match (config as u16).to_le_bytes() {
+            [0, umask] => u32::from(umask).checked_sub(1).and_then(Signal::of_fixed_counter),
+            _ => Signal::of_selector(self.with(|cpu| cpu.profile.design), config),
+        };
+        // A threshold or an edge makes it a count of cycles.
+        let by_cycle = config & 0xFF04_0000 != 0;
+        match signal.map_or(Fidelity::NotModelled, Signal::fidelity) {
+            Fidelity::Exact if by_cycle => Fidelity::Modelled,
+            fidelity => fidelity,
+        }
+    }
+
+    /// Whether [`take_interrupt`](Self::take_interrupt) would give one.
+    pub fn has_interrupt(&self) -> bool {
+        self.with(|cpu| cpu.has_interrupt())
+    }
+
+    /// For a kernel that delivers interrupts itself: takes the one that is waiting, if any. Others
+    /// of its kind are blocked until [`finish_interrupt`](Self::finish_interrupt).
+    pub fn take_interrupt(&self, state: Interrupted) -> Option<Interrupt> {
+        self.with(|cpu| cpu.take_interrupt(state))
+    }
+
+    /// Tells the processor that a handler has returned.
+    pub fn finish_interrupt(&self) {
+        self.with(Cpu::finish_interrupt);
+    }
+
+    /// Runs the handler for each interrupt that is waiting, as if it had stopped code in `state`.
+    pub fn deliver(&self, state: Interrupted) {
+        let Some(handler) = self.0.lock().handler.clone() else { return };
+        let pay = |cpu: &mut Cpu| {
+            let overhead = Instruction::at(Self::DRIVER_IP, Ring::Kernel);
+            cpu.retire_uninterrupted(&overhead, cpu.hostility.interrupt_cost.into());
+        };
+        for _ in 0..MOST_INTERRUPTS_IN_A_ROW {
+            let Some(interrupt) = self.take_interrupt(state) else { return };
+            self.with(pay);
+            handler(interrupt);
+            self.with(pay);
+            self.finish_interrupt();
+        }
+        panic!(
+            "{MOST_INTERRUPTS_IN_A_ROW} interrupts in a row: the code at {:#x} makes no progress",
+            state.ip
+        );
+    }
+
+    /// Keeps the LVT entry in `entry` too, for a driver that reaches its APIC through memory. The
+    /// two are brought into line whenever the simulator is entered or left.
+    pub fn map_xapic(&self, entry: &'static AtomicU32) {
+        let mut shared = self.0.lock();
+        let lvt = shared.cpu.lvt();
+        entry.store(lvt, Ordering::SeqCst);
+        shared.xapic = Some((entry, lvt));
+    }
+
+    /// Whether a call is in progress. A trap that has interrupted one must not make another.
+    pub fn is_busy(&self) -> bool {
+        self.0.is_locked()
+    }
+
+    pub(crate) fn with<R>(&self, f: impl FnOnce(&mut Cpu) -> R) -> R {
+        let shared = &mut *self.0.lock();
+        let Some((entry, last)) = &mut shared.xapic else { return f(&mut shared.cpu) };
+        let written = entry.load(Ordering::SeqCst);
+        if written != *last {
+            shared.cpu.set_lvt(written);
+        }
+        let result = f(&mut shared.cpu);
+        *last = shared.cpu.lvt();
+        if *last != written {
+            entry.store(*last, Ordering::SeqCst);
+        }
+        result
+    }
+
+    /// An access by a driver that calls the simulator directly. Interrupts can come before it.
+    fn access<R>(&self, f: impl FnOnce(&mut Cpu) -> R) -> R {
+        let cost = self.with(|cpu| {
+            cpu.approach_access();
+            cpu.hostility.access_cost
+        });
+        self.repeat(Instruction::at(Self::DRIVER_IP, Ring::Kernel), cost.into());
+        self.with(f)
+    }
+
+    fn access_lvt<R>(&self, f: impl FnOnce(&mut Cpu) -> R) -> R {
+        self.access(|cpu| {
+            cpu.truth.accesses += 1;
+            cpu.truth.pmu_accesses += 1;
+            f(cpu)
+        })
+    }
+}
+
+#[track_caller]
+fn unhandled<T>(result: Result<T, Fault>) -> T {
+    result.unwrap_or_else(|fault| panic!("#GP {fault}"))
+}
+
+// SAFETY: all handles lead to one simulated processor, no access has any effect outside it, the
+// fallible ones return their faults, and the lock is never held while a handler runs.
+unsafe impl Hardware for Simulator {
+    fn cpuid(&self, leaf: u32, subleaf: u32) -> Cpuid {
+        self.with(|cpu| cpu.machine.cpuid(leaf, subleaf))
+    }
+
+    unsafe fn rdmsr(&self, msr: u32) -> u64 {
+        unhandled(self.access(|cpu| cpu.rdmsr(msr)))
+    }
+
+    unsafe fn wrmsr(&self, msr: u32, value: u64) {
+        unhandled(self.access(|cpu| cpu.wrmsr(msr, value)));
+    }
+
+    unsafe fn rdpmc(&self, index: u32) -> u64 {
+        unhandled(self.access(|cpu| cpu.rdpmc(index, Ring::Kernel)))
+    }
+
+    unsafe fn try_rdmsr(&self, msr: u32) -> Result<u64, MsrFault> {
+        self.access(|cpu| cpu.rdmsr(msr)).map_err(|_| MsrFault)
+    }
+
+    unsafe fn try_wrmsr(&self, msr: u32, value: u64) -> Result<(), MsrFault> {
+        self.access(|cpu| cpu.wrmsr(msr, value)).map_err(|_| MsrFault)
+    }
+
+    fn read_lvt(&self) -> u32 {
+        self.access_lvt(|cpu| cpu.lvt())
+    }
+
+    unsafe fn write_lvt(&self, entry: u32) {
+        self.access_lvt(|cpu| cpu.set_lvt(entry));
+    }
+
+    fn allow_user_rdpmc(&self, allowed: bool) {
+        self.with(|cpu| *cpu.cr4_pce() = allowed);
+    }
+
+    fn timestamp(&self) -> u64 {
+        self.with(|cpu| cpu.time_stamp)
+    }
+
+    fn without_interrupts<R>(&self, f: impl FnOnce() -> R) -> R {
+        let were_enabled = self.with(|cpu| core::mem::take(cpu.interrupts_enabled()));
+        let result = f();
+        self.with(|cpu| *cpu.interrupts_enabled() = were_enabled);
+        self.deliver(Interrupted::at(Self::DRIVER_IP, Ring::Kernel));
+        result
+    }
+}

@@ -1,0 +1,185 @@
+//! From single steps through machine code to retired instructions.
+
+use crate::instruction::{Branch, Instruction};
+use iced_x86::{
+    Decoder, DecoderError, DecoderOptions, FlowControl, InstructionInfoFactory,
+    InstructionInfoOptions, Mnemonic, OpAccess,
+};
+use pmu_core::Ring;
+
+const LONGEST_INSTRUCTION: usize = 15;
+const PAGE: u64 = 4096;
+
+/// Follows one thread of 64-bit code that stops before each instruction.
+///
+/// Only at the next stop is it known whether an instruction has retired and where it led. So each
+/// stop first asks what has [`retired`](Self::retired), and then says what comes next with
+/// [`stop_at`](Self::stop_at). After [`new`](Self::new), nothing allocates.
+pub struct Stepper {
+    pending: Option<Pending>,
+    factory: InstructionInfoFactory,
+}
+
+#[derive(Clone, Copy)]
+struct Pending {
+    /// As it would retire if it fell through.
+    instruction: Instruction,
+    /// A repeated string instruction stops at each turn, and retires once.
+    repeats: bool,
+    is_syscall: bool,
+}
+
+impl Stepper {
+    /// A stepper with no instruction pending.
+    pub fn new() -> Self {
+        let mut stepper = Self { pending: None, factory: InstructionInfoFactory::new() };
+        // The decoder builds its tables at first use, which must not be in a signal handler.
+        stepper.stop_at(0, Ring::User, 0, |_, bytes| bytes.fill(0x90));
+        stepper.abandon();
+        stepper
+    }
+
+    /// The instruction that retired on the way to `ip`, if one did.
+    pub fn retired(&mut self, ip: u64) -> Option<Instruction> {
+        let Pending { mut instruction, .. } =
+            self.pending.take_if(|pending| !pending.repeats || pending.instruction.ip != ip)?;
+        if instruction.branch == Some(Branch::NotTaken) && instruction.next_ip != ip {
+            instruction.branch = Some(Branch::Taken);
+        }
+        instruction.next_ip = ip;
+        Some(instruction)
+    }
+
+    /// Decodes the instruction that is about to run. `fetch` fills a buffer from an address, and is
+    /// asked for a second page only if the instruction reaches into it. `rcx` tells whether a
+    /// repeated instruction touches memory at all.
+    pub fn stop_at(
+        &mut self,
+        ip: u64,
+        ring: Ring,
+        rcx: u64,
+        mut fetch: impl FnMut(u64, &mut [u8]),
+    ) {
+        if self.pending.is_some_and(|pending| pending.repeats && pending.instruction.ip == ip) {
+            return;
+        }
+        let mut bytes = [0; LONGEST_INSTRUCTION];
+        let in_page = LONGEST_INSTRUCTION.min((PAGE - ip % PAGE) as usize);
+        fetch(ip, &mut bytes[..in_page]);
+        let mut decoder = Decoder::with_ip(64, &bytes[..in_page], ip, DecoderOptions::NONE);
+        let mut decoded = decoder.decode();
+        if decoder.last_error() == DecoderError::NoMoreBytes {
+            fetch(ip.wrapping_add(in_page as u64), &mut bytes[in_page..]);
+            decoded = Decoder::with_ip(64, &bytes, ip, DecoderOptions::NONE).decode();
+        }
+        let repeats = decoded.is_string_instruction()
+            && (decoded.has_rep_prefix() || decoded.has_repne_prefix());
+        let mut instruction = Instruction {
+            next_ip: decoded.next_ip(),
+            branch: branch(&decoded),
+            ..Instruction::at(ip, ring)
+        };
+        if !repeats || rcx != 0 {
+            let info =
+                self.factory.info_options(&decoded, InstructionInfoOptions::NO_REGISTER_USAGE);
+            for access in info.used_memory().iter().map(|memory| memory.access()) {
+                let both = matches!(access, OpAccess::ReadWrite | OpAccess::ReadCondWrite);
+                instruction.loads |= both || matches!(access, OpAccess::Read | OpAccess::CondRead);
+                instruction.stores |=
+                    both || matches!(access, OpAccess::Write | OpAccess::CondWrite);
+            }
+        }
+        self.pending = Some(Pending {
+            instruction,
+            repeats,
+            is_syscall: decoded.mnemonic() == Mnemonic::Syscall,
+        });
+    }
+
+    /// The instruction that is about to run, as it would retire if it fell through.
+    pub fn pending(&self) -> Option<Instruction> {
+        self.pending.map(|pending| pending.instruction)
+    }
+
+    /// Whether the instruction that is about to run is SYSCALL.
+    pub fn is_at_syscall(&self) -> bool {
+        self.pending.is_some_and(|pending| pending.is_syscall)
+    }
+
+    /// Forgets the pending instruction, which faulted or was interrupted and so did not retire.
+    pub fn abandon(&mut self) {
+        self.pending = None;
+    }
+}
+
+impl Default for Stepper {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+fn branch(decoded: &iced_x86::Instruction) -> Option<Branch> {
+    Some(match decoded.flow_control() {
+        FlowControl::Next | FlowControl::Exception | FlowControl::XbeginXabortXend => return None,
+        FlowControl::ConditionalBranch => Branch::NotTaken,
+        _ if decoded.is_jmp_short_or_near() => Branch::Jump,
+        _ if decoded.is_jmp_near_indirect() => Branch::IndirectJump,
+        _ if decoded.is_call_near() => Branch::Call,
+        _ if decoded.is_call_near_indirect() => Branch::IndirectCall,
+        _ if decoded.mnemonic() == Mnemonic::Ret => Branch::Return,
+        _ => Branch::Far,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stop(stepper: &mut Stepper, ip: u64, rcx: u64, code: &[u8]) {
+        stepper.stop_at(ip, Ring::User, rcx, |address, bytes| {
+            let offset = (address - ip) as usize;
+            assert!(offset < code.len(), "read a page that the instruction does not reach");
+            bytes.iter_mut().zip(&code[offset..]).for_each(|(to, from)| *to = *from);
+        });
+    }
+
+    #[test]
+    fn instructions_are_classified() {
+        use Branch::*;
+        for (code, next, expected) in [
+            (&[0x48, 0x8D, 0x03][..], 3, (None, false, false)), // lea rax, [rbx]
+            (&[0x0F, 0x1F, 0x00], 3, (None, false, false)),     // nop [rax]
+            (&[0x48, 0x8B, 0x03], 3, (None, true, false)),      // mov rax, [rbx]
+            (&[0x48, 0x01, 0x03], 3, (None, true, true)),       // add [rbx], rax
+            (&[0x50], 1, (None, false, true)),                  // push rax
+            (&[0x75, 0x10], 2, (Some(NotTaken), false, false)),
+            (&[0x75, 0x10], 0x12, (Some(Taken), false, false)),
+            (&[0xEB, 0xFE], 0, (Some(Jump), false, false)),
+            (&[0xFF, 0x13], 9, (Some(IndirectCall), true, true)),
+            (&[0xC3], 9, (Some(Return), true, false)),
+            (&[0x0F, 0x05], 2, (Some(Far), false, false)),
+        ] {
+            // Each ends at the end of a page, and all but the shortest also straddle one.
+            for ip in [PAGE - code.len() as u64, PAGE - 1] {
+                let mut stepper = Stepper::new();
+                stop(&mut stepper, ip, 0, code);
+                let retired = stepper.retired(ip + next).unwrap();
+                assert_eq!((retired.branch, retired.loads, retired.stores), expected, "{code:x?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_repeated_instruction_retires_once_and_with_no_turns_touches_nothing() {
+        for turns in [0, 3] {
+            let mut stepper = Stepper::new();
+            stop(&mut stepper, 0x100, turns, &[0xF3, 0xA4]);
+            for left in (0..turns).rev() {
+                assert_eq!(stepper.retired(0x100), None);
+                stop(&mut stepper, 0x100, left, &[0xF3, 0xA4]);
+            }
+            let retired = stepper.retired(0x102).unwrap();
+            assert_eq!((retired.loads, retired.stores), (turns > 0, turns > 0));
+        }
+    }
+}

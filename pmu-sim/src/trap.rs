@@ -1,0 +1,119 @@
+//! Answering real instructions from the simulator.
+//!
+//! Outside ring 0, RDMSR, WRMSR and RDPMC raise #GP. Whoever catches that can have the simulator
+//! answer, and so run any driver, unchanged, against it. This module is the part that knows no
+//! operating system. `pmu-host` builds on it for a Linux process, and the example kernel for a
+//! machine with nothing under it.
+
+use crate::{Fault, Simulator};
+use pmu_core::Ring;
+
+const RAX: usize = 0;
+const RCX: usize = 1;
+const RDX: usize = 2;
+const RBX: usize = 3;
+const CR4_PCE: u64 = 1 << 8;
+
+/// The registers of the code that trapped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registers {
+    /// In the processor's order: RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, and R8 to R15.
+    pub general: [u64; 16],
+    /// The address of the instruction.
+    pub rip: u64,
+}
+
+/// An instruction that the simulator can answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trapped {
+    /// RDMSR.
+    Rdmsr,
+    /// WRMSR.
+    Wrmsr,
+    /// RDPMC.
+    Rdpmc,
+    /// CPUID. It traps only where the processor can be told to fault on it; elsewhere, look for it
+    /// while single-stepping.
+    Cpuid,
+    /// CLI.
+    Cli,
+    /// STI.
+    Sti,
+    /// A move from CR4 to this register. Only the PCE bit is simulated.
+    ReadCr4(u8),
+    /// A move from this register to CR4.
+    WriteCr4(u8),
+}
+
+impl Trapped {
+    /// Recognises an instruction, and gives its length. `byte` gives the instruction's bytes by
+    /// their offset, and is never asked for one past its end.
+    pub fn decode(byte: impl Fn(u64) -> u8) -> Option<(Self, u64)> {
+        let (rex, start) = match byte(0) {
+            0xFA => return Some((Self::Cli, 1)),
+            0xFB => return Some((Self::Sti, 1)),
+            rex @ 0x40..=0x43 | rex @ 0x48..=0x4B => (rex, 1),
+            _ => (0, 0),
+        };
+        if byte(start) != 0x0F {
+            return None;
+        }
+        let instruction = match byte(start + 1) {
+            0x30 => Self::Wrmsr,
+            0x32 => Self::Rdmsr,
+            0x33 => Self::Rdpmc,
+            0xA2 => Self::Cpuid,
+            opcode @ (0x20 | 0x22) if byte(start + 2) >> 3 & 7 == 4 => {
+                let register = byte(start + 2) & 7 | (rex & 1) << 3;
+                let direction = if opcode == 0x20 { Self::ReadCr4 } else { Self::WriteCr4 };
+                return Some((direction(register), start + 3));
+            }
+            _ => return None,
+        };
+        Some((instruction, start + 2))
+    }
+}
+
+impl Simulator {
+    /// Carries out a trapped instruction of `length` bytes as ring 0 would, and moves RIP past it.
+    /// After a fault the registers are unchanged.
+    pub fn emulate(
+        &self,
+        (instruction, length): (Trapped, u64),
+        registers: &mut Registers,
+    ) -> Result<(), Fault> {
+        let general = &mut registers.general;
+        let (eax, ecx) = (general[RAX] as u32, general[RCX] as u32);
+        self.with(|cpu| {
+            if matches!(instruction, Trapped::Rdmsr | Trapped::Wrmsr | Trapped::Rdpmc) {
+                cpu.approach_access();
+            }
+            let halves = |value: u64| (value & 0xFFFF_FFFF, value >> 32);
+            match instruction {
+                Trapped::Rdmsr => (general[RAX], general[RDX]) = halves(cpu.rdmsr(ecx)?),
+                Trapped::Rdpmc => {
+                    (general[RAX], general[RDX]) = halves(cpu.rdpmc(ecx, Ring::Kernel)?)
+                }
+                Trapped::Wrmsr => cpu.wrmsr(ecx, general[RDX] << 32 | u64::from(eax))?,
+                Trapped::Cpuid => {
+                    let leaf = cpu.machine.cpuid(eax, ecx);
+                    [general[RAX], general[RBX], general[RCX], general[RDX]] =
+                        [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx].map(u64::from);
+                }
+                Trapped::Cli | Trapped::Sti => {
+                    *cpu.interrupts_enabled() = instruction == Trapped::Sti
+                }
+                Trapped::ReadCr4(to) => {
+                    general[usize::from(to % 16)] = if *cpu.cr4_pce() { CR4_PCE } else { 0 }
+                }
+                Trapped::WriteCr4(from) => {
+                    *cpu.cr4_pce() = general[usize::from(from % 16)] & CR4_PCE != 0
+                }
+            }
+            Ok(())
+        })?;
+        registers.rip = registers.rip.wrapping_add(length);
+        Ok(())
+    }
+}

@@ -71,12 +71,16 @@ mod tests {
     fn sample(n: u64) -> Sample {
         Sample {
             event: EventId(n),
-            task: (n % 2 == 0).then_some(n as u32),
+            task: (n.is_multiple_of(2)).then_some(n as u32),
             time: n + 1,
             period: n + 2,
             count: n + 3,
             overshoot: n as u32 + 4,
-            interrupted: (n % 3 != 0).then_some(Interrupted::from_frame(n + 5, n % 5, n + 6)),
+            interrupted: (!n.is_multiple_of(3)).then_some(Interrupted::from_frame(
+                n + 5,
+                n % 5,
+                n + 6,
+            )),
             flags: SampleFlags::from_bits_truncate(n as u8),
         }
     }

@@ -1,0 +1,74 @@
+//! The one register of the local APIC that the PMU needs.
+
+use core::ptr::NonNull;
+use volatile::VolatilePtr;
+use x86::apic::xapic::XAPIC_LVT_PMI;
+use x86::msr::{IA32_APIC_BASE, IA32_X2APIC_LVT_PMI};
+
+const X2APIC_ENABLED: u64 = 1 << 10;
+const BASE_ADDRESS: u64 = 0x000F_FFFF_FFFF_F000;
+
+/// The way to the local APIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Apic {
+    /// Through MSRs.
+    X2Apic,
+    /// Through the page of registers at this address.
+    XApic(NonNull<u8>),
+}
+
+// SAFETY: the address is only followed by a `Processor`, whose maker promises that it is valid and
+// is used on one CPU.
+unsafe impl Send for Apic {}
+// SAFETY: as above; the accesses are single volatile ones.
+unsafe impl Sync for Apic {}
+
+impl Apic {
+    /// Finds the mode that the kernel has put the APIC in. For xAPIC, `map` is given the physical
+    /// address of the registers, and returns where they are mapped.
+    ///
+    /// # Safety
+    /// This must be ring 0.
+    pub unsafe fn detect(map: impl FnOnce(u64) -> NonNull<u8>) -> Self {
+        // SAFETY: this is ring 0, and every x86-64 processor has the register.
+        let base = unsafe { x86::msr::rdmsr(IA32_APIC_BASE) };
+        if base & X2APIC_ENABLED != 0 {
+            Self::X2Apic
+        } else {
+            Self::XApic(map(base & BASE_ADDRESS))
+        }
+    }
+
+    /// # Safety
+    /// `self` must be the way to this CPU's APIC.
+    #[inline]
+    pub(crate) unsafe fn read_lvt(self) -> u32 {
+        match self {
+            // SAFETY: the register exists in x2APIC mode.
+            Self::X2Apic => unsafe { x86::msr::rdmsr(IA32_X2APIC_LVT_PMI) as u32 },
+            // SAFETY: the caller says that the page is mapped.
+            Self::XApic(page) => unsafe { lvt_in(page) }.read(),
+        }
+    }
+
+    /// # Safety
+    /// `self` must be the way to this CPU's APIC, and `entry` must be legal.
+    #[inline]
+    pub(crate) unsafe fn write_lvt(self, entry: u32) {
+        match self {
+            // SAFETY: the register exists in x2APIC mode, and takes the value.
+            Self::X2Apic => unsafe { x86::msr::wrmsr(IA32_X2APIC_LVT_PMI, entry.into()) },
+            // SAFETY: the caller says that the page is mapped.
+            Self::XApic(page) => unsafe { lvt_in(page) }.write(entry),
+        }
+    }
+}
+
+/// # Safety
+/// `page` must be the mapped page of an xAPIC.
+#[inline]
+unsafe fn lvt_in(page: NonNull<u8>) -> VolatilePtr<'static, u32> {
+    // SAFETY: the offset is within the page, and aligned.
+    unsafe { VolatilePtr::new(page.add(XAPIC_LVT_PMI as usize).cast()) }
+}

@@ -1,0 +1,150 @@
+//! The real processor, as a [`Hardware`] for the driver in `pmu-core`.
+//!
+//! A kernel gives it two things: the way to its local APIC, and a call to [`recover`] in its #GP
+//! handler. It takes over no IDT, no allocator and no other part of the APIC.
+//!
+//! ```no_run
+//! use pmu_bare::{Apic, Processor};
+//! use pmu_core::{Event, Options, Pmu};
+//!
+//! static PMU: Pmu<Processor> = Pmu::new();
+//!
+//! # fn work() {}
+//! // SAFETY: this is ring 0 of a kernel with one CPU, which has turned x2APIC on, and whose #GP
+//! // handler calls `recover`.
+//! let processor = unsafe { Processor::new(Apic::X2Apic) };
+//! PMU.init(processor, Options::new())?;
+//! let ((), [cycles]) = PMU.measure([Event::CYCLES], work)?;
+//! # Ok::<(), pmu_core::Error>(())
+//! ```
+
+#![no_std]
+#![cfg(target_arch = "x86_64")]
+
+mod apic;
+mod guarded;
+
+pub use apic::Apic;
+pub use guarded::recover;
+
+use core::arch::asm;
+use pmu_core::{Cpuid, Hardware, MsrFault};
+use x86::bits64::rflags::{self, RFlags};
+use x86::controlregs::Cr4;
+
+/// The logical processor that the code is running on.
+#[derive(Debug)]
+pub struct Processor {
+    apic: Apic,
+}
+
+impl Processor {
+    /// The processor whose local APIC is reached through `apic`.
+    ///
+    /// # Safety
+    ///
+    /// - The value, and the driver that gets it, are used in ring 0 (or where their instructions are
+    ///   trapped and answered) and on this logical processor alone.
+    /// - The APIC is in the mode that `apic` says, and an address in it stays mapped, uncached, in
+    ///   every address space.
+    /// - The #GP handler calls [`recover`], and resumes where that says.
+    /// - If the driver is given a PMI, the kernel has a handler for it.
+    pub const unsafe fn new(apic: Apic) -> Self {
+        Self { apic }
+    }
+}
+
+// SAFETY: each method is the instruction of its name, on the processor that `new`'s caller promised
+// to stay on. The fallible ones survive through `recover`, and none has state for an NMI to upset.
+unsafe impl Hardware for Processor {
+    #[inline]
+    fn cpuid(&self, leaf: u32, subleaf: u32) -> Cpuid {
+        let result = x86::cpuid::native_cpuid::cpuid_count(leaf, subleaf);
+        Cpuid { eax: result.eax, ebx: result.ebx, ecx: result.ecx, edx: result.edx }
+    }
+
+    #[inline]
+    unsafe fn rdmsr(&self, msr: u32) -> u64 {
+        // SAFETY: this is ring 0, and the caller says that the register exists.
+        unsafe { x86::msr::rdmsr(msr) }
+    }
+
+    #[inline]
+    unsafe fn wrmsr(&self, msr: u32, value: u64) {
+        // SAFETY: this is ring 0, and the caller answers for the register and the value.
+        unsafe { x86::msr::wrmsr(msr, value) }
+    }
+
+    #[inline]
+    unsafe fn rdpmc(&self, index: u32) -> u64 {
+        let (low, high): (u32, u32);
+        // SAFETY: this is ring 0, and the caller says that the counter exists. Without `nomem`, the
+        // compiler keeps the read inside the driver's sequence check.
+        unsafe {
+            asm!("lfence", "rdpmc", in("ecx") index, out("eax") low, out("edx") high, options(nostack, preserves_flags));
+        }
+        u64::from(high) << 32 | u64::from(low)
+    }
+
+    #[inline]
+    unsafe fn try_rdmsr(&self, msr: u32) -> Result<u64, MsrFault> {
+        // SAFETY: the #GP handler calls `recover`, and the caller answers for the read's effects.
+        unsafe { guarded::rdmsr(msr) }
+    }
+
+    #[inline]
+    unsafe fn try_wrmsr(&self, msr: u32, value: u64) -> Result<(), MsrFault> {
+        // SAFETY: the #GP handler calls `recover`, and the caller answers for the write's effects.
+        unsafe { guarded::wrmsr(msr, value) }
+    }
+
+    #[inline]
+    fn read_lvt(&self) -> u32 {
+        // SAFETY: `new`'s caller promised that this is the way to the APIC.
+        unsafe { self.apic.read_lvt() }
+    }
+
+    #[inline]
+    unsafe fn write_lvt(&self, entry: u32) {
+        // SAFETY: as for `read_lvt`, and the caller says that the entry is legal.
+        unsafe { self.apic.write_lvt(entry) }
+    }
+
+    #[inline]
+    fn allow_user_rdpmc(&self, allowed: bool) {
+        let pce = Cr4::CR4_ENABLE_PPMC.bits();
+        // SAFETY: this is ring 0, and only PCE changes. The x86 crate's accessors would clear the
+        // bits that it does not know, such as CET.
+        unsafe {
+            asm!(
+                "mov {cr4}, cr4",
+                "and {cr4}, {others}",
+                "or {cr4}, {pce}",
+                "mov cr4, {cr4}",
+                cr4 = out(reg) _,
+                others = in(reg) !pce,
+                pce = in(reg) if allowed { pce } else { 0 },
+                options(nostack),
+            );
+        }
+    }
+
+    #[inline]
+    fn timestamp(&self) -> u64 {
+        // SAFETY: every x86-64 processor has the instruction, and it has no effect.
+        unsafe { x86::time::rdtsc() }
+    }
+
+    #[inline]
+    fn without_interrupts<R>(&self, f: impl FnOnce() -> R) -> R {
+        let were_enabled = rflags::read().contains(RFlags::FLAGS_IF);
+        // SAFETY: this is ring 0, and the flag is put back below.
+        unsafe { x86::irq::disable() };
+        let result = f();
+        if were_enabled {
+            // SAFETY: the caller ran with interrupts on.
+            unsafe { x86::irq::enable() };
+        }
+        result
+    }
+}

@@ -1,0 +1,23 @@
+//! Real code on the simulated PMU, under Linux on x86-64.
+//!
+//! | To | Use |
+//! |---|---|
+//! | count or sample a whole program | [`Session`] |
+//! | count or sample a closure in this process | [`step`] |
+//! | run a driver's real RDMSR, WRMSR and RDPMC against the simulator | [`trap`] |
+//!
+//! Instructions, branches, loads and stores are exact, and a repeated string instruction counts
+//! once. What Linux itself runs is not seen.
+
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+
+mod in_process;
+mod maps;
+mod ptrace;
+mod session;
+mod signals;
+
+pub use in_process::{step, trap, xapic_page};
+pub use maps::own_mappings;
+pub use session::{Driver, Error, Outcome, Session};
+pub use signals::outlive_programs;

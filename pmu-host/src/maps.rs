@@ -1,0 +1,49 @@
+//! The code that a process has mapped.
+
+use pmu_trace::Mapping;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::{fs, io};
+
+/// The executable mappings of this process, to name the functions in samples from
+/// [`step`](crate::step).
+pub fn own_mappings() -> io::Result<Vec<Mapping>> {
+    mappings(std::process::id())
+}
+
+pub(crate) fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
+    Ok(fs::read(format!("/proc/{tid}/maps"))?
+        .split(|&byte| byte == b'\n')
+        .filter_map(executable)
+        .collect())
+}
+
+/// The line is bytes, since a path need not be UTF-8.
+fn executable(line: &[u8]) -> Option<Mapping> {
+    let fields: Vec<&[u8]> = line.splitn(6, |&byte| byte == b' ').collect();
+    let [addresses, [_, _, b'x', _], offset, _device, _inode, path @ ..] = &fields[..] else {
+        return None;
+    };
+    let hex = |digits: &str| u64::from_str_radix(digits, 16).ok();
+    let (start, end) = str::from_utf8(addresses).ok()?.split_once('-')?;
+    Some(Mapping {
+        addresses: hex(start)?..hex(end)?,
+        path: OsStr::from_bytes(path.first().map_or(&[], |path| path.trim_ascii_start())).into(),
+        offset: hex(str::from_utf8(offset).ok()?)?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_code_is_kept_and_a_path_keeps_its_spaces_and_bytes() {
+        let mapping =
+            executable(b"400000-401000 r-xp 00002000 fe:00 77      /tmp/a b\xff").unwrap();
+        assert_eq!((mapping.addresses, mapping.offset), (0x400000..0x401000, 0x2000));
+        assert_eq!(mapping.path.as_os_str().as_bytes(), b"/tmp/a b\xff");
+        assert_eq!(executable(b"7000-8000 rwxp 00000000 00:00 0").unwrap().path.as_os_str(), "");
+        assert_eq!(executable(b"400000-401000 rw-p 00002000 fe:00 77 /bin/x"), None);
+    }
+}

@@ -1,0 +1,262 @@
+//! The exact source of instructions: single steps through a program, and all that it starts.
+
+mod sys;
+
+use crate::maps;
+use crate::session::{Error, Outcome, Seen};
+use crate::signals::RUNNING_PROGRAM;
+use libc::{c_int, pid_t};
+use pmu_core::Ring;
+use pmu_sim::Stepper;
+use pmu_trace::{Mapping, Thread, What};
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::ffi::OsStringExt;
+use std::process::{Command, ExitStatus};
+use std::sync::atomic::Ordering;
+use sys::Stop;
+
+const CS_64_BIT: u64 = 0x33;
+/// The cause that Linux gives for the stop at the first instruction of a signal handler.
+const ENTERED_HANDLER: c_int = libc::SIGTRAP;
+const MAPS_CODE: [i64; 5] = [
+    libc::SYS_mmap,
+    libc::SYS_mprotect,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_pkey_mprotect,
+];
+
+type Sink<'a> = &'a mut (dyn FnMut(Thread, Seen) -> Result<(), Error> + Send);
+
+/// Runs `command` to the end of its first process.
+pub(crate) fn run(command: &mut Command, sink: Sink<'_>) -> Result<Outcome, Error> {
+    // A thread of its own has no other children to wait for, and its affinity ends with it.
+    std::thread::scope(|scope| {
+        let tracer = scope.spawn(|| {
+            sys::stay_on_this_cpu();
+            let program = command.get_program().to_owned();
+            let first = sys::spawn(command).map_err(|source| Error::Start { program, source })?;
+            RUNNING_PROGRAM.store(first, Ordering::SeqCst);
+            let outcome =
+                Tracer { first, threads: HashMap::new(), code: HashMap::new(), sink }.trace();
+            _ = RUNNING_PROGRAM.compare_exchange(first, 0, Ordering::SeqCst, Ordering::SeqCst);
+            outcome
+        });
+        tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+struct Tracee {
+    thread: Thread,
+    stepper: Stepper,
+    /// RAX at its last stop: the number of the system call, if it is about to make one.
+    rax: i64,
+    /// A new thread has a SIGSTOP waiting, which is the tracer's and not the program's.
+    is_new: bool,
+}
+
+struct Tracer<'a> {
+    first: pid_t,
+    threads: HashMap<pid_t, Tracee>,
+    /// The mappings last reported for each process.
+    code: HashMap<u32, Vec<Mapping>>,
+    sink: Sink<'a>,
+}
+
+impl Tracer<'_> {
+    fn trace(mut self) -> Result<Outcome, Error> {
+        let randomised = sys::is_randomised(self.first);
+        let status = self.follow();
+        if status.is_err() {
+            self.threads.keys().for_each(|&tid| sys::signal_thread(tid, libc::SIGKILL));
+            while sys::wait(-1).is_ok() {}
+        }
+        Ok(Outcome { status: status?, left_running: self.let_go(), randomised })
+    }
+
+    fn follow(&mut self) -> Result<ExitStatus, Error> {
+        let (first, stop) = sys::wait(self.first).map_err(Error::Trace)?;
+        if let Stop::Ended(status) = stop {
+            return Ok(status);
+        }
+        let thread = Thread { pid: first as u32, tid: first as u32 };
+        self.threads
+            .insert(first, Tracee { thread, stepper: Stepper::new(), rax: 0, is_new: false });
+        sys::follow_children(first).map_err(Error::Trace)?;
+        self.on_exec(first)?;
+        self.arrive(first, false)?;
+        sys::step(first, 0).map_err(Error::Trace)?;
+        loop {
+            let (tid, stop) = sys::wait(-1).map_err(Error::Trace)?;
+            let signal = match stop {
+                Stop::Ended(status) => {
+                    self.on_end(tid)?;
+                    if tid == first {
+                        return Ok(status);
+                    }
+                    continue;
+                }
+                Stop::Event(event) => self.on_event(tid, event).map(|()| 0),
+                Stop::Signal(signal) => self.on_signal(tid, signal),
+            };
+            match signal.and_then(|signal| sys::step(tid, signal).map_err(Error::Trace)) {
+                // It was killed meanwhile, and its end comes next.
+                Err(Error::Trace(error)) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                result => result?,
+            }
+        }
+    }
+
+    /// Returns the signal to deliver, or 0.
+    fn on_signal(&mut self, tid: pid_t, signal: c_int) -> Result<c_int, Error> {
+        // A new thread can stop before the event that announces it.
+        let tracee = self.adopt(tid)?;
+        let is_first_stop = signal == libc::SIGSTOP && std::mem::take(&mut tracee.is_new);
+        // Job control stops `pmu` too, and with it the program.
+        let Ok(cause) = sys::signal_cause(tid) else { return Ok(0) };
+        let (stepped, deliver) = match (signal, cause) {
+            (libc::SIGTRAP, libc::TRAP_TRACE) => (true, 0),
+            // The end of a system call. If Linux restarted that, nothing has moved.
+            (libc::SIGTRAP, libc::TRAP_BRKPT) => (false, 0),
+            (libc::SIGTRAP, ENTERED_HANDLER) => {
+                tracee.stepper.abandon();
+                (false, 0)
+            }
+            _ => (false, if is_first_stop { 0 } else { signal }),
+        };
+        self.arrive(tid, stepped)?;
+        Ok(deliver)
+    }
+
+    /// Retires what a stopped thread has done, and decodes what it does next. Unless it is known
+    /// to have `stepped`, it has done something only if it has moved.
+    fn arrive(&mut self, tid: pid_t, stepped: bool) -> Result<(), Error> {
+        let registers = sys::registers(tid).map_err(Error::Trace)?;
+        if registers.cs != CS_64_BIT {
+            return Err(Error::Not64Bit);
+        }
+        let Some(Tracee { thread, stepper, rax, .. }) = self.threads.get_mut(&tid) else {
+            return Ok(());
+        };
+        let (thread, ip) = (*thread, registers.rip);
+        if !stepped && stepper.pending().is_some_and(|pending| pending.ip == ip) {
+            return Ok(());
+        }
+        let may_have_mapped = stepper.is_at_syscall() && MAPS_CODE.contains(rax);
+        let retired = stepper.retired(ip);
+        stepper.stop_at(ip, Ring::User, registers.rcx, |address, bytes| {
+            sys::read(tid, address, bytes)
+        });
+        *rax = registers.rax as i64;
+        if may_have_mapped {
+            self.report_code(thread)?;
+        }
+        retired.map_or(Ok(()), |instruction| (self.sink)(thread, Seen::Retired(instruction)))
+    }
+
+    fn on_event(&mut self, tid: pid_t, event: c_int) -> Result<(), Error> {
+        let other = sys::event_thread(tid).map_err(Error::Trace)?;
+        if event != libc::PTRACE_EVENT_EXEC {
+            // It may have run, and ended, before this event was seen.
+            return if is_traced(other) { self.adopt(other).map(drop) } else { Ok(()) };
+        }
+        // The thread that called exec takes over the number of the first.
+        if let Some(mut tracee) = self.threads.remove(&other) {
+            tracee.thread.tid = tid as u32;
+            self.threads.insert(tid, tracee);
+        }
+        self.on_exec(tid)
+    }
+
+    fn on_exec(&mut self, pid: pid_t) -> Result<(), Error> {
+        let thread = Thread { pid: pid as u32, tid: pid as u32 };
+        let mut name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+        name.pop_if(|last| *last == b'\n');
+        (self.sink)(thread, Seen::Change(What::Exec(OsString::from_vec(name))))?;
+        self.code.remove(&thread.pid);
+        self.report_code(thread)
+    }
+
+    fn on_end(&mut self, tid: pid_t) -> Result<(), Error> {
+        let Some(Tracee { thread, stepper, rax, .. }) = self.threads.remove(&tid) else {
+            return Ok(());
+        };
+        let asked_to_end =
+            stepper.is_at_syscall() && [libc::SYS_exit, libc::SYS_exit_group].contains(&rax);
+        if let Some(syscall) = stepper.pending().filter(|_| asked_to_end) {
+            (self.sink)(thread, Seen::Retired(syscall))?;
+        }
+        self.code.remove(&thread.tid);
+        (self.sink)(thread, Seen::Change(What::Exit))
+    }
+
+    /// The thread's state, which is made and announced if it is new.
+    fn adopt(&mut self, tid: pid_t) -> Result<&mut Tracee, Error> {
+        use std::collections::hash_map::Entry;
+        let vacant = match self.threads.entry(tid) {
+            Entry::Occupied(known) => return Ok(known.into_mut()),
+            Entry::Vacant(vacant) => vacant,
+        };
+        let pid = status_field(tid, "Tgid:").unwrap_or(tid as u32);
+        let parent = if pid == tid as u32 { status_field(tid, "PPid:").unwrap_or(0) } else { pid };
+        let thread = Thread { pid, tid: tid as u32 };
+        (self.sink)(thread, Seen::Change(What::Fork(Thread { pid: parent, tid: parent })))?;
+        let tracee =
+            vacant.insert(Tracee { thread, stepper: Stepper::new(), rax: 0, is_new: true });
+        if parent != pid {
+            // Its parent may have mapped other code since, or be gone.
+            report_code(&mut self.code, self.sink, thread)?;
+        }
+        Ok(tracee)
+    }
+
+    fn report_code(&mut self, thread: Thread) -> Result<(), Error> {
+        report_code(&mut self.code, self.sink, thread)
+    }
+
+    /// Lets the threads that outlive the first process run on, and returns their processes.
+    fn let_go(&mut self) -> Vec<u32> {
+        let mut processes: Vec<u32> =
+            self.threads.values().map(|tracee| tracee.thread.pid).collect();
+        // A thread can be detached only while it is stopped.
+        for (&tid, _) in self.threads.iter().filter(|(_, tracee)| !tracee.is_new) {
+            sys::signal_thread(tid, libc::SIGSTOP);
+        }
+        while let Ok((tid, stop)) = sys::wait(-1) {
+            _ = match stop {
+                Stop::Ended(_) => Ok(()),
+                Stop::Signal(libc::SIGSTOP) => sys::detach(tid),
+                Stop::Signal(libc::SIGTRAP) | Stop::Event(_) => sys::resume(tid, 0),
+                Stop::Signal(signal) => sys::resume(tid, signal),
+            };
+        }
+        processes.sort_unstable();
+        processes.dedup();
+        processes
+    }
+}
+
+/// Reports the mappings of a thread's process that are not `known`.
+fn report_code(
+    known: &mut HashMap<u32, Vec<Mapping>>,
+    sink: Sink<'_>,
+    thread: Thread,
+) -> Result<(), Error> {
+    let now = maps::mappings(thread.tid).unwrap_or_default();
+    let before = known.insert(thread.pid, now.clone()).unwrap_or_default();
+    let mut new = now.into_iter().filter(|mapping| !before.contains(mapping));
+    new.try_for_each(|mapping| sink(thread, Seen::Change(What::Map(mapping))))
+}
+
+fn is_traced(tid: pid_t) -> bool {
+    status_field(tid, "TracerPid:").is_some_and(|tracer| tracer != 0)
+}
+
+fn status_field(tid: pid_t, name: &str) -> Option<u32> {
+    let status = fs::read(format!("/proc/{tid}/status"));
+    String::from_utf8_lossy(&status.ok()?)
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+}

@@ -8,7 +8,9 @@ use crate::bits::bit;
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, SLOTS_COUNTER};
 use crate::hardware::{Hardware, MsrFault};
+use crate::model::Quirks;
 use crate::msr::{self, debugctl, fixed_control, global, lvt, misc_enable, select};
+use crate::schedule::Place;
 
 /// The driver's copy of the registers. It is all zeros at first, so a `static` costs no image.
 pub(crate) struct Shadow {
@@ -156,14 +158,23 @@ impl<H: Hardware> Bank<'_, H> {
         self.shadow.dirty = self.shadow.dirty | counter.only();
     }
 
-    /// Whether [`configure`](Self::configure) would change a general-purpose counter's selector.
+    /// Whether [`install`](Self::install) would change a general-purpose counter's selector.
     pub(crate) fn is_new_selector(&self, counter: Counter, selector: u64) -> bool {
         !counter.is_fixed()
             && self.shadow.selects.get(usize::from(counter.number())) != Some(&selector)
     }
 
-    /// Gives a counter an event, as a value of IA32_PERFEVTSEL. It runs from the next start.
-    pub(crate) fn configure(&mut self, counter: Counter, selector: u64) {
+    /// Gives a place an event, as the values of its extra register and of IA32_PERFEVTSEL.
+    pub(crate) fn install(&mut self, place: Place, config1: u64, selector: u64) {
+        if let Some(register) = place.extra_register {
+            self.set_extra(register, config1);
+        }
+        if let Some(counter) = place.counter {
+            self.configure(counter, selector);
+        }
+    }
+
+    fn configure(&mut self, counter: Counter, selector: u64) {
         if counter.is_fixed() {
             let field = [
                 (select::KERNEL, fixed_control::KERNEL),
@@ -192,14 +203,14 @@ impl<H: Hardware> Bank<'_, H> {
     }
 
     /// Sets a working extra register, by its position in the model's list.
-    pub(crate) fn set_extra(&mut self, position: u8, value: u64) {
+    fn set_extra(&mut self, position: u8, value: u64) {
         let register = self.capabilities.model.extra_registers.get(usize::from(position));
         let copy = self.shadow.extra_values.get_mut(usize::from(position));
         let (Some(register), Some(copy)) = (register, copy) else { return };
         let known = bit(position.into()) as u8;
         if core::mem::replace(copy, value) != value || self.shadow.known_extras & known == 0 {
             self.shadow.known_extras |= known;
-            self.write_msr(register.msr, value & register.valid);
+            self.write_msr(register.msr(), value & register.valid);
         }
     }
 
@@ -237,6 +248,14 @@ impl<H: Hardware> Bank<'_, H> {
             self.load(counter, 0);
         }
         self.shadow.dirty = in_use;
+    }
+
+    /// Whether a new selector calls for the reset sequence, and the driver has its four counters.
+    pub(crate) fn has_reset_sequence(&self) -> bool {
+        let capabilities = self.capabilities;
+        capabilities.has(Quirks::RESET_SEQUENCE)
+            && !capabilities.cpuid.hypervisor
+            && capabilities.usable_counters().general() == 0xF
     }
 
     /// Intel's workaround for errata AAK100, AAP53 and BD53. It uses counters 0 to 3, which must be

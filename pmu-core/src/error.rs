@@ -112,6 +112,9 @@ pub enum Refusal {
     /// A fraction of PERF_METRICS was opened without its base.
     #[error("it comes from PERF_METRICS, so `slots` must lead its group, and neither may sample")]
     MetricNeedsSlots,
+    /// The event samples, follows a task or comes from PERF_METRICS.
+    #[error("`Counters` only counts plain events; use `Pmu`")]
+    NeedsFullDriver,
     /// A group mixes per-task and CPU-wide events.
     #[error("the events of a group must all be per task, or all per CPU")]
     MixedGroup,

@@ -2,7 +2,8 @@
 //!
 //! It needs no `std`, never allocates, has no path that panics, and never waits. It reaches the
 //! processor through the [`Hardware`] trait, which `pmu-bare` implements on silicon and `pmu-sim`
-//! in software. Start at [`Pmu`]: one for each CPU, in a `static`.
+//! in software. Start at [`Pmu`]: one for each CPU, in a `static`. Where size matters and
+//! counting is enough, use [`Counters`].
 //!
 //! ```
 //! use pmu_core::{Error, Event, Hardware, Options, Pmu};
@@ -31,6 +32,7 @@ mod bank;
 mod bits;
 mod count;
 mod counter;
+mod counters;
 mod discovery;
 mod driver;
 mod error;
@@ -46,6 +48,7 @@ mod set_once;
 
 pub use count::{Count, SampleTotals, Totals};
 pub use counter::{Counter, CounterSet};
+pub use counters::{Counters, Running};
 pub use discovery::{Capabilities, Enumeration, NoPmu};
 pub use driver::{Freeze, Group, Handled, Pmu, Task};
 pub use error::{Conflict, Error, Label, NoFreeze, Refusal};

@@ -10,7 +10,7 @@ use raw_cpuid::{CpuId, CpuIdResult};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Enumeration {
-    vendor: [u8; 12],
+    vendor: [u32; 3],
     pub(crate) highest_leaf: u32,
     /// The family, with its extension added.
     pub family: u16,
@@ -60,34 +60,53 @@ pub struct Enumeration {
     pub(crate) tsx_takes_counter_3: bool,
 }
 
+struct Leaves<'a> {
+    cpuid: &'a dyn Fn(u32, u32) -> Cpuid,
+    highest_leaf: u32,
+}
+
+impl Leaves<'_> {
+    /// The processor answers for a leaf above its highest with that one's data, and not with zeros.
+    #[inline(never)]
+    fn get(&self, leaf: u32, subleaf: u32) -> Cpuid {
+        if leaf <= self.highest_leaf { (self.cpuid)(leaf, subleaf) } else { Cpuid::default() }
+    }
+}
+
 impl Enumeration {
     /// Asks `cpuid`, which takes a leaf and a subleaf.
     pub fn read(cpuid: &dyn Fn(u32, u32) -> Cpuid) -> Self {
-        let first = cpuid(0, 0);
-        // A leaf above the highest answers with the highest one's data, not with zeros.
-        let leaf = |leaf: u32, subleaf: u32| {
-            if leaf <= first.eax { cpuid(leaf, subleaf) } else { Cpuid::default() }
-        };
-        let mut found = Self { highest_leaf: first.eax, ..Self::default() };
-        let name = [first.ebx, first.edx, first.ecx].map(u32::to_le_bytes);
-        found.vendor.iter_mut().zip(name.as_flattened()).for_each(|(to, from)| *to = *from);
-        found.read_features(&leaf);
-        found.read_perfmon(&leaf);
+        let Cpuid { eax: highest_leaf, ebx, ecx, edx } = cpuid(0, 0);
+        let leaves = Leaves { cpuid, highest_leaf };
+        let mut found = Self { vendor: [ebx, edx, ecx], highest_leaf, ..Self::default() };
+        found.read_features(&leaves);
+        found.read_perfmon(&leaves);
         found
     }
 
-    /// The vendor's name, such as `GenuineIntel`.
-    pub fn vendor(&self) -> &str {
-        core::str::from_utf8(&self.vendor).unwrap_or("unreadable")
+    /// The vendor's name in ASCII, such as `GenuineIntel`.
+    pub fn vendor(&self) -> [u8; 12] {
+        let [[a, b, c, d], [e, f, g, h], [i, j, k, l]] = self.vendor.map(u32::to_le_bytes);
+        [a, b, c, d, e, f, g, h, i, j, k, l]
     }
 
     pub(crate) fn is_intel(&self) -> bool {
-        self.vendor == *b"GenuineIntel"
+        self.vendor
+            == const {
+                [
+                    u32::from_le_bytes(*b"Genu"),
+                    u32::from_le_bytes(*b"ineI"),
+                    u32::from_le_bytes(*b"ntel"),
+                ]
+            }
     }
 
-    fn read_features(&mut self, leaf: &dyn Fn(u32, u32) -> Cpuid) {
-        let decoder = CpuId::with_cpuid_reader(|eax, ecx| {
-            let Cpuid { eax, ebx, ecx, edx } = leaf(eax, ecx);
+    fn read_features(&mut self, leaves: &Leaves<'_>) {
+        // Given the vendor, the decoder would link a UTF-8 check into every kernel.
+        let decoder = CpuId::with_cpuid_reader(|leaf, subleaf| {
+            let only_leaf_1 = Cpuid { eax: 1, ..Cpuid::default() };
+            let Cpuid { eax, ebx, ecx, edx } =
+                if leaf == 1 { leaves.get(1, subleaf) } else { only_leaf_1 };
             CpuIdResult { eax, ebx, ecx, edx }
         });
         if let Some(info) = decoder.get_feature_info() {
@@ -102,30 +121,30 @@ impl Enumeration {
             self.pdcm = info.has_pdcm();
             self.debug_store = info.has_ds();
         }
-        let Cpuid { ebx, edx, .. } = leaf(7, 0);
+        let Cpuid { ebx, edx, .. } = leaves.get(7, 0);
         self.tsx = flag(ebx, 4) || flag(ebx, 11);
         self.processor_trace = flag(ebx, 25);
         self.tsx_takes_counter_3 = flag(edx, 13) && !flag(edx, 11);
         self.hybrid = flag(edx, 15);
         self.architectural_lbr = flag(edx, 19);
-        if self.processor_trace && leaf(0x14, 0).eax >= 1 {
-            self.trace_address_ranges = (leaf(0x14, 1).eax & 7) as u8;
+        if self.processor_trace && leaves.get(0x14, 0).eax >= 1 {
+            self.trace_address_ranges = (leaves.get(0x14, 1).eax & 7) as u8;
         }
-        let core = leaf(0x1A, 0).eax;
+        let core = leaves.get(0x1A, 0).eax;
         self.core_type = (core >> 24) as u8;
         self.native_model = core & 0xFF_FFFF;
 
-        let crystal = leaf(0x15, 0);
+        let crystal = leaves.get(0x15, 0);
         let by_crystal = u64::from(crystal.ecx).wrapping_mul(crystal.ebx.into());
-        let by_base_clock = u64::from(leaf(0x16, 0).eax as u16).wrapping_mul(1_000_000);
+        let by_base_clock = u64::from(leaves.get(0x16, 0).eax as u16).wrapping_mul(1_000_000);
         self.tsc_hz = match by_crystal.checked_div(crystal.eax.into()) {
             Some(hz @ 1..) => Some(hz),
             _ => (by_base_clock != 0).then_some(by_base_clock),
         };
     }
 
-    fn read_perfmon(&mut self, leaf: &dyn Fn(u32, u32) -> Cpuid) {
-        let Cpuid { eax, ebx, ecx, edx } = leaf(0xA, 0);
+    fn read_perfmon(&mut self, leaves: &Leaves<'_>) {
+        let Cpuid { eax, ebx, ecx, edx } = leaves.get(0xA, 0);
         let [version, general_count, general_width, known_events] = eax.to_le_bytes();
         if version == 0 {
             return;
@@ -141,19 +160,19 @@ impl Enumeration {
             self.fixed_mask = if version >= 5 { ecx } else { self.contiguous_fixed };
             self.fixed_width = (edx >> 5) as u8;
         }
-        if !flag(leaf(7, 1).eax, 8) {
+        if !flag(leaves.get(7, 1).eax, 8) {
             return;
         }
         // Leaf 0xA has what all cores of the part share; leaf 0x23 describes this one.
-        let extended = leaf(0x23, 0);
+        let extended = leaves.get(0x23, 0);
         self.umask2 = flag(extended.ebx, 0);
         self.equal = flag(extended.ebx, 1);
         if flag(extended.eax, 1) {
-            Cpuid { eax: self.general_mask, ebx: self.fixed_mask, .. } = leaf(0x23, 1);
+            Cpuid { eax: self.general_mask, ebx: self.fixed_mask, .. } = leaves.get(0x23, 1);
             self.contiguous_fixed = 0;
         }
         if flag(extended.eax, 3) {
-            self.architectural_events = leaf(0x23, 3).eax;
+            self.architectural_events = leaves.get(0x23, 3).eax;
         }
     }
 }

@@ -5,6 +5,7 @@ use crate::bits::bit;
 use crate::counter::{Counter, CounterSet};
 use crate::hardware::Hardware;
 use crate::msr::{self, fixed_control, misc_enable, perf_capabilities, select};
+use crate::options::Options;
 
 impl Capabilities {
     /// Finds out what this processor offers, or why it offers nothing. Where there is no PMU, no
@@ -19,6 +20,15 @@ impl Capabilities {
             found.drop_what_the_hypervisor_lacks(hardware);
         }
         Ok(found)
+    }
+
+    /// Like [`discover`](Self::discover), for a driver that is about to take the PMU over.
+    pub(crate) fn claim<H: Hardware>(hardware: &H, options: &Options) -> Result<Self, NoPmu> {
+        let mut found = Self::discover(hardware)?;
+        if options.reclaim_counters {
+            found.held_by_firmware = CounterSet::EMPTY;
+        }
+        if found.usable_counters().is_empty() { Err(NoPmu::AllCountersHeld) } else { Ok(found) }
     }
 
     /// The address of a general-purpose counter's event select.
@@ -77,7 +87,7 @@ impl Capabilities {
 
     fn drop_what_the_hypervisor_lacks<H: Hardware>(&mut self, hardware: &H) {
         for (position, register) in (0..8).zip(self.model.extra_registers) {
-            if !keeps_writes(hardware, register.msr, register.valid & 0x11) {
+            if !keeps_writes(hardware, register.msr(), register.valid & 0x11) {
                 self.extra_registers &= !(bit(position) as u8);
             }
         }
@@ -102,6 +112,7 @@ fn check_firmware_switches<H: Hardware>(hardware: &H, cpuid: &Enumeration) -> Re
     }
 }
 
+#[inline(never)]
 fn peek<H: Hardware>(hardware: &H, address: u32) -> Option<u64> {
     // SAFETY: this module reads only control and capability registers, which has no effect.
     unsafe { hardware.try_rdmsr(address) }.ok()

@@ -5,7 +5,7 @@ use super::slot::{Slot, those};
 use crate::bits::{bit, ones};
 use crate::counter::CounterSet;
 use crate::discovery::SLOTS_COUNTER;
-use crate::error::{Conflict, Error, Refusal};
+use crate::error::{Error, Refusal};
 use crate::event::needs::{Needs, Source};
 use crate::event::{Event, EventId, Flags, Sampling};
 use crate::options::Pmi;
@@ -81,13 +81,9 @@ fn check(neighbours: &[Slot], old: &[Slot], new: &mut [Slot], setup: &Setup) -> 
         if let Err(blocked) = plan.add(number, needs, None, CounterSet::EMPTY)
             && new.first().is_some_and(|first| first.group == slot.group)
         {
-            let mut conflict = Conflict::new(slot.event.label(), blocked.over_extra_register);
-            for (number, rival) in (0..64).zip(claims) {
-                if blocked.rivals & bit(number) != 0 {
-                    conflict.add_rival(rival.event.label());
-                }
-            }
-            return Err(Error::Conflict(conflict));
+            let rivals =
+                (0..64).zip(claims).filter(|(number, _)| blocked.rivals & bit(*number) != 0);
+            return Err(blocked.refusal(&slot.event, rivals.map(|(_, rival)| &rival.event)));
         }
     }
     Ok(())
@@ -97,7 +93,7 @@ fn check(neighbours: &[Slot], old: &[Slot], new: &mut [Slot], setup: &Setup) -> 
 /// off, and its time shows that.
 pub(super) fn resolve_all(mut slots: &mut [Slot], setup: &Setup) {
     while let Some(first) = slots.first() {
-        let len = slots.iter().take_while(|slot| slot.group == first.group).count();
+        let len = those(slots, |slot| slot.group == first.group).trailing_ones() as usize;
         let Some((group, later)) = slots.split_at_mut_checked(len) else { return };
         _ = resolve(group, setup);
         slots = later;
@@ -136,13 +132,9 @@ fn needs_of(slot: &Slot, setup: &Setup) -> Result<Needs, Refusal> {
     if event.is_raw() && slot.opened_on != capabilities.microarch {
         return Err(Refusal::NotOnThisCore);
     }
-    let needs = Needs::of(event, capabilities)?;
+    let needs = Needs::permitted(event, capabilities, options.sibling_is_idle)?;
     let shortest = needs.shortest_period(capabilities);
     Err(match event.sampling {
-        _ if event.lacks_privilege(&needs) => Refusal::NeedsPrivilege,
-        _ if needs.disturbs_sibling(capabilities) && !options.sibling_is_idle => {
-            Refusal::DisturbsSibling
-        }
         Sampling::Off => return Ok(needs),
         _ if options.pmi == Pmi::None => Refusal::NeedsPmi,
         _ if event.has(Flags::PRECISE) => Refusal::NotPrecise,

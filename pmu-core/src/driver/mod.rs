@@ -21,8 +21,8 @@ pub use interrupt::Handled;
 pub use task::Task;
 
 use crate::bank::{Bank, Shadow};
-use crate::counter::CounterSet;
-use crate::discovery::{Capabilities, NoPmu};
+
+use crate::discovery::Capabilities;
 use crate::error::Error;
 use crate::hardware::Hardware;
 use crate::options::{Options, Pmi};
@@ -44,7 +44,7 @@ use task::Current;
 ///
 /// Call it on its own processor only, with the exception of [`drain`](Self::drain). No method
 /// waits: one that has interrupted the driver answers [`Error::Busy`].
-pub struct Pmu<H, const EVENTS: usize = 10, const SAMPLES: usize = 0> {
+pub struct Pmu<H, const EVENTS: usize = 16, const SAMPLES: usize = 0> {
     installed: SetOnce<Installed<H>>,
     gate: Gate,
     guarded: SpinMutex<Guarded<EVENTS>>,
@@ -117,13 +117,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         } else if let Pmi::Vector(vector @ ..32) = options.pmi {
             return Err(Error::ReservedVector(vector));
         }
-        let mut capabilities = Capabilities::discover(&hardware)?;
-        if options.reclaim_counters {
-            capabilities.held_by_firmware = CounterSet::EMPTY;
-        }
-        if capabilities.usable_counters().is_empty() {
-            return Err(NoPmu::AllCountersHeld.into());
-        }
+        let capabilities = Capabilities::claim(&hardware, &options)?;
         if !self.installed.set(Installed { hardware, setup: Setup { capabilities, options } }) {
             return Err(Error::AlreadyInitialised);
         }

@@ -3,12 +3,12 @@
 use super::admission::{choose, counters_in_use};
 use super::posting::{self, FREE};
 use super::{Driver, slot};
-use crate::counter::CounterSet;
+
 use crate::discovery::SLOTS_COUNTER;
 use crate::event::EventId;
 use crate::event::needs::Source;
 use crate::hardware::Hardware;
-use crate::model::Quirks;
+
 use crate::msr::global;
 use crate::schedule::Place;
 
@@ -76,19 +76,11 @@ impl<H: Hardware> Driver<'_, H> {
 
     /// Whether putting an event at `place` calls for the reset sequence of Nehalem and Westmere.
     fn needs_reset(&self, index: usize, place: Option<Place>) -> bool {
-        let capabilities = &self.setup.capabilities;
-        let first_four = CounterSet::new(0xF, 0);
-        if !capabilities.has(Quirks::RESET_SEQUENCE)
-            || capabilities.cpuid.hypervisor
-            || capabilities.usable_counters() & first_four != first_four
-        {
-            return false;
-        }
         let changes = |slot: &slot::Slot| {
             let selector = slot.selector(&slot.needs?, place?, self.setup);
             Some(self.bank.is_new_selector(place?.counter?, selector))
         };
-        self.slots.get(index).and_then(changes) == Some(true)
+        self.bank.has_reset_sequence() && self.slots.get(index).and_then(changes) == Some(true)
     }
 
     fn install(&mut self, index: usize, place: Place) {
@@ -97,11 +89,7 @@ impl<H: Hardware> Driver<'_, H> {
         };
         let Some(needs) = slot.needs else { return };
         (slot.place, slot.count.has_run) = (Some(place), true);
-        let Some(counter) = place.counter else { return };
-        if let Some(register) = place.extra_register {
-            self.bank.set_extra(register, needs.config1);
-        }
-        self.bank.configure(counter, slot.selector(&needs, place, self.setup));
+        self.bank.install(place, needs.config1, slot.selector(&needs, place, self.setup));
         if needs.source == Source::SlotsWithMetrics {
             self.bank.zero_metrics();
         }

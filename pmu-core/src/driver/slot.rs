@@ -5,9 +5,9 @@ use super::sampler::Sampler;
 use crate::count::{Count, Totals};
 use crate::counter::Counter;
 use crate::event::needs::{Needs, Source};
-use crate::event::{Event, EventId, Flags};
+use crate::event::{Event, EventId};
 use crate::model::Microarch;
-use crate::msr::select;
+
 use crate::options::Pmi;
 use crate::schedule::Place;
 
@@ -78,24 +78,9 @@ impl Slot {
         self.since = now;
     }
 
-    /// Its value for IA32_PERFEVTSEL at `place`. Events that only count interrupt too, so that no
-    /// wrap-around goes unseen.
+    /// Its selector at `place`. Events that only count interrupt too, so that no wrap goes unseen.
     pub(super) fn selector(&self, needs: &Needs, place: Place, setup: &Setup) -> u64 {
-        let mut selector = needs.config | select::ENABLE;
-        let registers = setup.capabilities.model.extra_registers;
-        if let Some(register) = place.extra_register.and_then(|at| registers.get(usize::from(at)))
-            && let (true, [code, ..]) = (register.off_core, register.codes)
-        {
-            selector = selector & !select::CODE | u64::from(*code);
-        }
-        for (wanted, bit) in [
-            (self.event.has(Flags::USER), select::USER),
-            (self.event.has(Flags::KERNEL), select::KERNEL),
-            (setup.options.pmi != Pmi::None, select::INTERRUPT),
-        ] {
-            selector |= if wanted { bit } else { 0 };
-        }
-        selector
+        place.selector(&self.event, needs, &setup.capabilities, setup.options.pmi != Pmi::None)
     }
 }
 

@@ -115,7 +115,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 
 impl<H: Hardware> Driver<'_, H> {
     fn switch(&mut self, from: Option<Parts<'_>>, to: Option<Parts<'_>>) -> Result<(), Error> {
-        let leaving = self.slots.iter().filter(|slot| slot.task.is_some()).count();
+        let leaving = self.task_events();
         let outside = match (self.state.current, &from) {
             (Current::None, None) => self.state.user_rdpmc,
             (Current::Task { id, capacity, user_rdpmc_outside }, Some(from))
@@ -192,9 +192,13 @@ impl<H: Hardware> Driver<'_, H> {
         }
     }
 
+    fn task_events(&self) -> usize {
+        slot::those(self.slots, |slot| slot.task.is_some()).count_ones() as usize
+    }
+
     /// Checks that a task with so many events would fit beside the CPU's own.
     fn check_room(&self, task_events: usize) -> Result<(), Error> {
-        let cpu_wide = self.slots.iter().filter(|slot| slot.task.is_none()).count();
+        let cpu_wide = self.slots.len().saturating_sub(self.task_events());
         let capacity = self.slots.capacity();
         if cpu_wide.saturating_add(task_events) > capacity {
             return Err(Error::TooManyEvents { capacity });
@@ -207,7 +211,7 @@ impl<H: Hardware> Driver<'_, H> {
         let Current::Task { id, capacity, .. } = self.state.current else {
             return Err(Error::NoTask);
         };
-        let open = self.slots.iter().filter(|slot| slot.task.is_some()).count();
+        let open = self.task_events();
         if open.saturating_add(more) > capacity {
             return Err(Error::TooManyEvents { capacity });
         }

@@ -63,13 +63,28 @@ impl Needs {
         Ok(needs)
     }
 
+    /// Like [`of`](Self::of), and refuses what would spy on or disturb other code.
+    pub(crate) fn permitted(
+        event: &Event,
+        on: &Capabilities,
+        sibling_is_idle: bool,
+    ) -> Result<Self, Refusal> {
+        match Self::of(event, on)? {
+            needs if event.lacks_privilege(&needs) => Err(Refusal::NeedsPrivilege),
+            needs if needs.disturbs_sibling(on) && !sibling_is_idle => {
+                Err(Refusal::DisturbsSibling)
+            }
+            needs => Ok(needs),
+        }
+    }
+
     /// The event number and unit mask.
     pub(crate) const fn code(&self) -> u16 {
         self.config as u16
     }
 
     /// Whether running it changes what another logical processor counts.
-    pub(crate) fn disturbs_sibling(&self, on: &Capabilities) -> bool {
+    fn disturbs_sibling(&self, on: &Capabilities) -> bool {
         // These cores give a thread eight counters when it has no sibling.
         let leaks = on.has(Quirks::MEMORY_EVENTS_LEAK)
             && on.counters.general() <= 0xF
@@ -156,13 +171,13 @@ fn fixed_twin(number: u8, on: &Capabilities) -> Option<u16> {
 fn extra_registers(encoding: &Encoding, on: &Capabilities) -> Result<u8, Refusal> {
     let registers = on.model.extra_registers;
     let code = encoding.config as u16;
-    let Some(own) = registers.iter().find(|register| register.codes.contains(&code)) else {
+    let Some(own) = registers.iter().find(|register| register.serves(code)) else {
         return if encoding.config1 == 0 { Ok(0) } else { Err(Refusal::NoExtraRegister) };
     };
     let (mut working, mut fitting) = (0, 0);
     for (position, register) in (0..8).zip(registers) {
-        let stands_in = register.msr == own.msr || register.off_core && own.off_core;
-        if stands_in && [0, register.msr].contains(&encoding.only_msr) {
+        let stands_in = register.msr() == own.msr() || register.off_core && own.off_core;
+        if stands_in && [0, register.msr()].contains(&encoding.only_msr) {
             let this = bit(position) as u8 & on.extra_registers;
             working |= this;
             fitting |= if encoding.config1 & !register.valid == 0 { this } else { 0 };
@@ -184,7 +199,7 @@ impl Event {
     }
 
     /// Whether its owner would learn about other code without being allowed to.
-    pub(crate) fn lacks_privilege(&self, needs: &Needs) -> bool {
+    fn lacks_privilege(&self, needs: &Needs) -> bool {
         let sees_others = self.skid == super::Skid::Keep || needs.config & select::ANY_THREAD != 0;
         sees_others && !self.has(Flags::PRIVILEGED)
     }

@@ -3,7 +3,11 @@
 mod matching;
 
 use crate::counter::{Counter, CounterSet};
+use crate::discovery::Capabilities;
+use crate::error::{Conflict, Error};
+use crate::event::Event;
 use crate::event::needs::{Needs, Source};
+use crate::msr::select;
 use matching::Matching;
 
 /// Where an event runs.
@@ -15,11 +19,48 @@ pub(crate) struct Place {
     pub(crate) extra_register: Option<u8>,
 }
 
+impl Place {
+    /// The value of IA32_PERFEVTSEL with which an event counts here.
+    pub(crate) fn selector(
+        self,
+        event: &Event,
+        needs: &Needs,
+        on: &Capabilities,
+        interrupts: bool,
+    ) -> u64 {
+        let mut selector = needs.config | select::ENABLE;
+        if let Some(register) =
+            self.extra_register.and_then(|at| on.model.extra_registers.get(usize::from(at)))
+            && register.off_core
+        {
+            selector = selector & !select::CODE | u64::from(register.code);
+        }
+        let when = |wanted: bool, bit: u64| if wanted { bit } else { 0 };
+        selector
+            | when(event.counts_user(), select::USER)
+            | when(event.counts_kernel(), select::KERNEL)
+            | when(interrupts, select::INTERRUPT)
+    }
+}
+
 /// Why an event did not fit.
 pub(crate) struct Blocked {
     /// The events, by their numbers, of which one would have to go.
     pub(crate) rivals: u64,
-    pub(crate) over_extra_register: bool,
+    over_extra_register: bool,
+}
+
+impl Blocked {
+    /// The error for the `refused` event, given the events that `rivals` stands for.
+    pub(crate) fn refusal<'a>(
+        &self,
+        refused: &Event,
+        rivals: impl Iterator<Item = &'a Event>,
+    ) -> Error {
+        let mut conflict = Conflict::new(refused.label(), self.over_extra_register);
+        rivals.for_each(|rival| conflict.add_rival(rival.label()));
+        Error::Conflict(conflict)
+    }
 }
 
 /// A value that an extra register must hold, for however many events want it.

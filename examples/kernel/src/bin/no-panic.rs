@@ -1,0 +1,69 @@
+//! Shows that the driver has no path that panics. It is for linking, and not for booting.
+//!
+//! The panic handler calls a function that does not exist, so the link succeeds only if the
+//! optimiser has removed every call to it. All arguments are hidden from the optimiser.
+
+#![no_std]
+#![no_main]
+
+use core::hint::black_box;
+use pmu_bare::{Apic, Processor};
+use pmu_core::{Capabilities, Counters, Error, Event, Interrupted, Options, Pmu, Task};
+
+static PMU: Pmu<Processor, 16, 64> = Pmu::new();
+
+#[unsafe(no_mangle)]
+extern "C" fn kernel_main() -> ! {
+    kernel::exit(use_everything().is_ok())
+}
+
+/// Makes a result count as used.
+fn keep<T>(value: T) {
+    black_box(value);
+}
+
+fn use_everything() -> Result<(), Error> {
+    let pmu = black_box(&PMU);
+    // SAFETY: this is never run.
+    let processor = || unsafe { Processor::new(black_box(Apic::X2Apic)) };
+    let capabilities = pmu.init(processor(), black_box(Options::new()))?;
+    keep(Capabilities::expected(black_box(capabilities.cpuid)));
+    keep(capabilities.cpuid.vendor());
+    keep(pmu_bare::recover(black_box(0)));
+
+    let event = black_box(Event::CYCLES);
+    let events = black_box(core::slice::from_ref(&event));
+    keep(event.encoding(capabilities));
+    keep(Counters::new(processor(), black_box(&Options::new()))?.measure([event; 3], || ()));
+    keep(pmu.measure([event; 3], || ()));
+    keep(pmu.open_group(events)?.get(black_box(0)));
+    let id = black_box(pmu.open(event)?);
+    let count = black_box(pmu.read(id)?);
+    keep((count.exact(), count.estimate(), count.time_running()));
+    keep((pmu.totals(id), pmu.disable(id), pmu.enable(id), pmu.counter(id), pmu.close(id)));
+    keep((
+        pmu.request_freeze(black_box(true)),
+        pmu.freeze(),
+        pmu.allow_user_rdpmc(black_box(true)),
+    ));
+    keep(pmu.handle_pmi(black_box(Interrupted::from_frame(0, 0, 0))));
+    pmu.drain().for_each(keep);
+    keep((pmu.tick(), pmu.suspend(), pmu.resume()));
+
+    let [mut from, mut to] = black_box([Task::<4>::new(1), Task::new(2)]);
+    keep(pmu.open_for(&mut to, events));
+    keep(pmu.switch(black_box(Some(&mut from)), black_box(Some(&mut to))));
+    keep((from.totals(id), from.close(id)));
+
+    #[cfg(feature = "planted-panic")]
+    keep(events[black_box(0)]);
+    Ok(())
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    unsafe extern "C" {
+        safe fn the_driver_has_a_path_that_panics() -> !;
+    }
+    the_driver_has_a_path_that_panics()
+}

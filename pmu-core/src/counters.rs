@@ -1,0 +1,161 @@
+//! The lowest level of the driver: count a few events, and nothing else.
+
+use crate::bank::{Bank, Shadow};
+use crate::bits::ones;
+use crate::count::Count;
+use crate::counter::{Counter, CounterSet};
+use crate::discovery::{Capabilities, NoPmu};
+use crate::error::{Error, Refusal};
+use crate::event::needs::{Needs, Source};
+use crate::event::{Event, Flags, Sampling};
+use crate::hardware::Hardware;
+use crate::options::Options;
+use crate::schedule::{Place, Plan};
+
+/// A driver that only counts, for firmware and kernels where every kilobyte matters.
+///
+/// It uses no interrupt, runs one set of events at a time, and is a fraction of the size of
+/// [`Pmu`](crate::Pmu), which does all the rest. A CPU can have one or the other.
+///
+/// ```
+/// use pmu_core::{Counters, Error, Event, Hardware, Options};
+///
+/// fn cycles_of<H: Hardware>(hardware: H, work: fn()) -> Result<u64, Error> {
+///     let mut counters = Counters::new(hardware, &Options::new())?;
+///     let ((), [cycles]) = counters.measure([Event::CYCLES], work)?;
+///     Ok(cycles.raw())
+/// }
+/// ```
+pub struct Counters<H> {
+    hardware: H,
+    capabilities: Capabilities,
+    shadow: Shadow,
+    sibling_is_idle: bool,
+}
+
+/// Events that [`Counters::start`] has started. They stop when this is dropped.
+pub struct Running<'a, H: Hardware, const N: usize> {
+    bank: Bank<'a, H>,
+    lanes: [Lane; N],
+    started: u64,
+}
+
+/// One event on one counter.
+#[derive(Clone, Copy)]
+struct Lane {
+    needs: Option<Needs>,
+    counter: Counter,
+    /// The counter's lowest bits are those of the total, since both start at zero.
+    total: u64,
+}
+
+impl<H: Hardware> Counters<H> {
+    /// Finds out what the processor offers, and takes over the counters that nobody else is using.
+    /// Of the `options`, those about interrupts and multiplexing do not apply.
+    pub fn new(hardware: H, options: &Options) -> Result<Self, NoPmu> {
+        let capabilities = Capabilities::claim(&hardware, options)?;
+        let sibling_is_idle = options.sibling_is_idle;
+        let mut counters = Self { hardware, capabilities, shadow: Shadow::new(), sibling_is_idle };
+        counters.bank().take_over(options.exclude_smm);
+        Ok(counters)
+    }
+
+    /// What the processor offers.
+    pub const fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    /// Counts `events` while `work` runs, and returns what `work` returned with their counts.
+    ///
+    /// `work` must end before a counter of 40 or 48 bits wraps, which takes minutes or hours.
+    pub fn measure<const N: usize, R>(
+        &mut self,
+        events: [Event; N],
+        work: impl FnOnce() -> R,
+    ) -> Result<(R, [Count; N]), Error> {
+        let mut running = self.start(events)?;
+        let result = work();
+        running.bank.stop();
+        Ok((result, running.read()))
+    }
+
+    /// Starts `events`, all at once.
+    pub fn start<const N: usize>(
+        &mut self,
+        events: [Event; N],
+    ) -> Result<Running<'_, H, N>, Error> {
+        let mut lanes = [Lane { needs: None, counter: Counter::general(0), total: 0 }; N];
+        self.program(&events, &mut lanes)?;
+        let (started, bank) = (self.hardware.timestamp(), self.bank());
+        bank.start();
+        Ok(Running { bank, lanes, started })
+    }
+
+    fn program(&mut self, events: &[Event], lanes: &mut [Lane]) -> Result<(), Error> {
+        let mut plan = Plan::default();
+        for ((number, event), lane) in (0..64).zip(events).zip(&mut *lanes) {
+            let refuse = |reason| Error::Refused { event: event.label(), reason };
+            let needs = lane.needs.insert(
+                Needs::permitted(event, &self.capabilities, self.sibling_is_idle)
+                    .map_err(refuse)?,
+            );
+            if event.sampling != Sampling::Off
+                || event.has(Flags::PER_TASK)
+                || needs.source != Source::Counter
+            {
+                return Err(refuse(Refusal::NeedsFullDriver));
+            }
+            plan.add(number, needs, None, CounterSet::EMPTY).map_err(|blocked| {
+                let rivals = ones(blocked.rivals).filter_map(|rival| events.get(rival as usize));
+                blocked.refusal(event, rivals)
+            })?;
+        }
+        let mut bank = self.bank();
+        if bank.has_reset_sequence() {
+            bank.run_reset_sequence();
+        }
+        let mut in_use = CounterSet::EMPTY;
+        for ((number, event), lane) in (0..64).zip(events).zip(lanes) {
+            let Some(needs) = &lane.needs else { continue };
+            let place @ Place { counter: Some(counter), .. } = plan.place_of(number, needs) else {
+                continue;
+            };
+            bank.install(
+                place,
+                needs.config1,
+                place.selector(event, needs, bank.capabilities, false),
+            );
+            bank.load(counter, 0);
+            (lane.counter, in_use) = (counter, in_use | counter.only());
+        }
+        bank.commit(in_use, false, false);
+        Ok(())
+    }
+
+    fn bank(&mut self) -> Bank<'_, H> {
+        Bank {
+            hardware: &self.hardware,
+            capabilities: &self.capabilities,
+            shadow: &mut self.shadow,
+        }
+    }
+}
+
+impl<H: Hardware, const N: usize> Running<'_, H, N> {
+    /// The totals so far. To keep them right for good, read before a counter has wrapped.
+    pub fn read(&mut self) -> [Count; N] {
+        let time_enabled = self.bank.hardware.timestamp().saturating_sub(self.started);
+        self.lanes.each_mut().map(|Lane { counter, total, .. }| {
+            let counted = self.bank.read(*counter).wrapping_sub(*total);
+            *total = total.wrapping_add(counted & self.bank.capabilities.value_mask(*counter));
+            Count { value: *total, time_enabled, has_run: true, ..Count::default() }
+        })
+    }
+}
+
+impl<H: Hardware, const N: usize> Drop for Running<'_, H, N> {
+    fn drop(&mut self) {
+        self.bank.stop();
+        self.bank.commit(CounterSet::EMPTY, false, true);
+    }
+}

@@ -52,6 +52,11 @@ pub enum Error {
     /// The task is not where the call needs it to be.
     #[error("the task to leave is not running on this CPU, or the other is running elsewhere")]
     WrongTask,
+    /// The event of a [`Stop`](crate::Stop) has missed part of what ran.
+    #[error(
+        "the event has been without a counter, as on a core that lacks it, so no stop is exact"
+    )]
+    Inexact,
     /// This core lacks the events for top-down analysis.
     #[error("this core has no events for top-down analysis, which began with Sandy Bridge")]
     NoTopDown,

@@ -45,6 +45,8 @@ mod ring;
 mod sample;
 mod schedule;
 mod set_once;
+mod stop;
+mod top_down;
 
 pub use count::{Count, SampleTotals, Totals};
 pub use counter::{Counter, CounterSet};
@@ -57,3 +59,5 @@ pub use hardware::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
 pub use model::Microarch;
 pub use options::{Options, Pmi};
 pub use sample::{Sample, SampleFlags};
+pub use stop::{Progress, Stop};
+pub use top_down::{Breakdown, Level2, TopDown};

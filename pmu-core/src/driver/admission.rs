@@ -147,7 +147,7 @@ fn needs_of(slot: &Slot, setup: &Setup) -> Result<Needs, Refusal> {
     })
 }
 
-/// Chooses the groups that run now: pinned ones first, then those that have waited longest. Returns
+/// Chooses the groups that run now: pinned ones first, then the others as they are queued. Returns
 /// the plan, and the positions of the events in it as bits.
 pub(super) fn choose(slots: &[Slot]) -> (Plan, u64) {
     let busy = counters_in_use(slots);
@@ -157,7 +157,7 @@ pub(super) fn choose(slots: &[Slot]) -> (Plan, u64) {
     let rank = |position: &u32| match at(*position) {
         Some(slot) if slot.pinned && slot.task.is_none() => i32::MIN,
         Some(slot) if slot.pinned => i32::MIN + 1,
-        slot => -slot.map_or(0, |slot| i32::from(slot.waited)),
+        slot => -slot.map_or(0, |slot| i32::from(slot.queued)),
     };
     while let Some(next) = ones(waiting).min_by_key(rank).and_then(at) {
         let members = waiting & those(slots, |slot| slot.group == next.group);

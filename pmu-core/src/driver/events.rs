@@ -12,6 +12,7 @@ use crate::error::{Error, Refusal};
 use crate::event::needs::Source;
 use crate::event::{Event, EventId, Flags};
 use crate::hardware::Hardware;
+use core::cmp::Reverse;
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
     /// Counts `events` while `work` runs, all over the same instructions, and returns what `work`
@@ -184,18 +185,15 @@ impl<H: Hardware> Driver<'_, H> {
             slot.place.is_some()
                 && slot.sampler.is_overdue(slot.event.sampling, &slot.count, self.now, self.setup)
         });
-        let some_wait = self.slots.iter().any(|slot| {
-            slot.active && !slot.pinned && slot.needs.is_some() && slot.place.is_none()
-        });
+        let some_wait = self.slots.iter().any(|slot| slot.takes_turns() && slot.place.is_none());
         if overdue == 0 && !some_wait {
             return;
         }
         self.pause();
-        for slot in self.slots.iter_mut() {
-            slot.waited = match slot.place {
-                Some(_) => slot.waited.min(0).saturating_sub(1),
-                None => slot.waited.max(0).saturating_add(1),
-            };
+        let queue = self.slots.iter().filter(|slot| slot.takes_turns());
+        let front = queue.min_by_key(|slot| Reverse(slot.queued)).map(|slot| slot.group);
+        for slot in self.slots.iter_mut().filter(|slot| slot.takes_turns()) {
+            slot.queued = if Some(slot.group) == front { 0 } else { slot.queued.saturating_add(1) };
         }
         for index in ones(overdue).map(|index| index as usize) {
             self.evict(index);

@@ -162,7 +162,10 @@ impl<H: Hardware> Driver<'_, H> {
         }
         let step = if needs.has_coarse_periods(capabilities) { 63 } else { 0 };
         let wanted = slot.sampler.distance(&slot.count).max(needs.shortest_period(capabilities));
-        let run = wanted.saturating_add(step).min(capabilities.longest_run(counter)) & !step;
+        let longest = capabilities.longest_run(counter);
+        // Halving keeps the last of several runs from being too short to load.
+        let part = if wanted > longest { wanted / 2 } else { wanted };
+        let run = part.saturating_add(step).min(longest) & !step;
         slot.raw = run.wrapping_neg() & capabilities.value_mask(counter);
         if let Some(posting) = posting::find(self.postings, slot.id) {
             posting.invalidate();

@@ -26,7 +26,9 @@ pub(super) struct Sampler {
     period: u64,
     /// The event's total at its next overflow.
     due_at: u64,
-    /// The event's total and running time at its last overflow.
+    /// The event's total at its last overflow.
+    sampled_at: u64,
+    /// Its total and running time when its period was last chosen.
     last_value: u64,
     last_time: u64,
     window_start: u64,
@@ -46,6 +48,7 @@ impl Sampler {
             totals: SampleTotals::default(),
             period,
             due_at: period,
+            sampled_at: 0,
             last_value: 0,
             last_time: 0,
             window_start: 0,
@@ -98,9 +101,9 @@ impl Sampler {
                 self.due_at = self.due_at.saturating_add(passed.saturating_mul(period));
             }
             Sampling::Frequency(hz) => {
-                due.period = count.value.wrapping_sub(self.last_value);
+                due.period = count.value.wrapping_sub(self.sampled_at);
+                self.sampled_at = count.value;
                 self.aim_at(hz, count, setup);
-                (self.last_value, self.last_time) = (count.value, count.time_running());
             }
         }
         let sampled = self.backoff == 0;
@@ -138,13 +141,14 @@ impl Sampler {
         }
     }
 
-    /// Chooses the period that would have given `hz` at the rate seen since the last overflow.
+    /// Chooses the period that would have given `hz` at the rate seen since the last choice.
     fn aim_at(&mut self, hz: u32, count: &Count, setup: &Setup) {
         let events = count.value.wrapping_sub(self.last_value);
         let ticks = count.time_running().wrapping_sub(self.last_time);
         let ideal = events.saturating_mul(setup.ticks_per_sample(hz)).checked_div(ticks);
         self.period = ideal.unwrap_or(NEVER).min(events.saturating_mul(FASTEST_GROWTH)).max(1);
         self.due_at = count.value.saturating_add(self.period);
+        (self.last_value, self.last_time) = (count.value, count.time_running());
     }
 
     fn window_is_over(&self, now: u64, setup: &Setup) -> bool {

@@ -25,8 +25,8 @@ pub(super) struct Slot {
     pub(super) enabled: bool,
     /// Whether its enabled time is passing: it is enabled, on a CPU, and that is not suspended.
     pub(super) active: bool,
-    /// The ticks for which it has waited for a counter; if negative, for which it has had one.
-    pub(super) waited: i16,
+    /// The ticks since its group went to the back of the queue for counters.
+    pub(super) queued: u16,
     /// What it needs of the core that it is on; `None` if its group cannot run there.
     pub(super) needs: Option<Needs>,
     pub(super) place: Option<Place>,
@@ -48,7 +48,7 @@ impl Slot {
             pinned: false,
             enabled: true,
             active: false,
-            waited: 0,
+            queued: 0,
             needs: None,
             place: None,
             count: Count::default(),
@@ -64,6 +64,11 @@ impl Slot {
 
     pub(super) fn source(&self) -> Source {
         self.needs.map_or(Source::Counter, |needs| needs.source)
+    }
+
+    /// Whether it is in the queue for counters, which pinned events skip.
+    pub(super) fn takes_turns(&self) -> bool {
+        self.active && !self.pinned && self.needs.is_some()
     }
 
     pub(super) fn totals(&self) -> Totals {

@@ -8,7 +8,7 @@
 
 use core::hint::black_box;
 use pmu_bare::{Apic, Processor};
-use pmu_core::{Capabilities, Counters, Error, Event, Interrupted, Options, Pmu, Task};
+use pmu_core::{Capabilities, Counters, Error, Event, Interrupted, Options, Pmu, Task, TopDown};
 
 static PMU: Pmu<Processor, 16, 64> = Pmu::new();
 
@@ -54,6 +54,10 @@ fn use_everything() -> Result<(), Error> {
     keep(pmu.open_for(&mut to, events));
     keep(pmu.switch(black_box(Some(&mut from)), black_box(Some(&mut to))));
     keep((from.totals(id), from.close(id)));
+
+    let analysis = black_box(TopDown::open(pmu, black_box)?);
+    keep((analysis.read(pmu), analysis.read_task(&from), analysis.close(pmu)));
+    keep(black_box(pmu.stop_after_with_margin(event, black_box(0), black_box(0))?).poll(pmu));
 
     #[cfg(feature = "planted-panic")]
     keep(events[black_box(0)]);

@@ -1,0 +1,72 @@
+//! Register accesses per operation, as the simulator counts them on Ice Lake. In a guest, each is a
+//! VM exit. RDPMC and the LVT entry are included.
+
+use crate::Rig;
+use pmu_core::{Event, Task};
+
+/// What one operation takes.
+pub struct Cost {
+    /// The operation.
+    pub operation: &'static str,
+    /// The driver's accesses.
+    pub measured: u64,
+    /// The fewest that the hardware allows.
+    pub least: u64,
+    /// Linux's, counted from the source of 6.12, where it has the operation.
+    pub linux: Option<u64>,
+    /// Each access above the least, with its reason.
+    pub extras: &'static [&'static str],
+}
+
+/// Measures every operation.
+pub fn all() -> Vec<Cost> {
+    let cost =
+        |operation, measured, least, linux| Cost { operation, measured, least, linux, extras: &[] };
+    let user = Event::INSTRUCTIONS.user_only();
+    let four =
+        |first: u64| [0, 1, 2, 3].map(|n| Event::raw((first + n) << 8 | 0xC4).period(100_000));
+    vec![
+        cost("read a counter", read(), 1, Some(1)),
+        cost("PMI, user-only event", pmi(user, false), 7, Some(8)),
+        Cost {
+            extras: &[
+                "GLOBAL_STATUS, read again after the late unmask: a counter that runs in the \
+                       handler can overflow while the LVT entry is masked, and lose its PMI",
+            ],
+            ..cost("PMI, event that counts in ring 0", pmi(Event::INSTRUCTIONS, false), 7, Some(8))
+        },
+        cost("PMI with freeze-on-PMI", pmi(Event::INSTRUCTIONS, true), 5, None),
+        cost("switch, 4 events out and 4 in", switch(&four(1), &four(5)), 14, Some(21)),
+        cost("switch, the same 4 events", switch(&four(1), &four(1)), 10, None),
+        cost("switch, no events", switch(&[], &[]), 0, None),
+    ]
+}
+
+fn read() -> u64 {
+    let rig = Rig::new("icelake");
+    let id = rig.open(Event::BRANCHES);
+    rig.accesses(|| rig.exact(id))
+}
+
+fn pmi(event: Event, freeze: bool) -> u64 {
+    let rig = Rig::new("icelake");
+    rig.pmu.request_freeze(freeze).expect("Ice Lake can freeze");
+    rig.open(event.period(1000));
+    let accesses = rig.accesses(|| rig.user(1000));
+    assert_eq!(rig.samples().len(), 1);
+    accesses
+}
+
+fn switch(outgoing: &[Event], incoming: &[Event]) -> u64 {
+    let rig = Rig::new("icelake");
+    let [mut from, mut to] = [(1, outgoing), (2, incoming)].map(|(id, events)| {
+        let mut task = Task::<4>::new(id);
+        rig.pmu.open_for(&mut task, events).expect("four events fit");
+        task
+    });
+    rig.pmu.switch(None, Some(&mut from)).expect("no task is running");
+    rig.user(10);
+    rig.accesses(|| {
+        rig.pmu.switch(Some(&mut from), Some(&mut to)).expect("the first task is running")
+    })
+}

@@ -1,0 +1,20 @@
+//! What the tests and benchmarks share.
+
+pub mod costs;
+mod rig;
+
+pub use rig::{Driver, Rig, WORKING_PRESETS, machine, with_version};
+
+use std::path::{Path, PathBuf};
+
+/// The top of the workspace.
+pub fn workspace() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+}
+
+/// A file of the outside data that lies beside the workspace. It panics if that is missing.
+pub fn shared(path: &str) -> PathBuf {
+    let path = workspace().join("../shared").join(path);
+    assert!(path.exists(), "{} is missing", path.display());
+    path
+}

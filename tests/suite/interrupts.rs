@@ -1,0 +1,235 @@
+use pmu_core::{Error, Event, Handled, Pmi, Refusal, Ring, SampleFlags};
+use pmu_sim::{Hostility, Moment, Simulator, Surprise};
+use pmu_tests::{Rig, WORKING_PRESETS, machine};
+use std::sync::{Arc, Mutex};
+
+const NOW: Moment = Moment::AfterInstructions(0);
+
+#[test]
+fn every_period_gives_a_sample_whenever_the_model_unmasks() {
+    for preset in WORKING_PRESETS {
+        for pmi in [Pmi::Nmi, Pmi::Vector(0xF0)] {
+            let rig = Rig::with(machine(preset), Rig::options().pmi(pmi));
+            let id = rig.open(Event::INSTRUCTIONS.period(100));
+            rig.user(1050);
+            let seen: Vec<_> = rig
+                .samples()
+                .iter()
+                .map(|it| (it.event, it.period, it.time, it.interrupted.unwrap().ip))
+                .collect();
+            let expected: Vec<_> =
+                (1..=10).map(|n| (id, 100, n * 100, Simulator::USER_IP + n * 400)).collect();
+            assert_eq!(seen, expected, "{preset}");
+            assert_eq!(rig.answers(), [Handled::Served(1); 10], "{preset}");
+        }
+    }
+}
+
+#[test]
+fn a_pmi_with_no_overflow_is_ours_and_sampling_goes_on() {
+    let rig = Rig::new("skylake");
+    rig.open(Event::INSTRUCTIONS.period(100));
+    rig.cpu.surprise(Surprise::SpuriousPmi, NOW);
+    rig.user(100);
+    assert_eq!(rig.answers(), [Handled::Served(0), Handled::Served(1)]);
+}
+
+#[test]
+fn an_overflow_between_the_restart_and_a_late_unmask_is_served() {
+    let mut dropped = 0;
+    for period in 1000..1040 {
+        let rig = Rig::new("icelake");
+        rig.cpu.set_hostility(Hostility::default().access_cost(5));
+        let ids = [1000, period].map(|period| rig.open(Event::INSTRUCTIONS.period(period)));
+        rig.kernel(1500);
+        dropped += rig.cpu.truth().dropped_pmis;
+        assert_eq!(rig.samples().iter().map(|sample| sample.event).collect::<Vec<_>>(), ids);
+    }
+    assert!(dropped > 0, "no period put an overflow into the window");
+}
+
+#[test]
+fn one_pmi_serves_every_counter_that_overflowed() {
+    let rig = Rig::new("icelake").skid(10);
+    let ids = [100, 100, 105].map(|period| rig.open(Event::INSTRUCTIONS.period(period)));
+    rig.user(150);
+    assert_eq!(rig.samples().iter().map(|sample| sample.event).collect::<Vec<_>>(), ids);
+    // The third counter's own PMI finds nothing, and is still not left for the kernel to report.
+    assert_eq!(rig.answers(), [Handled::Served(3), Handled::Served(0)]);
+}
+
+#[test]
+fn stray_and_stuck_status_bits_give_no_sample_and_no_hang() {
+    let rig = Rig::new("skylake");
+    let [sampled, counted] = [Event::BRANCHES.period(100), Event::INSTRUCTIONS.period(1 << 20)]
+        .map(|event| rig.open(event));
+    rig.cpu.surprise(Surprise::StatusBits(1 << 63 | 1 << 2), NOW);
+    rig.cpu.surprise(Surprise::StuckStatusBits(1 << 32), NOW);
+    rig.branches(300);
+    assert!(rig.samples().iter().map(|sample| sample.event).eq([sampled; 3]));
+    assert_eq!((rig.exact(counted), rig.msr(0x38E)), (300, 1 << 32));
+
+    rig.answers();
+    rig.cpu.surprise(Surprise::ForeignNmi, NOW);
+    rig.user(1);
+    assert_eq!(rig.answers(), [Handled::NotOurs]);
+}
+
+#[test]
+fn status_bits_of_others_are_left_set() {
+    let rig = Rig::new("firmware-owned");
+    rig.open(Event::INSTRUCTIONS.period(100));
+    rig.cpu.surprise(Surprise::StatusBits(1 << 55 | 1), NOW);
+    rig.user(100);
+    assert_eq!((rig.samples().len(), rig.msr(0x38E)), (1, 1 << 55 | 1));
+}
+
+#[test]
+fn a_foreign_nmi_is_not_claimed_inside_the_driver_or_outside() {
+    let rig = Rig::new("skylake");
+    rig.open(Event::INSTRUCTIONS.period(100));
+    rig.cpu.surprise(Surprise::ForeignNmi, Moment::AfterInstructions(10));
+    rig.user(50);
+    rig.cpu.surprise(Surprise::ForeignNmi, Moment::AfterAccesses(1));
+    rig.open(Event::CYCLES);
+    rig.pmu.suspend().unwrap();
+    rig.cpu.surprise(Surprise::ForeignNmi, NOW);
+    rig.user(1);
+    assert_eq!(rig.answers(), [Handled::NotOurs; 3]);
+}
+
+#[test]
+fn a_pmi_inside_the_driver_is_served_on_the_way_out() {
+    let rig = Rig::new("icelake").skid(1000);
+    let sampled = rig.open(Event::INSTRUCTIONS.period(100));
+    rig.user(120);
+    rig.cpu.surprise(Surprise::PmiArrives, Moment::AfterAccesses(1));
+    rig.open(Event::BRANCHES);
+    assert_eq!(rig.answers(), [Handled::Deferred]);
+    let [sample] = rig.samples()[..] else { panic!("expected one sample") };
+    assert_eq!((sample.event, sample.interrupted.unwrap().ip), (sampled, Simulator::DRIVER_IP));
+    assert_eq!(rig.msr(0x834), 0x400, "the entry is still masked");
+}
+
+#[test]
+fn a_read_that_a_reload_interrupts_starts_again() {
+    let rig = Rig::new("icelake").skid(1000);
+    let id = rig.open(Event::INSTRUCTIONS.period(100));
+    rig.user(120);
+    rig.cpu.surprise(Surprise::PmiArrives, Moment::AfterAccesses(0));
+    assert_eq!(rig.exact(id), 120);
+    assert_eq!(rig.answers(), [Handled::Served(1)]);
+}
+
+#[test]
+fn a_pmi_that_outlives_its_event_credits_nobody_else() {
+    let rig = Rig::new("skylake").skid(50);
+    let old = rig.open(Event::BRANCHES.period(100));
+    rig.branches(110);
+    let totals = rig.pmu.close(old).unwrap();
+    assert_eq!(rig.msr(0x38E), 0);
+    let new = rig.open(Event::BRANCHES.period(1000));
+    rig.branches(100);
+
+    assert_eq!(rig.answers(), [Handled::Served(0)]);
+    assert_eq!(
+        (totals.count.exact(), totals.samples.overflows, totals.samples.kept),
+        (Some(110), 1, 1)
+    );
+    let [sample] = rig.samples()[..] else { panic!("expected one sample") };
+    assert_eq!((sample.event, sample.flags, sample.interrupted), (old, SampleFlags::LATE, None));
+    assert_eq!((rig.exact(new), rig.pmu.totals(new).unwrap().samples.overflows), (100, 0));
+}
+
+#[test]
+fn a_storm_is_throttled_and_reported_and_ends_by_itself() {
+    let rig = Rig::with(machine("skylake"), Rig::options().throttle(100, 1_000_000));
+    assert_eq!(rig.refusal(Event::CYCLES.period(1)), Refusal::PeriodTooShort(2));
+    // The way back from the handler alone is longer than the period.
+    rig.cpu.set_hostility(Hostility::default().access_cost(3).interrupt_cost(40));
+    let id = rig.open(Event::INSTRUCTIONS.period(10));
+    rig.kernel(500_000);
+    assert_eq!(rig.pmu.totals(id).unwrap().samples.throttled, 1);
+    assert!(rig.cpu.truth().pmis <= 105);
+    assert_eq!(rig.samples().len(), 100);
+
+    rig.kernel(2_000_000);
+    assert!(!rig.samples().is_empty(), "the throttle did not end");
+    let totals = rig.pmu.close(id).unwrap();
+    assert_eq!(totals.count.exact(), Some(rig.cpu.truth().counted(32)));
+    assert_eq!(totals.samples.overflows, totals.count.raw() / 10);
+    assert_eq!(totals.samples.overflows, totals.samples.kept + totals.samples.lost);
+}
+
+#[test]
+fn a_tick_ends_a_throttle_whose_time_is_up() {
+    let rig = Rig::with(machine("skylake"), Rig::options().throttle(10, 10_000));
+    rig.open(Event::INSTRUCTIONS.period(10));
+    rig.user(1000);
+    assert_eq!((rig.samples().len(), rig.accesses(|| rig.pmu.tick())), (10, 0));
+    rig.cpu.idle(10_000);
+    rig.pmu.tick().unwrap();
+    rig.user(50);
+    assert_eq!(rig.samples().len(), 5);
+}
+
+#[test]
+fn a_full_ring_counts_what_it_loses() {
+    let rig = Rig::new("skylake");
+    let id = rig.open(Event::INSTRUCTIONS.period(100));
+    rig.user(30_000);
+    assert_eq!(rig.samples().last().unwrap().count, 25_600);
+    rig.user(500);
+    let totals = rig.pmu.close(id).unwrap().samples;
+    assert_eq!((totals.overflows, totals.kept, totals.lost), (305, 261, 44));
+}
+
+#[test]
+fn a_callback_can_read_and_is_told_when_it_may_not_change_things() {
+    let rig = Rig::new("skylake");
+    let other = rig.open(Event::CYCLES);
+    let (pmu, seen) = (Arc::downgrade(&rig.pmu), Arc::new(Mutex::new(Vec::new())));
+    let log = seen.clone();
+    rig.open(Event::INSTRUCTIONS.period(100).on_overflow(Box::leak(Box::new(
+        move |sample: &pmu_core::Sample| {
+            let pmu = pmu.upgrade().unwrap();
+            let counts = [sample.event, other].map(|id| pmu.read(id).unwrap().raw());
+            log.lock().unwrap().push((counts, pmu.close(other).err()));
+        },
+    ))));
+    rig.cpu.run(250, Ring::User);
+    assert_eq!(
+        *seen.lock().unwrap(),
+        [([100; 2], Some(Error::Busy)), ([200; 2], Some(Error::Busy))]
+    );
+}
+
+#[test]
+fn sampling_by_frequency_follows_the_rate_of_the_event() {
+    const SECOND: u64 = 10_000_000;
+    let rig = Rig::with(machine("skylake"), Rig::options().tsc_hz(SECOND));
+    let id = rig.open(Event::BRANCHES.frequency(200));
+    let mut weight = 0;
+    for branches_in_1000 in [500, 2, 900] {
+        for millisecond in 0..1000 {
+            for _ in 0..10 {
+                rig.branches(branches_in_1000);
+                rig.user(1000 - branches_in_1000);
+            }
+            if millisecond % 4 == 0 {
+                rig.pmu.tick().unwrap();
+            }
+        }
+        let samples = rig.samples();
+        assert!(
+            samples.len().abs_diff(200) <= 10,
+            "{} samples at {branches_in_1000}",
+            samples.len()
+        );
+        weight += samples.iter().map(|sample| sample.period).sum::<u64>();
+        assert_eq!(weight, samples.last().unwrap().count);
+    }
+    assert_eq!(rig.pmu.close(id).unwrap().samples.lost, 0);
+    assert_eq!(rig.refusal(Event::CYCLES.frequency(501)), Refusal::FrequencyOutOfRange(500));
+    assert_eq!(Rig::new("haswell").refusal(Event::CYCLES.frequency(100)), Refusal::UnknownTscRate);
+}

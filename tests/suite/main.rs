@@ -1,0 +1,29 @@
+//! The driver against the simulator, and both against outside judges.
+
+mod counting;
+mod discovery;
+mod freeze;
+mod interrupts;
+mod kernels;
+mod nmi_sweep;
+mod random_operations;
+mod real_cpus;
+mod real_instructions;
+mod scheduling;
+mod simulator;
+mod skid;
+mod stopping;
+mod tasks;
+mod top_down;
+
+/// Seeded, so that every run tries the same cases. `PROPTEST_CASES` raises their number.
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let cases = std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

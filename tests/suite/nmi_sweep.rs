@@ -1,0 +1,197 @@
+//! An NMI at every instruction of the driver's real machine code.
+//!
+//! The driver runs on `pmu-bare` under the trap flag, so each instruction that is stepped is its
+//! own. An overflow is left on its way. After each instruction the process forks: the child takes
+//! the NMI there, runs on at full speed, and checks every total.
+
+use pmu_bare::{Apic, Processor};
+use pmu_core::{Event, EventId, Handled, Options, Pmi, Pmu, Ring};
+use pmu_sim::{Hostility, Moment, Simulator, Surprise};
+use pmu_tests::machine;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+const PERIOD: u64 = 100;
+/// A child's exit statuses.
+const SERVED: i32 = 0;
+const DEFERRED: i32 = 1;
+const FAILED: i32 = 2;
+
+type Driver = Pmu<Processor, 4, 16>;
+/// Gets an event that has overflowed, with three samples in the ring. Returns how many it drained.
+type Operation = fn(&Driver, EventId) -> u64;
+
+struct Sweep {
+    cpu: Simulator,
+    pmu: Driver,
+    nmi: Surprise,
+    forks_at_each_step: AtomicBool,
+    is_child: AtomicBool,
+    was_deferred: AtomicBool,
+    left_a_pmi_unclaimed: AtomicBool,
+    /// The children, by their exit status.
+    outcomes: [AtomicU64; 3],
+}
+
+impl Sweep {
+    fn on_interrupt(&self, interrupt: pmu_sim::Interrupt) {
+        if !self.forks_at_each_step.load(Relaxed) {
+            let handled = self.pmu.handle_pmi(interrupt.state);
+            self.was_deferred.fetch_or(handled == Handled::Deferred, Relaxed);
+            self.left_a_pmi_unclaimed.fetch_or(interrupt.from_pmu && !handled.is_ours(), Relaxed);
+            return;
+        }
+        // SAFETY: the child uses only this thread's own data, and ends with `_exit`.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            self.is_child.store(true, Relaxed);
+            self.forks_at_each_step.store(false, Relaxed);
+            stop_stepping();
+            self.cpu.surprise(self.nmi, Moment::AfterInstructions(0));
+        } else {
+            let mut status = -1;
+            // SAFETY: the pointer is good for the call.
+            unsafe { libc::waitpid(child, &mut status, 0) };
+            let outcome = if libc::WIFEXITED(status) {
+                libc::WEXITSTATUS(status).min(FAILED)
+            } else {
+                FAILED
+            };
+            self.outcomes[outcome as usize].fetch_add(1, Relaxed);
+            self.cpu.surprise(Surprise::ForeignNmi, Moment::AfterInstructions(1));
+        }
+    }
+
+    fn run_and_check(&self, freeze: bool, operation: Operation) {
+        let Self { cpu, pmu, .. } = self;
+        // SAFETY: `trap` answers the instructions, and the simulator delivers the NMIs.
+        pmu.init(unsafe { Processor::new(Apic::X2Apic) }, Options::new().pmi(Pmi::Nmi)).unwrap();
+        pmu.request_freeze(freeze).unwrap();
+        let [sampled, in_both_rings] =
+            [Event::INSTRUCTIONS.user_only().period(PERIOD), Event::CYCLES]
+                .map(|event| pmu.open(event).unwrap());
+        cpu.run(3 * PERIOD, Ring::User);
+        cpu.set_hostility(Hostility::default().skid(u32::MAX..=u32::MAX));
+        cpu.run(PERIOD, Ring::User);
+        cpu.set_hostility(Hostility::default());
+
+        self.forks_at_each_step.store(true, Relaxed);
+        cpu.surprise(Surprise::ForeignNmi, Moment::AfterInstructions(1));
+        let drained = pmu_host::step(cpu, Ring::Kernel, || operation(pmu, sampled));
+        self.forks_at_each_step.store(false, Relaxed);
+        cpu.surprise(Surprise::PmiArrives, Moment::AfterInstructions(0));
+        cpu.run(2 * PERIOD, Ring::User);
+
+        let overflows = pmu.close(sampled).map_or(4, |totals| {
+            assert_eq!(
+                (totals.count.raw(), totals.samples.kept, totals.samples.overflows),
+                (6 * PERIOD, 6, 6)
+            );
+            6
+        });
+        assert_eq!(drained + pmu.drain().count() as u64, overflows);
+        assert_eq!(pmu.close(in_both_rings).unwrap().count.raw(), cpu.truth().counted(33));
+        assert_eq!((self.left_a_pmi_unclaimed.load(Relaxed), cpu.take_warnings()), (false, vec![]));
+        assert_eq!(cpu.read_msr(0x834), Ok(0x400));
+    }
+}
+
+/// Makes the next single step the last.
+fn stop_stepping() {
+    extern "C" fn clear_trap_flag(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucontext_t) {
+        // SAFETY: the kernel passes a valid context to a handler installed with SA_SIGINFO.
+        unsafe { (*context).uc_mcontext.gregs[libc::REG_EFL as usize] &= !0x100 };
+    }
+    // SAFETY: zeros are a valid `sigaction`, and the handler has the signature that it asks for.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        (action.sa_sigaction, action.sa_flags) =
+            (clear_trap_flag as *const () as usize, libc::SA_SIGINFO);
+        libc::sigaction(libc::SIGTRAP, &action, std::ptr::null_mut());
+    }
+}
+
+fn sweep_one(preset: &str, freeze: bool, nmi: Surprise, operation: Operation) -> [u64; 3] {
+    let sweep = Arc::new(Sweep {
+        cpu: Simulator::new(machine(preset)),
+        pmu: Pmu::new(),
+        nmi,
+        forks_at_each_step: false.into(),
+        is_child: false.into(),
+        was_deferred: false.into(),
+        left_a_pmi_unclaimed: false.into(),
+        outcomes: Default::default(),
+    });
+    sweep.cpu.connect(&sweep, Sweep::on_interrupt);
+    let run = || {
+        pmu_host::trap(&sweep.cpu, pmu_bare::recover, || sweep.run_and_check(freeze, operation))
+            .unwrap()
+    };
+    let passed = catch_unwind(AssertUnwindSafe(run)).is_ok();
+    if sweep.is_child.load(Relaxed) {
+        let good = if sweep.was_deferred.load(Relaxed) { DEFERRED } else { SERVED };
+        // SAFETY: this ends the child, before it can return into the test harness.
+        unsafe { libc::_exit(if passed { good } else { FAILED }) };
+    }
+    let outcomes = sweep.outcomes.each_ref().map(|children| children.load(Relaxed));
+    assert!(passed);
+    assert_eq!(
+        outcomes.iter().sum::<u64>(),
+        sweep.cpu.truth().kernel.instructions,
+        "an instruction was skipped"
+    );
+    outcomes
+}
+
+fn sweep(name: &str, takes_the_gate: bool, operation: Operation) {
+    let mut scenes = vec![("icelake", false, Surprise::PmiArrives)];
+    if std::env::var_os("PMU_FULL_SWEEP").is_some() {
+        scenes.extend([
+            ("icelake", false, Surprise::ForeignNmi),
+            ("icelake", true, Surprise::PmiArrives),
+        ]);
+        scenes.extend([
+            ("haswell", true, Surprise::PmiArrives),
+            ("alderlake-e", false, Surprise::PmiArrives),
+        ]);
+    }
+    for (preset, freeze, nmi) in scenes {
+        let [served, deferred, failed] = sweep_one(preset, freeze, nmi, operation);
+        println!(
+            "{name} on {preset}, {nmi:?}, freeze {freeze}: {served} served at once, {deferred} deferred"
+        );
+        assert_eq!(failed, 0, "run with --nocapture to see why");
+        assert_eq!(deferred > 0, takes_the_gate);
+    }
+}
+
+#[test]
+fn open_loses_no_count_and_no_sample() {
+    sweep("open", true, |pmu, _| pmu.open(Event::BRANCHES).map(|_| 0).unwrap());
+}
+
+#[test]
+fn read_loses_no_count_and_no_sample() {
+    sweep("read", false, |pmu, sampled| {
+        assert_eq!(pmu.read(sampled).unwrap().raw(), 4 * PERIOD);
+        0
+    });
+}
+
+#[test]
+fn close_loses_no_count_and_no_sample() {
+    sweep("close", true, |pmu, sampled| {
+        let totals = pmu.close(sampled).unwrap();
+        assert_eq!((totals.count.raw(), totals.samples.kept), (4 * PERIOD, 4));
+        0
+    });
+}
+
+#[test]
+fn drain_loses_no_count_and_no_sample() {
+    sweep("drain", false, |pmu, _| {
+        (1..).zip(pmu.drain()).inspect(|(n, sample)| assert_eq!(sample.count, n * PERIOD)).count()
+            as u64
+    });
+}

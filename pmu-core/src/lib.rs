@@ -50,6 +50,7 @@ pub use discovery::{Capabilities, Enumeration, NoPmu};
 pub use driver::{Freeze, Group, Handled, Pmu, Task};
 pub use error::{Conflict, Error, Label, NoFreeze, Refusal};
 pub use event::{Encoding, Event, EventId, NamedEvent, Sampling, Signature, Skid, Variant};
+pub use event::{builtin, syntax};
 pub use hardware::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
 pub use model::Microarch;
 pub use options::{Options, Pmi};

@@ -1,16 +1,20 @@
 //! What to count, and how.
 
 mod architectural;
+pub mod builtin;
+mod display;
+mod field;
 mod named;
 pub(crate) mod needs;
+pub mod syntax;
 
 pub use named::{Encoding, NamedEvent, Signature, Variant};
 
+use crate::counter::CounterSet;
 use crate::discovery::Capabilities;
 use crate::error::Label;
-use crate::msr::select;
 use crate::sample::Sample;
-use core::fmt;
+use field::{Field, Fields};
 
 /// What to do with a sample of a user-only event whose interrupt lands in the kernel.
 ///
@@ -56,6 +60,28 @@ bitflags::bitflags! {
     }
 }
 
+/// The cores to which one of perf's PMU names restricts an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cores {
+    All,
+    Big,
+    Small,
+}
+
+impl Cores {
+    const fn pmu_name(self) -> &'static str {
+        match self {
+            Self::All => "cpu",
+            Self::Big => "cpu_core",
+            Self::Small => "cpu_atom",
+        }
+    }
+
+    fn include(self, on: &Capabilities) -> bool {
+        self == Self::All || on.microarch.is_atom(&on.cpuid) == Some(self == Self::Small)
+    }
+}
+
 type Callback = &'static (dyn Fn(&Sample) + Sync);
 
 /// An event to open: what to count, in which rings, and whether to sample it.
@@ -74,6 +100,9 @@ pub struct Event {
     /// A raw event's encoding, or what is laid over a named one's.
     config: u64,
     config1: u64,
+    /// The fields of a named event that give way to those, even to a zero.
+    replaced: Fields,
+    cores: Cores,
     pub(crate) flags: Flags,
     pub(crate) skid: Skid,
     pub(crate) sampling: Sampling,
@@ -88,6 +117,8 @@ impl Event {
             named: None,
             config,
             config1: 0,
+            replaced: Fields::NONE,
+            cores: Cores::All,
             flags: Flags::USER.union(Flags::KERNEL),
             skid: Skid::Scrub,
             sampling: Sampling::Off,
@@ -182,20 +213,36 @@ impl Event {
         self.named.map(NamedEvent::name)
     }
 
+    /// Its entry in a table of names, unless it is raw.
+    pub const fn as_named(&self) -> Option<&'static NamedEvent> {
+        self.named
+    }
+
     /// The encoding as the table or the caller gave it, if the processor has the event.
     pub(crate) fn stated_encoding(&self, on: &Capabilities) -> Option<Encoding> {
+        if !self.cores.include(on) {
+            return None;
+        }
         let Some(named) = self.named else {
             return Some(Encoding::new(self.config).config1(self.config1));
         };
         let mut encoding = named.encoding(on)?;
-        if self.config & select::CMASK != 0 {
-            encoding.config &= !select::CMASK;
+        for field in self.replaced.of_config() {
+            encoding.config &= !field.mask();
+            // With another code it is another event, of whose counters the table knows nothing.
+            if matches!(field, Field::Event | Field::Umask | Field::Umask2) {
+                encoding = encoding.counters(CounterSet::EMPTY).only_msr(0);
+            }
         }
         encoding.config |= self.config;
-        if self.config1 != 0 {
+        if self.replaces_config1() {
             encoding.config1 = self.config1;
         }
         Some(encoding)
+    }
+
+    const fn replaces_config1(&self) -> bool {
+        self.config1 != 0 || self.replaced.has(Field::Extra)
     }
 
     pub(crate) const fn is_raw(&self) -> bool {
@@ -212,30 +259,6 @@ impl Event {
 
     const fn with(self, flags: Flags) -> Self {
         Self { flags: self.flags.union(flags), ..self }
-    }
-}
-
-impl fmt::Display for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rings = match (self.counts_user(), self.counts_kernel()) {
-            (true, false) => ":u",
-            (false, true) => ":k",
-            _ => "",
-        };
-        write!(f, "{}{rings}", self.label())
-    }
-}
-
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Event")
-            .field("name", &self.name())
-            .field("config", &format_args!("{:#x}", self.config))
-            .field("config1", &format_args!("{:#x}", self.config1))
-            .field("flags", &self.flags)
-            .field("sampling", &self.sampling)
-            .field("skid", &self.skid)
-            .finish_non_exhaustive()
     }
 }
 

@@ -110,6 +110,20 @@ impl Microarch {
         }
     }
 
+    /// Whether a core of this design belongs to the Atom line, if the design or CPUID tells.
+    pub(crate) const fn is_atom(self, cpuid: &Enumeration) -> Option<bool> {
+        match (self, cpuid.core_type) {
+            (Self::Unknown, ATOM | CORE) => Some(cpuid.core_type == ATOM),
+            (Self::Unknown, _) => None,
+            _ => Some(self as u32 >= Self::Bonnell as u32),
+        }
+    }
+
+    /// The set of the designs from `self` to `last`. Each line is declared in order of age.
+    pub(crate) const fn through(self, last: Self) -> u32 {
+        (last.bit() << 1).wrapping_sub(self.bit())
+    }
+
     /// This design's bit in a set of designs.
     pub(crate) const fn bit(self) -> u32 {
         1 << self as u32

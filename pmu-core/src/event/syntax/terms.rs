@@ -1,0 +1,105 @@
+//! The terms between an event's slashes.
+
+use super::Lookup;
+use super::error::{Cause, Mistake};
+use super::single::{Draft, split_name};
+use super::text::{number, split_first, split_once, split_outside};
+use crate::event::field::Field;
+
+#[derive(Clone, Copy)]
+enum Term {
+    /// A field, and the largest value that it takes under this name.
+    Field(Field, u64),
+    Config,
+    Period,
+    Frequency,
+    Name,
+}
+
+impl Term {
+    fn called(key: &str) -> Option<Self> {
+        const OTHERS: [(&str, Term); 9] = [
+            // perf takes both unit masks in this one term.
+            ("umask", Term::Field(Field::Umask, 0xFFFF)),
+            ("config", Term::Config),
+            ("config1", Term::Field(Field::Extra, u64::MAX)),
+            ("offcore_rsp", Term::Field(Field::Extra, u64::MAX)),
+            ("ldlat", Term::Field(Field::Extra, 0xFFFF)),
+            ("frontend", Term::Field(Field::Extra, 0xFF_FFFF)),
+            ("period", Term::Period),
+            ("freq", Term::Frequency),
+            ("name", Term::Name),
+        ];
+        let of_config = |field: Field| (field.name(), Self::Field(field, field.get(u64::MAX)));
+        let mut terms =
+            OTHERS.iter().copied().chain(Field::OF_CONFIG.iter().copied().map(of_config));
+        terms.find(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, term)| term)
+    }
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn take_terms(
+        &mut self,
+        terms: &'a str,
+        lookup: Lookup<'_>,
+    ) -> Result<(), Mistake<'a>> {
+        let mut rest = Some(terms).filter(|terms| !terms.trim().is_empty());
+        while let Some(terms) = rest {
+            let term;
+            (term, rest) = split_outside(terms, b',')?;
+            self.take_term(term.trim(), lookup)?;
+        }
+        Ok(())
+    }
+
+    fn take_term(&mut self, text: &'a str, lookup: Lookup<'_>) -> Result<(), Mistake<'a>> {
+        let (key, value) = split_first(text, b'=');
+        let (key, value) = (key.trim_end(), value.map(str::trim_start));
+        let Some(term) = Term::called(key) else {
+            let is_a_name = match split_once(key, b':') {
+                Some(_) => split_name(text).1.is_none(),
+                None => value.is_none() && (!self.selected || lookup(text).is_some()),
+            };
+            return if is_a_name {
+                self.select(text, lookup)
+            } else {
+                Err(Cause::UnknownTerm.at(key))
+            };
+        };
+        let value = match (term, value) {
+            (Term::Field(_, 1), None) => "1",
+            (_, None | Some("")) => return Err(Cause::NoValue.at(key)),
+            (_, Some(value)) => value,
+        };
+        match term {
+            Term::Field(field, most) => {
+                let value = number(value, 0, most)?;
+                self.set(field, value);
+                if field == Field::Umask && value > 0xFF {
+                    self.set(Field::Umask2, value >> 8);
+                }
+                self.selected |= field == Field::Event;
+            }
+            Term::Config => {
+                let config = number(value, 0, u64::MAX)?;
+                Field::OF_CONFIG.iter().for_each(|&field| self.set(field, 0));
+                (self.event.config, self.selected) = (config, true);
+            }
+            Term::Period => self.event = self.event.period(number(value, 1, u64::MAX)?),
+            Term::Frequency => {
+                self.event = self.event.frequency(number(value, 1, u32::MAX.into())? as u32);
+            }
+            Term::Name => self.label = unquoted(value),
+        }
+        Ok(())
+    }
+}
+
+fn unquoted(text: &str) -> &str {
+    match text.as_bytes() {
+        [b'\'', .., b'\''] | [b'"', .., b'"'] => {
+            text.get(1..text.len().wrapping_sub(1)).unwrap_or(text)
+        }
+        _ => text,
+    }
+}

@@ -1,0 +1,43 @@
+//! Any Intel event by name, from the files that Intel publishes at
+//! <https://github.com/intel/perfmon>, on top of the events that `pmu-core` has built in.
+//!
+//! A kernel's build script uses [`Tables`] to turn the names that it wants into constants. A hosted
+//! program uses a [`Catalogue`] to look names up as it runs. Both work with no files too.
+//!
+//! ```
+//! use pmu_core::{Capabilities, Enumeration, syntax};
+//! use pmu_events::Catalogue;
+//!
+//! # let machine = pmu_sim::Machine::preset("skylake").unwrap();
+//! let cpuid = Enumeration::read(&|leaf, subleaf| machine.cpuid(leaf, subleaf));
+//! let catalogue = Catalogue::new(&cpuid, None)?;
+//! let parsed = syntax::parse_one("mem_load_retired.l3_miss:u", &|name| catalogue.find(name))?;
+//! assert_eq!(parsed.event.encoding(&Capabilities::expected(cpuid)?)?.config, 0x20d1);
+//! assert_eq!(catalogue.suggest("cylces")[0], "cycles");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod catalogue;
+mod code_names;
+mod cores;
+mod error;
+mod event_file;
+mod mapfile;
+mod processor;
+mod rust;
+mod search;
+mod tables;
+mod text;
+
+pub use catalogue::{Catalogue, Entry};
+pub use error::Error;
+pub use processor::Processor;
+pub use tables::Tables;
+
+/// The environment variable that names the directory of Intel's files.
+pub const DIRECTORY_VARIABLE: &str = "PMU_EVENTS";
+
+/// The size in bytes of the largest file that is read. Intel's largest core file has 2 MB.
+pub const MAX_FILE_SIZE: u64 = 16 << 20;

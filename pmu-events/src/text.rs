@@ -1,0 +1,57 @@
+//! Reading a text file as editors and shells save it.
+
+use crate::{Error, MAX_FILE_SIZE};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+/// The text of a file in UTF-8 or UTF-16, with or without a byte-order mark.
+pub(crate) fn read(path: &Path) -> Result<String, Error> {
+    // Opening a pipe would wait for a writer.
+    if !path.metadata().map_err(Error::io(path))?.is_file() {
+        return Err(Error::file(path, "it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes))
+        .map_err(Error::io(path))?;
+    if bytes.len() as u64 > MAX_FILE_SIZE {
+        let problem = format!("it is larger than the limit of {} MiB", MAX_FILE_SIZE >> 20);
+        return Err(Error::file(path, problem));
+    }
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
+        String::from_utf16_lossy(&units)
+    };
+    // Both formats begin with ASCII, and only descriptions can hold anything else.
+    let text = match bytes[..] {
+        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => utf16(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(&bytes).into_owned(),
+    };
+    // DOS tools end a file with Ctrl-Z.
+    Ok(text.trim_start_matches('\u{FEFF}').trim_end_matches('\u{1A}').to_owned())
+}
+
+/// A number in hexadecimal after `0x`, or else in decimal.
+pub(crate) fn number(text: &str) -> Option<u64> {
+    match hex_digits(text) {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        None => text.parse().ok(),
+    }
+}
+
+/// A number of a field that Intel writes in hexadecimal. With no `0x`, more than one digit could
+/// be meant in either base.
+pub(crate) fn hexadecimal(text: &str) -> Option<u64> {
+    number(text).filter(|&value| value < 10 || hex_digits(text).is_some())
+}
+
+fn hex_digits(text: &str) -> Option<&str> {
+    text.strip_prefix("0x").or(text.strip_prefix("0X"))
+}
+
+/// The letters and digits of a name, in lower case.
+pub(crate) fn folded(name: &str) -> String {
+    name.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase()).collect()
+}

@@ -120,7 +120,10 @@ impl Needs {
     fn general(encoding: &Encoding, on: &Capabilities) -> Self {
         let Encoding { config, counters: stated, .. } = *encoding;
         let mut counters = match stated.general() {
-            0 => CounterSet::new(constraints::allowed(on.model.constraints, config as u16), 0),
+            0 => CounterSet::new(
+                constraints::allowed(on.model.constraints, on.cpuid.model, config),
+                0,
+            ),
             _ => stated,
         };
         if config & select::IN_TX_CHECKPOINTED != 0 {

@@ -1,6 +1,8 @@
 //! Which general-purpose counters a raw event may use. On the wrong one it counts wrongly, and
 //! nothing faults. Events from Intel's files carry their own counters and bypass these tables.
 
+use crate::msr::select;
+
 /// Events with a number in `first..=last`, and a unit mask that fits, need one of `counters`.
 #[derive(Debug)]
 pub(crate) struct Constraint {
@@ -9,10 +11,14 @@ pub(crate) struct Constraint {
     /// 0 stands for every unit mask.
     umask: u8,
     counters: u16,
+    /// Whether it holds only for events with a threshold.
+    needs_cmask: bool,
+    /// The one model for which it holds, or 0.
+    model: u8,
 }
 
 const fn events(first: u8, last: u8, counters: u16) -> Constraint {
-    Constraint { first, last, umask: 0, counters }
+    Constraint { first, last, umask: 0, counters, needs_cmask: false, model: 0 }
 }
 
 const fn event(number: u8, counters: u16) -> Constraint {
@@ -20,18 +26,23 @@ const fn event(number: u8, counters: u16) -> Constraint {
 }
 
 const fn unit(number: u8, umask: u8, counters: u16) -> Constraint {
-    Constraint { first: number, last: number, umask, counters }
+    Constraint { umask, ..event(number, counters) }
 }
 
-/// The counters that the first matching row of `table` allows for `code`.
-pub(crate) fn allowed(table: &[Constraint], code: u16) -> u16 {
-    let [number, umask] = code.to_le_bytes();
-    table
-        .iter()
-        .find(|row| {
-            (row.first..=row.last).contains(&number) && (row.umask == 0 || row.umask == umask)
-        })
-        .map_or(u16::MAX, |row| row.counters)
+const fn with_cmask(row: Constraint) -> Constraint {
+    Constraint { needs_cmask: true, ..row }
+}
+
+/// The counters that the first matching row of `table` allows for `config`.
+pub(crate) fn allowed(table: &[Constraint], model: u8, config: u64) -> u16 {
+    let [number, umask, ..] = config.to_le_bytes();
+    let matches = |row: &&Constraint| {
+        (row.first..=row.last).contains(&number)
+            && (row.umask == 0 || row.umask == umask)
+            && (row.model == 0 || row.model == model)
+            && (!row.needs_cmask || config & select::CMASK != 0)
+    };
+    table.iter().find(matches).map_or(u16::MAX, |row| row.counters)
 }
 
 const ANY: u16 = u16::MAX;
@@ -59,6 +70,7 @@ pub(super) const NEHALEM: &[Constraint] = &[
     events(0x48, 0x4E, FIRST_TWO),
     events(0x51, 0x53, FIRST_TWO),
     event(0x63, FIRST_TWO),
+    event(0xB7, only(2)),
 ];
 
 pub(super) const WESTMERE: &[Constraint] = &[
@@ -68,6 +80,7 @@ pub(super) const WESTMERE: &[Constraint] = &[
     event(0x60, only(0)),
     event(0x63, FIRST_TWO),
     event(0xB3, only(0)),
+    Constraint { model: 0x2F, ..event(0xB7, only(2)) },
 ];
 
 /// Sandy Bridge to Broadwell. Counters 4 to 7 exist only with SMT off.
@@ -79,6 +92,8 @@ pub(super) const SANDY_BRIDGE: &[Constraint] = &[
     unit(0xA3, 0x0C, only(2)),
     unit(0xC0, 0x01, only(1)),
     event(0xCD, only(3)),
+    with_cmask(unit(0x0E, 0x01, FIRST_FOUR)),
+    with_cmask(unit(0xC2, 0x01, FIRST_FOUR)),
     unit(0x79, 0x02, FIRST_FOUR),
     events(0x9C, 0xA0, FIRST_FOUR),
     event(0xA3, FIRST_FOUR),
@@ -90,6 +105,7 @@ pub(super) const SANDY_BRIDGE: &[Constraint] = &[
 ];
 
 pub(super) const SKYLAKE: &[Constraint] = &[
+    with_cmask(unit(0xC0, 0x01, FIRST_FOUR & !only(1))),
     unit(0xC0, 0x01, only(1)),
     unit(0xA3, 0x14, FIRST_FOUR),
     events(0xB7, 0xBB, FIRST_FOUR),

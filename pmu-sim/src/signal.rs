@@ -43,6 +43,7 @@ const TAKEN: Signal = Branches(&[Branch::Taken]);
 const NOT_TAKEN: Signal = Branches(&[Branch::NotTaken]);
 const CALLS: Signal = Branches(&[Branch::Call, Branch::IndirectCall]);
 const RETURNS: Signal = Branches(&[Branch::Return]);
+const INDIRECT: Signal = Branches(&[Branch::IndirectJump, Branch::IndirectCall]);
 const FAR: Signal = Branches(&[Branch::Far]);
 const NEAR_TAKEN: Signal = Branches(&[
     Branch::Taken,
@@ -67,31 +68,16 @@ impl Signal {
     /// What a value of IA32_PERFEVTSEL selects, if the simulator knows the event.
     pub(crate) fn of_selector(design: Design, selector: u64) -> Option<Self> {
         let on = |first, last| design.within(first, last);
-        let atom = on(KnightsLanding, Skymont);
         let [event, umask, _, _, in_transaction, umask2, ..] = selector.to_le_bytes();
         Some(match (event, umask) {
-            _ if umask2 != 0 || in_transaction & 1 != 0 => return None,
+            _ if in_transaction & 1 != 0 => return None,
+            (0xC4, _) => return Self::of_branch_mask(design, u16::from_le_bytes([umask, umask2])),
+            _ if umask2 != 0 => return None,
             (0xC0, 0) => Instructions,
             (0x3C, 0) => Cycles,
-            (0xC4, 0) => AllBranches,
             (0xC0, 1) if on(Nehalem, Skylake) => Instructions,
             // On older cores this is a slower clock, whose rate the simulator does not know.
             (0x3C, 1) if on(GoldenCove, CoyoteCove) || design >= Tremont => Cycles,
-
-            (0xC4, 0x04) if on(Nehalem, Skylake) => AllBranches,
-            (0xC4, 0x01) if on(Nehalem, Skylake) => CONDITIONAL,
-            (0xC4, 0x11) if on(IceLake, RedwoodCove) => CONDITIONAL,
-            (0xC4, 0x01) if on(IceLake, RedwoodCove) => TAKEN,
-            (0xC4, 0x10) if on(SandyBridge, RedwoodCove) => NOT_TAKEN,
-            (0xC4, 0x02) if on(Nehalem, RedwoodCove) => CALLS,
-            (0xC4, 0x08) if on(SandyBridge, RedwoodCove) => RETURNS,
-            (0xC4, 0x20) if on(SandyBridge, RedwoodCove) => NEAR_TAKEN,
-            (0xC4, 0x40) if on(SandyBridge, RedwoodCove) => FAR,
-            (0xC4, 0x7E) if atom => CONDITIONAL,
-            (0xC4, 0xFE) if atom => TAKEN,
-            (0xC4, 0xF9) if atom => CALLS,
-            (0xC4, 0xF7) if atom => RETURNS,
-            (0xC4, 0xBF) if atom => FAR,
 
             (0xC0, 0x01) if design == Core2 => Loads,
             (0xC0, 0x02) if design == Core2 => Stores,
@@ -99,9 +85,10 @@ impl Signal {
             (0x0B, 0x02) if on(Nehalem, Westmere) => Stores,
             (0x04, 0x40) if on(KnightsLanding, Silvermont) => Loads,
             (0x04, 0x80) if on(KnightsLanding, Silvermont) => Stores,
-            (0xD0, 0x81) if on(SandyBridge, CoyoteCove) || design >= Goldmont => Loads,
-            (0xD0, 0x82) if on(SandyBridge, CoyoteCove) || design >= Goldmont => Stores,
+            (0xD0, 0x81) if on(SandyBridge, CoyoteCove) || on(Goldmont, Darkmont) => Loads,
+            (0xD0, 0x82) if on(SandyBridge, CoyoteCove) || on(Goldmont, Darkmont) => Stores,
             (0xD0, 0x83) if on(Skylake, RedwoodCove) => LoadsOrStores,
+            (0xD0, 0x87) if on(LionCove, CoyoteCove) => LoadsOrStores,
 
             (0xA4, 0x01) if on(IceLake, CoyoteCove) => Slots,
             (0xA4, 0x02) if on(IceLake, CoyoteCove) || design >= Skymont => BACKEND_BOUND,
@@ -122,6 +109,48 @@ impl Signal {
             (0x73, 0x00) if design >= Gracemont => BAD_SPECULATION,
             (0x71, 0x00) if on(Tremont, Crestmont) => FRONTEND_BOUND,
             (0x74, 0x00) if on(Tremont, Crestmont) => BACKEND_BOUND,
+            _ => return None,
+        })
+    }
+
+    /// The retired branches that event C4 counts. The second unit mask is the high byte of `mask`.
+    fn of_branch_mask(design: Design, mask: u16) -> Option<Self> {
+        let on = |first, last| design.within(first, last);
+        let atom = on(KnightsLanding, Skymont);
+        // Both lines went over to one bit for each kind of branch.
+        let by_kind = on(CougarCove, CoyoteCove) || design == Darkmont;
+        Some(match mask {
+            0 => AllBranches,
+            0x04 if on(Nehalem, Skylake) => AllBranches,
+            0x01 if on(Nehalem, Skylake) => CONDITIONAL,
+            0x11 if on(IceLake, RedwoodCove) => CONDITIONAL,
+            0x111 if design == LionCove => CONDITIONAL,
+            0x01 if on(IceLake, RedwoodCove) => TAKEN,
+            0x101 if design == LionCove => TAKEN,
+            0x10 if on(SandyBridge, LionCove) => NOT_TAKEN,
+            0x02 if on(Nehalem, LionCove) => CALLS,
+            0x08 if on(SandyBridge, LionCove) => RETURNS,
+            0x20 if on(SandyBridge, LionCove) => NEAR_TAKEN,
+            0x40 if on(SandyBridge, LionCove) => FAR,
+            0x80 if on(IceLake, LionCove) => INDIRECT,
+
+            0x7E if atom => CONDITIONAL,
+            0xFE if atom => TAKEN,
+            0x7F if design == Skymont => NOT_TAKEN,
+            0xF9 if atom => CALLS,
+            0xF7 if atom => RETURNS,
+            0xC0 if on(Gracemont, Skymont) => NEAR_TAKEN,
+            0xBF if atom => FAR,
+            0xEB if atom => INDIRECT,
+
+            0x07 if by_kind => CONDITIONAL,
+            0x03 if by_kind || design == ArcticWolf => TAKEN,
+            0x04 if by_kind || design == ArcticWolf => NOT_TAKEN,
+            0x30 if by_kind => CALLS,
+            0x08 if by_kind => RETURNS,
+            0xFB if by_kind => NEAR_TAKEN,
+            0x100 if on(CougarCove, CoyoteCove) => FAR,
+            0x50 if by_kind => INDIRECT,
             _ => return None,
         })
     }

@@ -16,6 +16,7 @@ pub(crate) enum Design {
     GoldenCove,
     RedwoodCove,
     LionCove,
+    CougarCove,
     CoyoteCove,
     Bonnell,
     KnightsLanding,
@@ -26,6 +27,7 @@ pub(crate) enum Design {
     Gracemont,
     Crestmont,
     Skymont,
+    Darkmont,
     ArcticWolf,
 }
 
@@ -37,11 +39,13 @@ impl Design {
         match (family, model, core) {
             (_, _, 0x4000_0001) => GoldenCove,
             (_, _, 0x4000_0002) => RedwoodCove,
-            (_, _, 0x4000_0003 | 0x4000_0004) => LionCove,
+            (_, _, 0x4000_0003) => LionCove,
+            (_, _, 0x4000_0004) => CougarCove,
             (_, _, 0x4000_0005) => CoyoteCove,
             (_, _, 0x2000_0001) | (6, 0xBE, _) => Gracemont,
             (_, _, 0x2000_0002) | (6, 0xAF | 0xB6, _) => Crestmont,
-            (_, _, 0x2000_0003 | 0x2000_0004) | (6, 0xDD, _) => Skymont,
+            (_, _, 0x2000_0003) => Skymont,
+            (_, _, 0x2000_0004) | (6, 0xDD, _) => Darkmont,
             (_, _, 0x2000_0005) => ArcticWolf,
             (6, 0x8A, 0x2000_0000) | (6, 0x86 | 0x96 | 0x9C, _) => Tremont,
             (6, 0x0F | 0x16 | 0x17 | 0x1D, _) => Core2,
@@ -108,7 +112,7 @@ impl Design {
             Goldmont | GoldmontPlus => 3,
             IceLake | Gracemont => 5,
             GoldenCove | RedwoodCove | Crestmont => 6,
-            LionCove | CoyoteCove | Skymont | ArcticWolf => 8,
+            LionCove | CougarCove | CoyoteCove | Skymont | Darkmont | ArcticWolf => 8,
             _ => 4,
         }
     }
@@ -165,17 +169,17 @@ impl Design {
 
     /// The address of the extra register that an event consults, if the design has one for it.
     pub(crate) fn filter_for(self, event: u8, umask: u8) -> Option<u32> {
-        let atom = self.within(KnightsLanding, Skymont);
+        let atom = self.within(KnightsLanding, Darkmont);
         Some(match (event, umask) {
             (0xB7, 1) if atom || self.within(Nehalem, IceLake) => 0x1A6,
             (0xB7, 2) if atom => 0x1A7,
             (0xBB, 1) if self.within(Westmere, IceLake) => 0x1A7,
-            (0x2A, 1) if self.within(GoldenCove, LionCove) => 0x1A6,
-            (0x2B, 1) if self.within(GoldenCove, LionCove) => 0x1A7,
+            (0x2A, 1) if self.within(GoldenCove, CougarCove) => 0x1A6,
+            (0x2B, 1) if self.within(GoldenCove, CougarCove) => 0x1A7,
             (0xD6, 1 | 2 | 4 | 8) if self == CoyoteCove => 0x3E0 + umask.trailing_zeros(),
             (0x0B, 0x10) if self.within(Nehalem, Westmere) => 0x3F6,
             (0xCD, 1) if self.within(SandyBridge, CoyoteCove) => 0x3F6,
-            (0xD0, 5) if self.within(Gracemont, Skymont) => 0x3F6,
+            (0xD0, 5) if self.within(Gracemont, Darkmont) => 0x3F6,
             (0xC6, 1) if self.within(Skylake, GoldenCove) => 0x3F7,
             (0xC6, 2 | 3) if self.within(RedwoodCove, CoyoteCove) => 0x3F7,
             (0xAD, 0x40) | (0xC2, 4) if self.within(GoldenCove, CoyoteCove) => 0x3F7,
@@ -193,15 +197,15 @@ impl Design {
             (0x1A6 | 0x1A7, SandyBridge | Haswell | Broadwell | Skylake) => 0x3F_FFFF_8FFF,
             (0x1A6 | 0x1A7, IceLake) => 0x3F_FFFF_BFFF,
             (0x1A6 | 0x1A7, GoldenCove | RedwoodCove) => 0x3F_FFFF_FFFF,
-            (0x1A6 | 0x1A7, LionCove) => 0xFFF_FFFF_FFFF,
+            (0x1A6 | 0x1A7, LionCove | CougarCove) => 0xFFF_FFFF_FFFF,
             (0x1A6 | 0x1A7, KnightsLanding) => 0x39_9FFB_FFFF | first << 38,
             (0x1A6 | 0x1A7, Silvermont) => 0x36_8005_FFFF | first << 38,
             (0x1A6 | 0x1A7, Goldmont | GoldmontPlus) => 0x36_0005_FFBF | first << 38,
             (0x1A6 | 0x1A7, Tremont) => 0x000F_F0FF_FFFF_9FFF | first << 63,
             (0x1A6 | 0x1A7, Gracemont) => 0xC03F_FFFF_FFFF,
-            (0x1A6 | 0x1A7, Crestmont | Skymont) => 0x000F_F3FF_FFFF_FFFF | first << 63,
+            (0x1A6 | 0x1A7, Crestmont | Skymont | Darkmont) => 0x000F_F3FF_FFFF_FFFF | first << 63,
             (0x3E0..=0x3E3, CoyoteCove) => 0x00FF_FFFF_0000_FFFF,
-            (0x3F6, _) if self.within(Nehalem, CoyoteCove) || self.within(Gracemont, Skymont) => {
+            (0x3F6, _) if self.within(Nehalem, CoyoteCove) || self.within(Gracemont, Darkmont) => {
                 0xFFFF
             }
             (0x3F7, Skylake | IceLake) => 0x7F_FF17,

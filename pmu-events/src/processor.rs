@@ -17,8 +17,8 @@ pub struct Processor {
 impl Processor {
     /// The processor that gave this CPUID, on any of its cores.
     pub fn of(cpuid: &Enumeration) -> Result<Self, Error> {
-        if cpuid.vendor() != "GenuineIntel" {
-            return Err(Error::NotIntel { vendor: cpuid.vendor().escape_debug().to_string() });
+        if cpuid.vendor() != *b"GenuineIntel" {
+            return Err(Error::NotIntel { vendor: cpuid.vendor().escape_ascii().to_string() });
         }
         let model =
             Signature::new(cpuid.family, cpuid.model).steppings(1 << (cpuid.stepping & 0xF));

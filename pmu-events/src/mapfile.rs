@@ -83,6 +83,12 @@ fn parse_row([key, filename, kind, core_type, native]: [&str; 5]) -> Result<Opti
         "core" => false,
         "hybridcore" => true,
         "" if parse_key(key).is_some() => return Err("EventType is missing".into()),
+        // Intel adds types, so an unknown one is wrong only if it is garbled or has a core's file.
+        _ if !kind.is_ascii()
+            || filename.contains("/events/") && filename.ends_with("_core.json") =>
+        {
+            return Err(format!("EventType {kind:?} is neither `core` nor `hybridcore`"));
+        }
         _ => return Ok(None),
     };
     let mut signature = parse_key(key)

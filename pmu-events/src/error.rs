@@ -23,7 +23,7 @@ pub enum Error {
         "unknown event `{name}`{}{}",
         suggestion(.near),
         if *.only_builtins {
-            " (only built-in events were searched; PMU_EVENTS can name a directory of Intel's files)"
+            " (only built-in events were searched; set PMU_EVENTS to Intel's files for the rest)"
         } else {
             ""
         }

@@ -25,13 +25,14 @@ pub(crate) const DIFFERENCES: &[Difference] = &[
     // Likewise for instructions, where unit mask 1 is the one for precise sampling.
     on("nhm nhm_ex", &[("INST_RETIRED.ANY_P", (0xC0, 0))]),
     on("wsm wsm_dp", &[("INST_RETIRED.ANY", (0x1C0, 0))]),
-    // libpfm4 passes on the placeholder of a fixed counter, where perf gives the architectural code.
+    // libpfm4 passes on the placeholder of a fixed counter, where perf gives the usual code.
     on("icl icx", &[("INST_RETIRED.ANY", (0x100, 0))]),
     on("spr", &[("CPU_CLK_UNHALTED.THREAD", (0x200, 0))]),
     on("glm", &[("CPU_CLK_UNHALTED.CORE", (0x200, 0))]),
     // It joins the placeholder's unit mask to the event number of the general-purpose form.
     on("spr", &[("INST_RETIRED.ANY", (0x1C0, 0))]),
-    // "Fewer than N micro-operations" holds in every cycle, for a threshold of 10 as for 16.
+    // "Fewer than N micro-operations" holds in every cycle, for a threshold of 10 as for 16, and for
+    // the unit mask of slots, which Intel has from Skylake on, as for that of micro-operations.
     on("hsw hsw_ep bdw bdw_ep skl skx clx", &[("UOPS_RETIRED.TOTAL_CYCLES", (0xA80_01C2, 0))]),
     // No micro-operation retires exactly when no slot does. Intel's file has had unit mask 2, for
     // slots, since Skylake, and libpfm4 keeps Broadwell's 1.
@@ -117,7 +118,11 @@ pub(crate) const DIFFERENCES: &[Difference] = &[
         ("SNOOP_STALL_DRV.SELF", (0x707E, 0)),
     ]),
     // Events with a single form, whose unit mask is 0 in one table and 1 in the other.
-    on("atom", &[("CYCLES_DIV_BUSY", (0x14, 0)), ("BOGUS_BR", (0xE4, 0)), ("HW_INT_RCV", (0x1C8, 0))]),
+    on("atom", &[
+        ("CYCLES_DIV_BUSY", (0x14, 0)),
+        ("BOGUS_BR", (0xE4, 0)),
+        ("HW_INT_RCV", (0x1C8, 0)),
+    ]),
 
     // ---- Where Intel's file looks wrong.
 

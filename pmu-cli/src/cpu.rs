@@ -1,0 +1,78 @@
+//! Choosing a processor.
+
+use crate::files;
+use anyhow::{Context, Result, anyhow, bail};
+use pmu_core::{Cpuid, Enumeration};
+use pmu_sim::Machine;
+use std::path::{Path, PathBuf};
+
+/// What is simulated unless the user says otherwise. It is fixed, so that counts do not depend on
+/// the machine.
+pub(crate) const USUAL: &str = "icelake";
+pub(crate) const THIS_MACHINE: &str = "host";
+
+#[derive(clap::Args)]
+pub(crate) struct Choice {
+    #[arg(long, help = format!(
+        "The processor: a CPUID dump (`cpuid -1 -r`, or an AIDA64 report), `{THIS_MACHINE}`, or one \
+         of {} [default: {USUAL}; for `info`, {THIS_MACHINE}]",
+        Machine::PRESETS.join(", ")
+    ))]
+    cpu: Option<PathBuf>,
+    /// The logical processor of a dump that has several, from 0
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    cpu_index: usize,
+}
+
+pub(crate) struct Cpu {
+    pub(crate) name: String,
+    pub(crate) machine: Machine,
+    /// The number of logical processors in its dump.
+    pub(crate) one_of: usize,
+}
+
+impl Choice {
+    pub(crate) fn resolve(&self, default: &str) -> Result<Cpu> {
+        let choice = self.cpu.as_deref().unwrap_or(Path::new(default));
+        let name = files::name_of(choice);
+        let machines = match Machine::preset(&name) {
+            Some(preset) => vec![preset],
+            None if name.eq_ignore_ascii_case(THIS_MACHINE) => vec![this_machine()],
+            None if choice != "-" && !choice.exists() => {
+                bail!(
+                    "{name} is neither a file nor a preset; the presets are {}",
+                    Machine::PRESETS.join(", ")
+                )
+            }
+            None => read_dump(choice).with_context(|| name.clone())?,
+        };
+        let one_of = machines.len();
+        let machine = machines.into_iter().nth(self.cpu_index);
+        let machine = machine.ok_or_else(|| {
+            anyhow!("{name} has no processor {}; its last is {}", self.cpu_index, one_of - 1)
+        })?;
+        Ok(Cpu { name, machine, one_of })
+    }
+}
+
+impl Cpu {
+    pub(crate) fn cpuid(&self) -> Enumeration {
+        Enumeration::read(&|leaf, subleaf| self.machine.cpuid(leaf, subleaf))
+    }
+
+    pub(crate) fn vendor(&self) -> String {
+        String::from_utf8_lossy(&self.cpuid().vendor()).into_owned()
+    }
+}
+
+fn read_dump(path: &Path) -> Result<Vec<Machine>> {
+    Ok(Machine::from_dump(&files::read_text(path)?)?)
+}
+
+fn this_machine() -> Machine {
+    Machine::from_cpuid(|leaf, subleaf| {
+        let std::arch::x86_64::CpuidResult { eax, ebx, ecx, edx } =
+            std::arch::x86_64::__cpuid_count(leaf, subleaf);
+        Cpuid { eax, ebx, ecx, edx }
+    })
+}

@@ -1,0 +1,106 @@
+//! Reading files as people save them, and writing them so that a failure destroys nothing.
+
+use anyhow::{Context, Result, ensure};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
+
+/// A report of 512 processors has about 5 MiB.
+const LARGEST_TEXT: u64 = 16 << 20;
+
+/// The text of a file, or with `-` of standard input: UTF-8, or UTF-16 with a byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let source: Box<dyn Read> =
+        if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    source.take(LARGEST_TEXT + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= LARGEST_TEXT,
+        "it is larger than the limit of {} MiB",
+        LARGEST_TEXT >> 20
+    );
+    // DOS tools end a file with Ctrl-Z.
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches('\u{1A}').to_owned())
+}
+
+/// What to call a path that [`read_text`] takes.
+pub(crate) fn name_of(path: &Path) -> String {
+    if path == "-" { "standard input".into() } else { crate::printable(&path.to_string_lossy()) }
+}
+
+/// An output file. What was there stays until the new contents are complete.
+pub(crate) struct Output {
+    path: PathBuf,
+    /// A device or a pipe is written to, and not replaced.
+    is_stream: bool,
+}
+
+impl Output {
+    /// Checks that the file can be written, before any time is spent on its contents.
+    pub(crate) fn new(path: &Path) -> Result<Self> {
+        let check = || {
+            let existing = path.metadata().ok();
+            ensure!(!existing.as_ref().is_some_and(|it| it.is_dir()), "it is a directory");
+            // A name such as /dev/stdout means the open file, whatever kind that is.
+            let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
+                .iter()
+                .any(|at| path.starts_with(at));
+            if is_descriptor || existing.is_some_and(|it| !it.is_file()) {
+                return Ok(Self { path: path.into(), is_stream: true });
+            }
+            // Through a link, it is the target that is replaced.
+            let output = Self {
+                path: path.canonicalize().or_else(|_| std::path::absolute(path))?,
+                is_stream: false,
+            };
+            output.named_scratch().map_err(|error| io::Error::from(error.kind()))?;
+            Ok(output)
+        };
+        check().with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// A file for the contents. It has no name, so the program being measured does not see it, and
+    /// it vanishes if this process is killed.
+    pub(crate) fn scratch(&self) -> io::Result<File> {
+        if self.is_stream { tempfile::tempfile() } else { tempfile::tempfile_in(self.directory()) }
+    }
+
+    /// Puts `contents` in place. With `keep_old`, an earlier file becomes NAME.old, as with perf.
+    pub(crate) fn commit(&self, mut contents: impl Read + Seek, keep_old: bool) -> Result<()> {
+        let mut write = || {
+            contents.rewind()?;
+            if self.is_stream {
+                return io::copy(
+                    &mut contents,
+                    &mut File::options().append(true).open(&self.path)?,
+                )
+                .map(drop);
+            }
+            let mut new = self.named_scratch()?;
+            io::copy(&mut contents, new.as_file_mut())?;
+            new.as_file().sync_all()?;
+            if let Ok(old) = self.path.metadata() {
+                new.as_file().set_permissions(old.permissions())?;
+                if keep_old && old.len() > 0 {
+                    let mut name = self.path.clone().into_os_string();
+                    name.push(".old");
+                    fs::rename(&self.path, name)?;
+                }
+            }
+            new.persist(&self.path).map(drop).map_err(|failure| failure.error)
+        };
+        write().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn named_scratch(&self) -> io::Result<NamedTempFile> {
+        tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(self.directory())
+    }
+
+    fn directory(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+}

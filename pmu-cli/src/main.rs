@@ -1,0 +1,71 @@
+//! The `pmu` command. It holds the arguments and the printing; the work is in the libraries.
+
+mod cpu;
+mod encode;
+mod events;
+mod files;
+mod info;
+mod list;
+mod msr;
+mod program;
+mod record;
+mod stat;
+
+use clap::Parser;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+/// Intel's performance-monitoring unit, without the hardware.
+///
+/// Programs run under the real driver on a simulated processor, so this works on any x86-64 Linux
+/// machine. Flags and output follow perf wherever perf has them.
+#[derive(Parser)]
+#[command(name = "pmu", version)]
+enum Command {
+    /// Show what a processor's PMU offers, or why it has none
+    Info(info::Arguments),
+    /// Count the events of a program
+    Stat(stat::Arguments),
+    /// Sample a program into a perf.data
+    Record(record::Arguments),
+    /// List a processor's events
+    List(list::Arguments),
+    /// Show the register values that select events
+    Encode(encode::Arguments),
+    /// Replay a script of register accesses, and explain each fault
+    Msr(msr::Arguments),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Info(arguments) => info::run(&arguments),
+        Command::Stat(arguments) => stat::run(&arguments),
+        Command::Record(arguments) => record::run(&arguments),
+        Command::List(arguments) => list::run(&arguments),
+        Command::Encode(arguments) => encode::run(&arguments),
+        Command::Msr(arguments) => msr::run(&arguments),
+    };
+    result.unwrap_or_else(|error| {
+        // The reader has all that it wants, as `head` does.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        note(format_args!("{error:#}"));
+        program::status_of_failure(&error)
+    })
+}
+
+/// Tells the user something. Unlike `eprintln!`, it does not panic if nobody is listening.
+fn note(message: impl std::fmt::Display) {
+    _ = writeln!(io::stderr(), "pmu: {message}");
+}
+
+/// Text from a file or an argument, with nothing left that a terminal would act on.
+fn printable(text: &str) -> String {
+    text.chars()
+        .flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] })
+        .collect()
+}

@@ -1,6 +1,6 @@
 //! The fields of an event's `config` and `config1`, under perf's names.
 
-use crate::bits::{bit, ones};
+use crate::bits::bit;
 use crate::msr::select;
 
 /// A part of an encoding that a term of the event syntax sets.
@@ -79,23 +79,30 @@ impl Field {
     }
 }
 
-/// A set of fields. Unlike a mask of their bits, it fits in the padding of an event.
+/// A set of fields, as their bits in `config`, so that laying them over an encoding takes no loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Fields(u16);
+pub(super) struct Fields(u64);
 
 impl Fields {
     pub(super) const NONE: Self = Self(0);
+    /// No field of `config` has this bit.
+    const EXTRA: u64 = bit(63);
 
     pub(super) const fn with(self, field: Field) -> Self {
-        Self(self.0 | bit(field as u32) as u16)
+        Self(self.0 | if matches!(field, Field::Extra) { Self::EXTRA } else { field.mask() })
     }
 
-    pub(super) const fn has(self, field: Field) -> bool {
-        self.0 & bit(field as u32) as u16 != 0
+    pub(super) const fn has_extra(self) -> bool {
+        self.0 & Self::EXTRA != 0
+    }
+
+    /// Their bits in `config`.
+    pub(super) const fn mask(self) -> u64 {
+        self.0 & !Self::EXTRA
     }
 
     /// Those that belong to `config`.
     pub(super) fn of_config(self) -> impl Iterator<Item = Field> {
-        ones(self.0.into()).filter_map(|position| Field::OF_CONFIG.get(position as usize).copied())
+        Field::OF_CONFIG.into_iter().filter(move |field| self.0 & field.mask() != 0)
     }
 }

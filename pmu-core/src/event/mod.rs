@@ -13,8 +13,9 @@ pub use named::{Encoding, NamedEvent, Signature, Variant};
 use crate::counter::CounterSet;
 use crate::discovery::Capabilities;
 use crate::error::Label;
+use crate::msr::select;
 use crate::sample::Sample;
-use field::{Field, Fields};
+use field::Fields;
 
 /// What to do with a sample of a user-only event whose interrupt lands in the kernel.
 ///
@@ -227,14 +228,11 @@ impl Event {
             return Some(Encoding::new(self.config).config1(self.config1));
         };
         let mut encoding = named.encoding(on)?;
-        for field in self.replaced.of_config() {
-            encoding.config &= !field.mask();
-            // With another code it is another event, of whose counters the table knows nothing.
-            if matches!(field, Field::Event | Field::Umask | Field::Umask2) {
-                encoding = encoding.counters(CounterSet::EMPTY).only_msr(0);
-            }
+        // With another code it is another event, of whose counters the table knows nothing.
+        if self.replaced.mask() & (select::CODE | select::UMASK2) != 0 {
+            encoding = encoding.counters(CounterSet::EMPTY).only_msr(0);
         }
-        encoding.config |= self.config;
+        encoding.config = encoding.config & !self.replaced.mask() | self.config;
         if self.replaces_config1() {
             encoding.config1 = self.config1;
         }
@@ -242,7 +240,7 @@ impl Event {
     }
 
     const fn replaces_config1(&self) -> bool {
-        self.config1 != 0 || self.replaced.has(Field::Extra)
+        self.config1 != 0 || self.replaced.has_extra()
     }
 
     pub(crate) const fn is_raw(&self) -> bool {

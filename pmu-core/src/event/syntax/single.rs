@@ -94,8 +94,7 @@ impl<'a> Draft<'a> {
             (Some(named), _) => self.event.named = Some(named),
             (None, Some(config)) => {
                 // Terms hold over the number, whether they come before it or after.
-                let fields = self.event.replaced.of_config();
-                self.event.config |= fields.fold(config, |config, field| field.set(config, 0));
+                self.event.config |= config & !self.event.replaced.mask();
             }
         }
         self.selected = true;

@@ -8,7 +8,9 @@
 
 use core::hint::black_box;
 use pmu_bare::{Apic, Processor};
-use pmu_core::{Capabilities, Counters, Error, Event, Interrupted, Options, Pmu, Task, TopDown};
+use pmu_core::{
+    Capabilities, Counters, Error, Event, Interrupted, Options, Pmu, Task, TopDown, builtin, syntax,
+};
 
 static PMU: Pmu<Processor, 16, 64> = Pmu::new();
 
@@ -58,6 +60,10 @@ fn use_everything() -> Result<(), Error> {
     let analysis = black_box(TopDown::open(pmu, black_box)?);
     keep((analysis.read(pmu), analysis.read_task(&from), analysis.close(pmu)));
     keep(black_box(pmu.stop_after_with_margin(event, black_box(0), black_box(0))?).poll(pmu));
+
+    syntax::parse(black_box(""), &builtin::find).for_each(keep);
+    keep(syntax::parse_one(black_box(""), &builtin::find));
+    builtin::all().for_each(keep);
 
     #[cfg(feature = "planted-panic")]
     keep(events[black_box(0)]);

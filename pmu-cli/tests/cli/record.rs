@@ -1,0 +1,153 @@
+use crate::Desk;
+use linux_perf_data::linux_perf_event_reader::EventRecord;
+use linux_perf_data::{PerfFileReader, PerfFileRecord};
+use std::fs;
+use std::io::{Cursor, Read};
+
+/// What an outside reader finds in a recording.
+#[derive(Debug, Default)]
+struct Found {
+    events: Vec<String>,
+    /// The event, the period, and the file that the address lies in.
+    samples: Vec<(usize, u64, String)>,
+    programs: Vec<String>,
+    forks: usize,
+}
+
+fn read(desk: &Desk, name: &str) -> Found {
+    let PerfFileReader { mut perf_file, mut record_iter } =
+        PerfFileReader::parse_file(Cursor::new(fs::read(desk.path(name)).unwrap())).unwrap();
+    let events =
+        perf_file.event_attributes().iter().map(|event| event.name().unwrap().into()).collect();
+    let (mut found, mut mappings) = (Found { events, ..Found::default() }, Vec::new());
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).rsplit('/').next().unwrap().to_owned();
+    while let Some(record) = record_iter.next_record(&mut perf_file).unwrap() {
+        let PerfFileRecord::EventRecord { attr_index, record } = record else { continue };
+        match record.parse().unwrap() {
+            EventRecord::Mmap2(map) => mappings.push((
+                map.pid,
+                map.address..map.address + map.length,
+                text(&map.path.as_slice()),
+            )),
+            EventRecord::Comm(comm) => found.programs.push(text(&comm.name.as_slice())),
+            EventRecord::Fork(_) => found.forks += 1,
+            EventRecord::Sample(sample) => {
+                let (.., file) = mappings
+                    .iter()
+                    .rfind(|(pid, range, _)| {
+                        sample.pid == Some(*pid) && range.contains(&sample.ip.unwrap())
+                    })
+                    .unwrap();
+                found.samples.push((attr_index, sample.period.unwrap(), file.clone()));
+            }
+            _ => {}
+        }
+    }
+    found
+}
+
+#[test]
+fn each_event_has_its_samples_in_the_program_that_was_running() {
+    let desk = Desk::new();
+    desk.build("family.s", &[]).build_loop(1000);
+    let ran =
+        desk.succeed("pmu record -e instructions:u,branches/period=500/u -c 100 ./family ./loop");
+    assert!(ran.err.contains("perf.data (74 samples), on a simulated icelake"), "{ran:?}");
+    let found = read(&desk, "perf.data");
+    assert_eq!(found.events, ["instructions:u", "branches/period=500/u"]);
+    assert_eq!((found.programs.join(" ").as_str(), found.forks), ("family loop", 2));
+    let count = |sample: (usize, u64, &str)| {
+        found.samples.iter().filter(|it| (it.0, it.1, it.2.as_str()) == sample).count()
+    };
+    assert_eq!(
+        [(0, 100, "family"), (0, 100, "loop"), (1, 500, "family"), (1, 500, "loop")].map(count),
+        [20, 50, 2, 2]
+    );
+}
+
+#[test]
+fn a_frequency_is_in_simulated_seconds() {
+    // At Ice Lake's 1.4976 GHz, this is one sample in 1,000 instructions.
+    let desk = Desk::new();
+    desk.build_loop(4000).succeed("pmu record -F 1497600 ./loop");
+    let periods: Vec<u64> =
+        read(&desk, "perf.data").samples.iter().map(|sample| sample.1).collect();
+    assert_eq!(periods[1..], [1000; 19]);
+}
+
+#[test]
+fn an_interrupted_run_leaves_a_whole_recording() {
+    let desk = Desk::new();
+    let mut pmu =
+        desk.build("forever.s", &[]).command("pmu record -c 100 ./forever").spawn().unwrap();
+    pmu.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    std::process::Command::new("sh")
+        .arg("-c")
+        .arg(format!("kill -TERM {}", pmu.id()))
+        .status()
+        .unwrap();
+    assert_eq!(pmu.wait().unwrap().code(), Some(128 + 15));
+    assert_eq!(read(&desk, "perf.data").samples.len(), 100);
+}
+
+#[test]
+fn an_earlier_file_survives_a_failure_and_is_kept_after_a_success() {
+    let desk = Desk::new();
+    fs::write(desk.path("perf.data"), "earlier").unwrap();
+    desk.build_loop(10).fail("pmu record ./missing", 127, "cannot run");
+    desk.fail("pmu record -e cache-misses ./loop", 1, "cache-misses is not modelled");
+    desk.fail("pmu record -e cycles:pp ./loop", 1, "needs PEBS");
+    desk.fail("pmu record -c 0 ./loop", 1, "period must be at least 2");
+    desk.fail("pmu record -o /dev/full ./loop", 1, "cannot write /dev/full");
+    assert_eq!(fs::read(desk.path("perf.data")).unwrap(), b"earlier");
+
+    assert!(desk.succeed("pmu record ./loop").err.contains("has no samples"));
+    assert_eq!(fs::read(desk.path("perf.data.old")).unwrap(), b"earlier");
+    assert_eq!(fs::read_dir(desk.path("")).unwrap().count(), 3, "a temporary file was left");
+}
+
+#[test]
+#[ignore = "needs perf and a C compiler"]
+fn perf_reports_two_functions_at_75_and_25_percent() {
+    let desk = Desk::new();
+    desk.build("split.c", &["-O1", "-static"])
+        .succeed("pmu record -e instructions:u -c 10007 -- ./split");
+    let report = desk.succeed("perf report -i perf.data --stdio --sort symbol");
+    println!("{}", report.out);
+    for (function, expected) in [("three_quarters", 75.0), ("one_quarter", 25.0)] {
+        let line = report
+            .out
+            .lines()
+            .find(|line| {
+                line.ends_with(&format!("[.] {function}"))
+                    || line.contains(&format!("[.] {function} "))
+            })
+            .unwrap();
+        let percent: f64 = line.trim().split('%').next().unwrap().parse().unwrap();
+        assert!((percent - expected).abs() <= 2.0, "{line}");
+    }
+}
+
+#[test]
+#[ignore = "needs perf"]
+fn perf_reads_the_header_and_finds_the_libraries() {
+    let desk = Desk::new();
+    desk.succeed("pmu record --cpu skylake -e cycles:u,r81d0:u -- /bin/true");
+    let report = desk.succeed("perf report -i perf.data --stdio --header --sort comm,dso");
+    for part in [
+        "simulated skylake, where cycles:u is modelled",
+        "GenuineIntel,6,94,3",
+        "of event 'r81d0:u'",
+        "ld-linux",
+    ] {
+        assert!(report.out.contains(part), "{part}: {report:?}");
+    }
+    assert!(report.err.is_empty() && !report.out.contains("[unknown]"), "{report:?}");
+    assert!(desk.succeed("perf buildid-list -i perf.data").out.contains("/true"));
+    assert!(
+        desk.succeed("perf script -i perf.data -F comm,period,event,ip")
+            .out
+            .lines()
+            .all(|line| line.contains("true") && line.contains(" 1009 "))
+    );
+}

@@ -43,8 +43,8 @@ impl Processor {
     ///
     /// # Safety
     ///
-    /// - The value, and the driver that gets it, are used in ring 0 (or where their instructions are
-    ///   trapped and answered) and on this logical processor alone.
+    /// - The value, and the driver that gets it, are used in ring 0 (or where their instructions
+    ///   are trapped and answered) and on this logical processor alone.
     /// - The APIC is in the mode that `apic` says, and an address in it stays mapped, uncached, in
     ///   every address space.
     /// - The #GP handler calls [`recover`], and resumes where that says.

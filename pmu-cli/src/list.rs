@@ -20,7 +20,8 @@ pub(crate) struct Arguments {
     /// With --emit-rust, a further processor: a code name, or a key such as GenuineIntel-6-55-4
     #[arg(long, value_name = "PROCESSOR", requires = "emit_rust")]
     also_for: Vec<String>,
-    /// Part of a name, or a whole one with * and ?. With --emit-rust, a whole name is that event alone
+    /// Part of a name, or a whole one with * and ?. With --emit-rust, a whole name is that event
+    /// alone
     #[arg(value_name = "PATTERN")]
     patterns: Vec<String>,
 }

@@ -252,10 +252,17 @@ impl<H: Hardware> Bank<'_, H> {
 
     /// Whether a new selector calls for the reset sequence, and the driver has its four counters.
     pub(crate) fn has_reset_sequence(&self) -> bool {
-        let capabilities = self.capabilities;
-        capabilities.has(Quirks::RESET_SEQUENCE)
-            && !capabilities.cpuid.hypervisor
-            && capabilities.usable_counters().general() == 0xF
+        self.needs_reset_sequence() && self.capabilities.usable_counters().general() == 0xF
+    }
+
+    /// Whether a counter needs the reset sequence, which would wreck one of firmware's.
+    pub(crate) fn may_miscount(&self, counter: Counter) -> bool {
+        !counter.is_fixed() && self.needs_reset_sequence() && !self.has_reset_sequence()
+    }
+
+    /// Under a hypervisor, that is the host's business.
+    fn needs_reset_sequence(&self) -> bool {
+        self.capabilities.has(Quirks::RESET_SEQUENCE) && !self.capabilities.cpuid.hypervisor
     }
 
     /// Intel's workaround for errata AAK100, AAP53 and BD53. It uses counters 0 to 3, which must be

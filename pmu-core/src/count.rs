@@ -15,12 +15,17 @@ pub struct Count {
     pub(crate) time_missed: u64,
     pub(crate) has_run: bool,
     pub(crate) has_gaps: bool,
+    /// It is rounded, as all from PERF_METRICS is, or an erratum may have spoilt it.
+    pub(crate) is_approximate: bool,
 }
 
 impl Count {
-    /// The total, if the event missed nothing.
+    /// The total, if the event missed nothing and its counter neither rounds nor miscounts.
+    ///
+    /// The driver stops the counters while it works. So an event that counts in ring 0 leaves out
+    /// most of the driver's own instructions, and all of the overflow callbacks'.
     pub const fn exact(&self) -> Option<u64> {
-        if self.has_run && self.time_missed == 0 && !self.has_gaps {
+        if self.has_run && self.time_missed == 0 && !self.has_gaps && !self.is_approximate {
             Some(self.value)
         } else {
             None

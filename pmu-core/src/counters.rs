@@ -148,7 +148,8 @@ impl<H: Hardware, const N: usize> Running<'_, H, N> {
         self.lanes.each_mut().map(|Lane { counter, total, .. }| {
             let counted = self.bank.read(*counter).wrapping_sub(*total);
             *total = total.wrapping_add(counted & self.bank.capabilities.value_mask(*counter));
-            Count { value: *total, time_enabled, has_run: true, ..Count::default() }
+            let is_approximate = self.bank.may_miscount(*counter);
+            Count { value: *total, time_enabled, has_run: true, is_approximate, ..Count::default() }
         })
     }
 }

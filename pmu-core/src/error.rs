@@ -20,6 +20,11 @@ pub enum Error {
     /// The vector asked for is one of the processor's exceptions.
     #[error("vector {0} belongs to an exception; use 32 or above, or the NMI")]
     ReservedVector(u8),
+    /// The LVT entry cannot be unmasked.
+    #[error(
+        "the local APIC is disabled, so no PMI can come; set bit 8 of its spurious-vector register first"
+    )]
+    ApicDisabled,
     /// The call interrupted the driver. It never waits for itself.
     #[error("the call came from inside the driver, by an NMI or a callback; make it afterwards")]
     Busy,
@@ -115,7 +120,10 @@ pub enum Refusal {
     #[error("precise sampling needs PEBS, which the driver does not program; drop the `p`")]
     NotPrecise,
     /// A fraction of PERF_METRICS was opened without its base.
-    #[error("it comes from PERF_METRICS, so `slots` must lead its group, and neither may sample")]
+    #[error(
+        "it comes from PERF_METRICS, so `slots` must lead its group, with the same ring filter, \
+         and neither may sample"
+    )]
     MetricNeedsSlots,
     /// The event samples, follows a task or comes from PERF_METRICS.
     #[error("`Counters` only counts plain events; use `Pmu`")]

@@ -52,7 +52,7 @@ pub use count::{Count, SampleTotals, Totals};
 pub use counter::{Counter, CounterSet};
 pub use counters::{Counters, Running};
 pub use discovery::{Capabilities, Enumeration, NoPmu};
-pub use driver::{Freeze, Group, Handled, Pmu, Task};
+pub use driver::{Freeze, Group, Handled, Pmu, Switched, Task};
 pub use error::{Conflict, Error, Label, NoFreeze, Refusal};
 pub use event::{Encoding, Event, EventId, NamedEvent, Sampling, Signature, Skid, Variant};
 pub use event::{builtin, syntax};

@@ -92,9 +92,10 @@ impl Options {
         Self { exclude_smm, ..self }
     }
 
-    /// Throttles an event that interrupts more than `interrupts` times in `ticks` of the
-    /// time-stamp counter. It goes on counting, and its periods are counted as lost until the time
-    /// is up. The default is 1,000 in 20,000,000: 150 kHz at 3 GHz.
+    /// Throttles an event that interrupts more than `interrupts` times in `ticks` of the time-stamp
+    /// counter, or while the handler has taken a quarter of that time. It goes on counting, and its
+    /// periods are counted as lost until the time is up. The default is 1,000 in 20,000,000: 150
+    /// kHz at 3 GHz.
     pub const fn throttle(self, interrupts: u32, ticks: u64) -> Self {
         Self { throttle_interrupts: interrupts, throttle_ticks: ticks, ..self }
     }

@@ -64,7 +64,8 @@ impl Stop {
         self.event
     }
 
-    /// Call this before the code first runs, after each PMI, and after each step.
+    /// Call this before the code first runs, after each PMI and each step, and whenever its task is
+    /// switched in or its CPU resumes.
     pub fn poll<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
         &mut self,
         pmu: &Pmu<H, EVENTS, SAMPLES>,

@@ -171,9 +171,19 @@ impl TopDown {
         self.breakdown(&|id| Ok(task.totals(id)?.count))
     }
 
+    /// Like [`close`](Self::close), for the events of a task that is switched out.
+    pub fn close_task<const N: usize>(
+        &self,
+        task: &mut Task<N>,
+    ) -> Result<Option<Breakdown>, Error> {
+        let found = self.read_task(task)?;
+        self.ids.iter().try_for_each(|id| task.close(*id).map(drop))?;
+        Ok(found)
+    }
+
     /// Closes the events, and returns the final breakdown.
     pub fn close<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
-        self,
+        &self,
         pmu: &Pmu<H, EVENTS, SAMPLES>,
     ) -> Result<Option<Breakdown>, Error> {
         // A group stops at one instant, which closing its events one by one would not give.
@@ -190,7 +200,7 @@ impl TopDown {
             let count = read(*id)?;
             *value = count.estimate().unwrap_or(0);
             all_ran &= count.estimate().is_some();
-            estimated |= count.exact().is_none();
+            estimated |= count.time_missed != 0 || count.has_gaps;
         }
         let rest = |all: u64, parts: [u64; 3]| parts.into_iter().fold(all, u64::saturating_sub);
         let [first, a, b, c, d, heavy_operations, branch_mispredicts, fetch_latency, memory_bound] =

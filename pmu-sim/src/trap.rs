@@ -36,6 +36,10 @@ pub enum Trapped {
     /// CPUID. It traps only where the processor can be told to fault on it; elsewhere, look for it
     /// while single-stepping.
     Cpuid,
+    /// RDTSC. It traps where CR4.TSD is set, and then time repeats from run to run as counts do.
+    Rdtsc,
+    /// RDTSCP, likewise. The processor's number is 0.
+    Rdtscp,
     /// CLI.
     Cli,
     /// STI.
@@ -61,6 +65,8 @@ impl Trapped {
         }
         let instruction = match byte(start + 1) {
             0x30 => Self::Wrmsr,
+            0x01 if byte(start + 2) == 0xF9 => return Some((Self::Rdtscp, start + 3)),
+            0x31 => Self::Rdtsc,
             0x32 => Self::Rdmsr,
             0x33 => Self::Rdpmc,
             0xA2 => Self::Cpuid,
@@ -94,6 +100,10 @@ impl Simulator {
                 Trapped::Rdmsr => (general[RAX], general[RDX]) = halves(cpu.rdmsr(ecx)?),
                 Trapped::Rdpmc => {
                     (general[RAX], general[RDX]) = halves(cpu.rdpmc(ecx, Ring::Kernel)?)
+                }
+                Trapped::Rdtsc => (general[RAX], general[RDX]) = halves(cpu.time_stamp),
+                Trapped::Rdtscp => {
+                    ((general[RAX], general[RDX]), general[RCX]) = (halves(cpu.time_stamp), 0)
                 }
                 Trapped::Wrmsr => cpu.wrmsr(ecx, general[RDX] << 32 | u64::from(eax))?,
                 Trapped::Cpuid => {

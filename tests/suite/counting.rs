@@ -1,5 +1,5 @@
 use pmu_core::{Counters, Error, Event, Options, Refusal, Ring};
-use pmu_sim::{Hostility, Instruction, Simulator};
+use pmu_sim::{Hostility, Instruction, Simulator, Warning};
 use pmu_tests::{Rig, WORKING_PRESETS, costs, machine, with_version};
 
 #[test]
@@ -218,4 +218,13 @@ fn no_operation_takes_an_access_without_a_reason() {
     for cost in costs::all() {
         assert_eq!(cost.measured, cost.least + cost.extras.len() as u64, "{}", cost.operation);
     }
+}
+
+#[test]
+fn where_firmware_rules_the_reset_sequence_out_a_count_is_not_called_exact() {
+    let rig = Rig::on(machine("nehalem").with_boot_write(0x186, 0x43_003C));
+    let ((), counts) =
+        rig.pmu.measure([Event::BRANCHES, Event::CYCLES], || rig.branches(5)).unwrap();
+    assert_eq!(counts.map(|count| count.to_string()), ["about 5", "5"]);
+    assert_eq!(rig.cpu.take_warnings(), [Warning::NoResetSequence { counter: 1 }]);
 }

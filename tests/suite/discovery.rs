@@ -178,3 +178,10 @@ fn the_driver_starts_once_and_not_on_an_exceptions_vector() {
     assert!(pmu.init(cpu.clone(), Options::new()).is_ok());
     assert_eq!(pmu.init(cpu, Options::new()).err(), Some(Error::AlreadyInitialised));
 }
+
+#[test]
+fn a_disabled_apic_is_an_error_if_the_pmi_is_wanted() {
+    let machine = machine("skylake").with_disabled_apic();
+    assert_eq!(start(machine.clone()).0, Some(Error::ApicDisabled));
+    Rig::with(machine, Options::new()).open(Event::CYCLES);
+}

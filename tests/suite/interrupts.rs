@@ -1,4 +1,4 @@
-use pmu_core::{Error, Event, Handled, Pmi, Refusal, Ring, SampleFlags};
+use pmu_core::{Error, Event, Handled, Pmi, Refusal, Ring, SampleFlags, Task};
 use pmu_sim::{Hostility, Moment, Simulator, Surprise};
 use pmu_tests::{Rig, WORKING_PRESETS, machine};
 use std::sync::{Arc, Mutex};
@@ -232,4 +232,28 @@ fn sampling_by_frequency_follows_the_rate_of_the_event() {
     assert_eq!(rig.pmu.close(id).unwrap().samples.lost, 0);
     assert_eq!(rig.refusal(Event::CYCLES.frequency(501)), Refusal::FrequencyOutOfRange(500));
     assert_eq!(Rig::new("haswell").refusal(Event::CYCLES.frequency(100)), Refusal::UnknownTscRate);
+}
+
+#[test]
+fn a_storm_of_slow_interrupts_is_throttled_too() {
+    let rig = Rig::new("kvm-v2");
+    rig.open(Event::INSTRUCTIONS.period(100));
+    // Each access is a VM exit, so that 1,000 interrupts take longer than the throttle's window.
+    rig.cpu.set_hostility(Hostility::default().access_cost(3000).interrupt_cost(3000));
+    rig.user(1000);
+    assert!(rig.cpu.truth().pmis < 300);
+}
+
+#[test]
+fn a_throttle_ends_for_a_task_whose_turns_are_shorter_than_its_backoff() {
+    let (rig, mut task) =
+        (Rig::with(machine("skylake"), Rig::options().throttle(10, 10_000)), Task::<1>::new(1));
+    rig.pmu.open_for(&mut task, &[Event::INSTRUCTIONS.period(100)]).unwrap();
+    for _ in 0..3 {
+        rig.pmu.switch(None, Some(&mut task)).unwrap();
+        rig.user(5000);
+        rig.pmu.switch(Some(&mut task), None).unwrap();
+        rig.cpu.idle(10_000);
+        assert_eq!(rig.samples().len(), 10);
+    }
 }

@@ -1,4 +1,4 @@
-use pmu_core::{Error, Event, Refusal, Ring};
+use pmu_core::{Encoding, Error, Event, NamedEvent, Refusal, Ring, Signature, Variant};
 use pmu_sim::Instruction;
 use pmu_tests::{Rig, machine};
 
@@ -162,4 +162,18 @@ fn a_tick_with_nobody_waiting_touches_no_register() {
     let rig = multiplexing("skylake");
     rig.open(Event::BRANCHES);
     assert_eq!(rig.accesses(|| steady_loop(&rig, 5)), 0);
+}
+
+#[test]
+fn an_event_tied_to_one_register_shares_it_with_an_equal_one_that_is_not() {
+    const TIED: Event = Event::named(&NamedEvent::new(
+        "tied",
+        &[Variant::new(Signature::new(6, 0x5C), Encoding::new(0x01B7).config1(1).only_msr(0x1A6))],
+    ));
+    let [equal, other] = [1, 2].map(|response| Event::raw(0x01B7).config1(response));
+    for events in [[TIED, equal, other], [other, equal, TIED]] {
+        let rig = Rig::new("goldmont");
+        rig.pmu.open_group(&events).unwrap();
+        assert_eq!([0x1A6, 0x1A7].map(|address| rig.msr(address)), [1, 2]);
+    }
 }

@@ -1,4 +1,4 @@
-use pmu_core::{Event, Freeze, Progress, Ring, Stop};
+use pmu_core::{Event, Freeze, Handled, Progress, Ring, Stop, Task};
 use pmu_sim::{Branch, Hostility, Instruction};
 use pmu_tests::{Rig, WORKING_PRESETS};
 
@@ -118,4 +118,22 @@ fn skid_past_the_margin_is_reported_and_never_passed_off_as_a_stop() {
     {
         assert!(outcomes.contains(&expected), "{expected:?} never happened");
     }
+}
+
+#[test]
+fn a_stop_gets_its_interrupt_though_its_task_left_during_the_skid() {
+    let (rig, mut task) = (Rig::new("icelake").skid(30), Task::<1>::new(1));
+    rig.pmu.switch(None, Some(&mut task)).unwrap();
+    let mut stop =
+        rig.pmu.stop_after_with_margin(Event::INSTRUCTIONS.per_task(), 1100, 100).unwrap();
+    rig.user(1010);
+    rig.pmu.switch(Some(&mut task), None).unwrap();
+    rig.kernel(100);
+    rig.pmu.switch(None, Some(&mut task)).unwrap();
+    rig.interrupts();
+    rig.user(40);
+    assert_eq!(
+        (rig.answers(), stop.poll(&rig.pmu)),
+        (vec![Handled::Served(1)], Ok(Progress::Step))
+    );
 }

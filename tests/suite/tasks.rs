@@ -169,6 +169,37 @@ fn two_tasks_that_alternate_on_every_tick_both_rotate_their_events() {
     }
 }
 
+#[test]
+fn a_task_whose_events_find_no_room_or_no_counter_still_comes_in_and_is_told() {
+    for (cpu_wide, crowd) in [(Event::CYCLES, 16), (Event::BRANCHES.pinned(), 4)] {
+        let rig = Rig::with(pmu_tests::machine("skylake"), Rig::options().multiplex(true));
+        let [mut a, mut b] = [Task::new(1), Task::new(2)];
+        let id = open(&rig, &mut b, Event::BRANCHES.pinned());
+        assert_eq!(rig.pmu.switch(None, Some(&mut b)).unwrap().stranded, None);
+        rig.branches(10);
+        rig.pmu.switch(Some(&mut b), Some(&mut a)).unwrap();
+        (0..crowd).for_each(|_| _ = rig.open(cpu_wide));
+        assert_eq!(rig.pmu.switch(Some(&mut a), Some(&mut b)).unwrap().stranded, Some(id));
+        rig.branches(30);
+        rig.pmu.switch(Some(&mut b), Some(&mut a)).unwrap();
+        let count = b.totals(id).unwrap().count;
+        assert_eq!((count.exact(), count.time_running(), count.time_enabled()), (None, 10, 40));
+    }
+}
+
+#[test]
+fn a_task_that_was_dropped_while_it_ran_can_be_discarded() {
+    let rig = Rig::new("skylake");
+    rig.pmu.switch(None, Some(&mut Task::<1>::new(1))).unwrap();
+    let id = rig.open(Event::CYCLES.per_task());
+    rig.pmu.discard_task().unwrap();
+    assert_eq!(
+        (rig.pmu.read(id), rig.pmu.discard_task()),
+        (Err(Error::NotOpen), Err(Error::NoTask))
+    );
+    assert!(rig.pmu.switch(None, Some(&mut Task::<1>::new(2))).is_ok());
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     /// Puts a task on a CPU, after taking it off wherever it is.

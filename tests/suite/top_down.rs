@@ -1,5 +1,5 @@
 use pmu_core::{Breakdown, Error, Event, Refusal, Ring, Task, TopDown};
-use pmu_sim::{Instruction, Machine, Slots};
+use pmu_sim::{Instruction, Machine, Moment, Slots, Surprise};
 use pmu_tests::{Rig, machine};
 
 fn cycles(
@@ -153,7 +153,8 @@ fn metrics_follow_their_task_and_survive_the_wrap_of_the_slots() {
         rig.pmu.switch(Some(&mut tasks[turn % 2]), None).unwrap();
     }
     let [first, second] =
-        [0, 1].map(|task| analyses[task].read_task(&tasks[task]).unwrap().unwrap());
+        [0, 1].map(|task| analyses[task].close_task(&mut tasks[task]).unwrap().unwrap());
+    assert_eq!(analyses[0].read_task(&tasks[0]), Err(Error::NotOpen));
     assert_eq!(
         (first.slots, percent(&first), percent(&second)),
         (30_000, [100, 0, 0, 0], [0, 100, 0, 0])
@@ -167,15 +168,34 @@ fn metrics_need_slots_that_do_not_sample_to_lead_them() {
     let sampled = rig.pmu.open_group(&[Event::SLOTS.period(1000), Event::TOPDOWN_RETIRING]);
     assert!(matches!(sampled, Err(Error::Refused { reason: Refusal::MetricNeedsSlots, .. })));
 
-    let group = rig
-        .pmu
-        .open_group(&[Event::SLOTS, Event::TOPDOWN_RETIRING, Event::TOPDOWN_BE_BOUND])
-        .unwrap();
-    let [slots, retiring, backend] = [0, 1, 2].map(|index| group.get(index).unwrap());
+    let other_rings = rig.pmu.open_group(&[Event::SLOTS, Event::TOPDOWN_RETIRING.user_only()]);
+    assert!(matches!(other_rings, Err(Error::Refused { reason: Refusal::MetricNeedsSlots, .. })));
+}
+
+#[test]
+fn fractions_are_never_exact_and_only_they_stop_with_their_leader() {
+    let rig = Rig::new("icelake");
+    let events =
+        [Event::SLOTS, Event::TOPDOWN_RETIRING, Event::TOPDOWN_BE_BOUND, Event::INSTRUCTIONS];
+    let group = rig.pmu.open_group(&events).unwrap();
+    let [slots, retiring, backend, instructions] =
+        [0, 1, 2, 3].map(|index| group.get(index).unwrap());
     rig.user(100);
-    assert_eq!(rig.pmu.close(retiring).unwrap().count.exact(), Some(100));
-    rig.pmu.close(slots).unwrap();
+    assert_eq!(rig.pmu.close(retiring).unwrap().count.to_string(), "about 100");
+    assert_eq!(rig.pmu.close(slots).unwrap().count.exact(), Some(500));
     rig.user(100);
     let orphan = rig.pmu.read(backend).unwrap();
-    assert_eq!((orphan.raw(), orphan.time_running(), orphan.exact()), (400, 100, None));
+    assert_eq!((orphan.raw(), orphan.time_running(), rig.exact(instructions)), (400, 100, 200));
+}
+
+#[test]
+fn an_overflow_of_the_metrics_alone_is_served() {
+    let rig = Rig::new("icelake");
+    let analysis = TopDown::open(&rig.pmu, |event| event).unwrap();
+    for surprise in [Surprise::StatusBits(1 << 48), Surprise::SpuriousPmi] {
+        rig.cpu.surprise(surprise, Moment::AfterInstructions(100));
+    }
+    rig.user(100);
+    assert_eq!((rig.msr(0x38E), rig.msr(0x30C)), (0, 0));
+    assert_eq!(analysis.close(&rig.pmu).unwrap().unwrap().slots, 500);
 }

@@ -57,7 +57,12 @@ impl Desk {
         let program = words.next().unwrap();
         let mut command =
             Command::new(if program == "pmu" { env!("CARGO_BIN_EXE_pmu") } else { program });
-        command.args(words).current_dir(self.0.path()).env_remove("PMU_EVENTS");
+        // The C library reads every variable at start-up, so their number shows in a profile.
+        command
+            .args(words)
+            .current_dir(self.0.path())
+            .env_clear()
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

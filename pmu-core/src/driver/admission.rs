@@ -116,9 +116,14 @@ fn resolve_each(group: &mut [Slot], setup: &Setup) -> Result<(), (Event, Refusal
     let is_metric = |slot: &&Slot| matches!(slot.source(), Source::Metric(_));
     let Some(metric) = group.iter().find(is_metric).map(|slot| slot.event) else { return Ok(()) };
     let samples = |slot: &Slot| slot.event.sampling != Sampling::Off;
-    let metric_samples = group.iter().filter(is_metric).any(samples);
+    // The fractions are of what the leader counts, so they can have no filter of their own.
+    let rings = |slot: &Slot| slot.event.flags & (Flags::USER | Flags::KERNEL);
+    let misfit = group
+        .iter()
+        .filter(is_metric)
+        .any(|slot| samples(slot) || Some(rings(slot)) != group.first().map(rings));
     match group.first_mut().filter(|leader| !samples(leader)).and_then(|slot| slot.needs.as_mut()) {
-        Some(leader) if leader.counters.contains(SLOTS_COUNTER) && !metric_samples => {
+        Some(leader) if leader.counters.contains(SLOTS_COUNTER) && !misfit => {
             (leader.counters, leader.source) = (SLOTS_COUNTER.only(), Source::SlotsWithMetrics);
             Ok(())
         }

@@ -3,7 +3,7 @@
 use super::admission::{Group, admit};
 use super::posting::{self, Reading};
 use super::program::Idle;
-use super::slot::{position, those};
+use super::slot::{self, position, those};
 use super::{Driver, Pmu};
 use crate::bits::ones;
 use crate::count::{Count, Totals};
@@ -165,16 +165,7 @@ impl<H: Hardware> Driver<'_, H> {
         }
         self.evict(index);
         let closed = self.remove(index);
-        if let Some(leader) = closed.filter(|slot| slot.source() == Source::SlotsWithMetrics) {
-            for member in ones(those(self.slots, |slot| slot.group == leader.group)) {
-                self.evict(member as usize);
-            }
-            // Without their base, the fractions cannot run again.
-            self.slots
-                .iter_mut()
-                .filter(|slot| slot.group == leader.group)
-                .for_each(|slot| slot.needs = None);
-        }
+        slot::orphan_metrics(self.slots, closed.as_ref());
         self.carry_on(Idle::Clear);
         closed.map(|slot| slot.totals()).ok_or(Error::NotOpen)
     }

@@ -7,6 +7,7 @@
 use super::slot::those;
 use super::{Driver, Pmu};
 use crate::bits::{bit, ones};
+use crate::event::needs::Source;
 use crate::event::{Flags, Sampling, Skid};
 use crate::hardware::{Hardware, Interrupted, Ring};
 use crate::model::Unmask;
@@ -68,6 +69,7 @@ impl<H: Hardware> Driver<'_, H> {
         else {
             return Handled::NotOurs;
         };
+        let entered = self.bank.hardware.timestamp();
         let pass = self.serve_once(interrupted, Some(entry));
         let mut counters = pass.counters;
         // An overflow between the start and a late unmask has lost its interrupt. One more pass is
@@ -75,6 +77,8 @@ impl<H: Hardware> Driver<'_, H> {
         if pass.unmasked_late && self.can_overflow_in_handler() && self.bank.status() != 0 {
             counters = counters.wrapping_add(self.serve_once(interrupted, None).counters);
         }
+        let spent = self.bank.hardware.timestamp().saturating_sub(entered);
+        self.slots.iter_mut().for_each(|slot| slot.sampler.note_time_in_handler(spent));
         if pass.ours { Handled::Served(counters) } else { Handled::NotOurs }
     }
 
@@ -91,7 +95,10 @@ impl<H: Hardware> Driver<'_, H> {
 
         // A status bit is only a hint: it may be stale, or stuck. The counter's value decides.
         let suspects = those(self.slots, |slot| {
-            slot.counter().is_some_and(|counter| counter.only().global_bits() & status != 0)
+            let metrics =
+                if slot.source() == Source::SlotsWithMetrics { global::METRICS } else { 0 };
+            slot.counter()
+                .is_some_and(|counter| (counter.only().global_bits() | metrics) & status != 0)
         });
         let overflowed = ones(suspects)
             .filter(|&index| self.collect(index as usize))

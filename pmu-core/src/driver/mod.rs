@@ -18,13 +18,14 @@ mod task;
 pub use admission::Group;
 pub use freeze::Freeze;
 pub use interrupt::Handled;
-pub use task::Task;
+pub use task::{Switched, Task};
 
 use crate::bank::{Bank, Shadow};
 
 use crate::discovery::Capabilities;
 use crate::error::Error;
 use crate::hardware::Hardware;
+use crate::msr::lvt;
 use crate::options::{Options, Pmi};
 use crate::ring::{SampleRing, SizedRing};
 use crate::sample::Sample;
@@ -118,6 +119,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             return Err(Error::ReservedVector(vector));
         }
         let capabilities = Capabilities::claim(&hardware, &options)?;
+        check_apic(&hardware, options.pmi)?;
         if !self.installed.set(Installed { hardware, setup: Setup { capabilities, options } }) {
             return Err(Error::AlreadyInitialised);
         }
@@ -153,10 +155,15 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     }
 
     /// Programs the PMU afresh after a [`suspend`](Self::suspend), whatever has become of its
-    /// registers, and lets the events go on from their totals.
+    /// registers, and lets the events go on from their totals. Firmware is taken to hold the same
+    /// counters as at start-up.
     pub fn resume(&self) -> Result<(), Error> {
         self.locked(|driver| {
-            if core::mem::take(&mut driver.state.suspended) {
+            if driver.state.suspended {
+                let pmi = driver.setup.options.pmi;
+                driver.gate.listen(pmi != Pmi::None);
+                check_apic(driver.bank.hardware, pmi).inspect_err(|_| driver.gate.listen(false))?;
+                driver.state.suspended = false;
                 driver.take_over();
                 if driver.state.freeze.is_on() {
                     driver.state.freeze = driver.turn_freeze_on();
@@ -191,6 +198,21 @@ impl<H: Hardware> Driver<'_, H> {
         self.bank.set_lvt(entry, !on);
         self.gate.listen(on);
     }
+}
+
+/// An APIC that is not enabled keeps its entries masked, and then no PMI would ever come.
+fn check_apic<H: Hardware>(hardware: &H, pmi: Pmi) -> Result<(), Error> {
+    let Some(entry) = pmi.lvt_entry() else { return Ok(()) };
+    // SAFETY: the entry has a vector of 32 or more, or the NMI mode, and at most the mask.
+    let write = |entry| unsafe { hardware.write_lvt(entry) };
+    let unmasks = |_| {
+        write(entry);
+        hardware.read_lvt() & lvt::MASKED == 0
+    };
+    // A stray PMI masks the entry too, but not every time.
+    let is_enabled = hardware.without_interrupts(|| (0..8).any(unmasks));
+    write(entry | lvt::MASKED);
+    if is_enabled { Ok(()) } else { Err(Error::ApicDisabled) }
 }
 
 impl Setup {

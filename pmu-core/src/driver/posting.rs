@@ -21,6 +21,7 @@ bitflags::bitflags! {
         const HAS_RUN = 1 << 2;
         const HAS_GAPS = 1 << 3;
         const FROM_METRICS = 1 << 4;
+        const IS_APPROXIMATE = 1 << 5;
     }
 }
 
@@ -85,6 +86,7 @@ impl Posting {
         flags.set(Flags::RUNNING, slot.place.is_some());
         flags.set(Flags::HAS_RUN, slot.count.has_run);
         flags.set(Flags::HAS_GAPS, slot.count.has_gaps);
+        flags.set(Flags::IS_APPROXIMATE, slot.count.is_approximate);
         flags.set(Flags::FROM_METRICS, slot.place.is_some() && slot.source() != Source::Counter);
         if let Some(counter) = slot.counter() {
             self.rdpmc_index.store(counter.rdpmc_index(), Relaxed);
@@ -145,6 +147,7 @@ impl Posting {
             time_missed: self.time_missed.load(Relaxed),
             has_run: flags.contains(Flags::HAS_RUN),
             has_gaps: flags.contains(Flags::HAS_GAPS),
+            is_approximate: flags.contains(Flags::IS_APPROXIMATE),
         };
         if flags.contains(Flags::ACTIVE) {
             count.pass(hardware.timestamp().saturating_sub(self.since.load(Relaxed)), running);

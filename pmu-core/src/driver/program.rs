@@ -5,8 +5,8 @@ use super::posting::{self, FREE};
 use super::{Driver, slot};
 
 use crate::discovery::SLOTS_COUNTER;
-use crate::event::EventId;
 use crate::event::needs::Source;
+use crate::event::{EventId, Sampling};
 use crate::hardware::Hardware;
 
 use crate::msr::global;
@@ -89,6 +89,9 @@ impl<H: Hardware> Driver<'_, H> {
         };
         let Some(needs) = slot.needs else { return };
         (slot.place, slot.count.has_run) = (Some(place), true);
+        slot.count.is_approximate |=
+            place.counter.is_none_or(|counter| self.bank.may_miscount(counter));
+        slot.sampler.end_stale_throttle(self.now, self.setup);
         self.bank.install(place, needs.config1, slot.selector(&needs, place, self.setup));
         if needs.source == Source::SlotsWithMetrics {
             self.bank.zero_metrics();
@@ -103,7 +106,14 @@ impl<H: Hardware> Driver<'_, H> {
             if self.collect(index) {
                 self.bank.acknowledge(counter.only().global_bits());
             }
-            self.settle(index, self.gate.deferred());
+            // A stop is nothing but its interrupt, so it stays due until it can have one.
+            if !self
+                .slots
+                .get(index)
+                .is_some_and(|slot| matches!(slot.event.sampling, Sampling::Once(_)))
+            {
+                self.settle(index, self.gate.deferred());
+            }
         }
         if let Some(slot) = self.slots.get_mut(index).filter(|slot| slot.place.is_some()) {
             slot.place = None;

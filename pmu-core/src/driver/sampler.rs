@@ -33,6 +33,8 @@ pub(super) struct Sampler {
     last_time: u64,
     window_start: u64,
     window_interrupts: u32,
+    /// The part of the window that the CPU has spent in the handler.
+    window_busy: u64,
     /// While throttled, the events from one interrupt to the next; otherwise 0.
     backoff: u64,
 }
@@ -53,6 +55,7 @@ impl Sampler {
             last_time: 0,
             window_start: 0,
             window_interrupts: 0,
+            window_busy: 0,
             backoff: 0,
         }
     }
@@ -71,12 +74,28 @@ impl Sampler {
             return;
         }
         if self.window_interrupts == 0 || self.window_is_over(now, setup) {
-            (self.window_start, self.window_interrupts, self.backoff) = (now, 0, 0);
+            (self.window_start, self.window_interrupts, self.window_busy) = (now, 0, 0);
+            self.backoff = 0;
         }
         self.window_interrupts = self.window_interrupts.saturating_add(1);
-        if self.window_interrupts > setup.options.throttle_interrupts.max(1) {
+        // Where interrupts are slow, as in a guest, a storm never reaches the limit on their
+        // number.
+        if self.window_interrupts > setup.options.throttle_interrupts.max(1)
+            || self.window_busy > setup.options.throttle_ticks / 4
+        {
             self.totals.throttled = self.totals.throttled.wrapping_add((self.backoff == 0).into());
             self.backoff = self.backoff.max(self.period).saturating_mul(2).max(SHORTEST_BACKOFF);
+        }
+    }
+
+    pub(super) fn note_time_in_handler(&mut self, ticks: u64) {
+        self.window_busy = self.window_busy.saturating_add(ticks);
+    }
+
+    /// For an event that gets a counter. With short turns, it would never get through its backoff.
+    pub(super) fn end_stale_throttle(&mut self, now: u64, setup: &Setup) {
+        if self.window_is_over(now, setup) {
+            (self.window_interrupts, self.backoff) = (0, 0);
         }
     }
 
@@ -131,9 +150,8 @@ impl Sampler {
         }
     }
 
-    /// Brings the next interrupt of an overdue event closer.
+    /// Shortens the period of an event that is sampled by frequency, if it has slowed down.
     pub(super) fn hurry(&mut self, sampling: Sampling, count: &Count, setup: &Setup) {
-        (self.window_interrupts, self.backoff) = (0, 0);
         if let Sampling::Frequency(hz) = sampling {
             let due_at = self.due_at;
             self.aim_at(hz, count, setup);

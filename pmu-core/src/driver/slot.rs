@@ -110,3 +110,17 @@ pub(super) fn remove(slots: &mut heapless::VecView<Slot>, index: usize) -> Optio
     slots.pop();
     Some(removed)
 }
+
+/// Without their base, the fractions of PERF_METRICS cannot run again. They leave the group of the
+/// `closed` event, so that its other members can.
+pub(super) fn orphan_metrics(slots: &mut [Slot], closed: Option<&Slot>) {
+    let Some(leader) = closed.filter(|slot| slot.source() == Source::SlotsWithMetrics) else {
+        return;
+    };
+    for slot in slots
+        .iter_mut()
+        .filter(|slot| slot.group == leader.group && slot.source() != Source::Counter)
+    {
+        (slot.group, slot.needs) = (slot.id, None);
+    }
+}

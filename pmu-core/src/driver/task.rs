@@ -32,6 +32,15 @@ struct Parts<'a> {
     slots: &'a mut VecView<Slot>,
 }
 
+/// How a [`Pmu::switch`] went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Switched {
+    /// An event of the incoming task that should run, and will not on this CPU: the core lacks it,
+    /// the CPU's own events hold its counters, or there is no room for it. Its time shows that.
+    pub stranded: Option<EventId>,
+}
+
 /// The task that a CPU is running.
 #[derive(Clone, Copy)]
 #[repr(u8)]
@@ -39,6 +48,7 @@ pub(super) enum Current {
     None = 0,
     Task {
         id: u32,
+        /// How many of its events the task can take back.
         capacity: usize,
         /// Whether user code could read counters before any task came in.
         user_rdpmc_outside: bool,
@@ -64,7 +74,9 @@ impl<const EVENTS: usize> Task<EVENTS> {
     /// Closes an event, while the task is switched out. While it runs, ask its CPU.
     pub fn close(&mut self, id: EventId) -> Result<Totals, Error> {
         let index = slot::position(&self.slots, id).ok_or(Error::NotOpen)?;
-        slot::remove(&mut self.slots, index).map(|slot| slot.totals()).ok_or(Error::NotOpen)
+        let closed = slot::remove(&mut self.slots, index);
+        slot::orphan_metrics(&mut self.slots, closed.as_ref());
+        closed.map(|slot| slot.totals()).ok_or(Error::NotOpen)
     }
 
     fn parts(&mut self) -> Parts<'_> {
@@ -76,14 +88,30 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     /// Saves the events of the task that leaves this CPU, and restores those of the one that comes.
     /// `None` stands for code with no [`Task`]. If neither has events, no MSR is touched.
     ///
-    /// The CPU needs room for its own events and the incoming task's together.
+    /// The CPU needs room for its own events and the incoming task's together. Those that find none
+    /// stay in the [`Task`]. The only errors are mistakes of the caller's.
     pub fn switch<const N: usize>(
         &self,
         mut from: Option<&mut Task<N>>,
         mut to: Option<&mut Task<N>>,
-    ) -> Result<(), Error> {
+    ) -> Result<Switched, Error> {
         self.locked(|driver| {
             driver.switch(from.as_deref_mut().map(Task::parts), to.as_deref_mut().map(Task::parts))
+        })
+    }
+
+    /// Closes the events of the task that is running, and goes on with no task. It is for a task
+    /// that ends, or whose [`Task`] was dropped while it ran.
+    pub fn discard_task(&self) -> Result<(), Error> {
+        self.locked(|driver| {
+            let Current::Task { user_rdpmc_outside, .. } = driver.state.current else {
+                return Err(Error::NoTask);
+            };
+            driver.pause();
+            while driver.take_task_event().is_some() {}
+            driver.state.current = Current::None;
+            driver.carry_on_with_grant(user_rdpmc_outside);
+            Ok(())
         })
     }
 
@@ -114,26 +142,28 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 }
 
 impl<H: Hardware> Driver<'_, H> {
-    fn switch(&mut self, from: Option<Parts<'_>>, to: Option<Parts<'_>>) -> Result<(), Error> {
-        let leaving = self.task_events();
+    fn switch(
+        &mut self,
+        from: Option<Parts<'_>>,
+        to: Option<Parts<'_>>,
+    ) -> Result<Switched, Error> {
         let outside = match (self.state.current, &from) {
+            _ if to.as_ref().is_some_and(|to| to.header.running) => return Err(Error::WrongTask),
             (Current::None, None) => self.state.user_rdpmc,
-            (Current::Task { id, capacity, user_rdpmc_outside }, Some(from))
-                if from.header.running
-                    && (from.header.id, from.slots.capacity()) == (id, capacity) =>
+            (Current::Task { id, user_rdpmc_outside, .. }, Some(from))
+                if from.header.running && from.header.id == id =>
             {
                 user_rdpmc_outside
             }
             _ => return Err(Error::WrongTask),
         };
-        let coming = to.as_ref().map_or(0, |to| to.slots.len());
-        if to.as_ref().is_some_and(|to| to.header.running) {
-            return Err(Error::WrongTask);
-        }
-        self.check_room(coming)?;
-
         let grant = to.as_ref().map_or(outside, |to| to.header.user_rdpmc);
-        let busy = leaving != 0 || coming != 0 || grant != self.state.user_rdpmc;
+        let has_events =
+            |task: &Option<Parts<'_>>| task.as_ref().is_some_and(|task| !task.slots.is_empty());
+        let busy = self.task_events() != 0
+            || has_events(&from)
+            || has_events(&to)
+            || grant != self.state.user_rdpmc;
         if busy {
             self.pause();
         }
@@ -141,33 +171,48 @@ impl<H: Hardware> Driver<'_, H> {
             self.switch_out(from);
         }
         self.state.current = Current::None;
-        if let Some(to) = to {
-            self.switch_in(to, outside);
-        }
+        let without_room = to.and_then(|to| self.switch_in(to, outside));
         if busy {
             self.carry_on_with_grant(grant);
         }
-        Ok(())
+        let is_stranded = |slot: &&Slot| {
+            slot.task.is_some() && slot.active && slot.place.is_none() && !slot.takes_turns()
+        };
+        Ok(Switched {
+            stranded: without_room.or(self.slots.iter().find(is_stranded).map(|slot| slot.id)),
+        })
     }
 
     fn switch_out(&mut self, task: Parts<'_>) {
-        while let Some(index) = self.slots.iter().position(|slot| slot.task.is_some()) {
-            self.evict(index);
-            let Some(slot) = self.remove(index) else { break };
+        while let Some(slot) = self.take_task_event() {
             // `task_with_room_for` keeps a running task's events within its capacity.
-            _ = task.slots.push(Slot { active: false, ..slot });
+            _ = task.slots.push(slot);
+        }
+        for slot in task.slots.iter_mut() {
+            slot.advance(self.now);
+            slot.active = false;
         }
         (task.header.running, task.header.user_rdpmc) = (false, self.state.user_rdpmc);
     }
 
-    fn switch_in(&mut self, task: Parts<'_>, user_rdpmc_outside: bool) {
-        resolve_all(task.slots, self.setup);
-        // `switch` has checked that there is room.
-        task.slots.iter().for_each(|slot| _ = self.slots.push(*slot));
-        task.slots.clear();
+    fn take_task_event(&mut self) -> Option<Slot> {
+        let index = self.slots.iter().position(|slot| slot.task.is_some())?;
+        self.evict(index);
+        self.remove(index)
+    }
+
+    /// Returns an event for which there is no room. Then they all stay in the task, and miss time.
+    fn switch_in(&mut self, task: Parts<'_>, user_rdpmc_outside: bool) -> Option<EventId> {
+        if self.check_room(task.slots.len()).is_ok() {
+            resolve_all(task.slots, self.setup);
+            task.slots.iter().for_each(|slot| _ = self.slots.push(*slot));
+            task.slots.clear();
+        }
+        task.slots.iter_mut().for_each(|slot| (slot.active, slot.since) = (slot.enabled, self.now));
         task.header.running = true;
-        let (id, capacity) = (task.header.id, task.slots.capacity());
-        self.state.current = Current::Task { id, capacity, user_rdpmc_outside };
+        let capacity = task.slots.capacity().saturating_sub(task.slots.len());
+        self.state.current = Current::Task { id: task.header.id, capacity, user_rdpmc_outside };
+        task.slots.first().map(|slot| slot.id)
     }
 
     /// Ends a pause. The grant follows the wiping of idle counters.

@@ -57,6 +57,10 @@ impl Matching {
         Ok(())
     }
 
+    pub(super) fn remove(&mut self, holder: u8) {
+        self.taken &= !self.place_of(holder).map_or(0, |place| bit(place) as u32);
+    }
+
     pub(super) fn place_of(&self, holder: u8) -> Option<u32> {
         ones(self.taken.into()).find(|&place| self.holder[at(place)] == holder)
     }

@@ -72,6 +72,13 @@ struct Filter {
     event: u8,
 }
 
+impl Filter {
+    /// Whether it does for an event that wants `value` in one of `registers`, wherever it ends up.
+    fn serves(&self, value: u64, registers: u8) -> bool {
+        self.value == value && self.registers & !registers == 0
+    }
+}
+
 /// An assignment under construction. Events are known by numbers below 64.
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
@@ -83,7 +90,7 @@ pub(crate) struct Plan {
 impl Plan {
     /// Adds an event, moving others if it must. Given the choice, it stays where it is `now`, or
     /// else keeps off the `busy` counters, since every move costs MSR accesses. A failure may leave
-    /// the event's extra register taken.
+    /// the extra registers in disorder.
     pub(crate) fn add(
         &mut self,
         event: u8,
@@ -95,15 +102,7 @@ impl Plan {
             return Ok(());
         }
         if needs.extra_registers != 0 && self.filter_for(needs).is_none() {
-            let current = now.and_then(|place| place.extra_register).map_or(0, |at| 1 << (at % 8));
-            let choose = |free| narrow(free, current).trailing_zeros();
-            self.extra_registers
-                .add(event, needs.extra_registers.into(), &choose)
-                .map_err(|rivals| Blocked { rivals, over_extra_register: true })?;
-            if let Some(free) = self.filters.iter_mut().find(|filter| filter.is_none()) {
-                *free =
-                    Some(Filter { value: needs.config1, registers: needs.extra_registers, event });
-            }
+            self.add_filter(event, needs, now)?;
         }
         let current = now.and_then(|place| place.counter).map_or(0, |counter| counter.only().0);
         // A fixed counter is of use to few events, so it goes first.
@@ -124,9 +123,30 @@ impl Plan {
         }
     }
 
+    fn add_filter(&mut self, event: u8, needs: &Needs, now: Option<Place>) -> Result<(), Blocked> {
+        let new = Filter { value: needs.config1, registers: needs.extra_registers, event };
+        // A filter with the same value and a wider choice of registers gives way, and shares this
+        // one.
+        for entry in &mut self.filters {
+            if let Some(wider) = entry.take_if(|old| new.serves(old.value, old.registers)) {
+                self.extra_registers.remove(wider.event);
+            }
+        }
+        let current = now.and_then(|place| place.extra_register).map_or(0, |at| 1 << (at % 8));
+        self.extra_registers
+            .add(event, new.registers.into(), &|free| narrow(free, current).trailing_zeros())
+            .map_err(|rivals| Blocked { rivals, over_extra_register: true })?;
+        if let Some(free) = self.filters.iter_mut().find(|entry| entry.is_none()) {
+            *free = Some(new);
+        }
+        Ok(())
+    }
+
     fn filter_for(&self, needs: &Needs) -> Option<&Filter> {
-        let wanted = (needs.config1, needs.extra_registers);
-        self.filters.iter().flatten().find(|filter| (filter.value, filter.registers) == wanted)
+        self.filters
+            .iter()
+            .flatten()
+            .find(|filter| filter.serves(needs.config1, needs.extra_registers))
     }
 }
 

@@ -31,8 +31,8 @@ pub(crate) const DIFFERENCES: &[Difference] = &[
     on("glm", &[("CPU_CLK_UNHALTED.CORE", (0x200, 0))]),
     // It joins the placeholder's unit mask to the event number of the general-purpose form.
     on("spr", &[("INST_RETIRED.ANY", (0x1C0, 0))]),
-    // "Fewer than N micro-operations" holds in every cycle, for a threshold of 10 as for 16, and for
-    // the unit mask of slots, which Intel has from Skylake on, as for that of micro-operations.
+    // "Fewer than N micro-operations" holds in every cycle, for a threshold of 10 as for 16, and
+    // for the unit mask of slots, which Intel has from Skylake on, as for that of micro-operations.
     on("hsw hsw_ep bdw bdw_ep skl skx clx", &[("UOPS_RETIRED.TOTAL_CYCLES", (0xA80_01C2, 0))]),
     // No micro-operation retires exactly when no slot does. Intel's file has had unit mask 2, for
     // slots, since Skylake, and libpfm4 keeps Broadwell's 1.

@@ -150,6 +150,7 @@ pub(super) fn read(tid: pid_t, address: u64, bytes: &mut [u8]) {
 }
 
 pub(super) fn signal_thread(tid: pid_t, signal: c_int) {
-    // SAFETY: the call takes no pointers. The number is a traced thread's, so it has not been reused.
+    // SAFETY: the call takes no pointers. The number is a traced thread's, so it has not been
+    // reused.
     unsafe { libc::syscall(libc::SYS_tkill, c_long::from(tid), c_long::from(signal)) };
 }

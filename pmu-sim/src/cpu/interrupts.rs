@@ -89,6 +89,7 @@ impl Cpu {
     }
 
     pub(crate) fn set_lvt(&mut self, entry: u32) {
+        let entry = if self.machine.apic_is_disabled { entry | MASKED } else { entry };
         let unmasks = self.lines.lvt & !entry & MASKED != 0;
         self.lines.lvt = entry & 0x1_07FF;
         let frozen = self.registers.status & COUNTERS_FROZEN != 0;

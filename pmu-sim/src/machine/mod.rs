@@ -56,6 +56,7 @@ pub struct Machine {
     /// Whether what runs after the boot writes is firmware's, and must be left alone.
     pub(crate) firmware_keeps_counters: bool,
     pub(crate) sibling_counts: bool,
+    pub(crate) apic_is_disabled: bool,
 }
 
 impl Machine {
@@ -74,6 +75,7 @@ impl Machine {
             boot_status: 0,
             firmware_keeps_counters: false,
             sibling_counts: false,
+            apic_is_disabled: false,
         }
     }
 
@@ -159,6 +161,11 @@ impl Machine {
             (0x570, 0x2005),
         ]);
         self
+    }
+
+    /// Leaves the local APIC disabled by software, so that its LVT entry stays masked.
+    pub fn with_disabled_apic(self) -> Self {
+        Self { apic_is_disabled: true, ..self }
     }
 
     /// Says that the other thread of the core is counting too, so that events which would disturb

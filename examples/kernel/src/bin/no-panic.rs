@@ -59,6 +59,7 @@ fn use_everything() -> Result<(), Error> {
 
     let analysis = black_box(TopDown::open(pmu, black_box)?);
     keep((analysis.read(pmu), analysis.read_task(&from), analysis.close(pmu)));
+    keep((analysis.close_task(&mut from), pmu.discard_task()));
     keep(black_box(pmu.stop_after_with_margin(event, black_box(0), black_box(0))?).poll(pmu));
 
     syntax::parse(black_box(""), &builtin::find).for_each(keep);

@@ -1,8 +1,8 @@
 //! Gives the payload a PMU where the machine has none. Any other driver could take its place.
 //!
-//! The payload runs in ring 1 with the trap flag set. There its MSR instructions fault, and are
-//! answered from the simulator. CPUID does not fault, so it is caught at the step before it. The
-//! simulator keeps its LVT entry in the real APIC, and its PMIs are sent as real NMIs.
+//! The payload runs in ring 1 with the trap flag set. There its MSR instructions and RDTSC fault,
+//! and are answered from the simulator. CPUID does not fault, so it is caught at the step before
+//! it. The simulator keeps its LVT entry in the real APIC, and its PMIs are sent as real NMIs.
 
 use crate::payload;
 use core::arch::{asm, naked_asm};
@@ -15,6 +15,7 @@ use pmu_sim::trap::{Registers, Trapped};
 use pmu_sim::{Hostility, Machine, Simulator, Stepper};
 use spin::Once;
 use spin::mutex::SpinMutex;
+use x86::controlregs::{Cr4, cr4, cr4_write};
 
 const TRAP_FLAG: u64 = 1 << 8;
 /// Lets ring 1 use the serial port, CLI and STI.
@@ -43,7 +44,8 @@ fn monitor() -> &'static Monitor {
 /// This must be ring 0, and `xapic` the mapped page of the enabled APIC.
 pub unsafe fn run(machine: Machine, xapic: NonNull<u8>, payload_apic: Apic) -> ! {
     extern "C" fn in_ring_1() -> ! {
-        // SAFETY: this module traps and answers its instructions, calls `recover`, and sends it NMIs.
+        // SAFETY: this module traps and answers its instructions, calls `recover`, and sends it
+        // NMIs.
         unsafe { payload::run(monitor().payload_apic) }
     }
     // SAFETY: both offsets are aligned registers in a page that stays mapped.
@@ -62,6 +64,7 @@ pub unsafe fn run(machine: Machine, xapic: NonNull<u8>, payload_apic: Apic) -> !
 
     // SAFETY: nothing traps before the IRET, which goes on down this stack, in ring 1, for good.
     unsafe {
+        cr4_write(cr4() | Cr4::CR4_TIME_STAMP_DISABLE);
         traps::set_handler(Trap::Debug, RING_0_CODE, on_step);
         traps::set_handler(Trap::Protection, RING_0_CODE, on_fault);
         traps::set_handler(Trap::Undefined, RING_0_CODE, on_fault);
@@ -142,8 +145,8 @@ fn send_nmi_after_return() {
         naked_asm!("mov rsp, [rsp + 24]", "jmp rax")
     }
     let command = monitor().interrupt_command;
-    // SAFETY: no other NMI is on its way, and the payload's handler has returned, or it would not be
-    // stepped. `swallow` restores the stack, and only the flags change.
+    // SAFETY: no other NMI is on its way, and the payload's handler has returned, or it would not
+    // be stepped. `swallow` restores the stack, and only the flags change.
     unsafe {
         traps::set_gate(Trap::Nmi, RING_0_CODE, swallow);
         asm!(

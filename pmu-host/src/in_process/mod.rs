@@ -3,19 +3,19 @@
 //! The trap flag raises SIGTRAP after each instruction, and a privileged one raises SIGSEGV. Both
 //! handlers find the simulator through a thread-local scope, so tests can run side by side.
 
+mod controls;
+
 use crate::signals;
+use controls::{TRAP_FLAG, can_fault_on_cpuid, fault_on_cpuid, fault_on_rdtsc, set_trap_flag};
 use libc::{c_int, c_void, siginfo_t};
 use pmu_core::{Interrupted, Ring};
 use pmu_sim::trap::{Registers, Trapped};
 use pmu_sim::{Fault, Simulator, Stepper};
-use std::arch::asm;
 use std::cell::{Cell, RefCell};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 
-const TRAP_FLAG: i64 = 1 << 8;
-const ARCH_SET_CPUID: c_int = 0x1012;
 /// RDPMC is undefined, and not privileged, on some virtual processors.
 const SIGNALS: [c_int; 3] = [libc::SIGTRAP, libc::SIGSEGV, libc::SIGILL];
 /// The places of the registers in a signal's context, in the processor's order.
@@ -55,8 +55,9 @@ pub fn step<R>(simulator: &Simulator, ring: Ring, code: impl FnOnce() -> R) -> R
 }
 
 /// Runs `code` as if it were in ring 0 of the simulated processor: `simulator` answers its RDMSR,
-/// WRMSR, RDPMC, CPUID, CLI and STI, and its moves to and from CR4. So any driver can be tested,
-/// unchanged, in `cargo test`. Use [`step`] inside it to have instructions counted too.
+/// WRMSR, RDPMC, RDTSC, CPUID, CLI and STI, and its moves to and from CR4. So any driver can be
+/// tested, unchanged, in `cargo test`. Use [`step`] inside it to have instructions counted too.
+/// `code` must not start threads or programs.
 ///
 /// An access that faults is put to `recover`, which stands for the driver's #GP handler: given the
 /// instruction's address, it returns where to resume. If it returns `None`, the instruction is
@@ -130,6 +131,7 @@ impl Mode {
 
     fn enter(self) {
         fault_on_cpuid(self.cpuid_faults);
+        fault_on_rdtsc(self.recover.is_some());
         set_trap_flag(self.counts_in.is_some() || self.looks_for_cpuid());
     }
 }
@@ -174,6 +176,7 @@ fn within<R>(
 
     set_trap_flag(false);
     previous_actions();
+    controls::vdso();
     let outer = current_scope();
     let mut mode = outer.map_or(Mode::default(), |outer| outer.mode);
     change(&mut mode);
@@ -186,33 +189,6 @@ fn within<R>(
     (result, scope.fault.get())
 }
 
-#[inline(always)]
-fn set_trap_flag(on: bool) {
-    // SAFETY: only the trap flag changes, and `within` has a handler and a scope ready before it is
-    // set. The block may touch memory, so that no work is moved across it.
-    unsafe {
-        asm!(
-            "pushfq",
-            "and qword ptr [rsp], {others}",
-            "or qword ptr [rsp], {flag}",
-            "popfq",
-            others = const !TRAP_FLAG,
-            flag = in(reg) if on { TRAP_FLAG } else { 0 },
-        );
-    }
-}
-
-/// Returns whether the processor and the kernel went along.
-fn fault_on_cpuid(faults: bool) -> bool {
-    // SAFETY: this changes only whether the calling thread's CPUID raises SIGSEGV.
-    unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_SET_CPUID, u64::from(!faults)) == 0 }
-}
-
-fn can_fault_on_cpuid() -> bool {
-    static CAN: OnceLock<bool> = OnceLock::new();
-    *CAN.get_or_init(|| fault_on_cpuid(false))
-}
-
 /// Installs the handler at the first call. It nests, because a driver's interrupt handler traps
 /// too, and so it needs more room than an alternate stack has.
 fn previous_actions() -> &'static [libc::sigaction; 3] {
@@ -223,8 +199,8 @@ fn previous_actions() -> &'static [libc::sigaction; 3] {
 }
 
 extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes both, valid and ours alone until this returns, to a handler that was
-    // installed with SA_SIGINFO.
+    // SAFETY: the kernel passes both, valid and ours alone until this returns, to a handler that
+    // was installed with SA_SIGINFO.
     let (cause, saved) =
         unsafe { ((*info).si_code, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs) };
     let mut registers = Registers {
@@ -329,6 +305,19 @@ impl Scope<'_> {
     }
 
     fn emulate(&self, instruction: (Trapped, u64), registers: &mut Registers) {
+        // The process's own clocks keep the real time.
+        if let (read @ (Trapped::Rdtsc | Trapped::Rdtscp), length) = instruction
+            && controls::vdso().contains(&registers.rip)
+        {
+            let (time_stamp, processor) = controls::real_time_stamp();
+            let [rax, rcx, rdx, ..] = &mut registers.general;
+            (*rax, *rdx) = (time_stamp & 0xFFFF_FFFF, time_stamp >> 32);
+            if read == Trapped::Rdtscp {
+                *rcx = processor.into();
+            }
+            registers.rip += length;
+            return;
+        }
         let Err(fault) = self.simulator.emulate(instruction, registers) else { return };
         self.stepper.borrow_mut().abandon();
         registers.rip =
@@ -353,7 +342,8 @@ fn code_byte(address: u64) -> u8 {
 mod tests {
     use super::*;
     use pmu_sim::Machine;
-    use std::arch::x86_64::__cpuid;
+    use std::arch::asm;
+    use std::arch::x86_64::{__cpuid, _rdtsc};
 
     #[test]
     fn cpuid_is_answered_whether_or_not_it_can_be_made_to_fault() {
@@ -364,6 +354,18 @@ mod tests {
             assert_eq!(__cpuid(1).eax, real);
         }
         assert_eq!(cpu.truth().kernel.instructions, 0);
+    }
+
+    #[test]
+    fn the_time_stamp_is_the_simulators_and_the_clock_stays_real() {
+        let cpu = Simulator::new(Machine::preset("skylake").unwrap());
+        cpu.idle(5 << 32 | 7);
+        let before = std::time::Instant::now();
+        // SAFETY: the instruction has no effect.
+        let (time_stamp, inside) =
+            trap(&cpu, |_| None, || (unsafe { _rdtsc() }, std::time::Instant::now())).unwrap();
+        assert_eq!(time_stamp, 5 << 32 | 7);
+        assert!(before < inside && inside < std::time::Instant::now());
     }
 
     #[test]

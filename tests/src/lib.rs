@@ -7,6 +7,13 @@ pub use rig::{Driver, Rig, WORKING_PRESETS, machine, with_version};
 
 use std::path::{Path, PathBuf};
 
+/// Runs the snippets of the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/driver.md")]
+#[doc = include_str!("../../docs/simulator.md")]
+struct Manual;
+
 /// The top of the workspace.
 pub fn workspace() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))

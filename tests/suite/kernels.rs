@@ -43,14 +43,17 @@ fn the_driver_has_no_path_that_panics() {
 
 #[test]
 fn a_kernel_that_only_counts_grows_by_under_16_kib() {
-    assert_eq!(build(&["--release", "--bin", "hello", "--bin", "count"]), Ok(()));
-    let [hello, count] = ["hello", "count"].map(|name| {
+    assert_eq!(
+        build(&["--release", "--bin", "hello", "--bin", "count", "--bin", "sample"]),
+        Ok(())
+    );
+    let [hello, count, sample] = ["hello", "count", "sample"].map(|name| {
         let image = std::fs::read(workspace().join("examples/kernel/target/release").join(name)).unwrap();
         let elf = object::File::parse(&*image).unwrap();
         let is_loaded = |flags| matches!(flags, SectionFlags::Elf { sh_flags, .. } if sh_flags.contains(object::elf::SHF_ALLOC));
         elf.sections().filter(|section| is_loaded(section.flags())).map(|section| section.size()).sum::<u64>()
     });
-    println!("counting adds {} bytes", count - hello);
+    println!("counting adds {} bytes, and sampling {}", count - hello, sample - hello);
     assert!(count - hello < 16 * 1024, "it grows by {} bytes", count - hello);
 }
 
@@ -77,7 +80,7 @@ fn the_kernel_counts_and_samples_itself_with_real_nmis() {
 #[test]
 #[ignore = "needs qemu-system-x86_64"]
 fn in_ring_0_of_a_machine_with_no_pmu_the_kernels_say_why() {
-    for (kernel, passes) in [("profile", false), ("count", true)] {
+    for (kernel, passes) in [("profile", false), ("count", true), ("sample", true)] {
         let (passed, console) = boot(kernel, "cpu=real");
         assert!(passed == passes && console.contains("`-enable-kvm -cpu host`"), "{console}");
     }

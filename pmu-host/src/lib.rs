@@ -11,13 +11,15 @@
 
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
+mod engine;
 mod in_process;
 mod maps;
 mod ptrace;
 mod session;
 mod signals;
 
+pub use engine::{Error, Outcome};
 pub use in_process::{step, trap, xapic_page};
 pub use maps::own_mappings;
-pub use session::{Driver, Error, Outcome, Session};
+pub use session::{Driver, Session};
 pub use signals::outlive_programs;

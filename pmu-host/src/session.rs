@@ -1,12 +1,12 @@
 //! The run loop: a program's instructions go to the simulator, and samples come from the driver.
 
+use crate::engine::{Error, Outcome, Seen};
 use crate::ptrace;
 use pmu_core::{Capabilities, EventId, Hardware, Options, Pmi, Pmu, Ring};
-use pmu_sim::{Instruction, Machine, Simulator};
+use pmu_sim::{Machine, Simulator};
 use pmu_trace::{Record, Thread, What};
-use std::ffi::OsString;
 use std::io;
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::sync::Arc;
 
 /// The instructions from one turn of multiplexed events to the next. It is short, since stepped
@@ -17,50 +17,6 @@ const USUAL_TSC_HZ: u64 = 3_000_000_000;
 
 /// The driver of a [`Session`].
 pub type Driver = Pmu<Simulator, 64, 4096>;
-
-/// Why a program could not be run to its end.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// It does not exist, is no program, or may not be traced.
-    #[error("cannot run {}", program.display())]
-    Start {
-        /// Its name.
-        program: OsString,
-        /// The reason.
-        source: io::Error,
-    },
-    /// A call to `ptrace` or `waitpid` failed. The program has been killed.
-    #[error("cannot single-step the program")]
-    Trace(#[source] io::Error),
-    /// It ran other than 64-bit code, and has been killed.
-    #[error("the program runs 32-bit code, and only 64-bit code can be followed")]
-    Not64Bit,
-    /// A record could not be written. The program has been killed.
-    #[error("cannot write the recording")]
-    Output(#[source] io::Error),
-    /// The driver failed.
-    #[error(transparent)]
-    Driver(#[from] pmu_core::Error),
-}
-
-/// How a program's run ended.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// The status of its first process.
-    pub status: ExitStatus,
-    /// The processes that outlived that one. They run on, uncounted.
-    pub left_running: Vec<u32>,
-    /// Whether Linux refused to turn address randomisation off, so that counts may vary.
-    pub randomised: bool,
-}
-
-/// What a source of instructions tells the run loop.
-pub(crate) enum Seen {
-    Retired(Instruction),
-    Change(What),
-}
 
 /// The real driver on one simulated processor, ready for real programs.
 ///

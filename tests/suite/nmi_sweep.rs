@@ -45,6 +45,8 @@ impl Sweep {
         // SAFETY: the child uses only this thread's own data, and ends with `_exit`.
         let child = unsafe { libc::fork() };
         if child == 0 {
+            // SAFETY: this only sets a timer, which ends a child that a lost interrupt has made hang.
+            unsafe { libc::alarm(60) };
             self.is_child.store(true, Relaxed);
             self.forks_at_each_step.store(false, Relaxed);
             stop_stepping();
@@ -59,7 +61,9 @@ impl Sweep {
                 FAILED
             };
             self.outcomes[outcome as usize].fetch_add(1, Relaxed);
-            self.cpu.surprise(Surprise::ForeignNmi, Moment::AfterInstructions(1));
+            if outcome != FAILED {
+                self.cpu.surprise(Surprise::ForeignNmi, Moment::AfterInstructions(1));
+            }
         }
     }
 
@@ -136,11 +140,12 @@ fn sweep_one(preset: &str, freeze: bool, nmi: Surprise, operation: Operation) ->
     }
     let outcomes = sweep.outcomes.each_ref().map(|children| children.load(Relaxed));
     assert!(passed);
+    let steps: u64 = outcomes.iter().sum();
     assert_eq!(
-        outcomes.iter().sum::<u64>(),
-        sweep.cpu.truth().kernel.instructions,
-        "an instruction was skipped"
+        outcomes[FAILED as usize], 0,
+        "{nmi:?} after {steps} instructions; --nocapture shows why"
     );
+    assert_eq!(steps, sweep.cpu.truth().kernel.instructions, "an instruction was skipped");
     outcomes
 }
 
@@ -157,11 +162,11 @@ fn sweep(name: &str, takes_the_gate: bool, operation: Operation) {
         ]);
     }
     for (preset, freeze, nmi) in scenes {
-        let [served, deferred, failed] = sweep_one(preset, freeze, nmi, operation);
+        let [served, deferred, _] = sweep_one(preset, freeze, nmi, operation);
         println!(
             "{name} on {preset}, {nmi:?}, freeze {freeze}: {served} served at once, {deferred} deferred"
         );
-        assert_eq!(failed, 0, "run with --nocapture to see why");
+
         assert_eq!(deferred > 0, takes_the_gate);
     }
 }

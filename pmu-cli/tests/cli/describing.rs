@@ -122,6 +122,13 @@ fn encode_answers_every_name_and_fails_if_one_is_unknown() {
 }
 
 #[test]
+fn an_event_of_one_fixed_counter_is_offered_no_other() {
+    let found =
+        objects(&Desk::new().succeed("pmu encode --json INST_RETIRED.PREC_DIST ref-cycles").out);
+    assert_eq!([&found[0]["counters"], &found[1]["counters"]], [&json!([32]), &json!([34])]);
+}
+
+#[test]
 fn list_describes_the_events_that_fit_and_writes_them_as_rust() {
     let desk = Desk::new();
     let listed = desk.succeed("pmu list --cpu skylake mem_load*L3_MISS").out;

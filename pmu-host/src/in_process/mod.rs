@@ -4,30 +4,17 @@
 //! handlers find the simulator through a thread-local scope, so tests can run side by side.
 
 mod controls;
+mod handler;
+mod scope;
 
-use crate::signals;
-use controls::{TRAP_FLAG, can_fault_on_cpuid, fault_on_cpuid, fault_on_rdtsc, set_trap_flag};
-use libc::{c_int, c_void, siginfo_t};
-use pmu_core::{Interrupted, Ring};
-use pmu_sim::trap::{Registers, Trapped};
-use pmu_sim::{Fault, Simulator, Stepper};
+use controls::{can_fault_on_cpuid, set_trap_flag};
+use handler::previous_actions;
+use pmu_core::Ring;
+use pmu_sim::{Fault, Simulator};
+use scope::{Mode, Recover, SCOPE, Scope, current_scope};
 use std::cell::{Cell, RefCell};
 use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
-
-/// RDPMC is undefined, and not privileged, on some virtual processors.
-const SIGNALS: [c_int; 3] = [libc::SIGTRAP, libc::SIGSEGV, libc::SIGILL];
-/// The places of the registers in a signal's context, in the processor's order.
-const GENERAL: [c_int; 16] = {
-    use libc::*;
-    [
-        REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI, REG_R8, REG_R9,
-        REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15,
-    ]
-};
-
-type Recover = fn(u64) -> Option<u64>;
 
 /// Runs `code`, and gives `simulator` each of its instructions as if it had run in `ring`. The
 /// simulator's interrupts stop it between any two, and their handler is not counted.
@@ -115,44 +102,6 @@ pub fn xapic_page(simulator: &Simulator) -> NonNull<u8> {
     NonNull::from(page).cast()
 }
 
-#[derive(Clone, Copy, Default)]
-struct Mode {
-    counts_in: Option<Ring>,
-    /// Set while privileged instructions are answered.
-    recover: Option<Recover>,
-    cpuid_faults: bool,
-}
-
-impl Mode {
-    /// Where CPUID cannot be made to fault, single steps are the only way to see it coming.
-    fn looks_for_cpuid(self) -> bool {
-        self.recover.is_some() && !self.cpuid_faults
-    }
-
-    fn enter(self) {
-        fault_on_cpuid(self.cpuid_faults);
-        fault_on_rdtsc(self.recover.is_some());
-        set_trap_flag(self.counts_in.is_some() || self.looks_for_cpuid());
-    }
-}
-
-struct Scope<'a> {
-    simulator: &'a Simulator,
-    mode: Mode,
-    stepper: RefCell<Stepper>,
-    fault: Cell<Option<Fault>>,
-}
-
-thread_local! {
-    static SCOPE: Cell<*const Scope<'static>> = const { Cell::new(ptr::null()) };
-}
-
-fn current_scope<'a>() -> Option<&'a Scope<'a>> {
-    // SAFETY: the pointer is set only while `within`, further up this thread's stack, keeps the
-    // scope alive, and the callers here do not keep the reference.
-    unsafe { SCOPE.get().cast::<Scope<'a>>().as_ref() }
-}
-
 /// Runs `code` in the mode of the enclosing scope, as changed by `change`.
 fn within<R>(
     simulator: &Simulator,
@@ -187,155 +136,6 @@ fn within<R>(
     let result = code();
     drop(leave);
     (result, scope.fault.get())
-}
-
-/// Installs the handler at the first call. It nests, because a driver's interrupt handler traps
-/// too, and so it needs more room than an alternate stack has.
-fn previous_actions() -> &'static [libc::sigaction; 3] {
-    static PREVIOUS: OnceLock<[libc::sigaction; 3]> = OnceLock::new();
-    PREVIOUS.get_or_init(|| {
-        SIGNALS.map(|signal| signals::install(signal, Some(on_signal), libc::SA_NODEFER))
-    })
-}
-
-extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes both, valid and ours alone until this returns, to a handler that
-    // was installed with SA_SIGINFO.
-    let (cause, saved) =
-        unsafe { ((*info).si_code, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs) };
-    let mut registers = Registers {
-        general: GENERAL.map(|place| saved[place as usize] as u64),
-        rip: saved[libc::REG_RIP as usize] as u64,
-    };
-    let stepping = saved[libc::REG_EFL as usize] & TRAP_FLAG != 0;
-    let handled = current_scope().is_some_and(|scope| match (signal, cause) {
-        (libc::SIGTRAP, libc::TRAP_TRACE) => {
-            scope.after_step(&mut registers);
-            true
-        }
-        (libc::SIGSEGV, libc::SI_KERNEL) | (libc::SIGILL, 1..) => {
-            scope.after_fault(&mut registers, stepping)
-        }
-        _ => false,
-    });
-    if !handled {
-        return pass_on(signal, info, context);
-    }
-    GENERAL
-        .iter()
-        .zip(registers.general)
-        .for_each(|(&place, value)| saved[place as usize] = value as i64);
-    saved[libc::REG_RIP as usize] = registers.rip as i64;
-}
-
-fn pass_on(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    let previous = SIGNALS.iter().zip(previous_actions()).find(|(ours, _)| **ours == signal);
-    match previous.map(|(_, action)| (action.sa_sigaction, action.sa_flags & libc::SA_SIGINFO != 0))
-    {
-        None | Some((libc::SIG_DFL | libc::SIG_IGN, _)) => signals::raise_unhandled(signal),
-        // SAFETY: the flag says which of the two signatures the earlier handler has.
-        Some((handler, true)) => unsafe {
-            std::mem::transmute::<usize, signals::Handler>(handler)(signal, info, context)
-        },
-        // SAFETY: as above.
-        Some((handler, false)) => unsafe {
-            std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal)
-        },
-    }
-}
-
-impl Scope<'_> {
-    fn after_step(&self, registers: &mut Registers) {
-        // The simulator's own code is being stepped, and cannot be entered twice.
-        if self.simulator.is_busy() {
-            return self.stepper.borrow_mut().abandon();
-        }
-        self.catch_up(registers);
-        self.arrive(registers.rip, registers);
-        while self.mode.looks_for_cpuid()
-            && let Some(cpuid @ (Trapped::Cpuid, _)) = decode(registers.rip)
-        {
-            self.emulate(cpuid, registers);
-            self.arrive(registers.rip, registers);
-        }
-    }
-
-    /// Returns whether the instruction was one to answer.
-    fn after_fault(&self, registers: &mut Registers, stepping: bool) -> bool {
-        let Some(instruction) = self.mode.recover.and_then(|_| decode(registers.rip)) else {
-            return false;
-        };
-        if stepping {
-            self.catch_up(registers);
-        }
-        self.emulate(instruction, registers);
-        if stepping {
-            // An instruction that never ran raises no single-step trap.
-            self.after_step(registers);
-        }
-        if !stepping || self.mode.counts_in.is_none() {
-            self.simulator.deliver(Interrupted::at(registers.rip, Ring::Kernel));
-        }
-        true
-    }
-
-    /// Linux raises no trap between a system call and the instruction after it.
-    fn catch_up(&self, registers: &Registers) {
-        let stepper = self.stepper.borrow();
-        let skipped = stepper
-            .pending()
-            .filter(|syscall| stepper.is_at_syscall() && syscall.next_ip != registers.rip);
-        drop(stepper);
-        if let Some(syscall) = skipped {
-            self.arrive(syscall.next_ip, registers);
-        }
-    }
-
-    fn arrive(&self, ip: u64, registers: &Registers) {
-        let Some(ring) = self.mode.counts_in else { return };
-        let mut stepper = self.stepper.borrow_mut();
-        let retired = stepper.retired(ip);
-        stepper.stop_at(ip, ring, registers.general[1], |address, bytes| {
-            bytes.iter_mut().zip(address..).for_each(|(byte, address)| *byte = code_byte(address));
-        });
-        drop(stepper);
-        if let Some(instruction) = retired {
-            self.simulator.execute(instruction);
-        }
-    }
-
-    fn emulate(&self, instruction: (Trapped, u64), registers: &mut Registers) {
-        // The process's own clocks keep the real time.
-        if let (read @ (Trapped::Rdtsc | Trapped::Rdtscp), length) = instruction
-            && controls::vdso().contains(&registers.rip)
-        {
-            let (time_stamp, processor) = controls::real_time_stamp();
-            let [rax, rcx, rdx, ..] = &mut registers.general;
-            (*rax, *rdx) = (time_stamp & 0xFFFF_FFFF, time_stamp >> 32);
-            if read == Trapped::Rdtscp {
-                *rcx = processor.into();
-            }
-            registers.rip += length;
-            return;
-        }
-        let Err(fault) = self.simulator.emulate(instruction, registers) else { return };
-        self.stepper.borrow_mut().abandon();
-        registers.rip =
-            self.mode.recover.and_then(|recover| recover(registers.rip)).unwrap_or_else(|| {
-                self.fault.set(self.fault.get().or(Some(fault)));
-                registers.rip + instruction.1
-            });
-    }
-}
-
-fn decode(ip: u64) -> Option<(Trapped, u64)> {
-    Trapped::decode(|offset| code_byte(ip + offset))
-}
-
-fn code_byte(address: u64) -> u8 {
-    // SAFETY: the callers ask only for bytes in the pages of the instruction that this thread is
-    // about to run. If those cannot be read, the process was about to crash anyway.
-    unsafe { ptr::with_exposed_provenance::<u8>(address as usize).read_volatile() }
 }
 
 #[cfg(test)]

@@ -2,8 +2,8 @@
 
 mod sys;
 
+use crate::engine::{Error, Outcome, Seen};
 use crate::maps;
-use crate::session::{Error, Outcome, Seen};
 use crate::signals::RUNNING_PROGRAM;
 use libc::{c_int, pid_t};
 use pmu_core::Ring;

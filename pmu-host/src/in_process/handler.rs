@@ -1,0 +1,74 @@
+//! The signal handler, which hands a thread's registers to its scope.
+
+use super::controls::TRAP_FLAG;
+use super::scope::current_scope;
+use crate::signals;
+use libc::{c_int, c_void, siginfo_t};
+use pmu_sim::trap::Registers;
+use std::sync::OnceLock;
+
+/// RDPMC is undefined, and not privileged, on some virtual processors.
+const SIGNALS: [c_int; 3] = [libc::SIGTRAP, libc::SIGSEGV, libc::SIGILL];
+/// The places of the registers in a signal's context, in the processor's order.
+const GENERAL: [c_int; 16] = {
+    use libc::*;
+    [
+        REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI, REG_R8, REG_R9,
+        REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15,
+    ]
+};
+
+/// Installs the handler at the first call. It nests, because a driver's interrupt handler traps
+/// too, and so it needs more room than an alternate stack has.
+pub(super) fn previous_actions() -> &'static [libc::sigaction; 3] {
+    static PREVIOUS: OnceLock<[libc::sigaction; 3]> = OnceLock::new();
+    PREVIOUS.get_or_init(|| {
+        SIGNALS.map(|signal| signals::install(signal, Some(on_signal), libc::SA_NODEFER))
+    })
+}
+
+extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes both, valid and ours alone until this returns, to a handler that
+    // was installed with SA_SIGINFO.
+    let (cause, saved) =
+        unsafe { ((*info).si_code, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs) };
+    let mut registers = Registers {
+        general: GENERAL.map(|place| saved[place as usize] as u64),
+        rip: saved[libc::REG_RIP as usize] as u64,
+    };
+    let stepping = saved[libc::REG_EFL as usize] & TRAP_FLAG != 0;
+    let handled = current_scope().is_some_and(|scope| match (signal, cause) {
+        (libc::SIGTRAP, libc::TRAP_TRACE) => {
+            scope.after_step(&mut registers);
+            true
+        }
+        (libc::SIGSEGV, libc::SI_KERNEL) | (libc::SIGILL, 1..) => {
+            scope.after_fault(&mut registers, stepping)
+        }
+        _ => false,
+    });
+    if !handled {
+        return pass_on(signal, info, context);
+    }
+    GENERAL
+        .iter()
+        .zip(registers.general)
+        .for_each(|(&place, value)| saved[place as usize] = value as i64);
+    saved[libc::REG_RIP as usize] = registers.rip as i64;
+}
+
+fn pass_on(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    let previous = SIGNALS.iter().zip(previous_actions()).find(|(ours, _)| **ours == signal);
+    match previous.map(|(_, action)| (action.sa_sigaction, action.sa_flags & libc::SA_SIGINFO != 0))
+    {
+        None | Some((libc::SIG_DFL | libc::SIG_IGN, _)) => signals::raise_unhandled(signal),
+        // SAFETY: the flag says which of the two signatures the earlier handler has.
+        Some((handler, true)) => unsafe {
+            std::mem::transmute::<usize, signals::Handler>(handler)(signal, info, context)
+        },
+        // SAFETY: as above.
+        Some((handler, false)) => unsafe {
+            std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal)
+        },
+    }
+}

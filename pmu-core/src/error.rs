@@ -104,6 +104,9 @@ pub enum Refusal {
     /// The event samples, and the driver was started without an interrupt.
     #[error("sampling needs the PMI; start the driver with `Options::pmi`")]
     NeedsPmi,
+    /// The event asks for call stacks, and the driver was started without an unwinder.
+    #[error("call stacks need an unwinder; start the driver with `Options::unwinder`")]
+    NeedsUnwinder,
     /// The period is below this core's minimum.
     #[error("its period must be at least {0} on this core")]
     PeriodTooShort(u64),

@@ -1,6 +1,8 @@
 //! What a kernel tells the driver at start-up.
 
+use crate::hardware::Interrupted;
 use crate::msr::lvt;
+use core::fmt;
 use core::ops::RangeInclusive;
 
 /// How the performance-monitoring interrupt reaches the kernel.
@@ -27,6 +29,17 @@ impl Pmi {
     }
 }
 
+type Unwind = dyn Fn(&Interrupted, &mut dyn FnMut(u64) -> bool) + Sync;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Unwinder(pub(crate) &'static Unwind);
+
+impl fmt::Debug for Unwinder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Unwinder")
+    }
+}
+
 /// The settings of one CPU's driver.
 ///
 /// ```
@@ -46,6 +59,7 @@ pub struct Options {
     pub(crate) throttle_ticks: u64,
     pub(crate) tsc_hz: Option<u64>,
     pub(crate) kernel_addresses: RangeInclusive<u64>,
+    pub(crate) unwinder: Option<Unwinder>,
 }
 
 impl Options {
@@ -61,6 +75,7 @@ impl Options {
             throttle_ticks: 20_000_000,
             tsc_hz: None,
             kernel_addresses: 1 << 63..=u64::MAX,
+            unwinder: None,
         }
     }
 
@@ -109,6 +124,16 @@ impl Options {
     /// The default is the upper half.
     pub const fn kernel_addresses(self, kernel_addresses: RangeInclusive<u64>) -> Self {
         Self { kernel_addresses, ..self }
+    }
+
+    /// Gives the hook that walks the stack for events opened
+    /// [`with_stack`](crate::Event::with_stack).
+    ///
+    /// It passes the return addresses of the interrupted code to its second argument, innermost
+    /// first, until that answers `false`. It runs inside [`handle_pmi`](crate::Pmu::handle_pmi),
+    /// so it must neither wait nor fault, whatever the stack holds.
+    pub const fn unwinder(self, unwinder: &'static Unwind) -> Self {
+        Self { unwinder: Some(Unwinder(unwinder)), ..self }
     }
 }
 

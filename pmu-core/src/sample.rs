@@ -14,6 +14,8 @@ bitflags::bitflags! {
         /// The event left its counter, by a close or a switch, before its interrupt arrived. There
         /// is no interrupted state.
         const LATE = 1 << 2;
+        /// The call stack goes on beyond the frames that came with the sample.
+        const STACK_CUT_SHORT = 1 << 3;
     }
 }
 
@@ -49,6 +51,8 @@ const HAS_TASK: u64 = 1 << 8;
 const HAS_STATE: u64 = 1 << 9;
 const HAS_SP: u64 = 1 << 10;
 const IN_KERNEL: u64 = 1 << 11;
+/// Where the header has a byte for the number of frames.
+const DEPTH_SHIFT: u32 = 16;
 
 /// Packs an interrupted state as flags, instruction pointer and stack pointer. `None` is zeros.
 pub(crate) fn pack_state(state: Option<Interrupted>) -> [u64; 3] {
@@ -64,16 +68,21 @@ pub(crate) fn unpack_state([flags, ip, sp]: [u64; 3]) -> Option<Interrupted> {
 }
 
 impl Sample {
-    pub(crate) fn pack(&self) -> [u64; SAMPLE_WORDS] {
+    /// The most return addresses that come with a sample.
+    pub const MAX_FRAMES: usize = 127;
+
+    pub(crate) fn pack(&self, depth: usize) -> [u64; SAMPLE_WORDS] {
         let [state, ip, sp] = pack_state(self.interrupted);
         let header = u64::from(self.flags.bits()) | state | self.task.map_or(0, |_| HAS_TASK);
+        let header = header | (depth as u64) << DEPTH_SHIFT;
         let small = u64::from(self.overshoot) << 32 | u64::from(self.task.unwrap_or(0));
         [header, self.event.0, small, self.time, self.period, self.count, ip, sp]
     }
 
-    pub(crate) fn unpack(words: [u64; SAMPLE_WORDS]) -> Self {
+    /// The sample, and the number of its frames.
+    pub(crate) fn unpack(words: [u64; SAMPLE_WORDS]) -> (Self, usize) {
         let [header, event, small, time, period, count, ip, sp] = words;
-        Self {
+        let sample = Self {
             event: EventId(event),
             task: (header & HAS_TASK != 0).then_some(small as u32),
             time,
@@ -82,6 +91,7 @@ impl Sample {
             overshoot: (small >> 32) as u32,
             interrupted: unpack_state([header, ip, sp]),
             flags: SampleFlags::from_bits_retain(header as u8),
-        }
+        };
+        (sample, usize::from((header >> DEPTH_SHIFT) as u8))
     }
 }

@@ -3,7 +3,7 @@
 //! The layout is: header, event identifiers, event attributes, records, and last the optional
 //! "features". Records stream to the file; only the header is written again at the end.
 
-use crate::record::{Record, Thread, What};
+use crate::record::{Record, Sample, Thread, What};
 use crate::symbols;
 use std::collections::BTreeSet;
 use std::io::{self, Seek, SeekFrom, Write};
@@ -15,6 +15,9 @@ const ATTR_SIZE: u64 = 128;
 const ATTR_ENTRY_SIZE: u64 = ATTR_SIZE + 16;
 /// IP, TID, TIME, PERIOD and IDENTIFIER.
 const SAMPLE_TYPE: u64 = 1 | 1 << 1 | 1 << 2 | 1 << 8 | 1 << 16;
+const CALLCHAIN: u64 = 1 << 5;
+/// A record's size has 16 bits.
+const DEEPEST_STACK: usize = 8000;
 /// perf holds records in memory, to sort them, until it is told that a round has ended.
 const RECORDS_PER_ROUND: u64 = 65_536;
 /// A record's size has 16 bits, and perf keeps paths in buffers of this size.
@@ -69,6 +72,8 @@ pub struct EventInfo {
     pub excludes_user: bool,
     /// Whether it ignored the kernel.
     pub excludes_kernel: bool,
+    /// Whether its samples have call stacks.
+    pub has_stack: bool,
 }
 
 /// What a file says about its recording.
@@ -93,6 +98,8 @@ pub struct Writer<W> {
     records: u64,
     /// The files that were mapped, whose build ids let perf notice that one has changed.
     files: BTreeSet<PathBuf>,
+    /// Kept from one record to the next, so that a sample needs no allocation.
+    body: Bytes,
 }
 
 impl<W: Write + Seek> Writer<W> {
@@ -105,13 +112,14 @@ impl<W: Write + Seek> Writer<W> {
             start.attr(event, index == 0).u64(HEADER_SIZE + 8 * index).u64(8);
         }
         out.write_all(&start.0)?;
-        Ok(Self { out, description, data_size: 0, records: 0, files: BTreeSet::new() })
+        Ok(Self { out, description, data_size: 0, records: 0, files: BTreeSet::new(), body: start })
     }
 
     /// Appends a record.
     pub fn write(&mut self, record: &Record) -> io::Result<()> {
         let &Record { time, thread, ref what } = record;
-        let mut body = Bytes::default();
+        let body = &mut self.body;
+        body.0.clear();
         let (kind, misc, event) = match what {
             What::Sample(sample) => {
                 body.u64(id(sample.event))
@@ -119,6 +127,9 @@ impl<W: Write + Seek> Writer<W> {
                     .thread(thread)
                     .u64(time)
                     .u64(sample.period);
+                if self.description.events.get(sample.event).is_some_and(|event| event.has_stack) {
+                    body.call_chain(sample);
+                }
                 (
                     kind::SAMPLE,
                     if sample.in_kernel { misc::KERNEL } else { misc::USER },
@@ -165,14 +176,14 @@ impl<W: Write + Seek> Writer<W> {
         if kind != kind::SAMPLE {
             body.thread(thread).u64(time).u64(id(event));
         }
-        let mut bytes = Bytes::default();
-        bytes.record(kind, misc, &body);
+        let header = record_header(kind, misc, body.0.len());
         self.records += 1;
         if self.records.is_multiple_of(RECORDS_PER_ROUND) {
-            bytes.record(kind::FINISHED_ROUND, 0, &Bytes::default());
+            body.u64(record_header(kind::FINISHED_ROUND, 0, 0));
         }
-        self.data_size += bytes.0.len() as u64;
-        self.out.write_all(&bytes.0)
+        self.data_size += 8 + body.0.len() as u64;
+        self.out.write_all(&header.to_le_bytes())?;
+        self.out.write_all(&body.0)
     }
 
     /// Completes the file, and gives `out` back.
@@ -247,6 +258,10 @@ fn id(event: usize) -> u64 {
     event as u64 + 1
 }
 
+fn record_header(kind: u32, misc: u16, body_size: usize) -> u64 {
+    u64::from(kind) | u64::from(misc) << 32 | (8 + body_size as u64) << 48
+}
+
 /// Little-endian bytes under construction.
 #[derive(Default)]
 struct Bytes(Vec<u8>);
@@ -286,8 +301,29 @@ impl Bytes {
         self
     }
 
+    /// The sample's own address and then its stack, with a marker wherever the mode changes.
+    fn call_chain(&mut self, sample: &Sample) {
+        const KERNEL: u64 = -128i64 as u64;
+        const USER: u64 = -512i64 as u64;
+        let Some(ip) = sample.ip else {
+            self.u64(0);
+            return;
+        };
+        let stack = &sample.stack[..sample.stack.len().min(DEEPEST_STACK)];
+        // A stack that starts in an upper-half kernel may go on in the user code that entered it.
+        let to_user = stack.iter().position(|frame| sample.in_kernel && ip >> 63 > frame >> 63);
+        self.u64(2 + stack.len() as u64 + u64::from(to_user.is_some()));
+        self.u64(if sample.in_kernel { KERNEL } else { USER }).u64(ip);
+        for (index, &frame) in stack.iter().enumerate() {
+            if to_user == Some(index) {
+                self.u64(USER);
+            }
+            self.u64(frame);
+        }
+    }
+
     fn record(&mut self, kind: u32, misc: u16, body: &Self) {
-        self.u32(kind).u32(u32::from(misc) | (8 + body.0.len() as u32) << 16).0.extend(&body.0);
+        self.u64(record_header(kind, misc, body.0.len())).0.extend(&body.0);
     }
 
     /// A `perf_event_attr`. The first event is the one that `tracks` mappings and threads.
@@ -315,8 +351,41 @@ impl Bytes {
             (24, tracks),
         ];
         let flags = flags.iter().map(|&(bit, set)| u64::from(set) << bit).sum();
-        self.u64(event.rate).u64(SAMPLE_TYPE).u64(READ_ID).u64(flags).u64(0).u64(event.config1);
+        let sample_type = SAMPLE_TYPE | if event.has_stack { CALLCHAIN } else { 0 };
+        self.u64(event.rate).u64(sample_type).u64(READ_ID).u64(flags).u64(0).u64(event.config1);
         self.0.resize(end, 0);
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The words that follow the period in a sample's record.
+    fn chain(has_stack: bool, sample: Sample) -> Vec<i64> {
+        let events = vec![EventInfo { has_stack, ..EventInfo::default() }];
+        let description = Description { events, ..Description::default() };
+        let mut writer = Writer::new(io::Cursor::new(Vec::new()), description).unwrap();
+        let start = writer.out.get_ref().len();
+        let record = Record { time: 0, thread: Thread::default(), what: What::Sample(sample) };
+        writer.write(&record).unwrap();
+        let words = writer.out.get_ref()[start..].chunks(8);
+        let words: Vec<_> =
+            words.map(|word| i64::from_le_bytes(word.try_into().unwrap())).collect();
+        assert_eq!(words[0] as u64 >> 48, 8 * words.len() as u64);
+        words[6..].to_vec()
+    }
+
+    #[test]
+    fn a_call_chain_marks_each_mode_and_fits_its_record() {
+        let user = Sample { stack: vec![2, 3], ..Sample::new(0, 1, Some(1)) };
+        assert_eq!(chain(true, user.clone()), [4, -512, 1, 2, 3]);
+        assert_eq!(chain(false, user.clone()), []);
+        assert_eq!(chain(true, Sample::new(0, 1, None)), [0]);
+        assert_eq!(chain(true, Sample { stack: vec![2; 70_000], ..user })[0], 8002);
+        let kernel = Sample::new(0, 1, Some(-9000i64 as u64));
+        let kernel = Sample { in_kernel: true, stack: vec![-8000i64 as u64, 3], ..kernel };
+        assert_eq!(chain(true, kernel), [5, -128, -9000, -8000, -512, 3]);
     }
 }

@@ -48,7 +48,7 @@ pub enum What {
 }
 
 /// One overflow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Sample {
     /// The event's position in the recording's list.
@@ -59,12 +59,14 @@ pub struct Sample {
     pub ip: Option<u64>,
     /// Whether it landed in the kernel.
     pub in_kernel: bool,
+    /// The return addresses, innermost first, if the event has call stacks.
+    pub stack: Vec<u64>,
 }
 
 impl Sample {
     /// A sample in user code.
     pub const fn new(event: usize, period: u64, ip: Option<u64>) -> Self {
-        Self { event, period, ip, in_kernel: false }
+        Self { event, period, ip, in_kernel: false, stack: Vec::new() }
     }
 }
 

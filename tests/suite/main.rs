@@ -12,6 +12,7 @@ mod real_instructions;
 mod scheduling;
 mod simulator;
 mod skid;
+mod stacks;
 mod stopping;
 mod tasks;
 mod top_down;

@@ -140,6 +140,7 @@ fn needs_of(slot: &Slot, setup: &Setup) -> Result<Needs, Refusal> {
     let needs = Needs::permitted(event, capabilities, options.sibling_is_idle)?;
     let shortest = needs.shortest_period(capabilities);
     Err(match event.sampling {
+        _ if event.has_stack() && options.unwinder.is_none() => Refusal::NeedsUnwinder,
         Sampling::Off => return Ok(needs),
         _ if options.pmi == Pmi::None => Refusal::NeedsPmi,
         _ if event.has(Flags::PRECISE) => Refusal::NotPrecise,

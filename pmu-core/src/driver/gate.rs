@@ -117,6 +117,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             ring: &self.ring,
             gate: &self.gate,
             now: 0,
+            can_unwind: false,
         });
         true
     }

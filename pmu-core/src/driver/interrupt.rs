@@ -8,10 +8,12 @@ use super::slot::those;
 use super::{Driver, Pmu};
 use crate::bits::{bit, ones};
 use crate::event::needs::Source;
-use crate::event::{Flags, Sampling, Skid};
+use crate::event::{Event, Flags, Sampling, Skid};
 use crate::hardware::{Hardware, Interrupted, Ring};
 use crate::model::Unmask;
 use crate::msr::{global, lvt, select};
+use crate::options::Options;
+use crate::ring::Draft;
 use crate::sample::{Sample, SampleFlags};
 
 /// Whether an interrupt was the PMU's.
@@ -45,7 +47,10 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         let mut handled = Handled::NotOurs;
         let entered = self.enter(installed, &mut |driver| {
             // The holder may have left the gate, and not yet come back for its mark.
-            handled = driver.serve(driver.gate.take_deferred().unwrap_or(interrupted));
+            let deferred = driver.gate.take_deferred();
+            driver.can_unwind = deferred.is_none();
+            handled = driver.serve(deferred.unwrap_or(interrupted));
+            driver.can_unwind = false;
         });
         if entered {
             handled
@@ -174,10 +179,19 @@ impl<H: Hardware> Driver<'_, H> {
             }
         }
         if !matches!(event.sampling, Sampling::Once(_)) {
+            let push = |sample: &mut Sample| {
+                let Some(mut draft) = self.ring.begin() else { return false };
+                if let Some(state) = sample.interrupted.filter(|_| event.has_stack()) {
+                    let options = &self.setup.options;
+                    let is_whole = self.can_unwind && unwind(&state, event, options, &mut draft);
+                    sample.flags.set(SampleFlags::STACK_CUT_SHORT, !is_whole);
+                }
+                draft.finish(sample)
+            };
             let totals = &mut slot.sampler.totals;
             let fate = if skidded && event.skid == Skid::Drop {
                 &mut totals.dropped
-            } else if self.ring.push(&sample) {
+            } else if push(&mut sample) {
                 &mut totals.kept
             } else {
                 &mut totals.lost
@@ -188,6 +202,20 @@ impl<H: Hardware> Driver<'_, H> {
             callback(&sample);
         }
     }
+}
+
+/// Lets the kernel's unwinder add frames to `draft`. Returns whether all were taken.
+fn unwind(state: &Interrupted, event: &Event, options: &Options, draft: &mut Draft<'_>) -> bool {
+    let Some(unwinder) = options.unwinder else { return false };
+    let may_see_kernel = event.has(Flags::KERNEL) || event.skid == Skid::Keep;
+    let mut is_whole = true;
+    unwinder.0(state, &mut |address| {
+        let is_hidden = !may_see_kernel && options.kernel_addresses.contains(&address);
+        // Once refused, always refused: a stack with a hole would show a call that never was.
+        is_whole = is_whole && !is_hidden && draft.add_frame(address);
+        is_whole
+    });
+    is_whole
 }
 
 struct Pass {

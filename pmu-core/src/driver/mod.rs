@@ -28,7 +28,7 @@ use crate::hardware::Hardware;
 use crate::msr::lvt;
 use crate::options::{Options, Pmi};
 use crate::ring::{SampleRing, SizedRing};
-use crate::sample::Sample;
+use crate::sample::{Sample, SampleFlags};
 use crate::set_once::SetOnce;
 use gate::Gate;
 use heapless::{Vec, VecView};
@@ -41,10 +41,12 @@ use task::Current;
 /// The driver of one logical processor's PMU.
 ///
 /// It has room for `EVENTS` open events (64 at most) and a ring of `SAMPLES` samples, and never
-/// allocates. It is made for a `static`, where it takes no room in the kernel's image.
+/// allocates. It is made for a `static`, where it takes no room in the kernel's image. In the ring,
+/// every eight frames of a call stack take the room of one more sample.
 ///
-/// Call it on its own processor only, with the exception of [`drain`](Self::drain). No method
-/// waits: one that has interrupted the driver answers [`Error::Busy`].
+/// Call it on its own processor only, with the exception of [`drain`](Self::drain) and
+/// [`next_sample`](Self::next_sample). No method waits: one that has interrupted the driver
+/// answers [`Error::Busy`].
 pub struct Pmu<H, const EVENTS: usize = 16, const SAMPLES: usize = 0> {
     installed: SetOnce<Installed<H>>,
     gate: Gate,
@@ -89,6 +91,8 @@ struct Driver<'a, H> {
     gate: &'a Gate,
     /// The time stamp of this operation, once the clocks have been advanced.
     now: u64,
+    /// Whether the interrupted code is still waiting, with its stack as it was.
+    can_unwind: bool,
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
@@ -135,10 +139,22 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         Ok(&self.installed.get().ok_or(Error::NotInitialised)?.setup.capabilities)
     }
 
-    /// Takes the samples out of the ring, oldest first. Any CPU may do so, at any time.
+    /// Takes the samples out of the ring, oldest first. Any CPU may do so, at any time. Their
+    /// call stacks are skipped.
     pub fn drain(&self) -> impl Iterator<Item = Sample> {
         let ring: &SampleRing = &self.ring;
-        core::iter::from_fn(|| ring.pop())
+        core::iter::from_fn(|| Some(ring.pop(&mut [])?.0))
+    }
+
+    /// Takes the oldest sample out of the ring, with its return addresses, innermost first. Any CPU
+    /// may do so, at any time. [`Sample::MAX_FRAMES`] is room enough for any stack.
+    pub fn next_sample<'a>(&self, frames: &'a mut [u64]) -> Option<(Sample, &'a [u64])> {
+        let ring: &SampleRing = &self.ring;
+        let (mut sample, depth) = ring.pop(frames)?;
+        if depth > frames.len() {
+            sample.flags |= SampleFlags::STACK_CUT_SHORT;
+        }
+        Some((sample, frames.get(..depth).unwrap_or(frames)))
     }
 
     /// Saves every total and turns the PMU off, before the CPU sleeps or goes offline. Events stay

@@ -58,6 +58,7 @@ bitflags::bitflags! {
         const PRIVILEGED = 1 << 4;
         const PER_TASK = 1 << 5;
         const PRECISE = 1 << 6;
+        const STACK = 1 << 7;
     }
 }
 
@@ -180,6 +181,12 @@ impl Event {
         Self { sampling: Sampling::Frequency(hz), ..self }
     }
 
+    /// Adds the call stack to each sample, from the kernel's
+    /// [`unwinder`](crate::Options::unwinder). [`next_sample`](crate::Pmu::next_sample) gives it.
+    pub const fn with_stack(self) -> Self {
+        self.with(Flags::STACK)
+    }
+
     /// Chooses what becomes of a sample that skids into the kernel.
     pub const fn on_skid(self, skid: Skid) -> Self {
         Self { skid, ..self }
@@ -202,6 +209,11 @@ impl Event {
     /// Whether it counts in ring 0.
     pub const fn counts_kernel(&self) -> bool {
         self.has(Flags::KERNEL)
+    }
+
+    /// Whether its samples have call stacks.
+    pub const fn has_stack(&self) -> bool {
+        self.has(Flags::STACK)
     }
 
     /// When it interrupts.

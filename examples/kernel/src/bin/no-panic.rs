@@ -28,7 +28,8 @@ fn use_everything() -> Result<(), Error> {
     let pmu = black_box(&PMU);
     // SAFETY: this is never run.
     let processor = || unsafe { Processor::new(black_box(Apic::X2Apic)) };
-    let capabilities = pmu.init(processor(), black_box(Options::new()))?;
+    let options = Options::new().unwinder(&|state, frame| while frame(black_box(state.ip)) {});
+    let capabilities = pmu.init(processor(), black_box(options))?;
     keep(Capabilities::expected(black_box(capabilities.cpuid)));
     keep(capabilities.cpuid.vendor());
     keep(pmu_bare::recover(black_box(0)));
@@ -50,6 +51,7 @@ fn use_everything() -> Result<(), Error> {
     ));
     keep(pmu.handle_pmi(black_box(Interrupted::from_frame(0, 0, 0))));
     pmu.drain().for_each(keep);
+    keep(pmu.next_sample(black_box(&mut [0; 4])));
     keep((pmu.tick(), pmu.suspend(), pmu.resume()));
 
     let [mut from, mut to] = black_box([Task::<4>::new(1), Task::new(2)]);

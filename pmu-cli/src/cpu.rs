@@ -32,6 +32,10 @@ pub(crate) struct Cpu {
 }
 
 impl Choice {
+    pub(crate) fn index(&self) -> usize {
+        self.cpu_index
+    }
+
     pub(crate) fn resolve(&self, default: &str) -> Result<Cpu> {
         let choice = self.cpu.as_deref().unwrap_or(Path::new(default));
         let name = files::name_of(choice);

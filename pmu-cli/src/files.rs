@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
@@ -28,6 +28,12 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 /// What to call a path that [`read_text`] takes.
 pub(crate) fn name_of(path: &Path) -> String {
     if path == "-" { "standard input".into() } else { crate::printable(&path.to_string_lossy()) }
+}
+
+/// Whether two paths lead to one file that exists.
+pub(crate) fn are_same(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(one).is_some_and(|one| Some(one) == identity(other))
 }
 
 /// An output file. What was there stays until the new contents are complete.

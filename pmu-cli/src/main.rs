@@ -2,6 +2,7 @@
 
 mod cpu;
 mod encode;
+mod engine;
 mod events;
 mod files;
 mod info;

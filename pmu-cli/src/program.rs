@@ -4,14 +4,14 @@ use crate::cpu::Cpu;
 use crate::events::Chosen;
 use crate::note;
 use anyhow::{Context, Result};
-use pmu_core::{Event, EventId, Group};
-use pmu_host::Session;
+use pmu_core::Event;
+use pmu_host::{Engine, Job, Outcome, Session};
 use pmu_sim::Fidelity;
 use pmu_trace::Record;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub(crate) struct Program {
@@ -25,16 +25,17 @@ impl Program {
         crate::printable(&self.words.join(" ".as_ref()).to_string_lossy())
     }
 
-    /// Runs it, tells the user what may be amiss, and returns its status as a shell would.
+    /// Runs it, and tells the user what may be amiss.
     pub(crate) fn run(
         &self,
         session: &Session,
-        sampled: &[EventId],
+        engine: &Engine,
+        job: &Job,
         on_record: impl FnMut(Record) -> io::Result<()> + Send,
-    ) -> Result<ExitCode> {
+    ) -> Result<Outcome> {
         let (name, arguments) = self.words.split_first().context("no program was given")?;
         pmu_host::outlive_programs();
-        let outcome = session.run(Command::new(name).args(arguments), sampled, on_record)?;
+        let outcome = session.run(engine, name, arguments, job, on_record)?;
         for warning in session.simulator().take_warnings() {
             note(format_args!("warning: {warning}"));
         }
@@ -47,12 +48,21 @@ impl Program {
                 outcome.left_running
             ));
         }
+        for program in &outcome.not_followed {
+            let program = crate::printable(&program.to_string_lossy());
+            note(format_args!("warning: {program} could not be followed, and ran uncounted"));
+        }
         if let Some(signal) = outcome.status.signal() {
             note(format_args!("{} was killed by signal {signal}", name.display()));
-            return Ok(ExitCode::from(128 + signal as u8));
         }
-        Ok(ExitCode::from(outcome.status.code().unwrap_or(1) as u8))
+        Ok(outcome)
     }
+}
+
+/// The program's status, as a shell would give it.
+pub(crate) fn status(outcome: &Outcome) -> u8 {
+    let killed = outcome.status.signal().map(|signal| 128 + signal);
+    killed.or(outcome.status.code()).unwrap_or(1) as u8
 }
 
 /// A shell's statuses for a program that it cannot start, and 1 for all else.
@@ -70,8 +80,11 @@ pub(crate) fn session(cpu: &Cpu) -> Result<Session> {
     Session::new(cpu.machine.clone()).with_context(|| format!("cannot count on {}", cpu.name))
 }
 
-pub(crate) fn open(session: &Session, group: &[Chosen]) -> Result<Group, pmu_core::Error> {
-    session.driver().open_group(&group.iter().map(|chosen| chosen.event).collect::<Vec<_>>())
+pub(crate) fn job<'a>(groups: impl IntoIterator<Item = &'a Vec<Chosen>>) -> Job {
+    let mut job = Job::default();
+    let events = |group: &Vec<Chosen>| group.iter().map(|chosen| chosen.event).collect();
+    job.groups = groups.into_iter().map(events).collect();
+    job
 }
 
 /// Words the driver's refusal for someone who has flags, and not its functions.
@@ -91,7 +104,9 @@ pub(crate) fn explain(error: pmu_core::Error) -> anyhow::Error {
 /// How far an event's count for a real program can be trusted. Linux's own code is not seen.
 pub(crate) fn fidelity(session: &Session, event: &Event) -> Fidelity {
     match event.encoding(session.capabilities()) {
-        Ok(encoding) if event.counts_user() => session.simulator().fidelity(encoding.config),
+        Ok(encoding) if event.counts_user() => {
+            session.simulator().fidelity_of(encoding.config, encoding.config1)
+        }
         _ => Fidelity::NotModelled,
     }
 }

@@ -1,5 +1,6 @@
 //! The `pmu` command, run as its users run it.
 
+mod baseline;
 mod describing;
 mod record;
 mod stat;

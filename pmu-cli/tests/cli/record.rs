@@ -10,6 +10,8 @@ struct Found {
     events: Vec<String>,
     /// The event, the period, and the file that the address lies in.
     samples: Vec<(usize, u64, String)>,
+    /// The call chains of the samples that have one.
+    chains: Vec<Vec<u64>>,
     programs: Vec<String>,
     forks: usize,
 }
@@ -39,6 +41,9 @@ fn read(desk: &Desk, name: &str) -> Found {
                     })
                     .unwrap();
                 found.samples.push((attr_index, sample.period.unwrap(), file.clone()));
+                found.chains.extend(sample.callchain.map(|chain| {
+                    (0..chain.len()).map(|index| chain.get(index).unwrap()).collect()
+                }));
             }
             _ => {}
         }
@@ -50,8 +55,9 @@ fn read(desk: &Desk, name: &str) -> Found {
 fn each_event_has_its_samples_in_the_program_that_was_running() {
     let desk = Desk::new();
     desk.build("family.s", &[]).build_loop(1000);
-    let ran =
-        desk.succeed("pmu record -e instructions:u,branches/period=500/u -c 100 ./family ./loop");
+    let ran = desk.succeed(
+        "pmu record --engine step -e instructions:u,branches/period=500/u -c 100 ./family ./loop",
+    );
     assert!(ran.err.contains("perf.data (74 samples), on a simulated icelake"), "{ran:?}");
     let found = read(&desk, "perf.data");
     assert_eq!(found.events, ["instructions:u", "branches/period=500/u"]);
@@ -69,7 +75,7 @@ fn each_event_has_its_samples_in_the_program_that_was_running() {
 fn a_frequency_is_in_simulated_seconds() {
     // At Ice Lake's 1.4976 GHz, this is one sample in 1,000 instructions.
     let desk = Desk::new();
-    desk.build_loop(4000).succeed("pmu record -F 1497600 ./loop");
+    desk.build_loop(4000).succeed("pmu record --engine step -F 1497600 ./loop");
     let periods: Vec<u64> =
         read(&desk, "perf.data").samples.iter().map(|sample| sample.1).collect();
     assert_eq!(periods[1..], [1000; 19]);
@@ -78,8 +84,11 @@ fn a_frequency_is_in_simulated_seconds() {
 #[test]
 fn an_interrupted_run_leaves_a_whole_recording() {
     let desk = Desk::new();
-    let mut pmu =
-        desk.build("forever.s", &[]).command("pmu record -c 100 ./forever").spawn().unwrap();
+    let mut pmu = desk
+        .build("forever.s", &[])
+        .command("pmu record --engine step -c 100 ./forever")
+        .spawn()
+        .unwrap();
     pmu.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     std::process::Command::new("sh")
         .arg("-c")
@@ -94,14 +103,18 @@ fn an_interrupted_run_leaves_a_whole_recording() {
 fn an_earlier_file_survives_a_failure_and_is_kept_after_a_success() {
     let desk = Desk::new();
     fs::write(desk.path("perf.data"), "earlier").unwrap();
-    desk.build_loop(10).fail("pmu record ./missing", 127, "cannot run");
-    desk.fail("pmu record -e cache-misses ./loop", 1, "cache-misses is not modelled");
-    desk.fail("pmu record -e cycles:pp ./loop", 1, "needs PEBS");
-    desk.fail("pmu record -c 0 ./loop", 1, "period must be at least 2");
-    desk.fail("pmu record -o /dev/full ./loop", 1, "cannot write /dev/full");
+    desk.build_loop(10).fail("pmu record --engine step ./missing", 127, "cannot run");
+    desk.fail(
+        "pmu record --engine step -e instructions:k ./loop",
+        1,
+        "instructions:k is not modelled",
+    );
+    desk.fail("pmu record --engine step -e cycles:pp ./loop", 1, "needs PEBS");
+    desk.fail("pmu record --engine step -c 0 ./loop", 1, "period must be at least 2");
+    desk.fail("pmu record --engine step -o /dev/full ./loop", 1, "cannot write /dev/full");
     assert_eq!(fs::read(desk.path("perf.data")).unwrap(), b"earlier");
 
-    assert!(desk.succeed("pmu record ./loop").err.contains("has no samples"));
+    assert!(desk.succeed("pmu record --engine step ./loop").err.contains("has no samples"));
     assert_eq!(fs::read(desk.path("perf.data.old")).unwrap(), b"earlier");
     assert_eq!(fs::read_dir(desk.path("")).unwrap().count(), 3, "a temporary file was left");
 }
@@ -111,7 +124,7 @@ fn an_earlier_file_survives_a_failure_and_is_kept_after_a_success() {
 fn perf_reports_two_functions_at_75_and_25_percent() {
     let desk = Desk::new();
     desk.build("split.c", &["-O1", "-static"])
-        .succeed("pmu record -e instructions:u -c 10007 -- ./split");
+        .succeed("pmu record --engine step -e instructions:u -c 10007 -- ./split");
     let report = desk.succeed("perf report -i perf.data --stdio --sort symbol");
     println!("{}", report.out);
     for (function, expected) in [("three_quarters", 75.0), ("one_quarter", 25.0)] {
@@ -132,7 +145,7 @@ fn perf_reports_two_functions_at_75_and_25_percent() {
 #[ignore = "needs perf"]
 fn perf_reads_the_header_and_finds_the_libraries() {
     let desk = Desk::new();
-    desk.succeed("pmu record --cpu skylake -e cycles:u,r81d0:u -- /bin/true");
+    desk.succeed("pmu record --engine step --cpu skylake -e cycles:u,r81d0:u -- /bin/true");
     let report = desk.succeed("perf report -i perf.data --stdio --header --sort comm,dso");
     for part in [
         "simulated skylake, where cycles:u is modelled",
@@ -150,4 +163,63 @@ fn perf_reads_the_header_and_finds_the_libraries() {
             .lines()
             .all(|line| line.contains("true") && line.contains(" 1009 "))
     );
+}
+
+fn stacks_need_no_frame_pointers(engine: &str) {
+    let desk = Desk::new();
+    desk.build("calls.s", &["-Wl,-Ttext=0x500000"]);
+    for (flag, samples) in [(" -g", 6), (" --call-graph fp", 6), ("", 0)] {
+        desk.succeed(&format!("pmu record --engine {engine}{flag} -c 301 ./calls"));
+        let chains = read(&desk, "perf.data").chains;
+        assert_eq!(chains.len(), samples);
+        for chain in chains {
+            assert!(chain[0] == -512i64 as u64 && chain[1] > 0x50_0040, "{chain:x?}");
+            assert_eq!(chain[2..], [0x50_0025, 0x50_0005]);
+        }
+    }
+}
+
+#[test]
+fn stepped_stacks_need_no_frame_pointers() {
+    stacks_need_no_frame_pointers("step");
+}
+
+#[test]
+#[ignore = "needs qemu-x86_64"]
+fn qemus_stacks_need_no_frame_pointers() {
+    stacks_need_no_frame_pointers("qemu");
+}
+
+#[test]
+#[ignore = "needs perf"]
+fn perf_names_the_callers() {
+    let desk = Desk::new();
+    desk.build("calls.s", &[]).succeed("pmu record --engine step -g ./calls");
+    let script = desk.succeed("perf script -i perf.data -F ip,sym").out;
+    let names: Vec<_> = script.split_whitespace().skip(1).step_by(2).collect();
+    assert_eq!(names, ["inner", "outer", "_start"], "{script}");
+}
+
+#[test]
+#[ignore = "needs qemu-x86_64"]
+fn the_usual_period_is_longer_under_qemu() {
+    let desk = Desk::new();
+    let ran = desk.build_loop(50_000).succeed("pmu record ./loop");
+    assert!(ran.err.contains("engine: qemu"), "{ran:?}");
+    assert_eq!(read(&desk, "perf.data").samples, vec![(0, 100_003, "loop".into()); 2]);
+}
+
+#[test]
+fn what_needs_registers_is_refused_by_name() {
+    let desk = Desk::new();
+    for (flags, message) in [
+        ("--call-graph dwarf,4096", "--call-graph dwarf needs the program's registers"),
+        ("--call-graph lbr", "--call-graph lbr is not available"),
+        ("-I", "(--intr-regs) needs the program's registers"),
+        ("--intr-regs=ax,bx", "(--intr-regs) needs the program's registers"),
+        ("--user-regs", "--user-regs needs the program's registers"),
+    ] {
+        desk.fail(&format!("pmu record {flags} touch ran"), 1, message);
+    }
+    assert!(!desk.path("ran").exists());
 }

@@ -1,8 +1,9 @@
 use crate::Desk;
+use serde_json::{Value, json};
 
 /// The fields of each event.
 fn stat(desk: &Desk, arguments: &str) -> Vec<Vec<String>> {
-    let ran = desk.run(&format!("pmu stat -x ; {arguments}"));
+    let ran = desk.run(&format!("pmu stat --engine step -x ; {arguments}"));
     assert!(ran.err.contains("is simulated"), "{ran:?}");
     let rows = ran.err.lines().filter(|line| !line.starts_with('#'));
     rows.map(|line| line.split(';').map(String::from).collect()).collect()
@@ -40,7 +41,7 @@ fn repeats_faults_and_signals_count_as_they_retire() {
     let desk = Desk::new();
     desk.build("signals.s", &[]);
     assert_eq!(counts(&desk, "-e instructions,branches ./signals"), ["51", "13"]);
-    assert_eq!(desk.run("pmu stat ./signals").status, 3);
+    assert_eq!(desk.run("pmu stat --engine step ./signals").status, 3);
 }
 
 #[test]
@@ -55,7 +56,7 @@ fn the_program_keeps_its_input_output_and_status() {
     let desk = Desk::new();
     let ran = desk
         .build("echo.s", &[])
-        .feed("pmu stat -e instructions:u -o counts -- ./echo -o", b"hello");
+        .feed("pmu stat --engine step -e instructions:u -o counts -- ./echo -o", b"hello");
     assert_eq!((ran.status, ran.out.as_str(), ran.err.as_str()), (7, "hello", ""));
     let report = std::fs::read_to_string(desk.path("counts")).unwrap();
     let expected = "\n Performance counter stats for './echo -o':\n\n                12      instructions:u\n\n The processor (icelake) is simulated";
@@ -73,7 +74,8 @@ fn twelve_events_on_four_counters_are_scaled_to_within_2_percent() {
         let [count, running] = [0, 4].map(|field| row[field].parse::<f64>().unwrap());
         assert!((count / exact - 1.0).abs() < 0.02 && (running - 33.3).abs() < 1.5, "{row:?}");
     }
-    let table = desk.succeed(&format!("pmu stat --cpu skylake -e {events} ./loop")).err;
+    let table =
+        desk.succeed(&format!("pmu stat --engine step --cpu skylake -e {events} ./loop")).err;
     assert_eq!(table.matches("%)\n").count(), 12, "{table}");
 }
 
@@ -83,13 +85,13 @@ fn a_number_that_is_not_a_true_count_is_never_shown_as_one() {
     desk.build_loop(2);
     let rows = stat(
         &desk,
-        "--cpu skylake -e cycles,slots,cache-misses,instructions:k,{branches,branches,branches},branches ./loop",
+        "--cpu skylake -e cycles,slots,r01c7,instructions:k,{branches,branches,branches},branches ./loop",
     );
-    let shown: Vec<_> = rows.iter().map(|row| format!("{} {}", row[0], row[6])).collect();
+    assert!(rows[0][0].parse::<u64>().unwrap() > 0 && rows[0][6] == "modelled", "{rows:?}");
+    let shown: Vec<_> = rows[1..].iter().map(|row| format!("{} {}", row[0], row[6])).collect();
     assert_eq!(
         shown,
         [
-            "14 modelled",
             "<not supported> ",
             "<not modelled> ",
             "<not modelled> ",
@@ -104,15 +106,120 @@ fn a_number_that_is_not_a_true_count_is_never_shown_as_one() {
 #[test]
 fn what_cannot_be_counted_is_refused_before_the_program_runs() {
     let desk = Desk::new();
-    desk.fail("pmu stat -e instrucions -- touch ran", 1, "did you mean instructions");
-    desk.fail("pmu stat --cpu no-pmu -- touch ran", 1, "the hypervisor hides the PMU");
+    desk.fail("pmu stat --engine step -e instrucions -- touch ran", 1, "did you mean instructions");
     desk.fail(
-        "pmu stat --cpu skylake -e {r1,r2,r3,r4,r5} -- touch ran",
+        "pmu stat --engine step --cpu no-pmu -- touch ran",
+        1,
+        "the hypervisor hides the PMU",
+    );
+    desk.fail(
+        "pmu stat --engine step --cpu skylake -e {r1,r2,r3,r4,r5} -- touch ran",
         1,
         "needed by r1, r2, r3, r4",
     );
-    desk.fail("pmu stat -o missing/counts -- touch ran", 1, "cannot write missing/counts");
-    desk.fail("pmu stat -- ./missing", 127, "cannot run ./missing");
-    desk.fail("pmu stat -- /dev/null", 126, "cannot run /dev/null");
+    desk.fail(
+        "pmu stat --engine step -o missing/counts -- touch ran",
+        1,
+        "cannot write missing/counts",
+    );
+    desk.fail("pmu stat --engine step -- ./missing", 127, "cannot run ./missing");
+    desk.fail("pmu stat --engine step -- /dev/null", 126, "cannot run /dev/null");
     assert!(!desk.path("ran").exists());
+}
+
+fn objects(report: &str) -> Vec<Value> {
+    report.lines().map(|line| line.parse().unwrap()).collect()
+}
+
+#[test]
+fn json_has_perfs_keys_and_a_count_that_is_a_number_or_null() {
+    let desk = Desk::new();
+    let line = "pmu stat --engine step --cpu skylake -j -e branches:u,slots,cycles ./loop";
+    let mut rows = objects(&desk.build_loop(1000).succeed(line).err);
+    assert!(rows[0]["event-runtime"].take().as_u64().unwrap() > 0);
+    let expected = json!({
+        "counter-value": "1001.000000", "unit": "", "event": "branches:u", "event-runtime": null,
+        "pcnt-running": 100.0, "count": 1001, "modelled": false, "cpu": "skylake", "engine": "step",
+    });
+    assert_eq!(rows[0], expected);
+    assert!(rows[1]["counter-value"] == "<not supported>" && rows[1]["count"].is_null());
+    assert_eq!(rows[2]["modelled"], true);
+}
+
+#[test]
+fn the_usual_events_are_exact_on_every_preset() {
+    let desk = Desk::new();
+    desk.build_loop(200);
+    for preset in pmu_tests::WORKING_PRESETS {
+        let rows = stat(&desk, &format!("--cpu {preset} ./loop"));
+        assert_eq!([&rows[0][0], &rows[1][0]], ["1004", "201"], "{preset}");
+        assert!(rows.iter().all(|row| row[4] == "100.00" && row[6].is_empty()), "{rows:?}");
+    }
+}
+
+#[test]
+fn detail_adds_modelled_events_and_what_follows_from_them() {
+    let desk = Desk::new();
+    let table = desk.build_loop(200).succeed("pmu stat --engine step -d ./loop").err;
+    let count = |event: &str| -> f64 {
+        let line = table.lines().find(|line| line.contains(&format!(" {event}:u"))).unwrap();
+        line.split_whitespace().next().unwrap().replace(',', "").parse().unwrap()
+    };
+    for remark in [
+        format!("# {:.2} insn per cycle (modelled)\n", 1004.0 / count("cycles")),
+        format!("# modelled: {:.2}% of all branches\n", count("branch-misses") / 2.01),
+    ] {
+        assert!(table.contains(&remark), "{remark}{table}");
+    }
+    assert_eq!(table.matches("# modelled").count(), 5, "{table}");
+}
+
+#[test]
+fn the_top_down_shares_add_up_at_each_level_and_are_marked_in_every_form() {
+    let desk = Desk::new();
+    desk.build_loop(1000);
+    for (cpu, levels, classes) in [("skylake", 1, 4), ("icelake", 1, 4), ("sapphirerapids", 2, 12)]
+    {
+        let line = format!("pmu stat --engine step --cpu {cpu} --topdown");
+        let rows = objects(&desk.succeed(&format!("{line} -j ./loop")).err);
+        assert!(rows.len() == classes && rows.iter().all(|row| row["modelled"] == true));
+        for level in 1..=levels {
+            let shares = rows.iter().filter(|row| row["topdown-level"] == level);
+            let sum: f64 = shares.map(|row| row["metric-value"].as_f64().unwrap()).sum();
+            assert!((sum - 100.0).abs() < 2.0, "{rows:?}");
+        }
+        for (flags, mark) in [("", "# modelled: "), (" -x,", ",% of slots (modelled")] {
+            let report = desk.succeed(&format!("{line}{flags} ./loop")).err;
+            assert_eq!(report.matches(mark).count(), classes, "{report}");
+        }
+    }
+    desk.fail("pmu stat --engine step --cpu nehalem --topdown ./loop", 1, "no events for top-down");
+}
+
+#[test]
+fn without_qemu_the_program_is_stepped_and_the_report_still_parses() {
+    let desk = Desk::new();
+    desk.build_loop(10);
+    let run = |flags: &str| {
+        let mut command = desk.command(&format!("pmu stat {flags} ./loop"));
+        let output = command.env("PATH", desk.path("nothing")).output().unwrap();
+        (output.status.code().unwrap(), String::from_utf8(output.stderr).unwrap())
+    };
+    let (status, table) = run("-e branches");
+    assert!(status == 0 && table.starts_with("pmu: single-stepping"), "{table}");
+    assert!(table.contains("qemu-user") && table.contains("Engine: step."), "{table}");
+    let (_, fields) = run("-e branches -x,");
+    assert!(fields.starts_with("11,") && fields.contains("\n# single-stepping"), "{fields}");
+    let rows = objects(&run("-j").1);
+    assert!(rows[0]["engine-note"].as_str().unwrap().contains("qemu-user"));
+    let (status, refusal) = run("--engine qemu");
+    assert!(status == 1 && refusal.starts_with("pmu: cannot use --engine qemu"), "{refusal}");
+}
+
+#[test]
+#[ignore = "needs qemu-x86_64"]
+fn qemu_is_the_usual_engine() {
+    let desk = Desk::new();
+    let rows = objects(&desk.build_loop(1000).succeed("pmu stat -j ./loop").err);
+    assert_eq!((&rows[0]["engine"], &rows[0]["count"]), (&json!("qemu"), &json!(5004)));
 }

@@ -1,0 +1,209 @@
+//! `pmu stat`: choosing the events, and deciding what becomes of the report.
+
+mod baseline;
+mod gate;
+mod report;
+mod rows;
+
+use crate::events::{self, Chosen};
+use crate::files::{self, Output};
+use crate::program::{self, Program};
+use crate::{cpu, engine, note};
+use anyhow::{Context, Result, ensure};
+use baseline::Baseline;
+use gate::Gate;
+use pmu_core::{Error, Refusal};
+use pmu_events::Catalogue;
+use pmu_host::Session;
+use report::Report;
+use rows::Row;
+use std::io::{self, Cursor, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+/// They need no model. Those that the processor lacks, or has no counter left for, are left out.
+const USUAL_EVENTS: &str = "instructions:u,branches:u,L1-dcache-loads:u,L1-dcache-stores:u";
+const DETAILED_EVENTS: &str =
+    "cycles:u,branch-misses:u,L1-dcache-load-misses:u,L1-icache-load-misses:u,cache-misses:u";
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pmu stat -e instructions:u,branches:u -- ls -l
+  pmu stat --json -o before.json -- ./program
+  pmu stat --baseline before.json --max-regression 2% -- ./program")]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    cpu: cpu::Choice,
+    #[command(flatten)]
+    engine: engine::Choice,
+    #[command(flatten)]
+    source: events::Source,
+    #[arg(short = 'e', long = "event", value_name = "EVENTS", help = format!(
+        "Events in perf's syntax; see `pmu list` [default: {USUAL_EVENTS}]"
+    ))]
+    lists: Vec<String>,
+    /// Also count cycles, branch misses and cache misses, which are modelled
+    #[arg(short, long, action = clap::ArgAction::Count)]
+    detailed: u8,
+    /// Show what became of the core's issue slots, which is modelled
+    #[arg(long = "topdown")]
+    top_down: bool,
+    /// Print one line of fields for each event, with SEP between them
+    #[arg(short = 'x', long = "field-separator", value_name = "SEP", allow_hyphen_values = true)]
+    separator: Option<String>,
+    /// Print one line of JSON for each event
+    #[arg(short, long, conflicts_with = "separator")]
+    json: bool,
+    /// Write the counts to FILE, and not to standard error
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Compare with this earlier --json report. Without -e, count its events
+    #[arg(long, value_name = "FILE", requires = "max_regression")]
+    baseline: Option<PathBuf>,
+    /// Fail if an event has grown by more than PCT per cent of the baseline
+    #[arg(long, value_name = "PCT", requires = "baseline", value_parser = gate::parse_percent)]
+    #[arg(allow_negative_numbers = true)]
+    max_regression: Option<f64>,
+    #[command(flatten)]
+    program: Program,
+}
+
+type Groups = Vec<Vec<Chosen>>;
+
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let cpu = arguments.cpu.resolve(cpu::USUAL)?;
+    let session = program::session(&cpu)?;
+    let baseline = arguments.baseline.as_deref().map(Baseline::read).transpose()?;
+    let catalogue = arguments.source.catalogue(&cpu)?;
+    let (groups, top_down) = arguments.events(&session, &catalogue, baseline.as_ref())?;
+    let supported: Vec<_> = groups.iter().map(|group| is_supported(&session, group)).collect();
+    let mut job = program::job(groups.iter().zip(&supported).filter(|it| *it.1).map(|it| it.0));
+    job.top_down = top_down;
+    session.check(&job).map_err(program::explain)?;
+
+    let path = arguments.output.as_deref().filter(|path| *path != "-");
+    let output = path.map(Output::new).transpose()?;
+    let replaces_baseline = arguments.replaces_baseline(path)?;
+    let mut found = arguments.engine.resolve()?;
+    // A line of prose in the middle of the report would keep it from parsing.
+    let is_parsed = output.is_none() && (arguments.json || arguments.separator.is_some());
+    found.fallback.take_if(|_| !is_parsed).into_iter().for_each(note);
+    // The processors of one dump need not be alike.
+    let cpu = match cpu.one_of {
+        1 => cpu.name,
+        _ => format!("{} #{}", cpu.name, arguments.cpu.index()),
+    };
+    let engine = found.engine.name();
+    let gate =
+        baseline.zip(arguments.max_regression).map(|(baseline, limit)| Gate { baseline, limit });
+    if let Some(gate) = &gate {
+        let classes = rows::classes().filter(|_| top_down);
+        let names = groups.iter().flatten().map(|chosen| &*chosen.name);
+        gate.check(&cpu, engine, names.chain(classes.map(|name| -> &str { name })))
+            .inspect_err(|_| found.fallback.iter().for_each(note))?;
+    }
+
+    let outcome = arguments.program.run(&session, &found.engine, &job, |_| Ok(()))?;
+
+    let (mut rows, mut totals) = (Vec::new(), outcome.totals.iter());
+    for (group, is_supported) in groups.iter().zip(supported) {
+        for chosen in group {
+            rows.push(Row::of_event(
+                &session,
+                chosen,
+                is_supported.then(|| totals.next()).flatten(),
+            ));
+        }
+    }
+    rows::derive_metrics(&mut rows);
+    rows.extend(outcome.top_down.iter().flat_map(rows::of_slots));
+    let report = Report { rows: &rows, cpu: &cpu, engine, fallback: found.fallback.as_deref() };
+    let text = match &arguments.separator {
+        Some(separator) => report.fields(separator),
+        None if arguments.json => report.json(),
+        None => report.table(&arguments.program.command_line()),
+    };
+
+    let verdict = gate.map(|gate| gate.judge(&rows)).unwrap_or_default();
+    let status = match program::status(&outcome) {
+        0 => u8::from(!verdict.failures.is_empty()),
+        failure => failure,
+    };
+    let spares_baseline = replaces_baseline && status != 0;
+    match output.filter(|_| !spares_baseline) {
+        Some(output) => output.commit(Cursor::new(text), false)?,
+        // With nobody reading, a failure must still fail.
+        None if status != 0 => _ = io::stderr().write_all(text.as_bytes()),
+        None => io::stderr().write_all(text.as_bytes())?,
+    }
+    verdict.warnings.iter().chain(&verdict.failures).for_each(note);
+    if spares_baseline {
+        note("the run failed, so the baseline is left as it was");
+    }
+    Ok(status.into())
+}
+
+impl Arguments {
+    /// The events to count, and whether the top-down classes are wanted too.
+    fn events(
+        &self,
+        session: &Session,
+        catalogue: &Catalogue,
+        baseline: Option<&Baseline>,
+    ) -> Result<(Groups, bool)> {
+        let (mut groups, mut top_down) =
+            (events::parse_all(&self.lists, catalogue)?, self.top_down);
+        match baseline {
+            _ if !groups.is_empty() => {}
+            Some(baseline) => {
+                for entry in &baseline.entries {
+                    if rows::classes().any(|class| class == entry.event) {
+                        top_down = true;
+                    } else {
+                        let parsed = events::parse(&entry.event, catalogue);
+                        groups.extend(parsed.with_context(|| baseline.place(entry))?);
+                    }
+                }
+            }
+            None if top_down && self.detailed == 0 => {}
+            None => {
+                for group in events::parse(USUAL_EVENTS, catalogue)? {
+                    groups.push(group);
+                    let mut job = program::job(&groups);
+                    job.groups = vec![job.groups.concat()];
+                    if session.check(&job).is_err() {
+                        groups.pop();
+                    }
+                }
+            }
+        }
+        if self.detailed > 0 {
+            for group in events::parse(DETAILED_EVENTS, catalogue)? {
+                let is_new = groups.iter().flatten().all(|chosen| chosen.name != group[0].name);
+                if is_new && is_supported(session, &group) {
+                    groups.push(group);
+                }
+            }
+        }
+        Ok((groups, top_down))
+    }
+
+    fn replaces_baseline(&self, output: Option<&Path>) -> Result<bool> {
+        let both = output.zip(self.baseline.as_deref());
+        let replaces = both.is_some_and(|(output, baseline)| files::are_same(output, baseline));
+        ensure!(
+            !replaces || self.json,
+            "-o names the baseline, which must stay a JSON report; add --json, or name another file"
+        );
+        Ok(replaces)
+    }
+}
+
+/// A lone event that the processor lacks is shown as such. In a group, it is an error.
+fn is_supported(session: &Session, group: &Vec<Chosen>) -> bool {
+    group.len() > 1
+        || !matches!(
+            session.check(&program::job([group])),
+            Err(Error::Refused { reason: Refusal::NotOnThisCore | Refusal::NoCounter, .. })
+        )
+}

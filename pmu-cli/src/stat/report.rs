@@ -1,0 +1,130 @@
+//! The three forms of the report.
+
+use super::rows::{Kind, Row};
+use serde_json::json;
+
+pub(super) struct Report<'a> {
+    pub(super) rows: &'a [Row],
+    pub(super) cpu: &'a str,
+    pub(super) engine: &'a str,
+    /// Why the program was single-stepped, if the user has yet to hear it.
+    pub(super) fallback: Option<&'a str>,
+}
+
+impl Report<'_> {
+    pub(super) fn table(&self, command_line: &str) -> String {
+        let names = self.rows.iter().map(|row| row.name.chars().count());
+        let width = names.max().unwrap_or(0).max(25);
+        let line = |row: &Row| {
+            let value = row.value.map_or_else(String::from, with_commas);
+            let indent = if matches!(row.kind, Kind::Class { level: 2, .. }) { "  " } else { "" };
+            let name = format!("{indent}{}", row.name);
+            let metric = row.metric.map(|(value, unit)| {
+                format!("{value:.2}{}{unit}", if unit.starts_with('%') { "" } else { " " })
+            });
+            let remark = match (metric, row.is_modelled) {
+                (Some(metric), true) => format!("# modelled: {metric}"),
+                (Some(metric), false) => format!("# {metric} (modelled)"),
+                (None, true) => "# modelled".into(),
+                (None, false) => String::new(),
+            };
+            let running = match row.percent_running {
+                Some(percent) => format!("({percent:.2}%)"),
+                None if is_estimated(row) => "(estimated)".into(),
+                None => String::new(),
+            };
+            format!("{value:>18}      {name:width$} {remark:12} {running}").trim_end().to_owned()
+                + "\n"
+        };
+        let lines: String = self.rows.iter().map(line).collect();
+        format!(
+            "\n Performance counter stats for '{command_line}':\n\n{lines}\n {}\n\n",
+            self.origin()
+        )
+    }
+
+    /// perf's fields: count, unit, event, nanoseconds running, percentage running, and a derived
+    /// value with its unit. The last of these says `modelled` where the count is, so only a
+    /// top-down class, which always is, has a derived value here.
+    pub(super) fn fields(&self, separator: &str) -> String {
+        let separator = if separator == "\\t" { "\t" } else { separator };
+        let quoted = |text: &str| {
+            if text.contains('"') || !separator.is_empty() && text.contains(separator) {
+                format!("\"{}\"", text.replace('"', "\"\""))
+            } else {
+                text.to_owned()
+            }
+        };
+        let line = |row: &Row| {
+            let (share, unit) = match row.metric.filter(|_| matches!(row.kind, Kind::Class { .. }))
+            {
+                Some((share, unit)) => {
+                    let estimated = if is_estimated(row) { " and estimated" } else { "" };
+                    (format!("{share:.2}"), quoted(&format!("{unit} (modelled{estimated})")))
+                }
+                None => (String::new(), if row.is_modelled { "modelled" } else { "" }.into()),
+            };
+            let fields = [
+                row.value.map_or_else(String::from, |value| value.to_string()),
+                String::new(),
+                quoted(&row.name),
+                row.nanoseconds.to_string(),
+                format!("{:.2}", row.percent_running.unwrap_or(100.0)),
+                share,
+                unit,
+            ];
+            fields.join(separator) + "\n"
+        };
+        let origin = self.origin();
+        let comments = self.fallback.into_iter().chain([&*origin]).map(|it| format!("# {it}\n"));
+        self.rows.iter().map(line).chain(comments).collect()
+    }
+
+    /// One object a line, with perf's keys first.
+    pub(super) fn json(&self) -> String {
+        let rounded = |value: f64| (value * 100.0).round() / 100.0;
+        let line = |row: &Row| {
+            let value = row.value.map_or_else(String::from, |value| format!("{value}.000000"));
+            let mut object = json!({
+                "counter-value": value,
+                "unit": "",
+                "event": row.name,
+                "event-runtime": row.nanoseconds,
+                "pcnt-running": rounded(row.percent_running.unwrap_or(100.0)),
+                "count": row.value.ok(),
+                "modelled": row.is_modelled,
+                "cpu": self.cpu,
+                "engine": self.engine,
+            });
+            if let Some((value, unit)) = row.metric {
+                object["metric-value"] = rounded(value).into();
+                object["metric-unit"] = format!("{unit} (modelled)").into();
+            }
+            if let Kind::Class { level, estimated } = row.kind {
+                object["topdown-level"] = level.into();
+                object["estimated"] = estimated.into();
+            }
+            if let Some(fallback) = self.fallback {
+                object["engine-note"] = fallback.into();
+            }
+            format!("{object}\n")
+        };
+        self.rows.iter().map(line).collect()
+    }
+
+    fn origin(&self) -> String {
+        let Self { cpu, engine, .. } = self;
+        format!("The processor ({cpu}) is simulated, and sees user code only. Engine: {engine}.")
+    }
+}
+
+fn is_estimated(row: &Row) -> bool {
+    matches!(row.kind, Kind::Class { estimated: true, .. })
+}
+
+pub(super) fn with_commas(value: u64) -> String {
+    match value / 1000 {
+        0 => value.to_string(),
+        thousands => format!("{},{:03}", with_commas(thousands), value % 1000),
+    }
+}

@@ -42,7 +42,11 @@ impl Output {
     pub(crate) fn new(path: &Path) -> Result<Self> {
         let check = || {
             let existing = path.metadata().ok();
-            ensure!(!existing.as_ref().is_some_and(|it| it.is_dir()), "it is a directory");
+            let names_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+            ensure!(
+                !names_directory && !existing.as_ref().is_some_and(|it| it.is_dir()),
+                "it is a directory"
+            );
             // A name such as /dev/stdout means the open file, whatever kind that is.
             let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
                 .iter()
@@ -51,10 +55,7 @@ impl Output {
                 return Ok(Self { path: path.into(), is_stream: true });
             }
             // Through a link, it is the target that is replaced.
-            let output = Self {
-                path: path.canonicalize().or_else(|_| std::path::absolute(path))?,
-                is_stream: false,
-            };
+            let output = Self { path: link_target(path)?, is_stream: false };
             output.named_scratch().map_err(|error| io::Error::from(error.kind()))?;
             Ok(output)
         };
@@ -103,4 +104,17 @@ impl Output {
     fn directory(&self) -> &Path {
         self.path.parent().unwrap_or(&self.path)
     }
+}
+
+/// Where a path leads, whether or not anything is there yet.
+fn link_target(path: &Path) -> io::Result<PathBuf> {
+    let mut path = std::path::absolute(path)?;
+    // Linux gives up after as many.
+    for _ in 0..40 {
+        match fs::read_link(&path) {
+            Ok(target) => path = path.parent().unwrap_or(&path).join(target),
+            Err(_) => break,
+        }
+    }
+    Ok(path)
 }

@@ -41,6 +41,12 @@ impl Program {
         if outcome.randomised {
             note("address randomisation could not be turned off, so counts may vary between runs");
         }
+        for program in &outcome.not_followed {
+            note(format_args!(
+                "warning: {} could not be followed, and ran uncounted",
+                program.display()
+            ));
+        }
         if !outcome.left_running.is_empty() {
             note(format_args!(
                 "these processes outlive the program, and run on uncounted: {:?}",

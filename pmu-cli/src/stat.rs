@@ -89,7 +89,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     };
     match output {
         Some(output) => output.commit(Cursor::new(report), false)?,
-        None => io::stderr().write_all(report.as_bytes())?,
+        // With nobody to tell, the program's status is all that is left to pass on.
+        None => _ = io::stderr().write_all(report.as_bytes()),
     }
     Ok(status)
 }

@@ -4,6 +4,7 @@ use pmu_sim::Instruction;
 use pmu_trace::What;
 use std::ffi::OsString;
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 
 /// Why a program could not be run to its end.
@@ -21,7 +22,7 @@ pub enum Error {
     /// A call to `ptrace` or `waitpid` failed. The program has been killed.
     #[error("cannot single-step the program")]
     Trace(#[source] io::Error),
-    /// It ran other than 64-bit code, and has been killed.
+    /// It is not a 64-bit program.
     #[error("the program runs 32-bit code, and only 64-bit code can be followed")]
     Not64Bit,
     /// A record could not be written. The program has been killed.
@@ -42,6 +43,8 @@ pub struct Outcome {
     pub left_running: Vec<u32>,
     /// Whether Linux refused to turn address randomisation off, so that counts may vary.
     pub randomised: bool,
+    /// The programs that it started, and that ran uncounted.
+    pub not_followed: Vec<PathBuf>,
 }
 
 /// One thing that a thread of the program did.

@@ -9,15 +9,19 @@ use libc::{c_int, pid_t};
 use pmu_core::Ring;
 use pmu_sim::Stepper;
 use pmu_trace::{Mapping, Thread, What};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 use sys::Stop;
 
 const CS_64_BIT: u64 = 0x33;
+/// How long to wait for threads that outlive the program to be ready to go.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// The cause that Linux gives for the stop at the first instruction of a signal handler.
 const ENTERED_HANDLER: c_int = libc::SIGTRAP;
 const MAPS_CODE: [i64; 5] = [
@@ -39,10 +43,14 @@ pub(crate) fn run(command: &mut Command, sink: Sink<'_>) -> Result<Outcome, Erro
             let program = command.get_program().to_owned();
             let first = sys::spawn(command).map_err(|source| Error::Start { program, source })?;
             RUNNING_PROGRAM.store(first, Ordering::SeqCst);
-            let outcome =
-                Tracer { first, threads: HashMap::new(), code: HashMap::new(), sink }.trace();
-            _ = RUNNING_PROGRAM.compare_exchange(first, 0, Ordering::SeqCst, Ordering::SeqCst);
-            outcome
+            Tracer {
+                first,
+                threads: HashMap::new(),
+                code: HashMap::new(),
+                not_followed: Vec::new(),
+                sink,
+            }
+            .trace()
         });
         tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
@@ -62,6 +70,7 @@ struct Tracer<'a> {
     threads: HashMap<pid_t, Tracee>,
     /// The mappings last reported for each process.
     code: HashMap<u32, Vec<Mapping>>,
+    not_followed: Vec<PathBuf>,
     sink: Sink<'a>,
 }
 
@@ -69,11 +78,17 @@ impl Tracer<'_> {
     fn trace(mut self) -> Result<Outcome, Error> {
         let randomised = sys::is_randomised(self.first);
         let status = self.follow();
+        _ = RUNNING_PROGRAM.compare_exchange(self.first, 0, Ordering::SeqCst, Ordering::SeqCst);
         if status.is_err() {
             self.threads.keys().for_each(|&tid| sys::signal_thread(tid, libc::SIGKILL));
             while sys::wait(-1).is_ok() {}
         }
-        Ok(Outcome { status: status?, left_running: self.let_go(), randomised })
+        Ok(Outcome {
+            status: status?,
+            left_running: self.let_go(),
+            randomised,
+            not_followed: self.not_followed,
+        })
     }
 
     fn follow(&mut self) -> Result<ExitStatus, Error> {
@@ -104,6 +119,12 @@ impl Tracer<'_> {
             match signal.and_then(|signal| sys::step(tid, signal).map_err(Error::Trace)) {
                 // It was killed meanwhile, and its end comes next.
                 Err(Error::Trace(error)) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                Err(Error::Not64Bit) => {
+                    self.not_followed
+                        .push(fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default());
+                    self.on_end(tid)?;
+                    _ = sys::detach(tid);
+                }
                 result => result?,
             }
         }
@@ -220,17 +241,30 @@ impl Tracer<'_> {
     fn let_go(&mut self) -> Vec<u32> {
         let mut processes: Vec<u32> =
             self.threads.values().map(|tracee| tracee.thread.pid).collect();
-        // A thread can be detached only while it is stopped.
+        // A thread can be detached only while it is stopped. One that has ended never stops, and
+        // one that waits for its child of vfork may not for long.
+        self.threads.retain(|&tid, _| {
+            !status_line(tid, "State:").is_none_or(|state| state.starts_with('Z'))
+        });
         for (&tid, _) in self.threads.iter().filter(|(_, tracee)| !tracee.is_new) {
             sys::signal_thread(tid, libc::SIGSTOP);
         }
-        while let Ok((tid, stop)) = sys::wait(-1) {
-            _ = match stop {
-                Stop::Ended(_) => Ok(()),
-                Stop::Signal(libc::SIGSTOP) => sys::detach(tid),
-                Stop::Signal(libc::SIGTRAP) | Stop::Event(_) => sys::resume(tid, 0),
-                Stop::Signal(signal) => sys::resume(tid, signal),
-            };
+        let mut attached: HashSet<pid_t> = self.threads.keys().copied().collect();
+        let deadline = Instant::now() + PATIENCE;
+        while !attached.is_empty() && Instant::now() < deadline {
+            match sys::poll() {
+                None => std::thread::sleep(Duration::from_millis(1)),
+                Some((tid, Stop::Ended(_))) => _ = attached.remove(&tid),
+                Some((tid, Stop::Signal(libc::SIGSTOP))) => {
+                    _ = (sys::detach(tid), attached.remove(&tid))
+                }
+                Some((tid, Stop::Signal(libc::SIGTRAP))) => _ = sys::resume(tid, 0),
+                Some((tid, Stop::Signal(signal))) => _ = sys::resume(tid, signal),
+                Some((tid, Stop::Event(_))) => {
+                    attached.extend(sys::event_thread(tid).ok().filter(|other| is_traced(*other)));
+                    _ = sys::resume(tid, 0);
+                }
+            }
         }
         processes.sort_unstable();
         processes.dedup();
@@ -255,8 +289,12 @@ fn is_traced(tid: pid_t) -> bool {
 }
 
 fn status_field(tid: pid_t, name: &str) -> Option<u32> {
-    let status = fs::read(format!("/proc/{tid}/status"));
-    String::from_utf8_lossy(&status.ok()?)
+    status_line(tid, name)?.parse().ok()
+}
+
+fn status_line(tid: pid_t, name: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{tid}/status")).ok()?;
+    String::from_utf8_lossy(&status)
         .lines()
-        .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+        .find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
 }

@@ -55,20 +55,30 @@ pub(super) fn stay_on_this_cpu() {
 
 /// Waits for a thread that this thread traces: `tid`, or with -1 any.
 pub(super) fn wait(tid: pid_t) -> io::Result<(pid_t, Stop)> {
-    let mut status = 0;
     loop {
-        // SAFETY: the pointer is good for the call.
-        let result = unsafe { libc::waitpid(tid, &mut status, libc::__WALL | libc::__WNOTHREAD) };
-        match checked(result.into()) {
+        match wait_once(tid, 0) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-            Ok(tid) if !libc::WIFSTOPPED(status) => {
-                return Ok((tid as pid_t, Stop::Ended(ExitStatus::from_raw(status))));
-            }
-            Ok(tid) if status >> 16 != 0 => return Ok((tid as pid_t, Stop::Event(status >> 16))),
-            Ok(tid) => return Ok((tid as pid_t, Stop::Signal(libc::WSTOPSIG(status)))),
+            result => return result,
         }
     }
+}
+
+/// Like [`wait`] for any thread, if one has something to report now.
+pub(super) fn poll() -> Option<(pid_t, Stop)> {
+    wait_once(-1, libc::WNOHANG).ok().filter(|(tid, _)| *tid != 0)
+}
+
+fn wait_once(tid: pid_t, flags: c_int) -> io::Result<(pid_t, Stop)> {
+    let mut status = 0;
+    // SAFETY: the pointer is good for the call.
+    let result =
+        unsafe { libc::waitpid(tid, &mut status, libc::__WALL | libc::__WNOTHREAD | flags) };
+    let stop = match status >> 16 {
+        _ if !libc::WIFSTOPPED(status) => Stop::Ended(ExitStatus::from_raw(status)),
+        0 => Stop::Signal(libc::WSTOPSIG(status)),
+        event => Stop::Event(event),
+    };
+    Ok((checked(result.into())? as pid_t, stop))
 }
 
 /// A request whose data is a number.
@@ -112,11 +122,21 @@ pub(super) fn step(tid: pid_t, signal: c_int) -> io::Result<()> {
 }
 
 pub(super) fn resume(tid: pid_t, signal: c_int) -> io::Result<()> {
+    clear_trap_flag(tid)?;
     tell(libc::PTRACE_CONT as _, tid, signal)
 }
 
 pub(super) fn detach(tid: pid_t) -> io::Result<()> {
+    clear_trap_flag(tid)?;
     tell(libc::PTRACE_DETACH as _, tid, 0)
+}
+
+/// Once a stepped program has run POPF, Linux takes the flag for its own, and leaves it set.
+fn clear_trap_flag(tid: pid_t) -> io::Result<()> {
+    let flags = registers(tid)?.eflags & !0x100;
+    let offset = mem::offset_of!(libc::user_regs_struct, eflags);
+    // SAFETY: the request follows no pointer.
+    checked(unsafe { libc::ptrace(libc::PTRACE_POKEUSER, tid, offset, flags) }).map(drop)
 }
 
 pub(super) fn registers(tid: pid_t) -> io::Result<libc::user_regs_struct> {

@@ -14,12 +14,21 @@
 mod engine;
 mod in_process;
 mod maps;
+mod outcome;
+mod process;
+mod processor;
 mod ptrace;
+mod qemu;
+mod run_loop;
 mod session;
 mod signals;
+mod stack;
 
-pub use engine::{Error, Outcome};
+pub use engine::Engine;
 pub use in_process::{step, trap, xapic_page};
 pub use maps::own_mappings;
-pub use session::{Driver, Session};
+pub use outcome::{Error, Job, Outcome, SlotTotals, Total};
+pub use processor::Driver;
+pub use qemu::NoQemu;
+pub use session::Session;
 pub use signals::outlive_programs;

@@ -18,19 +18,24 @@ pub(crate) fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
         .collect())
 }
 
-/// The line is bytes, since a path need not be UTF-8.
 fn executable(line: &[u8]) -> Option<Mapping> {
+    parse(line).and_then(|(mapping, is_executable)| is_executable.then_some(mapping))
+}
+
+/// Also says whether the mapping is executable. The line is bytes, since a path need not be UTF-8.
+pub(crate) fn parse(line: &[u8]) -> Option<(Mapping, bool)> {
     let fields: Vec<&[u8]> = line.splitn(6, |&byte| byte == b' ').collect();
-    let [addresses, [_, _, b'x', _], offset, _device, _inode, path @ ..] = &fields[..] else {
+    let [addresses, [_, _, execute, _], offset, _device, _inode, path @ ..] = &fields[..] else {
         return None;
     };
     let hex = |digits: &str| u64::from_str_radix(digits, 16).ok();
     let (start, end) = str::from_utf8(addresses).ok()?.split_once('-')?;
-    Some(Mapping {
+    let mapping = Mapping {
         addresses: hex(start)?..hex(end)?,
         path: OsStr::from_bytes(path.first().map_or(&[], |path| path.trim_ascii_start())).into(),
         offset: hex(str::from_utf8(offset).ok()?)?,
-    })
+};
+Some((mapping, *execute == b'x'))
 }
 
 #[cfg(test)]

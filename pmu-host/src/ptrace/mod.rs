@@ -2,15 +2,17 @@
 
 mod sys;
 
-use crate::engine::{Error, Outcome, Seen};
+use crate::outcome::{Error, Outcome};
+use crate::process::{self, status_field};
+use crate::run_loop::{RunLoop, Source};
 use crate::maps;
 use crate::signals::RUNNING_PROGRAM;
 use libc::{c_int, pid_t};
 use pmu_core::Ring;
-use pmu_sim::Stepper;
+use pmu_sim::{Access, Stepper};
 use pmu_trace::{Mapping, Thread, What};
 use std::collections::{HashMap, HashSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
@@ -32,63 +34,60 @@ const MAPS_CODE: [i64; 5] = [
     libc::SYS_pkey_mprotect,
 ];
 
-type Sink<'a> = &'a mut (dyn FnMut(Thread, Seen) -> Result<(), Error> + Send);
+pub(crate) struct SingleSteps;
 
-/// Runs `command` to the end of its first process.
-pub(crate) fn run(command: &mut Command, sink: Sink<'_>) -> Result<Outcome, Error> {
-    // A thread of its own has no other children to wait for, and its affinity ends with it.
-    std::thread::scope(|scope| {
-        let tracer = scope.spawn(|| {
-            sys::stay_on_this_cpu();
-            let program = command.get_program().to_owned();
-            let first = sys::spawn(command).map_err(|source| Error::Start { program, source })?;
-            RUNNING_PROGRAM.store(first, Ordering::SeqCst);
-            Tracer {
-                first,
-                threads: HashMap::new(),
-                code: HashMap::new(),
-                not_followed: Vec::new(),
-                sink,
-            }
-            .trace()
-        });
-        tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+impl Source for SingleSteps {
+    fn run(&self, program: &OsStr, arguments: &[OsString], into: &mut RunLoop<'_>) -> Result<Outcome, Error> {
+        // A thread of its own has no other children to wait for, and its affinity ends with it.
+        std::thread::scope(|scope| {
+            let tracer = scope.spawn(|| {
+                sys::stay_on_this_cpu();
+                let first = sys::spawn(Command::new(program).args(arguments)).map_err(|source| Error::Start { program: program.into(), source })?;
+                RUNNING_PROGRAM.store(first, Ordering::SeqCst);
+                Tracer { first, threads: HashMap::new(), code: HashMap::new(), not_followed: Vec::new(), into }.trace()
+            });
+            tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
 }
 
 struct Tracee {
     thread: Thread,
     stepper: Stepper,
+    /// The accesses that its next instruction makes, if anybody wants them.
+    accesses: Vec<Access>,
     /// RAX at its last stop: the number of the system call, if it is about to make one.
     rax: i64,
     /// A new thread has a SIGSTOP waiting, which is the tracer's and not the program's.
     is_new: bool,
 }
 
-struct Tracer<'a> {
+impl Tracee {
+    fn new(thread: Thread, is_new: bool) -> Self {
+        Self { thread, stepper: Stepper::new(), accesses: Vec::new(), rax: 0, is_new }
+    }
+}
+
+struct Tracer<'a, 'b> {
     first: pid_t,
     threads: HashMap<pid_t, Tracee>,
     /// The mappings last reported for each process.
     code: HashMap<u32, Vec<Mapping>>,
     not_followed: Vec<PathBuf>,
-    sink: Sink<'a>,
+    into: &'a mut RunLoop<'b>,
 }
 
-impl Tracer<'_> {
+impl Tracer<'_, '_> {
     fn trace(mut self) -> Result<Outcome, Error> {
-        let randomised = sys::is_randomised(self.first);
+        let randomised = process::is_randomised(self.first);
         let status = self.follow();
         _ = RUNNING_PROGRAM.compare_exchange(self.first, 0, Ordering::SeqCst, Ordering::SeqCst);
         if status.is_err() {
             self.threads.keys().for_each(|&tid| sys::signal_thread(tid, libc::SIGKILL));
             while sys::wait(-1).is_ok() {}
         }
-        Ok(Outcome {
-            status: status?,
-            left_running: self.let_go(),
-            randomised,
-            not_followed: self.not_followed,
-        })
+        let (status, left_running) = (status?, self.let_go());
+        Ok(Outcome { status, left_running, randomised, not_followed: self.not_followed, ..Outcome::default() })
     }
 
     fn follow(&mut self) -> Result<ExitStatus, Error> {
@@ -98,7 +97,7 @@ impl Tracer<'_> {
         }
         let thread = Thread { pid: first as u32, tid: first as u32 };
         self.threads
-            .insert(first, Tracee { thread, stepper: Stepper::new(), rax: 0, is_new: false });
+            .insert(first, Tracee::new(thread, false));
         sys::follow_children(first).map_err(Error::Trace)?;
         self.on_exec(first)?;
         self.arrive(first, false)?;
@@ -158,7 +157,7 @@ impl Tracer<'_> {
         if registers.cs != CS_64_BIT {
             return Err(Error::Not64Bit);
         }
-        let Some(Tracee { thread, stepper, rax, .. }) = self.threads.get_mut(&tid) else {
+        let Some(Tracee { thread, stepper, accesses, rax, .. }) = self.threads.get_mut(&tid) else {
             return Ok(());
         };
         let (thread, ip) = (*thread, registers.rip);
@@ -166,15 +165,21 @@ impl Tracer<'_> {
             return Ok(());
         }
         let may_have_mapped = stepper.is_at_syscall() && MAPS_CODE.contains(rax);
-        let retired = stepper.retired(ip);
-        stepper.stop_at(ip, Ring::User, registers.rcx, |address, bytes| {
-            sys::read(tid, address, bytes)
-        });
-        *rax = registers.rax as i64;
-        if may_have_mapped {
-            self.report_code(thread)?;
+        let following_ip = stepper.pending().map_or(0, |pending| pending.next_ip);
+        self.into.switch_to(thread)?;
+        match stepper.retired(ip) {
+            Some(instruction) => self.into.instruction(instruction, following_ip, accesses)?,
+            None if stepped => self.into.touch(accesses),
+            None => {}
         }
-        retired.map_or(Ok(()), |instruction| (self.sink)(thread, Seen::Retired(instruction)))
+        stepper.stop_at(ip, Ring::User, registers.rcx, |address, bytes| sys::read(tid, address, bytes));
+        if self.into.has_model || self.into.has_stacks {
+            let libc::user_regs_struct { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, .. } = registers;
+            let general = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
+            stepper.accesses(&general, registers.fs_base, registers.gs_base).clone_into(accesses);
+        }
+        *rax = registers.rax as i64;
+        if may_have_mapped { self.report_code(thread) } else { Ok(()) }
     }
 
     fn on_event(&mut self, tid: pid_t, event: c_int) -> Result<(), Error> {
@@ -195,7 +200,8 @@ impl Tracer<'_> {
         let thread = Thread { pid: pid as u32, tid: pid as u32 };
         let mut name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         name.pop_if(|last| *last == b'\n');
-        (self.sink)(thread, Seen::Change(What::Exec(OsString::from_vec(name))))?;
+        self.into.switch_to(thread)?;
+self.into.exec(OsString::from_vec(name))?;
         self.code.remove(&thread.pid);
         self.report_code(thread)
     }
@@ -206,35 +212,37 @@ impl Tracer<'_> {
         };
         let asked_to_end =
             stepper.is_at_syscall() && [libc::SYS_exit, libc::SYS_exit_group].contains(&rax);
+        self.into.switch_to(thread)?;
         if let Some(syscall) = stepper.pending().filter(|_| asked_to_end) {
-            (self.sink)(thread, Seen::Retired(syscall))?;
+            self.into.instruction(syscall, syscall.next_ip, &[])?;
         }
         self.code.remove(&thread.tid);
-        (self.sink)(thread, Seen::Change(What::Exit))
+        self.into.exit()
     }
 
     /// The thread's state, which is made and announced if it is new.
     fn adopt(&mut self, tid: pid_t) -> Result<&mut Tracee, Error> {
-        use std::collections::hash_map::Entry;
-        let vacant = match self.threads.entry(tid) {
-            Entry::Occupied(known) => return Ok(known.into_mut()),
-            Entry::Vacant(vacant) => vacant,
-        };
-        let pid = status_field(tid, "Tgid:").unwrap_or(tid as u32);
-        let parent = if pid == tid as u32 { status_field(tid, "PPid:").unwrap_or(0) } else { pid };
-        let thread = Thread { pid, tid: tid as u32 };
-        (self.sink)(thread, Seen::Change(What::Fork(Thread { pid: parent, tid: parent })))?;
-        let tracee =
-            vacant.insert(Tracee { thread, stepper: Stepper::new(), rax: 0, is_new: true });
-        if parent != pid {
-            // Its parent may have mapped other code since, or be gone.
-            report_code(&mut self.code, self.sink, thread)?;
+        let mut thread = Thread { pid: tid as u32, tid: tid as u32 };
+        if !self.threads.contains_key(&tid) {
+            thread.pid = status_field(tid, "Tgid:").unwrap_or(thread.pid);
+            let is_process = thread.pid == thread.tid;
+            let parent = if is_process { status_field(tid, "PPid:").unwrap_or(0) } else { thread.pid };
+            self.into.switch_to(Thread { pid: parent, tid: parent })?;
+            self.into.spawn(thread)?;
+            if is_process {
+                // Its parent may have mapped other code since, or be gone.
+                self.report_code(thread)?;
+            }
         }
-        Ok(tracee)
+        Ok(self.threads.entry(tid).or_insert_with(|| Tracee::new(thread, true)))
     }
 
+    /// Reports the mappings of a thread's process that are new.
     fn report_code(&mut self, thread: Thread) -> Result<(), Error> {
-        report_code(&mut self.code, self.sink, thread)
+        let now = maps::mappings(thread.tid).unwrap_or_default();
+        let before = self.code.insert(thread.pid, now.clone()).unwrap_or_default();
+        let mut new = now.into_iter().filter(|mapping| !before.contains(mapping));
+        new.try_for_each(|mapping| self.into.record(thread, What::Map(mapping)))
     }
 
     /// Lets the threads that outlive the first process run on, and returns their processes.
@@ -243,9 +251,7 @@ impl Tracer<'_> {
             self.threads.values().map(|tracee| tracee.thread.pid).collect();
         // A thread can be detached only while it is stopped. One that has ended never stops, and
         // one that waits for its child of vfork may not for long.
-        self.threads.retain(|&tid, _| {
-            !status_line(tid, "State:").is_none_or(|state| state.starts_with('Z'))
-        });
+        self.threads.retain(|&tid, _| process::is_alive(tid));
         for (&tid, _) in self.threads.iter().filter(|(_, tracee)| !tracee.is_new) {
             sys::signal_thread(tid, libc::SIGSTOP);
         }
@@ -272,29 +278,6 @@ impl Tracer<'_> {
     }
 }
 
-/// Reports the mappings of a thread's process that are not `known`.
-fn report_code(
-    known: &mut HashMap<u32, Vec<Mapping>>,
-    sink: Sink<'_>,
-    thread: Thread,
-) -> Result<(), Error> {
-    let now = maps::mappings(thread.tid).unwrap_or_default();
-    let before = known.insert(thread.pid, now.clone()).unwrap_or_default();
-    let mut new = now.into_iter().filter(|mapping| !before.contains(mapping));
-    new.try_for_each(|mapping| sink(thread, Seen::Change(What::Map(mapping))))
-}
-
 fn is_traced(tid: pid_t) -> bool {
     status_field(tid, "TracerPid:").is_some_and(|tracer| tracer != 0)
-}
-
-fn status_field(tid: pid_t, name: &str) -> Option<u32> {
-    status_line(tid, name)?.parse().ok()
-}
-
-fn status_line(tid: pid_t, name: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{tid}/status")).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
 }

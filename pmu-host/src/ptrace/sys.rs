@@ -23,20 +23,12 @@ pub(super) fn spawn(command: &mut Command) -> io::Result<pid_t> {
     // SAFETY: the closure makes only system calls, which is allowed between fork and exec.
     unsafe {
         command.pre_exec(|| {
-            // Containers may refuse this, which `is_randomised` then shows.
-            libc::personality(
-                libc::personality(0xFFFF_FFFF) as u64 | libc::ADDR_NO_RANDOMIZE as u64,
-            );
+            crate::process::stop_randomising();
             checked(libc::ptrace(libc::PTRACE_TRACEME, 0, ptr::null_mut::<c_void>(), 0usize))
                 .map(drop)
         });
     }
     Ok(command.spawn()?.id() as pid_t)
-}
-
-pub(super) fn is_randomised(pid: pid_t) -> bool {
-    let text = std::fs::read_to_string(format!("/proc/{pid}/personality")).unwrap_or_default();
-    c_int::from_str_radix(text.trim(), 16).is_ok_and(|flags| flags & libc::ADDR_NO_RANDOMIZE == 0)
 }
 
 /// Keeps this thread, and the programs that it starts, on the CPU that it is on. Each step is two

@@ -1,0 +1,159 @@
+//! The fast source of instructions: the program runs under QEMU, whose plugin streams its blocks
+//! to this process.
+
+mod find;
+mod stream;
+
+pub use find::NoQemu;
+pub(crate) use find::Qemu;
+
+use crate::outcome::{Error, Outcome};
+use crate::process;
+use crate::run_loop::{RunLoop, Source};
+use crate::signals::RUNNING_PROGRAM;
+use find::{SharedFile, search_path};
+use pmu_qemu::{Channel, Detail, Launch, Reader, Unfit};
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+use stream::{Stream, World};
+
+/// The words that a thread gets before the next has its turn on the simulated processor.
+const TURN: usize = 1 << 13;
+/// The nap while there is nothing to read grows from the one to the other.
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+/// How often to look for threads that have been killed.
+const ROLL_CALL: Duration = Duration::from_millis(50);
+
+impl Source for Qemu {
+    fn run(&self, program: &OsStr, arguments: &[OsString], into: &mut RunLoop<'_>) -> Result<Outcome, Error> {
+        let cannot_start = |source| Error::Start { program: program.into(), source };
+        let path = search_path(program).ok_or_else(|| cannot_start(io::Error::from_raw_os_error(libc::ENOENT)))?;
+        let detail = match (into.has_model, into.has_stacks) {
+            (true, _) => Detail::Accesses,
+            (false, true) => Detail::Calls,
+            (false, false) => Detail::Blocks,
+        };
+        let memory = SharedFile::new(c"pmu-channel").map_err(Error::Trace)?;
+        let channel = Channel::create(&memory.file, detail).map_err(Error::Trace)?;
+
+        let bytes = |text: &OsStr| text.as_encoded_bytes().to_vec();
+        let arguments = [bytes(program)].into_iter().chain(arguments.iter().map(|it| bytes(it))).collect();
+        let environment = std::env::vars_os().map(|(name, value)| [bytes(&name), bytes(&value)].join(&b'=')).collect();
+        let plugin = format!("file={0},library={0},channel={1}", self.plugin.path, memory.path);
+        let launch = Launch::new(&self.path, &plugin, &bytes(path.as_os_str()), arguments, environment).map_err(|unfit| match unfit {
+            Unfit::NoProgram(error) => cannot_start(error),
+            Unfit::OtherMachine => Error::Not64Bit,
+            Unfit::SetId => cannot_start(io::Error::other("it is set-user-ID or set-group-ID, which QEMU does not honour")),
+        })?;
+        let mut command = Command::new(&self.path);
+        // SAFETY: the closure makes only system calls, which is allowed between fork and exec.
+        unsafe {
+            command.pre_exec(move || {
+                process::stop_randomising();
+                Err(launch.exec())
+            })
+        };
+        let mut child = command.spawn().map_err(cannot_start)?;
+        let pid = child.id() as libc::pid_t;
+        RUNNING_PROGRAM.store(pid, SeqCst);
+        let outcome = Outcome { randomised: process::is_randomised(pid), ..Outcome::default() };
+        let follower = Follower { channel: &channel, streams: BTreeMap::new(), world: World::default(), first_program: Some(path), outcome };
+        let outcome = follower.follow(&mut child, into);
+        _ = RUNNING_PROGRAM.compare_exchange(pid, 0, SeqCst, SeqCst);
+        outcome.inspect_err(|_| _ = (child.kill(), child.wait()))
+    }
+}
+
+struct Follower<'a> {
+    channel: &'a Channel,
+    /// By the number of their ring.
+    streams: BTreeMap<usize, Stream>,
+    world: World,
+    /// Until the first ring has been seen.
+    first_program: Option<PathBuf>,
+    outcome: Outcome,
+}
+
+impl Follower<'_> {
+    fn follow(mut self, first: &mut Child, into: &mut RunLoop<'_>) -> Result<Outcome, Error> {
+        let (mut nap, mut next_roll_call) = (SHORTEST_NAP, Instant::now() + ROLL_CALL);
+        self.outcome.status = loop {
+            let found_words = self.take_turns(false, into)?;
+            let is_roll_call = Instant::now() >= next_roll_call;
+            if is_roll_call {
+                self.take_turns(true, into)?;
+                next_roll_call = Instant::now() + ROLL_CALL;
+            }
+            // Waiting for more than a few words keeps this core off the line that QEMU is writing.
+            if found_words < TURN / 4 || is_roll_call {
+                if let Some(status) = first.try_wait().map_err(Error::Trace)? {
+                    break status;
+                }
+                nap = if found_words > 0 { SHORTEST_NAP } else { LONGEST_NAP.min(nap * 2) };
+                std::thread::sleep(nap);
+            }
+        };
+        // Children that are still running go on writing, so only what is there now is read.
+        let mut turns_left = 64;
+        while self.take_turns(true, into)? > 0 && (turns_left > 0 || self.has_dead_streams()) {
+            turns_left -= 1;
+        }
+        for stream in self.streams.into_values() {
+            self.outcome.left_running.extend(stream.thread.map(|thread| thread.pid));
+            self.outcome.not_followed.extend(stream.exec);
+        }
+        self.outcome.left_running.sort_unstable();
+        self.outcome.left_running.dedup();
+        Ok(self.outcome)
+    }
+
+    /// Gives each thread a turn, and returns the number of words read.
+    fn take_turns(&mut self, is_roll_call: bool, into: &mut RunLoop<'_>) -> Result<usize, Error> {
+        let mut all = 0;
+        for (number, reader) in self.channel.readers() {
+            let stream = self.streams.entry(number).or_insert_with(|| Stream::new(self.first_program.take()));
+            // A thread that is dead before its ring is seen empty has said its last word.
+            let is_dead = is_roll_call && is_dead(stream);
+            let words = reader.waiting();
+            self.world.block_limit = self.channel.blocks();
+            let taken = if words.is_empty() { 0 } else { stream.read(words, TURN, &mut self.world, into)? };
+            let is_over = stream.has_exited || is_dead && words.is_empty();
+            // SAFETY: `words` is not used again.
+            unsafe { reader.consume(taken) };
+            all += taken;
+            if is_over {
+                self.bury(number, reader, into)?;
+            }
+        }
+        Ok(all)
+    }
+
+    fn has_dead_streams(&self) -> bool {
+        self.streams.values().any(is_dead)
+    }
+
+    fn bury(&mut self, number: usize, reader: Reader<'_>, into: &mut RunLoop<'_>) -> Result<(), Error> {
+        if let Some(mut stream @ Stream { thread: Some(thread), .. }) = self.streams.remove(&number) {
+            into.switch_to(thread)?;
+            stream.retire_last(Some(reader.progress()), &self.world, into)?;
+            self.outcome.not_followed.extend(stream.exec);
+            into.exit()?;
+        }
+        reader.release();
+        Ok(())
+    }
+}
+
+/// In an exec, a thread takes over the number of its process.
+fn is_dead(stream: &Stream) -> bool {
+    stream.thread.is_some_and(|thread| {
+        !process::is_alive(thread.tid as libc::pid_t) && (stream.exec.is_none() || !process::is_alive(thread.pid as libc::pid_t))
+    })
+}

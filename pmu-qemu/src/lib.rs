@@ -1,0 +1,30 @@
+//! The fast source of instructions: a plugin for QEMU's user mode, and the channel from it.
+//!
+//! The plugin does as little as it can. For each block of code that runs, it writes one word to a
+//! ring in shared memory, and on request one more for each access to memory. Another process reads
+//! the rings and runs the simulator, on another core. So nothing is lost when the program crashes,
+//! is killed, or calls exec, on none of which QEMU tells a plugin.
+//!
+//! This crate serves `pmu-host`, and its interface is not promised to anyone else.
+
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+
+mod channel;
+mod launch;
+mod message;
+#[cfg(any(plugin, clippy, test))]
+#[cfg_attr(not(plugin), allow(dead_code, reason = "outside the plugin it is compiled only to be checked"))]
+mod plugin;
+
+pub use channel::{Channel, Detail, Reader};
+pub use launch::{Launch, Unfit};
+pub use message::{Message, Word};
+
+/// The plugin, as a shared library.
+#[cfg(not(plugin))]
+pub const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so"));
+
+/// With this argument, the plugin ends QEMU with [`PROBE_STATUS`] as soon as it is loaded.
+pub const PROBE_ARGUMENT: &str = "probe=on";
+/// See [`PROBE_ARGUMENT`].
+pub const PROBE_STATUS: i32 = 42;

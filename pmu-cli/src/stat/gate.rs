@@ -83,7 +83,8 @@ impl Gate {
                             if before == 0 { String::new() } else { format!(" by {growth:.2}%") };
                         let (before, now) = (with_commas(before), with_commas(now));
                         verdict.failures.push(format!(
-                            "{name}{modelled} grew{by}, from {before} to {now}; the limit is {limit}%"
+                            "{name}{modelled} grew{by}, from {before} to {now}; \
+                             the limit is {limit}%"
                         ));
                     }
                 }

@@ -132,9 +132,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let spares_baseline = replaces_baseline && status != 0;
     match output.filter(|_| !spares_baseline) {
         Some(output) => output.commit(Cursor::new(text), false)?,
-        // With nobody reading, a failure must still fail.
-        None if status != 0 => _ = io::stderr().write_all(text.as_bytes()),
-        None => io::stderr().write_all(text.as_bytes())?,
+        // With nobody to tell, the status is all that is left to pass on.
+        None => _ = io::stderr().write_all(text.as_bytes()),
     }
     verdict.warnings.iter().chain(&verdict.failures).for_each(note);
     if spares_baseline {

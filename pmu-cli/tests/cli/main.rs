@@ -2,6 +2,7 @@
 
 mod baseline;
 mod describing;
+mod outliving;
 mod record;
 mod stat;
 

@@ -59,7 +59,8 @@ fn the_program_keeps_its_input_output_and_status() {
         .feed("pmu stat --engine step -e instructions:u -o counts -- ./echo -o", b"hello");
     assert_eq!((ran.status, ran.out.as_str(), ran.err.as_str()), (7, "hello", ""));
     let report = std::fs::read_to_string(desk.path("counts")).unwrap();
-    let expected = "\n Performance counter stats for './echo -o':\n\n                12      instructions:u\n\n The processor (icelake) is simulated";
+    let expected = "\n Performance counter stats for './echo -o':\n\n                \
+                    12      instructions:u\n\n The processor (icelake) is simulated";
     assert!(report.starts_with(expected), "{report}");
 }
 
@@ -85,7 +86,8 @@ fn a_number_that_is_not_a_true_count_is_never_shown_as_one() {
     desk.build_loop(2);
     let rows = stat(
         &desk,
-        "--cpu skylake -e cycles,slots,r01c7,instructions:k,{branches,branches,branches},branches ./loop",
+        "--cpu skylake -e cycles,slots,r01c7,instructions:k \
+         -e {branches,branches,branches},branches ./loop",
     );
     assert!(rows[0][0].parse::<u64>().unwrap() > 0 && rows[0][6] == "modelled", "{rows:?}");
     let shown: Vec<_> = rows[1..].iter().map(|row| format!("{} {}", row[0], row[6])).collect();

@@ -38,7 +38,8 @@ pub struct Slots {
     pub level_2: [u8; 4],
 }
 
-/// One retired instruction. It takes one cycle, and one tick of the time-stamp counter.
+/// One retired instruction. It takes one cycle, and one tick of the time-stamp counter, unless a
+/// [`Pipeline`](crate::Pipeline) with the model times it.
 ///
 /// ```
 /// use pmu_core::Ring;
@@ -67,6 +68,9 @@ pub struct Instruction {
     pub loads: bool,
     /// Whether it wrote memory.
     pub stores: bool,
+    pub(crate) length: u8,
+    /// Whether the model takes it for a long sequence of micro-operations.
+    pub(crate) is_heavy: bool,
     pub(crate) slots: Slots,
     pub(crate) scripted: Option<Scripted>,
 }
@@ -93,6 +97,8 @@ impl Instruction {
             branch: None,
             loads: false,
             stores: false,
+            length: Self::LENGTH as u8,
+            is_heavy: false,
             slots: Slots { retiring: 1, bad_speculation: 0, frontend_bound: 0, level_2: [0; 4] },
             scripted: None,
         }

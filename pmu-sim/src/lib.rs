@@ -30,25 +30,35 @@
 
 extern crate alloc;
 
+mod access;
+mod block;
 mod cpu;
+#[cfg(feature = "decode")]
+mod decode;
 mod fault;
 mod hostility;
 mod instruction;
 mod machine;
+mod model;
+mod pipeline;
 mod registers;
 pub mod script;
 mod signal;
 mod simulator;
 #[cfg(feature = "decode")]
 mod stepper;
+mod tally;
 mod text;
 pub mod trap;
 
+pub use access::Access;
+pub use block::Block;
 pub use cpu::{Interrupt, Retired, Truth};
 pub use fault::{Fault, Warning};
 pub use hostility::{Hostility, Moment, Surprise};
 pub use instruction::{Branch, Instruction, Slots};
-pub use machine::{DumpError, Machine, MsrLie};
+pub use machine::{Caches, DumpError, Geometry, Machine, MsrLie};
+pub use pipeline::Pipeline;
 pub use signal::Fidelity;
 pub use simulator::Simulator;
 #[cfg(feature = "decode")]

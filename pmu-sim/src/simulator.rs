@@ -93,12 +93,7 @@ impl Simulator {
 
     /// Runs `times` instructions like `first`: one after the other, or the same one if it branches.
     pub fn repeat(&self, first: Instruction, times: u64) {
-        if self.with(|cpu| {
-            cpu.draw_surprise();
-            cpu.has_interrupt()
-        }) {
-            self.deliver(Interrupted::at(first.ip, first.ring));
-        }
+        self.approach(&first);
         let mut done = 0;
         while done < times {
             let (retired, interrupted) = self
@@ -108,6 +103,16 @@ impl Simulator {
                 let last = first.advanced(done - 1);
                 self.deliver(Interrupted::at(last.next_ip, last.next_ring));
             }
+        }
+    }
+
+    /// Takes the interrupts that come before an instruction.
+    pub(crate) fn approach(&self, instruction: &Instruction) {
+        if self.with(|cpu| {
+            cpu.draw_surprise();
+            cpu.has_interrupt()
+        }) {
+            self.deliver(Interrupted::at(instruction.ip, instruction.ring));
         }
     }
 
@@ -154,9 +159,15 @@ impl Simulator {
 
     /// How far the count of the event with perf's raw `config` can be trusted.
     pub fn fidelity(&self, config: u64) -> Fidelity {
+        self.fidelity_of(config, 0)
+    }
+
+    /// Like [`fidelity`](Self::fidelity), with `config1` for the event's extra register.
+    pub fn fidelity_of(&self, config: u64, config1: u64) -> Fidelity {
         let signal = match (config as u16).to_le_bytes() {
+            [0, umask @ 0x80..=0x87] => Some(Signal::SlotClass(usize::from(umask - 0x80))),
             [0, umask] => u32::from(umask).checked_sub(1).and_then(Signal::of_fixed_counter),
-            _ => Signal::of_selector(self.with(|cpu| cpu.profile.design), config),
+            _ => Signal::of_selector(self.with(|cpu| cpu.profile.design), config, config1),
         };
         // A threshold or an edge makes it a count of cycles.
         let by_cycle = config & 0xFF04_0000 != 0;
@@ -164,6 +175,16 @@ impl Simulator {
             Fidelity::Exact if by_cycle => Fidelity::Modelled,
             fidelity => fidelity,
         }
+    }
+
+    /// Whether, for real code, the event needs a [`Pipeline`](crate::Pipeline) with the model.
+    pub fn needs_model(&self, config: u64) -> bool {
+        self.needs_model_for(config, 0)
+    }
+
+    /// Like [`needs_model`](Self::needs_model), with `config1` for the event's extra register.
+    pub fn needs_model_for(&self, config: u64, config1: u64) -> bool {
+        self.fidelity_of(config, config1) == Fidelity::Modelled
     }
 
     /// Whether [`take_interrupt`](Self::take_interrupt) would give one.

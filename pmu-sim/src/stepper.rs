@@ -1,14 +1,15 @@
 //! From single steps through machine code to retired instructions.
 
+use crate::access::Access;
+use crate::decode::{self, classify};
 use crate::instruction::{Branch, Instruction};
-use iced_x86::{
-    Decoder, DecoderError, DecoderOptions, FlowControl, InstructionInfoFactory,
-    InstructionInfoOptions, Mnemonic, OpAccess,
-};
+use iced_x86::{Decoder, DecoderError, DecoderOptions, InstructionInfoFactory, Mnemonic, Register};
 use pmu_core::Ring;
 
 const LONGEST_INSTRUCTION: usize = 15;
 const PAGE: u64 = 4096;
+/// Only ENTER makes more.
+const MOST_ACCESSES: usize = 8;
 
 /// Follows one thread of 64-bit code that stops before each instruction.
 ///
@@ -18,6 +19,7 @@ const PAGE: u64 = 4096;
 pub struct Stepper {
     pending: Option<Pending>,
     factory: InstructionInfoFactory,
+    accesses: [Access; MOST_ACCESSES],
 }
 
 #[derive(Clone, Copy)]
@@ -26,13 +28,17 @@ struct Pending {
     instruction: Instruction,
     /// A repeated string instruction stops at each turn, and retires once.
     repeats: bool,
-    is_syscall: bool,
+    decoded: iced_x86::Instruction,
 }
 
 impl Stepper {
     /// A stepper with no instruction pending.
     pub fn new() -> Self {
-        let mut stepper = Self { pending: None, factory: InstructionInfoFactory::new() };
+        let mut stepper = Self {
+            pending: None,
+            factory: InstructionInfoFactory::new(),
+            accesses: Default::default(),
+        };
         // The decoder builds its tables at first use, which must not be in a signal handler.
         stepper.stop_at(0, Ring::User, 0, |_, bytes| bytes.fill(0x90));
         stepper.abandon();
@@ -72,28 +78,47 @@ impl Stepper {
             fetch(ip.wrapping_add(in_page as u64), &mut bytes[in_page..]);
             decoded = Decoder::with_ip(64, &bytes, ip, DecoderOptions::NONE).decode();
         }
-        let repeats = decoded.is_string_instruction()
-            && (decoded.has_rep_prefix() || decoded.has_repne_prefix());
-        let mut instruction = Instruction {
-            next_ip: decoded.next_ip(),
-            branch: branch(&decoded),
-            ..Instruction::at(ip, ring)
+        let repeats = decode::repeats(&decoded);
+        let mut instruction = classify(&mut self.factory, &decoded, ring);
+        if repeats && rcx == 0 {
+            (instruction.loads, instruction.stores) = (false, false);
+        }
+        self.pending = Some(Pending { instruction, repeats, decoded });
+    }
+
+    /// The accesses that the pending instruction, or this turn of it, is about to make. `general`
+    /// is in the processor's order: RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, and R8 to R15. Gathers
+    /// and scatters are left out.
+    pub fn accesses(&mut self, general: &[u64; 16], fs_base: u64, gs_base: u64) -> &[Access] {
+        let Some(Pending { repeats, decoded, .. }) = &self.pending else { return &[] };
+        if *repeats && general[1] == 0 {
+            return &[];
+        }
+        let value = |register: Register, _, _| match register {
+            Register::FS => Some(fs_base),
+            Register::GS => Some(gs_base),
+            _ if register.is_segment_register() => Some(0),
+            _ if register.is_gpr() => {
+                let full = general.get(register.full_register().number())?;
+                Some(full & u64::MAX >> (64 - 8 * register.size()))
+            }
+            _ => None,
         };
-        if !repeats || rcx != 0 {
-            let info =
-                self.factory.info_options(&decoded, InstructionInfoOptions::NO_REGISTER_USAGE);
-            for access in info.used_memory().iter().map(|memory| memory.access()) {
-                let both = matches!(access, OpAccess::ReadWrite | OpAccess::ReadCondWrite);
-                instruction.loads |= both || matches!(access, OpAccess::Read | OpAccess::CondRead);
-                instruction.stores |=
-                    both || matches!(access, OpAccess::Write | OpAccess::CondWrite);
+        let (used, mut made) = (decode::used_memory(&mut self.factory, decoded), 0);
+        for is_store in [false, true] {
+            let applies = if is_store { decode::writes } else { decode::reads };
+            for memory in used.iter().filter(|memory| applies(memory)) {
+                // The decoder gives no size to all the turns together.
+                let size = if *repeats { decoded.memory_size() } else { memory.memory_size() };
+                if let Some(address) = memory.virtual_address(0, value)
+                    && let Some(access) = self.accesses.get_mut(made)
+                {
+                    *access = Access::new(address, size.size(), is_store);
+                    made += 1;
+                }
             }
         }
-        self.pending = Some(Pending {
-            instruction,
-            repeats,
-            is_syscall: decoded.mnemonic() == Mnemonic::Syscall,
-        });
+        &self.accesses[..made]
     }
 
     /// The instruction that is about to run, as it would retire if it fell through.
@@ -103,7 +128,7 @@ impl Stepper {
 
     /// Whether the instruction that is about to run is SYSCALL.
     pub fn is_at_syscall(&self) -> bool {
-        self.pending.is_some_and(|pending| pending.is_syscall)
+        self.pending.is_some_and(|pending| pending.decoded.mnemonic() == Mnemonic::Syscall)
     }
 
     /// Forgets the pending instruction, which faulted or was interrupted and so did not retire.
@@ -116,19 +141,6 @@ impl Default for Stepper {
     fn default() -> Self {
         Self::new()
     }
-}
-
-fn branch(decoded: &iced_x86::Instruction) -> Option<Branch> {
-    Some(match decoded.flow_control() {
-        FlowControl::Next | FlowControl::Exception | FlowControl::XbeginXabortXend => return None,
-        FlowControl::ConditionalBranch => Branch::NotTaken,
-        _ if decoded.is_jmp_short_or_near() => Branch::Jump,
-        _ if decoded.is_jmp_near_indirect() => Branch::IndirectJump,
-        _ if decoded.is_call_near() => Branch::Call,
-        _ if decoded.is_call_near_indirect() => Branch::IndirectCall,
-        _ if decoded.mnemonic() == Mnemonic::Ret => Branch::Return,
-        _ => Branch::Far,
-    })
 }
 
 #[cfg(test)]

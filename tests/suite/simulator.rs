@@ -261,8 +261,11 @@ fn the_same_seed_gives_the_same_run() {
 #[test]
 fn the_simulator_says_which_counts_are_exact() {
     let cpu = Simulator::new(machine("icelake"));
-    let fidelities =
-        [0xC0, 0x81D0, 0x3C, 0x300, 0x0100_00C0, 0x412E, 0x8000].map(|config| cpu.fidelity(config));
+    let fidelities = [0xC0, 0x81D0, 0x3C, 0x300, 0x0100_00C0, 0x412E, 0x8000, 0x0203]
+        .map(|config| cpu.fidelity(config));
     use Fidelity::*;
-    assert_eq!(fidelities, [Exact, Exact, Modelled, Modelled, Modelled, NotModelled, NotModelled]);
+    assert_eq!(
+        fidelities,
+        [Exact, Exact, Modelled, Modelled, Modelled, Modelled, Modelled, NotModelled]
+    );
 }

@@ -15,17 +15,39 @@ pub(super) const COUNTERS_FROZEN: u64 = 1 << 59;
 /// A counter that is enabled, with its settings decoded.
 #[derive(Clone, Copy)]
 pub(super) struct Running {
-    bit: u32,
+    pub(super) bit: u32,
     rings: u8,
     interrupts: bool,
-    signal: Option<Signal>,
+    pub(super) signal: Option<Signal>,
     /// For scripted events: the event's code, and the extra register that it consults.
     code: u16,
     filter: Option<u32>,
     threshold: u8,
     equal: bool,
     invert: bool,
-    edge: bool,
+    pub(super) edge: bool,
+}
+
+impl Running {
+    pub(super) fn counts_in(&self, ring: Ring) -> bool {
+        self.rings & if ring == Ring::Kernel { RING_0 } else { OUTER_RINGS } != 0
+    }
+
+    /// Whether its condition holds in a cycle with so many events.
+    pub(super) fn holds(&self, events: u64) -> bool {
+        match u64::from(self.threshold) {
+            0 => events > 0,
+            threshold if self.equal => (events == threshold) != self.invert,
+            threshold => (events >= threshold) != self.invert,
+        }
+    }
+
+    /// Whether it just adds up its events, however they fall into cycles.
+    pub(super) fn is_a_sum(&self) -> bool {
+        let counts_cycles = || self.signal.is_some_and(|signal| signal.most_in_a_cycle(2) == 1);
+        !self.edge
+            && (self.threshold == 0 || self.threshold == 1 && !self.invert && counts_cycles())
+    }
 }
 
 impl Cpu {
@@ -70,11 +92,7 @@ impl Cpu {
         for index in 0..self.running.len() {
             let running = self.running[index];
             if self.count(&running, instruction, batch) {
-                self.registers.status |= 1 << running.bit;
-                requesting |= u64::from(running.interrupts) << running.bit;
-                if self.stored(0x3F1).unwrap_or(0) >> running.bit & 1 == 1 {
-                    self.warn(Warning::PebsRecord { counter: running.bit });
-                }
+                requesting |= self.overflow(&running);
             }
         }
         let add = |total: &mut u64, applies: bool| {
@@ -95,7 +113,16 @@ impl Cpu {
         batch
     }
 
-    fn find_running(&mut self) {
+    /// Marks an overflow, and returns the counter's bit if it requests a PMI.
+    pub(super) fn overflow(&mut self, running: &Running) -> u64 {
+        self.registers.status |= 1 << running.bit;
+        if self.stored(0x3F1).unwrap_or(0) >> running.bit & 1 == 1 {
+            self.warn(Warning::PebsRecord { counter: running.bit });
+        }
+        u64::from(running.interrupts) << running.bit
+    }
+
+    pub(super) fn find_running(&mut self) {
         if !core::mem::take(&mut self.running_is_stale) {
             return;
         }
@@ -118,16 +145,18 @@ impl Cpu {
                 self.warn(Warning::MisplacedEvent { counter: bit, code: selector as u16 });
                 continue;
             }
+            let filter = design.filter_for(event, umask);
+            let filter_value = filter.and_then(|address| self.stored(address)).unwrap_or(0);
             self.running.push(Running {
                 bit,
                 rings,
                 interrupts: self.interrupts(bit),
                 signal: match bit.checked_sub(FIXED) {
                     Some(m) => Signal::of_fixed_counter(m),
-                    None => Signal::of_selector(design, selector),
+                    None => Signal::of_selector(design, selector, filter_value),
                 },
                 code: selector as u16,
-                filter: design.filter_for(event, umask),
+                filter,
                 threshold,
                 equal: selector >> 36 & 1 == 1,
                 invert: selector >> 23 & 1 == 1,
@@ -139,19 +168,14 @@ impl Cpu {
     /// What a counter adds in this instruction's cycle, and whether its condition holds there;
     /// `None` if it does not count in that ring.
     fn step(&self, running: &Running, instruction: &Instruction) -> Option<(u64, bool)> {
-        if running.rings & if instruction.ring == Ring::Kernel { RING_0 } else { OUTER_RINGS } == 0
-        {
+        if !running.counts_in(instruction.ring) {
             return None;
         }
-        let events = match running.signal {
+        let events = match running.signal.filter(|signal| !signal.is_a_miss()) {
             Some(signal) => signal.occurrences(instruction, self.profile.design.width()),
             None => self.scripted(running, instruction),
         };
-        let holds = match running.threshold {
-            0 => events > 0,
-            threshold if running.equal => (events == threshold) != running.invert,
-            threshold => (events >= threshold) != running.invert,
-        };
+        let holds = running.holds(events.into());
         let was_true = self.registers.counters[running.bit as usize].was_true;
         let added = match running.threshold {
             _ if running.edge => u8::from(holds && !was_true),
@@ -191,19 +215,30 @@ impl Cpu {
     /// Returns whether the counter overflowed.
     fn count(&mut self, running: &Running, instruction: &Instruction, times: u64) -> bool {
         let Some((added, holds)) = self.step(running, instruction) else { return false };
+        self.registers.counters[running.bit as usize].was_true = holds;
+        let width = self.profile.design.width();
+        self.add(running, u128::from(added) * u128::from(times), |class| {
+            times.saturating_mul(Signal::SlotClass(class).occurrences(instruction, width).into())
+        })
+    }
+
+    /// Adds to a counter, and returns whether it overflowed. `slots_of` splits slots by class.
+    pub(super) fn add(
+        &mut self,
+        running: &Running,
+        added: u128,
+        slots_of: impl Fn(usize) -> u64,
+    ) -> bool {
         let all = ones(self.profile.width(running.bit));
-        let added = u128::from(added) * u128::from(times);
         let counter = &mut self.registers.counters[running.bit as usize];
         let sum = u128::from(counter.value) + added;
-        (counter.value, counter.was_true) = (sum as u64 & all, holds);
+        counter.value = sum as u64 & all;
         let counted = &mut self.truth.counted[running.bit as usize];
         *counted = counted.wrapping_add(added as u64);
 
         if running.bit == FIXED + 3 && self.registers.control >> 48 & 1 == 1 {
             for (class, slots) in self.registers.slot_classes.iter_mut().enumerate() {
-                let each =
-                    Signal::SlotClass(class).occurrences(instruction, self.profile.design.width());
-                *slots = slots.saturating_add(times.saturating_mul(each.into()));
+                *slots = slots.saturating_add(slots_of(class));
             }
         }
         sum > all.into()

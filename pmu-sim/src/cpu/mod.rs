@@ -4,6 +4,7 @@ mod access;
 mod audit;
 mod counting;
 mod interrupts;
+mod tallying;
 
 pub use interrupts::Interrupt;
 
@@ -82,6 +83,8 @@ struct Counter {
     selector: u64,
     /// Whether its condition held in the last cycle, for edge detection.
     was_true: bool,
+    /// With a threshold or an edge, the events of modelled instructions whose cycle has not ended.
+    events_this_cycle: u64,
     /// Its distance from the overflow when it was written, until that has been checked.
     loaded_period: Option<u64>,
     /// For erratum AAK100: whether the reset sequence has run since its last event, and whether it

@@ -1,11 +1,13 @@
 //! The description of a processor to simulate.
 
+mod caches;
 mod cpuid;
 pub(crate) mod designs;
 mod dump;
 mod presets;
 pub(crate) mod profile;
 
+pub use caches::{Caches, Geometry};
 pub use dump::DumpError;
 
 use alloc::collections::BTreeMap;

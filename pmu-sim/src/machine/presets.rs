@@ -36,6 +36,8 @@ struct Facts {
     crystal: (u32, u32, u32),
     base_mhz: u32,
     core: u32,
+    /// Leaf 4: the ways and sets of the L1D, L1I, L2 and L3 caches.
+    caches: &'static [(u32, u32)],
 }
 
 const NEHALEM: Facts = Facts {
@@ -50,9 +52,16 @@ const NEHALEM: Facts = Facts {
     crystal: (0, 0, 0),
     base_mhz: 0,
     core: 0,
+    caches: &[(8, 64), (4, 128), (8, 512), (16, 8192)],
 };
-const HASWELL: Facts =
-    Facts { highest_leaf: 0xD, signature: 0x306C3, x2apic: true, events: (7, 0), ..NEHALEM };
+const HASWELL: Facts = Facts {
+    highest_leaf: 0xD,
+    signature: 0x306C3,
+    x2apic: true,
+    events: (7, 0),
+    caches: &[(8, 64), (8, 64), (8, 512), (16, 8192)],
+    ..NEHALEM
+};
 const SKYLAKE: Facts = Facts {
     highest_leaf: 0x16,
     signature: 0x506E3,
@@ -61,6 +70,7 @@ const SKYLAKE: Facts = Facts {
     trace: Some((0xF, 7, 0x3F_3FFF)),
     crystal: (2, 334, 0),
     base_mhz: 4000,
+    caches: &[(8, 64), (8, 64), (4, 1024), (16, 8192)],
     ..HASWELL
 };
 const GOLDMONT: Facts = Facts {
@@ -70,6 +80,7 @@ const GOLDMONT: Facts = Facts {
     trace: Some((0xF, 0x8000_0007, 0x3F_FFFF)),
     crystal: (3, 171, 19_200_000),
     base_mhz: 0,
+    caches: &[(6, 64), (8, 64), (16, 1024)],
     ..SKYLAKE
 };
 const ICE_LAKE: Facts = Facts {
@@ -82,6 +93,7 @@ const ICE_LAKE: Facts = Facts {
     trace: Some((0xF, 7, 0x3F_1FFF)),
     crystal: (2, 78, 38_400_000),
     base_mhz: 1500,
+    caches: &[(12, 64), (8, 64), (8, 1024), (16, 8192)],
     ..SKYLAKE
 };
 const SAPPHIRE_RAPIDS: Facts = Facts {
@@ -91,6 +103,7 @@ const SAPPHIRE_RAPIDS: Facts = Facts {
     trace: Some((0x5F, 7, 0x3F_003F)),
     crystal: (2, 216, 24_000_000),
     base_mhz: 2600,
+    caches: &[(12, 64), (8, 64), (16, 2048), (15, 40960)],
     ..ICE_LAKE
 };
 const GRANITE_RAPIDS: Facts = Facts {
@@ -99,6 +112,7 @@ const GRANITE_RAPIDS: Facts = Facts {
     crystal: (2, 240, 25_000_000),
     base_mhz: 3000,
     core: 0x4000_0002,
+    caches: &[(12, 64), (16, 64), (16, 2048), (16, 147_456)],
     ..SAPPHIRE_RAPIDS
 };
 /// Both of Alder Lake's cores report the counters of the small one.
@@ -110,10 +124,15 @@ const ALDER_LAKE_P: Facts = Facts {
     crystal: (2, 120, 38_400_000),
     base_mhz: 2300,
     core: 0x4000_0001,
+    caches: &[(12, 64), (8, 64), (10, 2048), (10, 40960)],
     ..SAPPHIRE_RAPIDS
 };
-const ALDER_LAKE_E: Facts =
-    Facts { trace: Some((0x5F, 0x8000_0007, 0x3F_003F)), core: 0x2000_0001, ..ALDER_LAKE_P };
+const ALDER_LAKE_E: Facts = Facts {
+    trace: Some((0x5F, 0x8000_0007, 0x3F_003F)),
+    core: 0x2000_0001,
+    caches: &[(8, 64), (8, 128), (16, 2048), (10, 40960)],
+    ..ALDER_LAKE_P
+};
 /// A Skylake server as its guests see it.
 const GUEST: Facts = Facts {
     signature: 0x50654,
@@ -121,6 +140,7 @@ const GUEST: Facts = Facts {
     trace: None,
     crystal: (0, 0, 0),
     base_mhz: 0,
+    caches: &[(8, 64), (8, 64), (16, 1024), (11, 57344)],
     ..SKYLAKE
 };
 
@@ -132,6 +152,10 @@ impl Facts {
         };
         let x2apic = if self.x2apic { X2APIC } else { 0 };
         set(1, 0, [self.signature, 0, DTES64 | DS_CPL | PDCM | x2apic, TSC_MSR_APIC | DS]);
+        for (subleaf, &(ways, sets)) in self.caches.iter().enumerate() {
+            let (level, kind) = [(1, 1), (1, 2), (2, 3), (3, 3)][subleaf];
+            set(4, subleaf as u32, [level << 5 | kind, (ways - 1) << 22 | 63, sets - 1, 0]);
+        }
         set(7, 0, [0, self.leaf_7.0, 0, self.leaf_7.1]);
         let ((general, fixed), (known, missing)) = (self.counters, self.events);
         let (bitmap, no_any_thread) =

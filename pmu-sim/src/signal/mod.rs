@@ -1,7 +1,10 @@
 //! What each event counts.
 
+mod misses;
+
 use crate::instruction::{Branch, Instruction};
 use crate::machine::designs::Design::{self, *};
+use crate::tally::{Miss, Source, Tally};
 
 /// How far an event's count can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,7 +12,7 @@ use crate::machine::designs::Design::{self, *};
 pub enum Fidelity {
     /// It follows from the instructions that ran: instructions, branches, loads and stores.
     Exact,
-    /// It comes from the simulator's model, in which every instruction takes one cycle.
+    /// It comes from the simulator's model: cycles, slots, misses and mispredictions.
     Modelled,
     /// It counts only what a script says, and so nothing for real code.
     NotModelled,
@@ -34,6 +37,10 @@ pub(crate) enum Signal {
     RecoverySlots,
     /// Cycles in which the front end delivered nothing.
     EmptyCycles,
+    Misses(&'static [Source], Miss),
+    /// Retired loads that had the first miss, if one is named, and not the second.
+    LoadHits(Option<Miss>, Miss),
+    Mispredicted(&'static [Branch]),
 }
 
 use Signal::*;
@@ -65,14 +72,15 @@ impl Signal {
             .copied()
     }
 
-    /// What a value of IA32_PERFEVTSEL selects, if the simulator knows the event.
-    pub(crate) fn of_selector(design: Design, selector: u64) -> Option<Self> {
+    /// What a value of IA32_PERFEVTSEL selects, if the simulator knows the event. `filter` is the
+    /// value of its extra register.
+    pub(crate) fn of_selector(design: Design, selector: u64, filter: u64) -> Option<Self> {
         let on = |first, last| design.within(first, last);
         let [event, umask, _, _, in_transaction, umask2, ..] = selector.to_le_bytes();
         Some(match (event, umask) {
             _ if in_transaction & 1 != 0 => return None,
             (0xC4, _) => return Self::of_branch_mask(design, u16::from_le_bytes([umask, umask2])),
-            _ if umask2 != 0 => return None,
+            _ if umask2 != 0 => return Self::of_miss(design, selector, filter),
             (0xC0, 0) => Instructions,
             (0x3C, 0) => Cycles,
             (0xC0, 1) if on(Nehalem, Skylake) => Instructions,
@@ -109,7 +117,7 @@ impl Signal {
             (0x73, 0x00) if design >= Gracemont => BAD_SPECULATION,
             (0x71, 0x00) if on(Tremont, Crestmont) => FRONTEND_BOUND,
             (0x74, 0x00) if on(Tremont, Crestmont) => BACKEND_BOUND,
-            _ => return None,
+            _ => return Self::of_miss(design, selector, filter),
         })
     }
 
@@ -160,10 +168,50 @@ impl Signal {
             Instructions | Branches(_) | AllBranches | Loads | Stores | LoadsOrStores => {
                 Fidelity::Exact
             }
-            Cycles | Slots => Fidelity::Modelled,
-            SlotClass(_) | Issued | RecoveryCycles | RecoverySlots | EmptyCycles => {
-                Fidelity::NotModelled
+            _ => Fidelity::Modelled,
+        }
+    }
+
+    /// Whether a script can make it occur only by naming its code.
+    pub(crate) fn is_a_miss(self) -> bool {
+        matches!(self, Misses(..) | LoadHits(..) | Mispredicted(_))
+    }
+
+    pub(crate) fn most_in_a_cycle(self, width: u64) -> u64 {
+        match self {
+            Cycles | RecoveryCycles | EmptyCycles => 1,
+            Slots | SlotClass(_) | Issued | RecoverySlots => width,
+            _ => u64::MAX,
+        }
+    }
+
+    /// How often the signal occurred in real code.
+    pub(crate) fn total(self, tally: &Tally) -> u64 {
+        let among = |counts: &[u64; 8], kinds: &[Branch]| {
+            kinds.iter().map(|&kind| counts[kind as usize]).sum()
+        };
+        let misses = |source: Source, miss: Miss| tally.misses[source as usize][miss as usize];
+        match self {
+            Instructions => tally.instructions,
+            Cycles => tally.cycles,
+            Branches(kinds) => among(&tally.branches, kinds),
+            AllBranches => tally.branches.iter().sum(),
+            Loads => tally.loads,
+            Stores => tally.stores,
+            LoadsOrStores => tally.loads_or_stores,
+            Slots => tally.slots[..4].iter().sum(),
+            SlotClass(class) => tally.slots[class],
+            // The model issues nothing on a wrong path: all bad speculation is recovery.
+            Issued => tally.slots[0],
+            RecoverySlots => tally.slots[1],
+            RecoveryCycles => tally.recovery_cycles,
+            EmptyCycles => tally.empty_cycles,
+            Misses(sources, miss) => sources.iter().map(|&source| misses(source, miss)).sum(),
+            LoadHits(had, spared) => {
+                had.map_or(tally.loads, |had| misses(Source::RetiredLoad, had))
+                    - misses(Source::RetiredLoad, spared)
             }
+            Mispredicted(kinds) => among(&tally.mispredicted, kinds),
         }
     }
 
@@ -192,6 +240,7 @@ impl Signal {
             RecoveryCycles => recovering.into(),
             RecoverySlots => width * u8::from(recovering),
             EmptyCycles => (slots.frontend_bound >= width).into(),
+            Misses(..) | LoadHits(..) | Mispredicted(_) => 0,
         }
     }
 }

@@ -1,0 +1,53 @@
+//! Accesses to memory, packed so that an engine can log each with one store.
+
+/// One read or write of memory.
+///
+/// | Bits | Hold |
+/// |---|---|
+/// | 0 to 47 | The address |
+/// | 48 to 56 | The index of the instruction in its block |
+/// | 57 | Whether it is a store |
+/// | 58 to 60 | The size, as a power of two |
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Access(u64);
+
+const ADDRESS: u64 = (1 << 48) - 1;
+
+impl Access {
+    /// The access with these bits, of which the top three are zero.
+    #[inline]
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    /// An access by the first instruction of a block. The size is rounded up to a power of two, and
+    /// is at most 128.
+    #[inline]
+    pub const fn new(address: u64, size_in_bytes: usize, is_store: bool) -> Self {
+        let size = if size_in_bytes > 128 { 128 } else { size_in_bytes.next_power_of_two() };
+        Self(address & ADDRESS | (is_store as u64) << 57 | (size.ilog2() as u64) << 58)
+    }
+
+    /// The low 48 bits of the address of its first byte.
+    #[inline]
+    pub const fn address(self) -> u64 {
+        self.0 & ADDRESS
+    }
+
+    /// The index, in its block, of the instruction that made it.
+    #[inline]
+    pub const fn instruction(self) -> usize {
+        (self.0 >> 48 & 0x1FF) as usize
+    }
+
+    #[inline]
+    pub(crate) const fn is_store(self) -> bool {
+        self.0 >> 57 & 1 == 1
+    }
+
+    #[inline]
+    pub(crate) const fn last_address(self) -> u64 {
+        self.address() + (1 << (self.0 >> 58 & 7)) - 1
+    }
+}

@@ -1,0 +1,62 @@
+//! What the PMU sees in an instruction of machine code.
+
+use crate::instruction::{Branch, Instruction};
+use iced_x86::{
+    FlowControl, InstructionInfoFactory, InstructionInfoOptions, Mnemonic, OpAccess, UsedMemory,
+};
+use pmu_core::Ring;
+
+/// The instruction as it would retire if it fell through, and made at least one turn.
+pub(crate) fn classify(
+    factory: &mut InstructionInfoFactory,
+    decoded: &iced_x86::Instruction,
+    ring: Ring,
+) -> Instruction {
+    let (branch, memory) = (branch(decoded), used_memory(factory, decoded));
+    Instruction {
+        next_ip: decoded.next_ip(),
+        branch,
+        loads: memory.iter().any(reads),
+        stores: memory.iter().any(writes),
+        length: decoded.len() as u8,
+        is_heavy: matches!(decoded.mnemonic(), Mnemonic::Div | Mnemonic::Idiv | Mnemonic::Cpuid)
+            || decoded.has_lock_prefix()
+            || repeats(decoded)
+            || branch == Some(Branch::Far),
+        ..Instruction::at(decoded.ip(), ring)
+    }
+}
+
+pub(crate) fn repeats(decoded: &iced_x86::Instruction) -> bool {
+    decoded.is_string_instruction() && (decoded.has_rep_prefix() || decoded.has_repne_prefix())
+}
+
+pub(crate) fn used_memory<'a>(
+    factory: &'a mut InstructionInfoFactory,
+    decoded: &iced_x86::Instruction,
+) -> &'a [UsedMemory] {
+    factory.info_options(decoded, InstructionInfoOptions::NO_REGISTER_USAGE).used_memory()
+}
+
+pub(crate) fn reads(memory: &UsedMemory) -> bool {
+    use OpAccess::*;
+    matches!(memory.access(), Read | CondRead | ReadWrite | ReadCondWrite)
+}
+
+pub(crate) fn writes(memory: &UsedMemory) -> bool {
+    use OpAccess::*;
+    matches!(memory.access(), Write | CondWrite | ReadWrite | ReadCondWrite)
+}
+
+fn branch(decoded: &iced_x86::Instruction) -> Option<Branch> {
+    Some(match decoded.flow_control() {
+        FlowControl::Next | FlowControl::Exception | FlowControl::XbeginXabortXend => return None,
+        FlowControl::ConditionalBranch => Branch::NotTaken,
+        _ if decoded.is_jmp_short_or_near() => Branch::Jump,
+        _ if decoded.is_jmp_near_indirect() => Branch::IndirectJump,
+        _ if decoded.is_call_near() => Branch::Call,
+        _ if decoded.is_call_near_indirect() => Branch::IndirectCall,
+        _ if decoded.mnemonic() == Mnemonic::Ret => Branch::Return,
+        _ => Branch::Far,
+    })
+}

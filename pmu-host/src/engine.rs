@@ -30,7 +30,12 @@ impl Engine {
         self.name
     }
 
-    pub(crate) fn run(&self, program: &OsStr, arguments: &[OsString], into: &mut RunLoop<'_>) -> Result<Outcome, Error> {
+    pub(crate) fn run(
+        &self,
+        program: &OsStr,
+        arguments: &[OsString],
+        into: &mut RunLoop<'_>,
+    ) -> Result<Outcome, Error> {
         self.source.run(program, arguments, into)
     }
 }

@@ -34,8 +34,8 @@ pub(crate) fn parse(line: &[u8]) -> Option<(Mapping, bool)> {
         addresses: hex(start)?..hex(end)?,
         path: OsStr::from_bytes(path.first().map_or(&[], |path| path.trim_ascii_start())).into(),
         offset: hex(str::from_utf8(offset).ok()?)?,
-};
-Some((mapping, *execute == b'x'))
+    };
+    Some((mapping, *execute == b'x'))
 }
 
 #[cfg(test)]

@@ -86,8 +86,16 @@ pub struct Total {
 }
 
 impl Total {
-    pub(crate) const NOTHING: Self =
-        Self { raw: 0, estimate: None, is_exact: true, time_enabled: 0, time_running: 0, overflows: 0, kept: 0, lost: 0 };
+    pub(crate) const NOTHING: Self = Self {
+        raw: 0,
+        estimate: None,
+        is_exact: true,
+        time_enabled: 0,
+        time_running: 0,
+        overflows: 0,
+        kept: 0,
+        lost: 0,
+    };
 
     pub(crate) fn add(&mut self, Totals { count, samples, .. }: Totals) {
         self.raw += count.raw();
@@ -97,8 +105,10 @@ impl Total {
         self.overflows += samples.overflows;
         self.kept += samples.kept;
         self.lost += samples.lost;
-        let scaled = (u128::from(self.raw) * u128::from(self.time_enabled)).checked_div(self.time_running.into());
-        self.estimate = scaled.map(|scaled| scaled.try_into().unwrap_or(u64::MAX)).or(count.estimate());
+        let scaled = (u128::from(self.raw) * u128::from(self.time_enabled))
+            .checked_div(self.time_running.into());
+        self.estimate =
+            scaled.map(|scaled| scaled.try_into().unwrap_or(u64::MAX)).or(count.estimate());
     }
 }
 
@@ -131,8 +141,17 @@ impl SlotTotals {
         self.backend_bound += found.backend_bound;
         self.estimated |= found.estimated;
         if let Some(parts) = found.level_2 {
-            let parts = [parts.heavy_operations, parts.branch_mispredicts, parts.fetch_latency, parts.memory_bound];
-            self.level_2.get_or_insert_default().iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
+            let parts = [
+                parts.heavy_operations,
+                parts.branch_mispredicts,
+                parts.fetch_latency,
+                parts.memory_bound,
+            ];
+            self.level_2
+                .get_or_insert_default()
+                .iter_mut()
+                .zip(parts)
+                .for_each(|(sum, part)| *sum += part);
         }
     }
 }

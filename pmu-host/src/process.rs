@@ -7,7 +7,9 @@ use std::fs;
 /// between fork and exec. Containers may refuse it, which [`is_randomised`] then shows.
 pub(crate) fn stop_randomising() {
     // SAFETY: the calls take no pointers.
-    unsafe { libc::personality(libc::personality(0xFFFF_FFFF) as u64 | libc::ADDR_NO_RANDOMIZE as u64) };
+    unsafe {
+        libc::personality(libc::personality(0xFFFF_FFFF) as u64 | libc::ADDR_NO_RANDOMIZE as u64)
+    };
 }
 
 pub(crate) fn is_randomised(pid: pid_t) -> bool {
@@ -26,5 +28,7 @@ pub(crate) fn status_field(tid: pid_t, name: &str) -> Option<u32> {
 
 fn status_line(tid: pid_t, name: &str) -> Option<String> {
     let status = fs::read(format!("/proc/{tid}/status")).ok()?;
-    String::from_utf8_lossy(&status).lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
 }

@@ -26,7 +26,13 @@ impl Processor {
         let tsc_hz = cpuid.tsc_hz.unwrap_or(USUAL_TSC_HZ);
         let (simulator, driver) = (Simulator::new(machine), Arc::new(Driver::new()));
         simulator.connect(&driver, |driver, interrupt| _ = driver.handle_pmi(interrupt.state));
-        let options = Options::new().pmi(Pmi::Nmi).multiplex(true).sibling_is_idle(true).throttle(u32::MAX, 1).tsc_hz(tsc_hz).unwinder(&stack::unwind);
+        let options = Options::new()
+            .pmi(Pmi::Nmi)
+            .multiplex(true)
+            .sibling_is_idle(true)
+            .throttle(u32::MAX, 1)
+            .tsc_hz(tsc_hz)
+            .unwinder(&stack::unwind);
         let capabilities = *driver.init(simulator.clone(), options)?;
         Ok(Self { simulator, driver, capabilities, tsc_hz })
     }
@@ -35,12 +41,22 @@ impl Processor {
         (u128::from(ticks) * 1_000_000_000 / u128::from(self.tsc_hz)).try_into().unwrap_or(u64::MAX)
     }
 
-    pub(crate) fn drain(&self, thread: Thread, sampled: &[EventId]) -> impl Iterator<Item = Record> {
+    pub(crate) fn drain(
+        &self,
+        thread: Thread,
+        sampled: &[EventId],
+    ) -> impl Iterator<Item = Record> {
         let mut frames = [0; MOST_FRAMES];
-        let next = move || self.driver.next_sample(&mut frames).map(|(sample, stack)| (sample, stack.to_vec()));
+        let next = move || {
+            self.driver.next_sample(&mut frames).map(|(sample, stack)| (sample, stack.to_vec()))
+        };
         std::iter::from_fn(next).filter_map(move |(sample, stack)| {
             let event = sampled.iter().position(|id| *id == sample.event)?;
-            let mut taken = pmu_trace::Sample::new(event, sample.period, sample.interrupted.map(|state| state.ip));
+            let mut taken = pmu_trace::Sample::new(
+                event,
+                sample.period,
+                sample.interrupted.map(|state| state.ip),
+            );
             taken.in_kernel = sample.interrupted.is_some_and(|state| state.ring == Ring::Kernel);
             taken.stack = stack;
             Some(self.record_at(sample.time, thread, What::Sample(taken)))

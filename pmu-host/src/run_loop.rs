@@ -21,7 +21,12 @@ const TICKS_IN_A_RUN: u64 = 1024;
 /// What an engine does.
 pub(crate) trait Source: Send + Sync {
     /// Runs a program until its first process ends, and tells `into` all that it does.
-    fn run(&self, program: &OsStr, arguments: &[OsString], into: &mut RunLoop<'_>) -> Result<Outcome, Error>;
+    fn run(
+        &self,
+        program: &OsStr,
+        arguments: &[OsString],
+        into: &mut RunLoop<'_>,
+    ) -> Result<Outcome, Error>;
 }
 
 /// A thread's events.
@@ -51,11 +56,17 @@ pub(crate) struct RunLoop<'a> {
 }
 
 impl<'a> RunLoop<'a> {
-    pub(crate) fn new(processor: &'a Processor, job: &'a Job, on_record: &'a mut (dyn FnMut(Record) -> io::Result<()> + Send)) -> Self {
+    pub(crate) fn new(
+        processor: &'a Processor,
+        job: &'a Job,
+        on_record: &'a mut (dyn FnMut(Record) -> io::Result<()> + Send),
+    ) -> Self {
         let events = || job.groups.iter().flatten();
         let needs_model = |event: &Event| {
             let encoding = event.encoding(&processor.capabilities);
-            event.counts_user() && encoding.is_ok_and(|it| processor.simulator.needs_model_for(it.config, it.config1))
+            event.counts_user()
+                && encoding
+                    .is_ok_and(|it| processor.simulator.needs_model_for(it.config, it.config1))
         };
         let has_model = job.top_down || events().any(needs_model);
         Self {
@@ -81,7 +92,8 @@ impl<'a> RunLoop<'a> {
         if self.running.is_some() && self.thread.tid == thread.tid {
             return Ok(());
         }
-        let mut next = self.waiting.remove(&thread.tid).map_or_else(|| self.open(thread.tid), Ok)?;
+        let mut next =
+            self.waiting.remove(&thread.tid).map_or_else(|| self.open(thread.tid), Ok)?;
         if let Some(previous) = self.switch_task(Some(&mut next))? {
             self.waiting.insert(self.thread.tid, previous);
         }
@@ -89,14 +101,20 @@ impl<'a> RunLoop<'a> {
         let next = self.running.insert(next);
         self.thread = thread;
         if self.job.top_down && next.top_down.is_none() {
-            next.top_down = Some(TopDown::open(&self.processor.driver, |event| event.user_only().per_task())?);
+            next.top_down =
+                Some(TopDown::open(&self.processor.driver, |event| event.user_only().per_task())?);
         }
         Ok(())
     }
 
     /// Retires a whole block. This is where the time goes.
     #[inline(always)]
-    pub(crate) fn block(&mut self, block: &Block, next_ip: u64, accesses: &[Access]) -> Result<(), Error> {
+    pub(crate) fn block(
+        &mut self,
+        block: &Block,
+        next_ip: u64,
+        accesses: &[Access],
+    ) -> Result<(), Error> {
         let after = self.instructions + block.len() as u64;
         let modelled = if self.has_model { accesses } else { &[] };
         if after >= self.next_tick || !self.pipeline.run_quietly(block, next_ip, modelled) {
@@ -111,10 +129,18 @@ impl<'a> RunLoop<'a> {
 
     /// Retires the first instructions of a block, one by one.
     #[inline(never)]
-    pub(crate) fn part_of_block(&mut self, block: &Block, retired: usize, next_ip: u64, mut accesses: &[Access]) -> Result<(), Error> {
+    pub(crate) fn part_of_block(
+        &mut self,
+        block: &Block,
+        retired: usize,
+        next_ip: u64,
+        mut accesses: &[Access],
+    ) -> Result<(), Error> {
         for index in 0..retired {
             let own;
-            (own, accesses) = accesses.split_at(accesses.iter().take_while(|access| access.instruction() <= index).count());
+            (own, accesses) = accesses.split_at(
+                accesses.iter().take_while(|access| access.instruction() <= index).count(),
+            );
             self.instruction(block.instruction(index, next_ip), block.end_ip(), own)?;
         }
         self.touch(accesses);
@@ -122,7 +148,12 @@ impl<'a> RunLoop<'a> {
     }
 
     /// Retires one instruction. If it is a call, it returns to `following_ip`.
-    pub(crate) fn instruction(&mut self, instruction: Instruction, following_ip: u64, accesses: &[Access]) -> Result<(), Error> {
+    pub(crate) fn instruction(
+        &mut self,
+        instruction: Instruction,
+        following_ip: u64,
+        accesses: &[Access],
+    ) -> Result<(), Error> {
         let modelled = if self.has_model { accesses } else { &[] };
         if self.has_stacks {
             // An interrupt comes after the instruction, and so sees what it did to the stack.
@@ -133,7 +164,8 @@ impl<'a> RunLoop<'a> {
         }
         self.instructions += 1;
         if self.instructions >= self.next_tick {
-            self.next_tick = self.instructions + ((self.instructions / TICKS_IN_A_RUN) | 1).clamp(SHORTEST_TICK, LONGEST_TICK);
+            self.next_tick = self.instructions
+                + ((self.instructions / TICKS_IN_A_RUN) | 1).clamp(SHORTEST_TICK, LONGEST_TICK);
             self.pipeline.flush();
             self.processor.driver.tick()?;
         }
@@ -151,7 +183,8 @@ impl<'a> RunLoop<'a> {
     /// The running thread has started `child`.
     pub(crate) fn spawn(&mut self, child: Thread) -> Result<(), Error> {
         if self.running.is_some() && child.pid != self.thread.pid {
-            let mut counted = self.waiting.remove(&child.tid).map_or_else(|| self.open(child.tid), Ok)?;
+            let mut counted =
+                self.waiting.remove(&child.tid).map_or_else(|| self.open(child.tid), Ok)?;
             counted.stack = self.stack.clone();
             self.waiting.insert(child.tid, counted);
         }
@@ -195,10 +228,15 @@ impl<'a> RunLoop<'a> {
     }
 
     /// Returns the thread that was running.
-    fn switch_task(&mut self, next: Option<&mut Counted>) -> Result<Option<Box<Counted>>, pmu_core::Error> {
+    fn switch_task(
+        &mut self,
+        next: Option<&mut Counted>,
+    ) -> Result<Option<Box<Counted>>, pmu_core::Error> {
         self.pipeline.flush();
         let mut previous = self.running.take();
-        self.processor.driver.switch(previous.as_mut().map(|it| &mut it.task), next.map(|it| &mut it.task))?;
+        self.processor
+            .driver
+            .switch(previous.as_mut().map(|it| &mut it.task), next.map(|it| &mut it.task))?;
         previous.iter_mut().for_each(|previous| previous.stack = std::mem::take(&mut self.stack));
         Ok(previous)
     }
@@ -211,7 +249,12 @@ impl<'a> RunLoop<'a> {
                 self.record(thread, What::Lost { event, samples })?;
             }
         }
-        if let Some(found) = counted.top_down.map(|analysis| analysis.read_task(&counted.task)).transpose()?.flatten() {
+        if let Some(found) = counted
+            .top_down
+            .map(|analysis| analysis.read_task(&counted.task))
+            .transpose()?
+            .flatten()
+        {
             self.slots.get_or_insert_default().add(&found);
         }
         Ok(())
@@ -220,7 +263,10 @@ impl<'a> RunLoop<'a> {
     /// With no skid, every sample is the running thread's, and is taken out at once.
     fn drain(&mut self) -> Result<(), Error> {
         let Some(running) = &self.running else { return Ok(()) };
-        self.processor.drain(self.thread, &running.ids).try_for_each(&mut self.on_record).map_err(Error::Output)
+        self.processor
+            .drain(self.thread, &running.ids)
+            .try_for_each(&mut self.on_record)
+            .map_err(Error::Output)
     }
 }
 

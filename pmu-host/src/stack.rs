@@ -26,9 +26,20 @@ impl CallStack {
     /// Frames are matched by their place on the stack, and not by counting. So those that `longjmp`
     /// or an exception has skipped go at the next call or return.
     #[inline]
-    pub(crate) fn follow(&mut self, branch: Option<Branch>, following_ip: u64, accesses: &[Access]) {
+    pub(crate) fn follow(
+        &mut self,
+        branch: Option<Branch>,
+        following_ip: u64,
+        accesses: &[Access],
+    ) {
         let is_call = matches!(branch, Some(Branch::Call | Branch::IndirectCall));
-        let Some(slot) = accesses.last().filter(|_| is_call || branch == Some(Branch::Return)).map(|it| it.address()) else { return };
+        let Some(slot) = accesses
+            .last()
+            .filter(|_| is_call || branch == Some(Branch::Return))
+            .map(|it| it.address())
+        else {
+            return;
+        };
         while self.0.pop_if(|frame| frame.slot <= slot).is_some() {}
         if is_call {
             self.0.push(Frame { slot, return_address: following_ip });
@@ -46,5 +57,6 @@ impl CallStack {
 
 /// The driver's unwinder.
 pub(crate) fn unwind(_: &Interrupted, wants: &mut dyn FnMut(u64) -> bool) {
-    INTERRUPTIBLE.with_borrow(|stack| stack.0.iter().rev().all(|frame| wants(frame.return_address)));
+    INTERRUPTIBLE
+        .with_borrow(|stack| stack.0.iter().rev().all(|frame| wants(frame.return_address)));
 }

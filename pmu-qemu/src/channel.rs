@@ -18,7 +18,14 @@ pub(crate) const RINGS: usize = 1024;
 pub(crate) const RING_WORDS: usize = 1 << 16;
 
 unsafe extern "C" {
-    fn mmap(address: *mut c_void, length: usize, protection: c_int, flags: c_int, fd: c_int, offset: i64) -> *mut c_void;
+    fn mmap(
+        address: *mut c_void,
+        length: usize,
+        protection: c_int,
+        flags: c_int,
+        fd: c_int,
+        offset: i64,
+    ) -> *mut c_void;
     fn munmap(address: *mut c_void, length: usize) -> c_int;
 }
 
@@ -94,8 +101,13 @@ impl Channel {
         const READ_WRITE: c_int = 3;
         const SHARED: c_int = 1;
         // SAFETY: this makes a new mapping, at an address of the kernel's choice.
-        let address = unsafe { mmap(ptr::null_mut(), size_of::<Shared>(), READ_WRITE, SHARED, file.as_raw_fd(), 0) };
-        NonNull::new(address.cast()).filter(|_| address as isize != -1).map(Self).ok_or_else(io::Error::last_os_error)
+        let address = unsafe {
+            mmap(ptr::null_mut(), size_of::<Shared>(), READ_WRITE, SHARED, file.as_raw_fd(), 0)
+        };
+        NonNull::new(address.cast())
+            .filter(|_| address as isize != -1)
+            .map(Self)
+            .ok_or_else(io::Error::last_os_error)
     }
 
     pub(crate) fn shared(&self) -> &Shared {
@@ -108,7 +120,8 @@ impl Channel {
     pub fn readers(&self) -> impl Iterator<Item = (usize, Reader<'_>)> {
         let Shared { control, rings } = self.shared();
         let used = rings.iter().take(control.rings_used.load(Acquire) as usize).enumerate();
-        used.filter(|(_, ring)| ring.header.is_taken.load(Acquire)).map(|(number, ring)| (number, Reader(ring)))
+        used.filter(|(_, ring)| ring.header.is_taken.load(Acquire))
+            .map(|(number, ring)| (number, Reader(ring)))
     }
 
     /// The number of blocks that have been given a number.
@@ -136,7 +149,8 @@ impl<'a> Reader<'a> {
         let Ring { header, words } = self.0;
         let tail = header.tail.0.load(Relaxed);
         let start = tail as usize % RING_WORDS;
-        let length = (header.head.load(Acquire).wrapping_sub(tail) as usize).min(RING_WORDS - start);
+        let length =
+            (header.head.load(Acquire).wrapping_sub(tail) as usize).min(RING_WORDS - start);
         // SAFETY: the range is within the ring, and the writer leaves it alone until `consume`.
         unsafe { std::slice::from_raw_parts(words.as_ptr().add(start).cast(), length) }
     }

@@ -13,7 +13,10 @@ mod channel;
 mod launch;
 mod message;
 #[cfg(any(plugin, clippy, test))]
-#[cfg_attr(not(plugin), allow(dead_code, reason = "outside the plugin it is compiled only to be checked"))]
+#[cfg_attr(
+    not(plugin),
+    allow(dead_code, reason = "outside the plugin it is compiled only to be checked")
+)]
 mod plugin;
 
 pub use channel::{Channel, Detail, Reader};

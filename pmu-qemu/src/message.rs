@@ -95,10 +95,18 @@ impl Message {
     /// Its words: a kind and three numbers, and the bytes with their length.
     pub fn encode(&self) -> Vec<u64> {
         let (numbers, bytes): ([u64; 4], Vec<u8>) = match self {
-            &Self::Start { pid, tid, is_child } => ([0, pid.into(), tid.into(), is_child.into()], vec![]),
+            &Self::Start { pid, tid, is_child } => {
+                ([0, pid.into(), tid.into(), is_child.into()], vec![])
+            }
             Self::Block { id, ip, code, hazards, ends_in_hazard } => {
-                let bytes = code.iter().copied().chain(hazards.iter().flat_map(|index| index.to_le_bytes()));
-                ([1, (*id).into(), *ip, (code.len() as u64) << 1 | u64::from(*ends_in_hazard)], bytes.collect())
+                let bytes = code
+                    .iter()
+                    .copied()
+                    .chain(hazards.iter().flat_map(|index| index.to_le_bytes()));
+                (
+                    [1, (*id).into(), *ip, (code.len() as u64) << 1 | u64::from(*ends_in_hazard)],
+                    bytes.collect(),
+                )
             }
             Self::Mapping(line) => ([2, 0, 0, 0], line.clone()),
             &Self::Spawned { tid, is_thread } => ([3, tid.into(), is_thread.into(), 0], vec![]),
@@ -106,21 +114,35 @@ impl Message {
             Self::ExecFailed => ([5, 0, 0, 0], vec![]),
             Self::Exit => ([6, 0, 0, 0], vec![]),
         };
-        let word = |chunk: &[u8]| chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        let word =
+            |chunk: &[u8]| chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
         numbers.into_iter().chain([bytes.len() as u64]).chain(bytes.chunks(8).map(word)).collect()
     }
 
     /// `None` if the words are no message, as when the program has written over the ring.
     pub fn decode(words: &[u64]) -> Option<Self> {
         let &[kind, a, b, c, length, ref rest @ ..] = words else { return None };
-        let mut bytes: Vec<u8> = rest.iter().flat_map(|word| word.to_le_bytes()).take(length as usize).collect();
+        let mut bytes: Vec<u8> =
+            rest.iter().flat_map(|word| word.to_le_bytes()).take(length as usize).collect();
         Some(match kind {
             0 => Self::Start { pid: a as u32, tid: b as u32, is_child: c != 0 },
             1 => {
                 let code_length = (c >> 1) as usize;
-                let hazards = bytes.get(code_length..)?.as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair)).collect();
+                let hazards = bytes
+                    .get(code_length..)?
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|pair| u16::from_le_bytes(*pair))
+                    .collect();
                 bytes.truncate(code_length);
-                Self::Block { id: a as u32, ip: b, code: bytes, hazards, ends_in_hazard: c & 1 != 0 }
+                Self::Block {
+                    id: a as u32,
+                    ip: b,
+                    code: bytes,
+                    hazards,
+                    ends_in_hazard: c & 1 != 0,
+                }
             }
             2 => Self::Mapping(bytes),
             3 => Self::Spawned { tid: a as u32, is_thread: b != 0 },
@@ -138,7 +160,13 @@ mod tests {
 
     #[test]
     fn a_block_comes_back_as_it_went_and_a_cut_one_does_not() {
-        let block = Message::Block { id: 7, ip: 1 << 40, code: (1..12).collect(), hazards: vec![0, 300, 300], ends_in_hazard: true };
+        let block = Message::Block {
+            id: 7,
+            ip: 1 << 40,
+            code: (1..12).collect(),
+            hazards: vec![0, 300, 300],
+            ends_in_hazard: true,
+        };
         let words = block.encode();
         assert_eq!((Message::decode(&words), Message::decode(&words[..6])), (Some(block), None));
     }

@@ -1,6 +1,7 @@
 //! The `pmu` command, run as its users run it.
 
 mod describing;
+mod engines;
 mod outliving;
 mod record;
 mod stat;

@@ -2,10 +2,10 @@
 
 mod sys;
 
+use crate::maps;
 use crate::outcome::{Error, Outcome};
 use crate::process::{self, status_field};
 use crate::run_loop::{RunLoop, Source};
-use crate::maps;
 use crate::signals::RUNNING_PROGRAM;
 use libc::{c_int, pid_t};
 use pmu_core::Ring;
@@ -37,14 +37,27 @@ const MAPS_CODE: [i64; 5] = [
 pub(crate) struct SingleSteps;
 
 impl Source for SingleSteps {
-    fn run(&self, program: &OsStr, arguments: &[OsString], into: &mut RunLoop<'_>) -> Result<Outcome, Error> {
+    fn run(
+        &self,
+        program: &OsStr,
+        arguments: &[OsString],
+        into: &mut RunLoop<'_>,
+    ) -> Result<Outcome, Error> {
         // A thread of its own has no other children to wait for, and its affinity ends with it.
         std::thread::scope(|scope| {
             let tracer = scope.spawn(|| {
                 sys::stay_on_this_cpu();
-                let first = sys::spawn(Command::new(program).args(arguments)).map_err(|source| Error::Start { program: program.into(), source })?;
+                let first = sys::spawn(Command::new(program).args(arguments))
+                    .map_err(|source| Error::Start { program: program.into(), source })?;
                 RUNNING_PROGRAM.store(first, Ordering::SeqCst);
-                Tracer { first, threads: HashMap::new(), code: HashMap::new(), not_followed: Vec::new(), into }.trace()
+                Tracer {
+                    first,
+                    threads: HashMap::new(),
+                    code: HashMap::new(),
+                    not_followed: Vec::new(),
+                    into,
+                }
+                .trace()
             });
             tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
@@ -87,7 +100,13 @@ impl Tracer<'_, '_> {
             while sys::wait(-1).is_ok() {}
         }
         let (status, left_running) = (status?, self.let_go());
-        Ok(Outcome { status, left_running, randomised, not_followed: self.not_followed, ..Outcome::default() })
+        Ok(Outcome {
+            status,
+            left_running,
+            randomised,
+            not_followed: self.not_followed,
+            ..Outcome::default()
+        })
     }
 
     fn follow(&mut self) -> Result<ExitStatus, Error> {
@@ -96,8 +115,7 @@ impl Tracer<'_, '_> {
             return Ok(status);
         }
         let thread = Thread { pid: first as u32, tid: first as u32 };
-        self.threads
-            .insert(first, Tracee::new(thread, false));
+        self.threads.insert(first, Tracee::new(thread, false));
         sys::follow_children(first).map_err(Error::Trace)?;
         self.on_exec(first)?;
         self.arrive(first, false)?;
@@ -172,10 +190,31 @@ impl Tracer<'_, '_> {
             None if stepped => self.into.touch(accesses),
             None => {}
         }
-        stepper.stop_at(ip, Ring::User, registers.rcx, |address, bytes| sys::read(tid, address, bytes));
+        stepper.stop_at(ip, Ring::User, registers.rcx, |address, bytes| {
+            sys::read(tid, address, bytes)
+        });
         if self.into.has_model || self.into.has_stacks {
-            let libc::user_regs_struct { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, .. } = registers;
-            let general = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
+            let libc::user_regs_struct {
+                rax,
+                rcx,
+                rdx,
+                rbx,
+                rsp,
+                rbp,
+                rsi,
+                rdi,
+                r8,
+                r9,
+                r10,
+                r11,
+                r12,
+                r13,
+                r14,
+                r15,
+                ..
+            } = registers;
+            let general =
+                [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
             stepper.accesses(&general, registers.fs_base, registers.gs_base).clone_into(accesses);
         }
         *rax = registers.rax as i64;
@@ -201,7 +240,7 @@ impl Tracer<'_, '_> {
         let mut name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         name.pop_if(|last| *last == b'\n');
         self.into.switch_to(thread)?;
-self.into.exec(OsString::from_vec(name))?;
+        self.into.exec(OsString::from_vec(name))?;
         self.code.remove(&thread.pid);
         self.report_code(thread)
     }
@@ -226,7 +265,8 @@ self.into.exec(OsString::from_vec(name))?;
         if !self.threads.contains_key(&tid) {
             thread.pid = status_field(tid, "Tgid:").unwrap_or(thread.pid);
             let is_process = thread.pid == thread.tid;
-            let parent = if is_process { status_field(tid, "PPid:").unwrap_or(0) } else { thread.pid };
+            let parent =
+                if is_process { status_field(tid, "PPid:").unwrap_or(0) } else { thread.pid };
             self.into.switch_to(Thread { pid: parent, tid: parent })?;
             self.into.spawn(thread)?;
             if is_process {

@@ -12,7 +12,8 @@ use std::process::{Command, Stdio};
 const PROGRAM: &str = "qemu-x86_64";
 /// Names another QEMU than the one on the path.
 const VARIABLE: &str = "PMU_QEMU";
-const REMEDY: &str = "install a dynamically linked QEMU 7.2, such as Debian 12's qemu-user, or name one in PMU_QEMU";
+const REMEDY: &str =
+    "install a dynamically linked QEMU 7.2, such as Debian 12's qemu-user, or name one in PMU_QEMU";
 
 /// Why programs cannot run under QEMU.
 #[derive(Debug, thiserror::Error)]
@@ -60,16 +61,23 @@ pub(crate) struct Qemu {
 
 impl Qemu {
     pub(crate) fn find() -> Result<Self, NoQemu> {
-        let name = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()).unwrap_or(PROGRAM.into());
-        let path = search_path(&name).and_then(|path| path.canonicalize().ok()).ok_or(NoQemu::NotFound)?;
+        let name =
+            std::env::var_os(VARIABLE).filter(|name| !name.is_empty()).unwrap_or(PROGRAM.into());
+        let path =
+            search_path(&name).and_then(|path| path.canonicalize().ok()).ok_or(NoQemu::NotFound)?;
         let mut plugin = SharedFile::new(c"pmu-plugin")?;
         plugin.file.write_all(PLUGIN)?;
         // The plugin ends QEMU before that looks at the program.
         let mut probe = Command::new(&path);
         probe.args(["-plugin", &format!("file={},{PROBE_ARGUMENT}", plugin.path), "/dev/null"]);
         let reason = match probe.env_clear().stdin(Stdio::null()).output() {
-            Ok(output) if output.status.code() == Some(PROBE_STATUS) => return Ok(Self { path, plugin }),
-            Ok(output) => String::from_utf8_lossy(&output.stderr).lines().next().map_or(output.status.to_string(), String::from),
+            Ok(output) if output.status.code() == Some(PROBE_STATUS) => {
+                return Ok(Self { path, plugin });
+            }
+            Ok(output) => String::from_utf8_lossy(&output.stderr)
+                .lines()
+                .next()
+                .map_or(output.status.to_string(), String::from),
             Err(error) => error.to_string(),
         };
         Err(NoQemu::NoPlugin { path, reason })
@@ -81,7 +89,11 @@ pub(super) fn search_path(name: &OsStr) -> Option<PathBuf> {
     if name.as_encoded_bytes().contains(&b'/') {
         return Some(name.into());
     }
-    let is_program = |path: &Path| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+    let is_program = |path: &Path| {
+        path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+    };
     let directories = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
-    std::env::split_paths(&directories).map(|directory| directory.join(name)).find(|path| is_program(path))
+    std::env::split_paths(&directories)
+        .map(|directory| directory.join(name))
+        .find(|path| is_program(path))
 }

@@ -32,9 +32,15 @@ const LONGEST_NAP: Duration = Duration::from_millis(2);
 const ROLL_CALL: Duration = Duration::from_millis(50);
 
 impl Source for Qemu {
-    fn run(&self, program: &OsStr, arguments: &[OsString], into: &mut RunLoop<'_>) -> Result<Outcome, Error> {
+    fn run(
+        &self,
+        program: &OsStr,
+        arguments: &[OsString],
+        into: &mut RunLoop<'_>,
+    ) -> Result<Outcome, Error> {
         let cannot_start = |source| Error::Start { program: program.into(), source };
-        let path = search_path(program).ok_or_else(|| cannot_start(io::Error::from_raw_os_error(libc::ENOENT)))?;
+        let path = search_path(program)
+            .ok_or_else(|| cannot_start(io::Error::from_raw_os_error(libc::ENOENT)))?;
         let detail = match (into.has_model, into.has_stacks) {
             (true, _) => Detail::Accesses,
             (false, true) => Detail::Calls,
@@ -44,14 +50,21 @@ impl Source for Qemu {
         let channel = Channel::create(&memory.file, detail).map_err(Error::Trace)?;
 
         let bytes = |text: &OsStr| text.as_encoded_bytes().to_vec();
-        let arguments = [bytes(program)].into_iter().chain(arguments.iter().map(|it| bytes(it))).collect();
-        let environment = std::env::vars_os().map(|(name, value)| [bytes(&name), bytes(&value)].join(&b'=')).collect();
+        let arguments =
+            [bytes(program)].into_iter().chain(arguments.iter().map(|it| bytes(it))).collect();
+        let environment = std::env::vars_os()
+            .map(|(name, value)| [bytes(&name), bytes(&value)].join(&b'='))
+            .collect();
         let plugin = format!("file={0},library={0},channel={1}", self.plugin.path, memory.path);
-        let launch = Launch::new(&self.path, &plugin, &bytes(path.as_os_str()), arguments, environment).map_err(|unfit| match unfit {
-            Unfit::NoProgram(error) => cannot_start(error),
-            Unfit::OtherMachine => Error::Not64Bit,
-            Unfit::SetId => cannot_start(io::Error::other("it is set-user-ID or set-group-ID, which QEMU does not honour")),
-        })?;
+        let launch =
+            Launch::new(&self.path, &plugin, &bytes(path.as_os_str()), arguments, environment)
+                .map_err(|unfit| match unfit {
+                    Unfit::NoProgram(error) => cannot_start(error),
+                    Unfit::OtherMachine => Error::Not64Bit,
+                    Unfit::SetId => cannot_start(io::Error::other(
+                        "it is set-user-ID or set-group-ID, which QEMU does not honour",
+                    )),
+                })?;
         let mut command = Command::new(&self.path);
         // SAFETY: the closure makes only system calls, which is allowed between fork and exec.
         unsafe {
@@ -64,7 +77,13 @@ impl Source for Qemu {
         let pid = child.id() as libc::pid_t;
         RUNNING_PROGRAM.store(pid, SeqCst);
         let outcome = Outcome { randomised: process::is_randomised(pid), ..Outcome::default() };
-        let follower = Follower { channel: &channel, streams: BTreeMap::new(), world: World::default(), first_program: Some(path), outcome };
+        let follower = Follower {
+            channel: &channel,
+            streams: BTreeMap::new(),
+            world: World::default(),
+            first_program: Some(path),
+            outcome,
+        };
         let outcome = follower.follow(&mut child, into);
         _ = RUNNING_PROGRAM.compare_exchange(pid, 0, SeqCst, SeqCst);
         outcome.inspect_err(|_| _ = (child.kill(), child.wait()))
@@ -118,12 +137,19 @@ impl Follower<'_> {
     fn take_turns(&mut self, is_roll_call: bool, into: &mut RunLoop<'_>) -> Result<usize, Error> {
         let mut all = 0;
         for (number, reader) in self.channel.readers() {
-            let stream = self.streams.entry(number).or_insert_with(|| Stream::new(self.first_program.take()));
+            let stream = self
+                .streams
+                .entry(number)
+                .or_insert_with(|| Stream::new(self.first_program.take()));
             // A thread that is dead before its ring is seen empty has said its last word.
             let is_dead = is_roll_call && is_dead(stream);
             let words = reader.waiting();
             self.world.block_limit = self.channel.blocks();
-            let taken = if words.is_empty() { 0 } else { stream.read(words, TURN, &mut self.world, into)? };
+            let taken = if words.is_empty() {
+                0
+            } else {
+                stream.read(words, TURN, &mut self.world, into)?
+            };
             let is_over = stream.has_exited || is_dead && words.is_empty();
             // SAFETY: `words` is not used again.
             unsafe { reader.consume(taken) };
@@ -139,8 +165,14 @@ impl Follower<'_> {
         self.streams.values().any(is_dead)
     }
 
-    fn bury(&mut self, number: usize, reader: Reader<'_>, into: &mut RunLoop<'_>) -> Result<(), Error> {
-        if let Some(mut stream @ Stream { thread: Some(thread), .. }) = self.streams.remove(&number) {
+    fn bury(
+        &mut self,
+        number: usize,
+        reader: Reader<'_>,
+        into: &mut RunLoop<'_>,
+    ) -> Result<(), Error> {
+        if let Some(mut stream @ Stream { thread: Some(thread), .. }) = self.streams.remove(&number)
+        {
             into.switch_to(thread)?;
             stream.retire_last(Some(reader.progress()), &self.world, into)?;
             self.outcome.not_followed.extend(stream.exec);
@@ -154,6 +186,7 @@ impl Follower<'_> {
 /// In an exec, a thread takes over the number of its process.
 fn is_dead(stream: &Stream) -> bool {
     stream.thread.is_some_and(|thread| {
-        !process::is_alive(thread.tid as libc::pid_t) && (stream.exec.is_none() || !process::is_alive(thread.pid as libc::pid_t))
+        !process::is_alive(thread.tid as libc::pid_t)
+            && (stream.exec.is_none() || !process::is_alive(thread.pid as libc::pid_t))
     })
 }

@@ -55,11 +55,25 @@ pub(super) struct Stream {
 
 impl Stream {
     pub(super) fn new(exec: Option<PathBuf>) -> Self {
-        Self { thread: None, exec, has_exited: false, entered: None, accesses: Vec::new(), has_company: false, created: Instant::now() }
+        Self {
+            thread: None,
+            exec,
+            has_exited: false,
+            entered: None,
+            accesses: Vec::new(),
+            has_company: false,
+            created: Instant::now(),
+        }
     }
 
     /// Returns how many words it took. It stops at what must first come through another ring.
-    pub(super) fn read(&mut self, words: &[u64], most: usize, world: &mut World, into: &mut RunLoop<'_>) -> Result<usize, Error> {
+    pub(super) fn read(
+        &mut self,
+        words: &[u64],
+        most: usize,
+        world: &mut World,
+        into: &mut RunLoop<'_>,
+    ) -> Result<usize, Error> {
         if let Some(thread) = self.thread {
             into.switch_to(thread)?;
         }
@@ -70,7 +84,9 @@ impl Stream {
             }
             let length = match words[..most].get(taken).map(|word| Word::from_bits(*word)) {
                 Some(Word::Message(length)) => length,
-                Some(Word::Enter { block, .. }) if block >= world.block_limit => return Err(Error::Overwritten),
+                Some(Word::Enter { block, .. }) if block >= world.block_limit => {
+                    return Err(Error::Overwritten);
+                }
                 _ => break,
             };
             let message = words.get(taken + 1..taken + 1 + length).and_then(Message::decode);
@@ -84,7 +100,12 @@ impl Stream {
 
     /// The inner loop. It ends at a message, or at a block that is not known yet.
     #[inline(never)]
-    fn read_blocks(&mut self, words: &[u64], blocks: &[Option<Translated>], into: &mut RunLoop<'_>) -> Result<usize, Error> {
+    fn read_blocks(
+        &mut self,
+        words: &[u64],
+        blocks: &[Option<Translated>],
+        into: &mut RunLoop<'_>,
+    ) -> Result<usize, Error> {
         let find = |id: u32| blocks.get(id as usize)?.as_ref();
         let mut entered = self.entered.and_then(|(id, progress)| Some((id, find(id)?, progress)));
         let mut taken = 0;
@@ -114,7 +135,13 @@ impl Stream {
 
     /// A block that faulted, or that ends in a repeated instruction or in one that might fault.
     #[inline(never)]
-    fn retire_unusual(&self, last: &Translated, passed: u32, next_ip: u64, into: &mut RunLoop<'_>) -> Result<(), Error> {
+    fn retire_unusual(
+        &self,
+        last: &Translated,
+        passed: u32,
+        next_ip: u64,
+        into: &mut RunLoop<'_>,
+    ) -> Result<(), Error> {
         let Translated { block, hazards, has_odd_ending, .. } = last;
         let retired = match hazards.get(passed as usize).filter(|_| !self.has_company) {
             Some(&faulted) => block.len().min(faulted.into()),
@@ -129,7 +156,12 @@ impl Stream {
     }
 
     /// Retires the last block of a thread, which ran up to the given progress, or to its end.
-    pub(super) fn retire_last(&mut self, progress: Option<u32>, world: &World, into: &mut RunLoop<'_>) -> Result<(), Error> {
+    pub(super) fn retire_last(
+        &mut self,
+        progress: Option<u32>,
+        world: &World,
+        into: &mut RunLoop<'_>,
+    ) -> Result<(), Error> {
         if let Some((id, before)) = self.entered.take()
             && let Some(Some(last)) = world.blocks.get(id as usize)
         {
@@ -142,10 +174,19 @@ impl Stream {
     }
 
     /// Returns whether the message could be dealt with yet.
-    fn on_message(&mut self, message: Message, world: &mut World, into: &mut RunLoop<'_>) -> Result<bool, Error> {
+    fn on_message(
+        &mut self,
+        message: Message,
+        world: &mut World,
+        into: &mut RunLoop<'_>,
+    ) -> Result<bool, Error> {
         match (message, self.thread) {
             (Message::Start { pid, tid, is_child: true }, _) => {
-                let Some(has_company) = world.announced.remove(&tid).or((self.created.elapsed() > PATIENCE).then_some(true)) else {
+                let Some(has_company) = world
+                    .announced
+                    .remove(&tid)
+                    .or((self.created.elapsed() > PATIENCE).then_some(true))
+                else {
                     return Ok(false);
                 };
                 self.has_company = has_company;
@@ -161,17 +202,25 @@ impl Stream {
                 into.exec(OsString::from_vec(name))?;
             }
             (_, None) => return Err(Error::Overwritten),
-            (Message::Block { id, code, .. }, _) if id >= world.block_limit || code.is_empty() => return Err(Error::Overwritten),
+            (Message::Block { id, code, .. }, _) if id >= world.block_limit || code.is_empty() => {
+                return Err(Error::Overwritten);
+            }
             (Message::Block { id, ip, code, hazards, ends_in_hazard }, _) => {
                 let block = Block::decode(ip, &code);
                 let has_odd_ending = ends_in_hazard && block.branch().is_none();
                 let usual_progress = if has_odd_ending { u32::MAX } else { hazards.len() as u32 };
                 let id = id as usize;
                 world.blocks.resize_with(world.blocks.len().max(id + 1), || None);
-                world.blocks[id] = Some(Translated { usual_progress, block, hazards: hazards.into(), has_odd_ending });
+                world.blocks[id] = Some(Translated {
+                    usual_progress,
+                    block,
+                    hazards: hazards.into(),
+                    has_odd_ending,
+                });
             }
             (Message::Mapping(line), Some(thread)) => {
-                maps::parse(&line).map_or(Ok(()), |(mapping, _)| into.record(thread, What::Map(mapping)))?;
+                maps::parse(&line)
+                    .map_or(Ok(()), |(mapping, _)| into.record(thread, What::Map(mapping)))?;
             }
             (Message::Spawned { tid, is_thread }, Some(parent)) => {
                 self.has_company |= is_thread;

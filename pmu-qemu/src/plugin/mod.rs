@@ -50,7 +50,8 @@ impl Plugin {
     fn argument_after_exec(&self, ring: usize) -> Option<String> {
         let Self { shared, library, channel, .. } = self;
         let is_reachable = !shared.control.closed.load(Relaxed) && File::open(library).is_ok();
-        is_reachable.then(|| format!("file={library},library={library},channel={channel},ring={ring}"))
+        is_reachable
+            .then(|| format!("file={library},library={library},channel={channel},ring={ring}"))
     }
 }
 
@@ -59,17 +60,38 @@ impl Plugin {
 /// # Safety
 /// `arguments` must lead to `count` C strings.
 #[cfg_attr(plugin, unsafe(export_name = "qemu_plugin_install"))]
-unsafe extern "C" fn install(id: qemu::Id, _: *const c_void, count: c_int, arguments: *const *const c_char) -> c_int {
+unsafe extern "C" fn install(
+    id: qemu::Id,
+    _: *const c_void,
+    count: c_int,
+    arguments: *const *const c_char,
+) -> c_int {
     // SAFETY: QEMU passes so many C strings.
-    let arguments: Vec<_> = (0..count as usize).map(|index| unsafe { CStr::from_ptr(*arguments.add(index)) }.to_string_lossy()).collect();
+    let arguments: Vec<_> = (0..count as usize)
+        .map(|index| unsafe { CStr::from_ptr(*arguments.add(index)) }.to_string_lossy())
+        .collect();
     if arguments.iter().any(|argument| argument == PROBE_ARGUMENT) {
         _exit(PROBE_STATUS);
     }
-    let value = |name: &str| arguments.iter().find_map(|argument| argument.strip_prefix(name)).unwrap_or_default().to_owned();
+    let value = |name: &str| {
+        arguments
+            .iter()
+            .find_map(|argument| argument.strip_prefix(name))
+            .unwrap_or_default()
+            .to_owned()
+    };
     let (library, channel) = (value("library="), value("channel="));
-    let mapped = File::options().read(true).write(true).open(&channel).and_then(|file| Channel::map(&file));
-    let (Ok(mapped), Ok(qemu)) = (mapped, std::env::current_exe()) else { fail("the plugin cannot reach its channel") };
-    PLUGIN.get_or_init(|| Plugin { shared: Box::leak(Box::new(mapped)).shared(), qemu, library, channel });
+    let mapped =
+        File::options().read(true).write(true).open(&channel).and_then(|file| Channel::map(&file));
+    let (Ok(mapped), Ok(qemu)) = (mapped, std::env::current_exe()) else {
+        fail("the plugin cannot reach its channel")
+    };
+    PLUGIN.get_or_init(|| Plugin {
+        shared: Box::leak(Box::new(mapped)).shared(),
+        qemu,
+        library,
+        channel,
+    });
     Writer::start_process(0, value("ring=").parse().ok(), false);
     register(id);
     0

@@ -13,9 +13,15 @@ pub(super) const ADD: c_int = 0;
 type OnSyscall = extern "C" fn(Id, c_uint, i64, u64, u64, u64, u64, u64, u64, u64, u64);
 
 unsafe extern "C" {
-    pub(super) safe fn qemu_plugin_register_vcpu_tb_trans_cb(id: Id, callback: extern "C" fn(Id, Block));
+    pub(super) safe fn qemu_plugin_register_vcpu_tb_trans_cb(
+        id: Id,
+        callback: extern "C" fn(Id, Block),
+    );
     pub(super) safe fn qemu_plugin_register_vcpu_syscall_cb(id: Id, callback: OnSyscall);
-    pub(super) safe fn qemu_plugin_register_vcpu_syscall_ret_cb(id: Id, callback: extern "C" fn(Id, c_uint, i64, i64));
+    pub(super) safe fn qemu_plugin_register_vcpu_syscall_ret_cb(
+        id: Id,
+        callback: extern "C" fn(Id, c_uint, i64, i64),
+    );
     pub(super) safe fn qemu_plugin_reset(id: Id, when_done: extern "C" fn(Id));
     pub(super) safe fn qemu_plugin_mem_size_shift(info: u32) -> c_uint;
     pub(super) safe fn qemu_plugin_mem_is_store(info: u32) -> bool;
@@ -28,9 +34,25 @@ unsafe extern "C" {
     pub(super) fn qemu_plugin_insn_data(instruction: Instruction) -> *const u8;
     pub(super) fn qemu_plugin_insn_size(instruction: Instruction) -> usize;
 
-    pub(super) fn qemu_plugin_register_vcpu_tb_exec_cb(block: Block, callback: extern "C" fn(c_uint, u64), flags: c_int, data: u64);
-    pub(super) fn qemu_plugin_register_vcpu_insn_exec_inline(instruction: Instruction, operation: c_int, to: *mut u64, amount: u64);
-    pub(super) fn qemu_plugin_register_vcpu_mem_inline(instruction: Instruction, kinds: c_int, operation: c_int, to: *mut u64, amount: u64);
+    pub(super) fn qemu_plugin_register_vcpu_tb_exec_cb(
+        block: Block,
+        callback: extern "C" fn(c_uint, u64),
+        flags: c_int,
+        data: u64,
+    );
+    pub(super) fn qemu_plugin_register_vcpu_insn_exec_inline(
+        instruction: Instruction,
+        operation: c_int,
+        to: *mut u64,
+        amount: u64,
+    );
+    pub(super) fn qemu_plugin_register_vcpu_mem_inline(
+        instruction: Instruction,
+        kinds: c_int,
+        operation: c_int,
+        to: *mut u64,
+        amount: u64,
+    );
     pub(super) fn qemu_plugin_register_vcpu_mem_cb(
         instruction: Instruction,
         callback: extern "C" fn(c_uint, u32, u64, u64),

@@ -31,14 +31,28 @@ thread_local! {
 }
 
 #[allow(clippy::too_many_arguments, reason = "QEMU passes them")]
-pub(super) extern "C" fn on_syscall(_: Id, vcpu: c_uint, number: i64, a: u64, b: u64, c: u64, _: u64, _: u64, _: u64, _: u64, _: u64) {
+pub(super) extern "C" fn on_syscall(
+    _: Id,
+    vcpu: c_uint,
+    number: i64,
+    a: u64,
+    b: u64,
+    c: u64,
+    _: u64,
+    _: u64,
+    _: u64,
+    _: u64,
+    _: u64,
+) {
     let writer = Writer::adopt(vcpu);
     match number {
         MMAP if c & PROT_EXEC != 0 => MAPPINGS_CHANGED.store(true, Relaxed),
         CLONE => MAKES_THREAD.set(a & (CLONE_VM | CLONE_VFORK) == CLONE_VM),
         FORK | VFORK => MAKES_THREAD.set(false),
         EXECVE => exec(writer, a, b, c),
-        EXECVEAT => writer.send(&Message::Exec(Memory::open().and_then(|memory| memory.path(b)).unwrap_or_default())),
+        EXECVEAT => writer.send(&Message::Exec(
+            Memory::open().and_then(|memory| memory.path(b)).unwrap_or_default(),
+        )),
         // QEMU may put the call off, to deliver a signal first. The thread then takes a new ring.
         EXIT | EXIT_GROUP => writer.finish(),
         _ => {}
@@ -74,7 +88,14 @@ fn exec(writer: &Writer, path: u64, arguments: u64, environment: u64) {
     let launch = || {
         let (memory, plugin) = (memory?, plugin());
         let argument = plugin.argument_after_exec(writer.ring_number())?;
-        Launch::new(&plugin.qemu, &argument, &path, memory.strings(arguments)?, memory.strings(environment)?).ok()
+        Launch::new(
+            &plugin.qemu,
+            &argument,
+            &path,
+            memory.strings(arguments)?,
+            memory.strings(environment)?,
+        )
+        .ok()
     };
     if let Some(launch) = launch() {
         launch.exec();
@@ -90,7 +111,10 @@ impl Memory {
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<usize> {
-        self.0.read_at(bytes, address.wrapping_add(GUEST_BASE.load(Relaxed))).ok().filter(|read| *read > 0)
+        self.0
+            .read_at(bytes, address.wrapping_add(GUEST_BASE.load(Relaxed)))
+            .ok()
+            .filter(|read| *read > 0)
     }
 
     fn string(&self, address: u64) -> Option<Vec<u8>> {
@@ -112,13 +136,15 @@ impl Memory {
     /// A list that ends in a null pointer. A null list is empty.
     fn strings(&self, list: u64) -> Option<Vec<Vec<u8>>> {
         let (mut strings, mut pointer) = (Vec::new(), [0; 8]);
-        while list != 0 {
+        if list == 0 {
+            return Some(strings);
+        }
+        loop {
             self.read(list + 8 * strings.len() as u64, &mut pointer)?;
             match u64::from_le_bytes(pointer) {
-                0 => break,
+                0 => return Some(strings),
                 address => strings.push(self.string(address)?),
             }
         }
-        Some(strings)
     }
 }

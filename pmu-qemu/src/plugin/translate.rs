@@ -28,12 +28,24 @@ pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
     let control = &plugin().shared.control;
     // SAFETY: QEMU's handles, and the bytes of its instructions, are valid during this callback.
     let instructions: Vec<(Instruction, &[u8])> = unsafe {
-        let handles = (0..qemu_plugin_tb_n_insns(block)).map(|index| qemu_plugin_tb_get_insn(block, index));
-        handles.map(|it| (it, std::slice::from_raw_parts(qemu_plugin_insn_data(it), qemu_plugin_insn_size(it)))).collect()
+        let handles =
+            (0..qemu_plugin_tb_n_insns(block)).map(|index| qemu_plugin_tb_get_insn(block, index));
+        handles
+            .map(|it| {
+                (
+                    it,
+                    std::slice::from_raw_parts(
+                        qemu_plugin_insn_data(it),
+                        qemu_plugin_insn_size(it),
+                    ),
+                )
+            })
+            .collect()
     };
     let Some(&(first, _)) = instructions.first() else { return };
     // SAFETY: as above.
-    let (ip, host_address) = unsafe { (qemu_plugin_insn_vaddr(first), qemu_plugin_insn_haddr(first) as u64) };
+    let (ip, host_address) =
+        unsafe { (qemu_plugin_insn_vaddr(first), qemu_plugin_insn_haddr(first) as u64) };
     let writer = Writer::of_this_thread();
     if host_address != 0 {
         GUEST_BASE.store(host_address.wrapping_sub(ip), Relaxed);
@@ -63,20 +75,39 @@ pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
                     hazards.push(index as u16);
                 }
                 (Hazard::Branch(accesses @ 1..), _) if keeps_progress => {
-                    qemu_plugin_register_vcpu_mem_inline(instruction, READS_AND_WRITES, ADD, progress_address(), 1);
+                    qemu_plugin_register_vcpu_mem_inline(
+                        instruction,
+                        READS_AND_WRITES,
+                        ADD,
+                        progress_address(),
+                        1,
+                    );
                     hazards.extend((0..accesses).map(|_| index as u16));
                 }
                 _ => {}
             }
             if is_reported {
-                qemu_plugin_register_vcpu_mem_cb(instruction, on_access, NO_REGISTERS, READS_AND_WRITES, (index as u64) << 48);
+                qemu_plugin_register_vcpu_mem_cb(
+                    instruction,
+                    on_access,
+                    NO_REGISTERS,
+                    READS_AND_WRITES,
+                    (index as u64) << 48,
+                );
             }
         }
     }
     let code = instructions.iter().flat_map(|(_, bytes)| bytes.iter().copied()).collect();
     writer.send(&Message::Block { id, ip, code, hazards, ends_in_hazard });
     // SAFETY: the handle is valid.
-    unsafe { qemu_plugin_register_vcpu_tb_exec_cb(block, on_entry, NO_REGISTERS, Word::Enter { block: id, progress: 0 }.bits()) };
+    unsafe {
+        qemu_plugin_register_vcpu_tb_exec_cb(
+            block,
+            on_entry,
+            NO_REGISTERS,
+            Word::Enter { block: id, progress: 0 }.bits(),
+        )
+    };
 }
 
 extern "C" fn on_entry(vcpu: c_uint, entry: u64) {
@@ -93,13 +124,17 @@ extern "C" fn on_access(vcpu: c_uint, info: u32, address: u64, index: u64) {
     #[cold]
     #[inline(never)]
     extern "C" fn of_new_kind(vcpu: c_uint, info: u32, address: u64, index: u64) {
-        let kind = 0x80 | (qemu_plugin_mem_size_shift(info) as u8 & 7) << 1 | u8::from(qemu_plugin_mem_is_store(info));
+        let kind = 0x80
+            | (qemu_plugin_mem_size_shift(info) as u8 & 7) << 1
+            | u8::from(qemu_plugin_mem_is_store(info));
         ACCESS_KINDS[info as usize % ACCESS_KINDS.len()].store(kind, Relaxed);
         on_access(vcpu, info, address, index);
     }
     match ACCESS_KINDS[info as usize % ACCESS_KINDS.len()].load(Relaxed) {
         0 => of_new_kind(vcpu, info, address, index),
-        kind => Writer::of(vcpu).push(u64::from(kind & 0xF) << 57 | index | address & 0xFFFF_FFFF_FFFF),
+        kind => {
+            Writer::of(vcpu).push(u64::from(kind & 0xF) << 57 | index | address & 0xFFFF_FFFF_FFFF)
+        }
     }
 }
 
@@ -119,7 +154,8 @@ fn report_mapping(writer: &Writer, host_address: u64) {
         addresses.contains(&host_address).then_some((addresses, rest))
     });
     if let Some((addresses, rest)) = found {
-        let [start, end] = [addresses.start, addresses.end].map(|address| address.wrapping_sub(GUEST_BASE.load(Relaxed)));
+        let [start, end] = [addresses.start, addresses.end]
+            .map(|address| address.wrapping_sub(GUEST_BASE.load(Relaxed)));
         writer.send(&Message::Mapping([format!("{start:x}-{end:x}").as_bytes(), rest].concat()));
         known.push(addresses);
     }

@@ -11,7 +11,13 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::time::Duration;
 
 unsafe extern "C" {
-    fn mremap(old: *mut c_void, old_length: usize, new_length: usize, flags: c_int, ...) -> *mut c_void;
+    fn mremap(
+        old: *mut c_void,
+        old_length: usize,
+        new_length: usize,
+        flags: c_int,
+        ...
+    ) -> *mut c_void;
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
     safe fn gettid() -> c_int;
 }
@@ -22,8 +28,9 @@ pub(super) struct Writer {
     words: AtomicPtr<AtomicU64>,
 }
 
-static WRITERS: [Writer; RINGS] =
-    [const { Writer { header: AtomicPtr::new(ptr::null_mut()), words: AtomicPtr::new(ptr::null_mut()) } }; RINGS];
+static WRITERS: [Writer; RINGS] = [const {
+    Writer { header: AtomicPtr::new(ptr::null_mut()), words: AtomicPtr::new(ptr::null_mut()) }
+}; RINGS];
 
 const NO_RING: (*mut Header, *mut AtomicU64) = (ptr::null_mut(), ptr::null_mut());
 
@@ -89,26 +96,29 @@ impl Writer {
         if is_first {
             // SAFETY: both are whole pages, and the static is used only through `header`. An old
             // length of 0 maps the shared page a second time.
-            header = unsafe { mremap(header.cast(), 0, PAGE, MAY_MOVE_TO_FIXED, &raw mut FIRST_HEADER) }.cast();
+            header =
+                unsafe { mremap(header.cast(), 0, PAGE, MAY_MOVE_TO_FIXED, &raw mut FIRST_HEADER) }
+                    .cast();
             if header as isize == -1 {
                 fail("cannot map a ring");
             }
         }
         self.words.store(ring.words.as_ptr().cast_mut(), Relaxed);
         self.header.store(header, Relaxed);
-THIS_THREAD.set((header, self.words.load(Relaxed)));
+        THIS_THREAD.set((header, self.words.load(Relaxed)));
         self.send(&Message::Start { pid: std::process::id(), tid: gettid() as u32, is_child });
     }
 
     /// The thread ends, and its virtual CPU's number may go to another.
     pub(super) fn finish(&self) {
         self.send(&Message::Exit);
-self.header.store(ptr::null_mut(), Relaxed);
-THIS_THREAD.set(NO_RING);
+        self.header.store(ptr::null_mut(), Relaxed);
+        THIS_THREAD.set(NO_RING);
     }
 
     pub(super) fn ring_number(&self) -> usize {
-        (self.words.load(Relaxed).addr() - plugin().shared.rings.as_ptr().addr()) / size_of::<Ring>()
+        (self.words.load(Relaxed).addr() - plugin().shared.rings.as_ptr().addr())
+            / size_of::<Ring>()
     }
 
     #[inline(always)]
@@ -120,7 +130,8 @@ THIS_THREAD.set(NO_RING);
     #[inline(always)]
     fn put(&self, position: u64, word: u64) {
         // SAFETY: as for `header`, and the index is within the ring.
-        unsafe { &*self.words.load(Relaxed).add(position as usize % RING_WORDS) }.store(word, Relaxed);
+        unsafe { &*self.words.load(Relaxed).add(position as usize % RING_WORDS) }
+            .store(word, Relaxed);
     }
 
     /// `entry` is a [`Word::Enter`] with no progress in it.
@@ -147,7 +158,10 @@ THIS_THREAD.set(NO_RING);
         self.wait_for_room(2 * body.len() + 3);
         let head = header.head.load(Relaxed);
         let to_end = RING_WORDS - head as usize % RING_WORDS;
-        let filler = std::iter::repeat_n(Word::Message(0).bits(), if to_end <= body.len() { to_end } else { 0 });
+        let filler = std::iter::repeat_n(
+            Word::Message(0).bits(),
+            if to_end <= body.len() { to_end } else { 0 },
+        );
         let words = filler.chain([Word::Message(body.len()).bits()]).chain(body.iter().copied());
         let written = (head..).zip(words).map(|(position, word)| self.put(position, word)).count();
         header.head.store(head + written as u64, Release);
@@ -178,7 +192,9 @@ fn free_ring() -> &'static Ring {
     let shared = plugin().shared;
     // The rings of threads that have ended come free once they have been read.
     for _ in 0..2000 {
-        if let Some((number, ring)) = (1..).zip(&shared.rings).find(|(_, ring)| !ring.header.is_taken.swap(true, AcqRel)) {
+        if let Some((number, ring)) =
+            (1..).zip(&shared.rings).find(|(_, ring)| !ring.header.is_taken.swap(true, AcqRel))
+        {
             shared.control.rings_used.fetch_max(number, Release);
             return ring;
         }

@@ -2,6 +2,7 @@
 
 mod baseline;
 mod describing;
+mod engines;
 mod outliving;
 mod record;
 mod stat;

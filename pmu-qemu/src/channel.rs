@@ -11,7 +11,6 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-pub(crate) const PAGE: usize = 4096;
 /// The most threads that can be alive at once.
 pub(crate) const RINGS: usize = 1024;
 /// Room for about half a millisecond, which is longer than a reader's nap.

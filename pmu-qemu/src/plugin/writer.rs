@@ -1,7 +1,7 @@
 //! The writing end of a thread's ring. These few instructions are all that a block costs.
 
 use super::{fail, plugin};
-use crate::channel::{Header, PAGE, RING_WORDS, RINGS, Ring};
+use crate::channel::{Header, RING_WORDS, RINGS, Ring};
 use crate::message::{Message, Word};
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
@@ -96,9 +96,16 @@ impl Writer {
         if is_first {
             // SAFETY: both are whole pages, and the static is used only through `header`. An old
             // length of 0 maps the shared page a second time.
-            header =
-                unsafe { mremap(header.cast(), 0, PAGE, MAY_MOVE_TO_FIXED, &raw mut FIRST_HEADER) }
-                    .cast();
+            header = unsafe {
+                mremap(
+                    header.cast(),
+                    0,
+                    size_of::<Header>(),
+                    MAY_MOVE_TO_FIXED,
+                    &raw mut FIRST_HEADER,
+                )
+            }
+            .cast();
             if header as isize == -1 {
                 fail("cannot map a ring");
             }

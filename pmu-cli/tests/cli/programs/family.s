@@ -3,7 +3,7 @@
         .intel_syntax noprefix
         .globl _start
 _start: mov eax, 56                     # clone
-        mov edi, 0x210F00               # a thread, which clears `alive` when it ends
+        mov edi, 0x250F00               # a thread, which clears `alive` when it ends
         xor esi, esi
         lea r10, alive
         syscall

@@ -1,5 +1,7 @@
 //! Accesses to memory, packed so that an engine can log each with one store.
 
+use crate::machine::Geometry;
+
 /// One read or write of memory.
 ///
 /// | Bits | Hold |
@@ -44,6 +46,11 @@ impl Access {
     #[inline]
     pub(crate) const fn is_store(self) -> bool {
         self.0 >> 57 & 1 == 1
+    }
+
+    #[inline]
+    pub(crate) const fn is_within_a_line(self) -> bool {
+        self.0 % Geometry::LINE + (1 << (self.0 >> 58 & 7)) <= Geometry::LINE
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use crate::instruction::Instruction;
 use crate::model::Model;
 use crate::simulator::Simulator;
 use crate::tally::{Room, Tally};
-use pmu_core::Interrupted;
+use pmu_core::{Interrupted, Ring};
 
 /// The budget is four lanes of 16 bits, in the order of [`Block::needs`]. The top bit of each is
 /// set, and a subtraction that overdraws the lane clears it.
@@ -36,7 +36,7 @@ const NO_BRANCH: usize = 8;
 /// ```
 pub struct Pipeline {
     budget: u64,
-    /// The sums of [`Block::extras`], by how the blocks ended. The budget keeps them in their lanes.
+    /// The sums of [`Block::extras`], by how the blocks ended. The budget bounds each lane.
     extras: [u64; NO_BRANCH + 1],
     /// The budget as it was granted. While there is none, nothing is in the private tally.
     granted: Option<u64>,
@@ -85,14 +85,16 @@ impl Pipeline {
         true
     }
 
-    /// Retires one instruction, and delivers interrupts as [`Simulator::execute`] does.
+    /// Retires one instruction, and delivers interrupts as [`Simulator::execute`] does. What
+    /// only a script can say of it, its slots and the events that it causes, is ignored.
     pub fn retire(&mut self, instruction: Instruction, accesses: &[Access]) {
         self.flush();
-        let Some(model) = &mut self.model else { return self.simulator.execute(instruction) };
         self.simulator.approach(&instruction);
+        if let Some(model) = &mut self.model {
+            model.step(&instruction, accesses);
+        }
         let mut tally = Tally::of(&instruction);
-        model.step(&instruction, accesses);
-        model.complete(&mut tally);
+        self.complete(&mut tally);
         self.owes = false;
         if self.simulator.with(|cpu| {
             cpu.retire_tally(&tally, instruction.ring, instruction.ip);
@@ -131,12 +133,16 @@ impl Pipeline {
             branches: core::array::from_fn(|kind| lane(extras[kind], 0)),
             ..Tally::default()
         };
+        self.complete(&mut tally);
+        // Nothing overflows, so the address is of no account.
+        self.simulator.with(|cpu| cpu.retire_tally(&tally, Ring::User, 0));
+    }
+
+    fn complete(&mut self, tally: &mut Tally) {
         match &mut self.model {
-            Some(model) => model.complete(&mut tally),
+            Some(model) => model.complete(tally),
             None => tally.take_a_cycle_each(self.width),
         }
-        // Nothing overflows, so the address is of no account.
-        self.simulator.with(|cpu| cpu.retire_tally(&tally, pmu_core::Ring::User, 0));
     }
 
     #[inline]

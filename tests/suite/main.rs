@@ -5,6 +5,7 @@ mod discovery;
 mod freeze;
 mod interrupts;
 mod kernels;
+mod model;
 mod nmi_sweep;
 mod random_operations;
 mod real_cpus;

@@ -7,4 +7,5 @@ mod files;
 mod intel;
 mod libpfm4;
 mod libpfm4_differences;
+mod misses;
 mod signals;

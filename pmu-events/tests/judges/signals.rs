@@ -92,10 +92,10 @@ fn observe(cpu: &Simulator, probes: &[(Probe, Instruction)], config: u64) -> Vec
 }
 
 /// The bits of `config` that select a signal: the event number and both unit masks.
-const CODE: u64 = 0xFF00_0000_FFFF;
+pub(crate) const CODE: u64 = 0xFF00_0000_FFFF;
 
 /// The names that a file gives a code. The architectural one for branches holds everywhere.
-fn names(subject: &Subject, code: u64) -> impl Iterator<Item = &str> {
+pub(crate) fn names(subject: &Subject, code: u64) -> impl Iterator<Item = &str> {
     let general = subject.records.iter().filter(|record| record.counters != 0);
     let names = general.filter(move |record| record.config & CODE == code);
     let architectural = match code {

@@ -30,6 +30,8 @@ pub(super) struct Memory {
     stlb: Outer,
     /// Orders the uses of the first levels.
     clock: u64,
+    /// The page of the last fetch. Using it again changes nothing in the TLB.
+    code_page: u64,
     /// The line of data that last missed, by the low bits of its page.
     streams: [u64; STREAMS],
     pub(super) misses: Misses,
@@ -47,18 +49,30 @@ impl Memory {
             l3: caches.l3.map(Outer::new),
             stlb: Outer::new(caches.stlb),
             clock: 0,
+            code_page: u64::MAX,
             streams: [0; STREAMS],
             misses: Misses::default(),
             stalls: Stalls::default(),
         }
     }
 
-    /// Makes the fetch if it is a plain hit. If not, it must be made with [`fetch`](Self::fetch).
+    /// Fetches from `first` to `last` if they are at most two lines, and plain hits. If not, each
+    /// line must be given to [`fetch`](Self::fetch).
     #[inline]
-    pub(super) fn fetches_at_once(&mut self, line: u64) -> bool {
-        self.clock += 1;
+    pub(super) fn fetches_at_once(&mut self, first: u64, last: u64) -> bool {
+        if last.wrapping_sub(first) > 1 || page_of(first) != page_of(last) {
+            return false;
+        }
+        self.clock += 2;
         let now = self.clock;
-        self.itlb.hits_at_once(page_of(line), now) && self.l1i.hits_at_once(line, now)
+        if page_of(first) != self.code_page {
+            if !self.itlb.hits_at_once(page_of(first), now) {
+                return false;
+            }
+            self.code_page = page_of(first);
+        }
+        // To use one line twice is quicker than to ask whether there is a second.
+        self.l1i.hits_at_once(first, now - 1) && self.l1i.hits_at_once(last, now)
     }
 
     /// Makes accesses while they are plain hits, and returns the rest.
@@ -66,9 +80,9 @@ impl Memory {
     pub(super) fn access_at_once<'a>(&mut self, mut accesses: &'a [Access]) -> &'a [Access] {
         let (dtlb, l1d, mut now) = (&mut *self.dtlb, &mut *self.l1d, self.clock);
         while let [access, rest @ ..] = accesses {
-            let (line, last) = lines_of(*access);
+            let line = access.address() >> LINE_BITS;
             now += 1;
-            if !(line == last
+            if !(access.is_within_a_line()
                 && dtlb.hits_at_once(page_of(line), now)
                 && l1d.hits_at_once(line, now))
             {
@@ -91,7 +105,7 @@ impl Memory {
 
     /// Returns the cycles lost.
     pub(super) fn fetch(&mut self, line: u64) -> u64 {
-        self.clock += 1;
+        (self.clock, self.code_page) = (self.clock + 1, page_of(line));
         let mut lost = 0;
         if !self.itlb.hits(page_of(line), self.clock) {
             lost += self.translate(Source::Fetch, page_of(line));

@@ -14,6 +14,8 @@ use crate::machine::Caches;
 use crate::machine::designs::Design;
 use crate::tally::{Room, Source, Tally};
 use alloc::boxed::Box;
+use core::hint::select_unpredictable;
+use core::ops::Range;
 use memory::{LINE_BITS, Memory, Supplier};
 use predictor::{Predictor, Transfer};
 use timing::Timing;
@@ -56,13 +58,10 @@ impl Model {
     /// the last thousand cycles of each period would be retired singly.
     pub(crate) fn fits(&self, block: &Block, next_ip: u64, accesses: &[Access]) -> bool {
         // After one miss, what is present now may have been evicted.
-        let lines = block.ip() >> LINE_BITS..(block.last_ip() >> LINE_BITS) + 1;
-        let misses = lines.skip_while(|&line| self.memory.fetch_would_hit(line)).count()
+        let misses = lines(block).skip_while(|&line| self.memory.fetch_would_hit(line)).count()
             + accesses.iter().skip_while(|&&access| self.memory.access_would_hit(access)).count();
         let wrong = transfer(block, next_ip).is_some_and(|it| self.predictor.would_miss(it));
-        let slots = self.least_slots(block)
-            + self.timing.taken_branch
-            + u64::from(wrong) * self.timing.misprediction;
+        let slots = self.least_slots(block) + u64::from(wrong) * self.timing.misprediction;
         self.has_room(slots, misses as u64) && misses as u64 + u64::from(wrong) <= self.mishaps_left
     }
 
@@ -71,34 +70,38 @@ impl Model {
         slots + misses * self.timing.worst_miss <= self.slots_left && misses <= self.mishaps_left
     }
 
+    /// What the block takes of the room if nothing goes wrong. It is charged for a taken branch.
     #[inline]
     fn least_slots(&self, block: &Block) -> u64 {
-        block.len() as u64 * self.timing.instruction + block.heavy() * self.timing.heavy
+        block.len() as u64 * self.timing.instruction
+            + block.heavy() * self.timing.heavy
+            + self.timing.taken_branch
     }
 
     /// Runs a block that fits.
     #[inline]
     pub(crate) fn run(&mut self, block: &Block, next_ip: u64, accesses: &[Access]) {
-        let mut slots = self.least_slots(block);
-        let (mut line, last) = (block.ip() >> LINE_BITS, block.last_ip() >> LINE_BITS);
+        self.slots_left -= self.least_slots(block);
         let mut accesses = accesses;
-        while line <= last {
-            if !self.memory.fetches_at_once(line) {
-                accesses = self.fetch_in_order(block, line, accesses);
-            }
-            line += 1;
+        if !self.memory.fetches_at_once(block.ip() >> LINE_BITS, block.last_ip() >> LINE_BITS) {
+            accesses = self.fetch_in_order(block, accesses);
         }
         let rest = self.memory.access_at_once(accesses);
         if !rest.is_empty() {
             self.access_in(block, rest);
         }
-        if let Some(transfer) = transfer(block, next_ip) {
-            let wrong = self.predict(transfer);
-            slots += u64::from(transfer.kind != Branch::NotTaken) * self.timing.taken_branch
-                + wrong * self.timing.misprediction;
-            self.mishaps_left -= wrong;
-        }
-        self.slots_left -= slots;
+        // What is hard to guess for the model is as hard for the host, so no jump depends on it.
+        let wrong = if block.branch() == Some(Branch::NotTaken) {
+            let is_taken = next_ip != block.end_ip();
+            let wrong = self.predictor.misses_condition(block.last_ip(), is_taken);
+            let kind = select_unpredictable(is_taken, Branch::Taken, Branch::NotTaken);
+            self.mispredicted[kind as usize] += u64::from(wrong);
+            wrong
+        } else {
+            transfer(block, next_ip).is_some_and(|transfer| self.predict(transfer))
+        };
+        self.slots_left -= select_unpredictable(wrong, self.timing.misprediction, 0);
+        self.mishaps_left -= u64::from(wrong);
     }
 
     /// Runs one instruction, whether or not it fits.
@@ -128,27 +131,28 @@ impl Model {
     }
 
     #[inline]
-    fn predict(&mut self, transfer: Transfer) -> u64 {
-        let wrong = u64::from(self.predictor.misses(transfer));
-        self.mispredicted[transfer.kind as usize] += wrong;
+    fn predict(&mut self, transfer: Transfer) -> bool {
+        let wrong = self.predictor.misses(transfer);
+        self.mispredicted[transfer.kind as usize] += u64::from(wrong);
         wrong
     }
 
-    /// Code and data share the later levels, so the accesses of earlier instructions must get there
-    /// first. Returns the other accesses.
-    #[cold]
-    fn fetch_in_order<'a>(
-        &mut self,
-        block: &Block,
-        line: u64,
-        accesses: &'a [Access],
-    ) -> &'a [Access] {
-        let earlier = block.count_below(line << LINE_BITS);
-        let made = accesses.iter().take_while(|access| access.instruction() < earlier).count();
-        self.access_in(block, &accesses[..made]);
-        let lost = self.memory.fetch(line);
-        self.spend(lost);
-        &accesses[made..]
+    /// Fetches a block. Code and data share the later levels, so before a line that misses, the
+    /// accesses of earlier instructions are made. Returns the other accesses.
+    #[inline(never)]
+    fn fetch_in_order<'a>(&mut self, block: &Block, mut accesses: &'a [Access]) -> &'a [Access] {
+        for line in lines(block) {
+            if self.memory.fetches_at_once(line, line) {
+                continue;
+            }
+            let earlier = block.count_below(line << LINE_BITS);
+            let made = accesses.iter().take_while(|access| access.instruction() < earlier).count();
+            self.access_in(block, &accesses[..made]);
+            accesses = &accesses[made..];
+            let lost = self.memory.fetch(line);
+            self.spend(lost);
+        }
+        accesses
     }
 
     #[inline(never)]
@@ -180,6 +184,11 @@ impl Model {
         self.slots_left = self.slots_left.saturating_sub(cycles * self.timing.width);
         self.mishaps_left = self.mishaps_left.saturating_sub(u64::from(cycles != 0));
     }
+}
+
+/// The lines in which the block's instructions start.
+fn lines(block: &Block) -> Range<u64> {
+    block.ip() >> LINE_BITS..(block.last_ip() >> LINE_BITS) + 1
 }
 
 #[inline]

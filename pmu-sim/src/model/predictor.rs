@@ -68,12 +68,7 @@ impl Predictor {
     #[inline]
     pub(super) fn misses(&mut self, Transfer { kind, ip, end_ip, next_ip }: Transfer) -> bool {
         if matches!(kind, Branch::Taken | Branch::NotTaken) {
-            let is_taken = kind == Branch::Taken;
-            let counter = &mut self.counters[self.counter(ip)];
-            let missed = (*counter >= 2) != is_taken;
-            *counter = [[0, 0, 1, 2], [1, 2, 3, 3]][usize::from(is_taken)][*counter as usize % 4];
-            self.outcomes = self.outcomes << 1 | u64::from(is_taken);
-            return missed;
+            return self.misses_condition(ip, kind == Branch::Taken);
         }
         if kind == Branch::Return {
             let missed = self.returns[self.top()] != next_ip;
@@ -90,6 +85,17 @@ impl Predictor {
         let guess = core::mem::replace(&mut self.targets[self.target(ip)], next_ip as u32);
         self.path = self.path << 4 ^ next_ip ^ next_ip >> 4 ^ next_ip >> 8;
         guess != next_ip as u32
+    }
+
+    /// Like [`misses`](Self::misses), for a conditional jump.
+    #[inline]
+    pub(super) fn misses_condition(&mut self, ip: u64, is_taken: bool) -> bool {
+        const NEXT: [u8; 8] = [0, 1, 0, 2, 1, 3, 2, 3];
+        let counter = &mut self.counters[self.counter(ip)];
+        let old =
+            core::mem::replace(counter, NEXT[usize::from(*counter << 1 | u8::from(is_taken)) % 8]);
+        self.outcomes = self.outcomes << 1 | u64::from(is_taken);
+        (old >= 2) != is_taken
     }
 
     #[inline]

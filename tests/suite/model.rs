@@ -100,8 +100,8 @@ proptest! {
             rig.cpu.surprise(Surprise::Smi(7), Moment::AfterInstructions(1234));
             let open = |&(code, period): &(u64, u64)| {
                 let event = Event::raw(code).user_only();
-                // A period below the cost of one miss could overflow again and again.
-                let scale = if matches!(code, 0x3C | 0x19C | 0x10D) { 100 } else { 1 };
+                // Few blocks fit in a short period of cycles or slots.
+                let scale = if matches!(code, 0x3C | 0x19C | 0x10D | 0x2C2 | 0x10E) { 100 } else { 1 };
                 rig.pmu.open(if period < 20 { event } else { event.period(period * scale) })
             };
             let ids: Vec<_> = events.iter().map(|event| open(event).unwrap()).collect();

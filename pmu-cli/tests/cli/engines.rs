@@ -54,12 +54,12 @@ fn the_engines_agree_exactly() {
     for program in
         ["./loop", "./signals", "./faults", "./family ./loop", "./family ./signals", "./echo"]
     {
-        for events in [kinds, "instructions,branches,cycles"] {
+        for events in
+            [kinds, "instructions,branches,L1-dcache-loads,L1-dcache-stores,branches,cycles"]
+        {
             let [step, qemu] = ["step", "qemu"]
                 .map(|engine| counts(&desk, engine, &format!("-e {events} {program}")));
-            let exact = |(status, counts): &(i32, Vec<u64>)| {
-                (*status, counts[..if events == kinds { 5 } else { 2 }].to_vec())
-            };
+            let exact = |(status, counts): &(i32, Vec<u64>)| (*status, counts[..5].to_vec());
             assert_eq!(exact(&qemu), exact(&step), "{program}");
         }
     }

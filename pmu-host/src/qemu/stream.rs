@@ -48,6 +48,8 @@ pub(super) struct Stream {
     /// The block that was last entered, and the progress then.
     entered: Option<(u32, u32)>,
     accesses: Vec<Access>,
+    /// Whether a repeated instruction has had a turn, and not retired yet.
+    is_repeating: bool,
     /// With several threads in a process the progress is not kept, and every block counts as whole.
     has_company: bool,
     created: Instant,
@@ -61,6 +63,7 @@ impl Stream {
             has_exited: false,
             entered: None,
             accesses: Vec::new(),
+            is_repeating: false,
             has_company: false,
             created: Instant::now(),
         }
@@ -136,16 +139,23 @@ impl Stream {
     /// A block that faulted, or that ends in a repeated instruction or in one that might fault.
     #[inline(never)]
     fn retire_unusual(
-        &self,
+        &mut self,
         last: &Translated,
         passed: u32,
         next_ip: u64,
         into: &mut RunLoop<'_>,
     ) -> Result<(), Error> {
         let Translated { block, hazards, has_odd_ending, .. } = last;
+        let had_turns = std::mem::replace(
+            &mut self.is_repeating,
+            block.ends_in_repeat() && next_ip != block.end_ip(),
+        );
         let retired = match hazards.get(passed as usize).filter(|_| !self.has_company) {
             Some(&faulted) => block.len().min(faulted.into()),
             None if *has_odd_ending && next_ip != block.end_ip() => block.len() - 1,
+            None if block.ends_in_repeat() && !had_turns => {
+                return self.retire_first_turn(block, into);
+            }
             None => return into.block(block, next_ip, &self.accesses),
         };
         if retired == 0 {
@@ -153,6 +163,19 @@ impl Stream {
             return Ok(());
         }
         into.part_of_block(block, retired, next_ip, &self.accesses)
+    }
+
+    /// A block whose repeated instruction fell through at once. QEMU comes back to one that stores
+    /// after every turn, so that had none. One that compares can end on its first.
+    fn retire_first_turn(&self, block: &Block, into: &mut RunLoop<'_>) -> Result<(), Error> {
+        let (last, next_ip) = (block.len() - 1, block.end_ip());
+        let mut repeated = block.instruction(last, next_ip);
+        if !repeated.stores {
+            return into.block(block, next_ip, &self.accesses);
+        }
+        (repeated.loads, repeated.stores) = (false, false);
+        into.part_of_block(block, last, next_ip, &self.accesses)?;
+        into.instruction(repeated, next_ip, &[])
     }
 
     /// Retires the last block of a thread, which ran up to the given progress, or to its end.

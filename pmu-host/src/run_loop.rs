@@ -121,7 +121,7 @@ impl<'a> RunLoop<'a> {
             return self.part_of_block(block, block.len(), next_ip, accesses);
         }
         self.instructions = after;
-        if self.has_stacks {
+        if self.has_stacks && !accesses.is_empty() {
             self.stack.follow(block.branch(), block.end_ip(), accesses);
         }
         Ok(())

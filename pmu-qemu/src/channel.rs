@@ -29,19 +29,18 @@ unsafe extern "C" {
 }
 
 /// Which accesses to memory the plugin reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Detail {
-    /// None.
-    Blocks = 0,
-    /// Those of calls and returns, which show the stack pointer.
-    Calls = 1,
-    /// All.
-    Accesses = 2,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Detail {
+    /// All those of calls and returns, which show the stack pointer.
+    pub calls: bool,
+    /// All that matter to a cache. One within the same line as the last must hit, and is left out.
+    pub lines: bool,
 }
 
 #[repr(C, align(4096))]
 pub(crate) struct Control {
-    pub(crate) detail: AtomicU32,
+    pub(crate) reports_calls: AtomicBool,
+    pub(crate) reports_lines: AtomicBool,
     pub(crate) reader_pid: AtomicU32,
     /// Set once nobody reads any more.
     pub(crate) closed: AtomicBool,
@@ -63,6 +62,8 @@ pub(crate) struct Header {
     pub(crate) limit: AtomicU64,
     /// QEMU's translated code adds to this.
     pub(crate) progress: AtomicU64,
+    /// The line in which the last access ended.
+    pub(crate) last_line: AtomicU64,
     /// The words ever read.
     pub(crate) tail: Apart<AtomicU64>,
     pub(crate) is_taken: AtomicBool,
@@ -91,7 +92,8 @@ impl Channel {
     pub fn create(file: &File, detail: Detail) -> io::Result<Self> {
         file.set_len(size_of::<Shared>() as u64)?;
         let channel = Self::map(file)?;
-        channel.shared().control.detail.store(detail as u32, Relaxed);
+        channel.shared().control.reports_calls.store(detail.calls, Relaxed);
+        channel.shared().control.reports_lines.store(detail.lines, Relaxed);
         channel.shared().control.reader_pid.store(std::process::id(), Relaxed);
         Ok(channel)
     }

@@ -68,7 +68,7 @@ impl Pipeline {
     /// order in which they were made.
     ///
     /// It never runs an interrupt handler, and locks the simulator only to renew its budget.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn run_quietly(&mut self, block: &Block, next_ip: u64, accesses: &[Access]) -> bool {
         let surely_fits = self.is_within_budget(block)

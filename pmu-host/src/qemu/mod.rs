@@ -41,11 +41,7 @@ impl Source for Qemu {
         let cannot_start = |source| Error::Start { program: program.into(), source };
         let path = search_path(program)
             .ok_or_else(|| cannot_start(io::Error::from_raw_os_error(libc::ENOENT)))?;
-        let detail = match (into.has_model, into.has_stacks) {
-            (true, _) => Detail::Accesses,
-            (false, true) => Detail::Calls,
-            (false, false) => Detail::Blocks,
-        };
+        let detail = Detail { calls: into.has_stacks, lines: into.has_model };
         let memory = SharedFile::new(c"pmu-channel").map_err(Error::Trace)?;
         let channel = Channel::create(&memory.file, detail).map_err(Error::Trace)?;
 

@@ -83,7 +83,11 @@ impl Stream {
         let (mut taken, most) = (0, most.min(words.len()));
         while taken < most {
             if self.thread.is_some() {
-                taken += self.read_blocks(&words[taken..most], &world.blocks, into)?;
+                let (words, blocks) = (&words[taken..most], &world.blocks);
+                taken += match into.has_model || into.has_stacks {
+                    true => self.read_blocks::<true>(words, blocks, into)?,
+                    false => self.read_blocks::<false>(words, blocks, into)?,
+                };
             }
             let length = match words[..most].get(taken).map(|word| Word::from_bits(*word)) {
                 Some(Word::Message(length)) => length,
@@ -103,7 +107,7 @@ impl Stream {
 
     /// The inner loop. It ends at a message, or at a block that is not known yet.
     #[inline(never)]
-    fn read_blocks(
+    fn read_blocks<const HAS_ACCESSES: bool>(
         &mut self,
         words: &[u64],
         blocks: &[Option<Translated>],
@@ -114,18 +118,22 @@ impl Stream {
         let mut taken = 0;
         for &word in words {
             match Word::from_bits(word) {
-                Word::Access(bits) => self.accesses.push(Access::from_bits(bits)),
+                Word::Access(bits) if HAS_ACCESSES => self.accesses.push(Access::from_bits(bits)),
+                Word::Access(_) => return Err(Error::Overwritten),
                 Word::Enter { block: id, progress } => {
                     let Some(next) = find(id) else { break };
                     if let Some((_, last, before)) = entered {
                         let passed = progress.wrapping_sub(before);
                         if passed == last.usual_progress {
-                            into.block(&last.block, next.block.ip(), &self.accesses)?;
+                            let accesses = if HAS_ACCESSES { &self.accesses[..] } else { &[] };
+                            into.block(&last.block, next.block.ip(), accesses)?;
                         } else {
                             self.retire_unusual(last, passed, next.block.ip(), into)?;
                         }
                     }
-                    self.accesses.clear();
+                    if HAS_ACCESSES {
+                        self.accesses.clear();
+                    }
                     entered = Some((id, next, progress));
                 }
                 Word::Message(_) => break,

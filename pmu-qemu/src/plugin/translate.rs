@@ -4,7 +4,7 @@ use super::hazard::{self, Hazard};
 use super::qemu::{self, *};
 use super::writer::{Writer, progress_address};
 use super::{fail, plugin};
-use crate::channel::Detail;
+
 use crate::message::{Message, Word};
 
 use std::ffi::c_uint;
@@ -57,13 +57,14 @@ pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
     }
 
     let (mut hazards, mut ends_in_hazard) = (Vec::new(), false);
-    let (keeps_progress, detail) = (!HAS_THREADS.load(Relaxed), control.detail.load(Relaxed));
+    let keeps_progress = !HAS_THREADS.load(Relaxed);
+    let (calls, lines) = (control.reports_calls.load(Relaxed), control.reports_lines.load(Relaxed));
     for (index, &(instruction, bytes)) in instructions.iter().enumerate() {
         let hazard = hazard::of(bytes);
-        let is_reported = match hazard {
-            Hazard::None | Hazard::Branch(0) => false,
-            Hazard::Branch(_) => detail != Detail::Blocks as u32,
-            Hazard::Other => detail == Detail::Accesses as u32,
+        let reporter: Option<extern "C" fn(_, _, _, _)> = match hazard {
+            Hazard::None | Hazard::Branch(0) => None,
+            Hazard::Branch(_) if calls => Some(on_access::<true>),
+            Hazard::Branch(_) | Hazard::Other => lines.then_some(on_access::<false>),
         };
         // SAFETY: the handles are valid, and the progress is in a static.
         unsafe {
@@ -86,10 +87,10 @@ pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
                 }
                 _ => {}
             }
-            if is_reported {
+            if let Some(reporter) = reporter {
                 qemu_plugin_register_vcpu_mem_cb(
                     instruction,
-                    on_access,
+                    reporter,
                     NO_REGISTERS,
                     READS_AND_WRITES,
                     (index as u64) << 48,
@@ -120,22 +121,29 @@ extern "C" fn on_entry(vcpu: c_uint, entry: u64) {
     if writer.has_ring() { writer.enter(entry) } else { in_new_thread(vcpu, entry) }
 }
 
-extern "C" fn on_access(vcpu: c_uint, info: u32, address: u64, index: u64) {
-    #[cold]
-    #[inline(never)]
-    extern "C" fn of_new_kind(vcpu: c_uint, info: u32, address: u64, index: u64) {
-        let kind = 0x80
-            | (qemu_plugin_mem_size_shift(info) as u8 & 7) << 1
-            | u8::from(qemu_plugin_mem_is_store(info));
-        ACCESS_KINDS[info as usize % ACCESS_KINDS.len()].store(kind, Relaxed);
-        on_access(vcpu, info, address, index);
+extern "C" fn on_access<const ALWAYS: bool>(vcpu: c_uint, info: u32, address: u64, index: u64) {
+    const LINE_BITS: u32 = 6;
+    let kind = ACCESS_KINDS[info as usize % ACCESS_KINDS.len()].load(Relaxed);
+    if kind == 0 {
+        return on_new_kind_of_access::<ALWAYS>(vcpu, info, address, index);
     }
-    match ACCESS_KINDS[info as usize % ACCESS_KINDS.len()].load(Relaxed) {
-        0 => of_new_kind(vcpu, info, address, index),
-        kind => {
-            Writer::of(vcpu).push(u64::from(kind & 0xF) << 57 | index | address & 0xFFFF_FFFF_FFFF)
-        }
-    }
+    let word = u64::from(kind & 0xF) << 57 | index | address & 0xFFFF_FFFF_FFFF;
+    let last = address.wrapping_add((1 << (kind >> 1 & 7)) - 1);
+    Writer::of(vcpu).access(word, address >> LINE_BITS, last >> LINE_BITS, ALWAYS);
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn on_new_kind_of_access<const ALWAYS: bool>(
+    vcpu: c_uint,
+    info: u32,
+    address: u64,
+    index: u64,
+) {
+    let size = qemu_plugin_mem_size_shift(info) as u8 & 7;
+    let kind = 0x80 | size << 1 | u8::from(qemu_plugin_mem_is_store(info));
+    ACCESS_KINDS[info as usize % ACCESS_KINDS.len()].store(kind, Relaxed);
+    on_access::<ALWAYS>(vcpu, info, address, index);
 }
 
 fn report_mapping(writer: &Writer, host_address: u64) {

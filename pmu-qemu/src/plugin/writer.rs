@@ -110,6 +110,7 @@ impl Writer {
                 fail("cannot map a ring");
             }
         }
+        ring.header.last_line.store(u64::MAX, Relaxed);
         self.words.store(ring.words.as_ptr().cast_mut(), Relaxed);
         self.header.store(header, Relaxed);
         THIS_THREAD.set((header, self.words.load(Relaxed)));
@@ -144,17 +145,29 @@ impl Writer {
     /// `entry` is a [`Word::Enter`] with no progress in it.
     #[inline(always)]
     pub(super) fn enter(&self, entry: u64) {
-        self.push(entry | u64::from(self.header().progress.load(Relaxed) as u32));
+        let header = self.header();
+        self.push(header, entry | u64::from(header.progress.load(Relaxed) as u32), true);
     }
 
-    /// There is always room for one word, so that the check comes last and needs no stack frame.
+    /// An access from line `first` to line `last`. Unless it is wanted `always`, it is left out if it
+    /// stays within the line of the one before.
     #[inline(always)]
-    pub(super) fn push(&self, word: u64) {
+    pub(super) fn access(&self, word: u64, first: u64, last: u64, always: bool) {
         let header = self.header();
+        let before = header.last_line.load(Relaxed);
+        header.last_line.store(last, Relaxed);
+        self.push(header, word, always | (first != before) | (last != before));
+    }
+
+    /// There is always room for one word, so that the check comes last and needs no stack frame. No
+    /// jump depends on `keeps`, which is hard to predict.
+    #[inline(always)]
+    fn push(&self, header: &Header, word: u64, keeps: bool) {
         let head = header.head.load(Relaxed);
         self.put(head, word);
-        header.head.store(head + 1, Release);
-        if head + 1 >= header.limit.load(Relaxed) {
+        let head = head + u64::from(keeps);
+        header.head.store(head, Release);
+        if head >= header.limit.load(Relaxed) {
             self.wait_for_room(1);
         }
     }

@@ -119,7 +119,8 @@ impl Memory {
     }
 
     /// Returns the cycles lost. An access that straddles lines is one, and as bad as its worst.
-    pub(super) fn access(&mut self, access: Access) -> (u64, Supplier) {
+    /// So if an earlier piece of the same operand `has_missed`, its lines come at no further cost.
+    pub(super) fn access(&mut self, access: Access, has_missed: bool) -> (u64, Supplier) {
         let source = if access.is_store() { Source::Store } else { Source::Load };
         let (first, last) = lines_of(access);
         let (mut lost, mut supplier, mut is_hidden) = (0, Supplier::L1, access.is_store());
@@ -135,6 +136,7 @@ impl Memory {
                 is_hidden |= core::mem::replace(stream, line).abs_diff(line) == 1;
             }
         }
+        let supplier = if has_missed { Supplier::L1 } else { supplier };
         let wait = self.record(source, supplier);
         lost += if is_hidden { wait / HIDDEN } else { wait };
         self.stalls.data += lost;

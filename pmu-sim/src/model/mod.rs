@@ -164,9 +164,11 @@ impl Model {
 
     /// `loader` tells apart the instructions that retire as loads.
     fn access(&mut self, mut accesses: &[Access], loader: impl Fn(Access) -> Option<usize>) {
-        let mut last_to_miss = None;
+        let (mut last_to_miss, mut missed) = (None, None);
         while let &[access, ref rest @ ..] = accesses {
-            let (lost, supplier) = self.memory.access(access);
+            let has_missed = missed.is_some_and(|first| is_piece_of(first, access));
+            let (lost, supplier) = self.memory.access(access, has_missed);
+            missed = if supplier == Supplier::L1 { missed } else { Some(access) };
             self.spend(lost);
             if supplier != Supplier::L1
                 && !access.is_store()
@@ -184,6 +186,13 @@ impl Model {
         self.slots_left = self.slots_left.saturating_sub(cycles * self.timing.width);
         self.mishaps_left = self.mishaps_left.saturating_sub(u64::from(cycles != 0));
     }
+}
+
+/// QEMU reports a vector operand as several accesses of 8 bytes.
+fn is_piece_of(first: Access, later: Access) -> bool {
+    const WIDEST_OPERAND: u64 = 32;
+    (first.instruction(), first.is_store()) == (later.instruction(), later.is_store())
+        && later.address().wrapping_sub(first.address()) < WIDEST_OPERAND
 }
 
 /// The lines in which the block's instructions start.

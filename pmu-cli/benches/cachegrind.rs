@@ -81,6 +81,15 @@ fn compare(name: &str, directory: &Path, program: &str) -> Result<()> {
         let difference = 100.0 * (ours as f64 / theirs as f64 - 1.0);
         println!("  {what}: {ours}, {difference:+.2}% against cachegrind's {theirs}");
     }
+    // Valgrind joins the two sides of some branches, and then counts the side that did not run.
+    run(directory, &format!("{CACHEGRIND} --vex-guest-chase=no --cache-sim=no {program}"))?;
+    let summary = fs::read_to_string(directory.join("cachegrind.out"))?;
+    let theirs = count_of_cachegrind(&summary, &["Ir"]).context("cachegrind left no summary")?;
+    let ours = count_of_pmu(&directory.join("count.json"), "instructions:u")?;
+    println!(
+        "  instructions: {:+.2}% against --vex-guest-chase=no",
+        100.0 * (ours as f64 / theirs as f64 - 1.0)
+    );
     Ok(())
 }
 

@@ -25,6 +25,24 @@ fn access(index: usize, address: u64, is_store: bool) -> Access {
     Access::from_bits(address | (index as u64) << 48 | u64::from(is_store) << 57 | 3 << 58)
 }
 
+#[test]
+fn a_vector_operand_that_comes_in_pieces_misses_once() {
+    for (addresses, misses) in
+        [([0x1030, 0x1038, 0x1040, 0x1048], 1), ([0x1000, 0x1040, 0x1080, 0x10C0], 4)]
+    {
+        let rig = Rig::new("icelake");
+        let id = rig.open(Event::named(builtin::find("L1D.REPLACEMENT").unwrap()));
+        let accesses = addresses.map(|address| access(0, address, false));
+        run(
+            &mut Pipeline::new(&rig.cpu, true),
+            &Block::decode(0x40_0000, LOAD),
+            0x40_0003,
+            &accesses,
+        );
+        assert_eq!(rig.exact(id), misses);
+    }
+}
+
 fn singly(pipeline: &mut Pipeline, block: &Block, next_ip: u64, accesses: &[Access]) {
     for index in 0..block.len() {
         let own: Vec<_> = accesses.iter().copied().filter(|it| it.instruction() == index).collect();

@@ -9,6 +9,7 @@ use crate::run_loop::RunLoop;
 use pmu_qemu::{Message, Word};
 use pmu_sim::{Access, Block};
 use pmu_trace::{Thread, What};
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -17,6 +18,8 @@ use std::time::{Duration, Instant};
 
 /// How long a new thread waits for its parent to announce it, which a killed one never does.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// The words come from another core, and are asked for this far ahead.
+const WORDS_AHEAD: usize = 128;
 /// Linux keeps so many bytes of a program's name.
 const LONGEST_NAME: usize = 15;
 
@@ -121,6 +124,12 @@ impl Stream {
                 Word::Access(bits) if HAS_ACCESSES => self.accesses.push(Access::from_bits(bits)),
                 Word::Access(_) => return Err(Error::Overwritten),
                 Word::Enter { block: id, progress } => {
+                    // SAFETY: a prefetch has no effect but on speed, and all x86-64 have it.
+                    unsafe {
+                        _mm_prefetch::<_MM_HINT_T0>(
+                            words.as_ptr().wrapping_add(taken + WORDS_AHEAD).cast(),
+                        )
+                    };
                     let Some(next) = find(id) else { break };
                     if let Some((_, last, before)) = entered {
                         let passed = progress.wrapping_sub(before);

@@ -32,6 +32,7 @@ static WRITERS: [Writer; RINGS] = [const {
     Writer { header: AtomicPtr::new(ptr::null_mut()), words: AtomicPtr::new(ptr::null_mut()) }
 }; RINGS];
 
+const WORDS_AHEAD: u64 = 256;
 const NO_RING: (*mut Header, *mut AtomicU64) = (ptr::null_mut(), ptr::null_mut());
 
 thread_local! {
@@ -142,10 +143,21 @@ impl Writer {
             .store(word, Relaxed);
     }
 
+    /// Asks for a line that the reader's core still has, so that the store to it will not wait.
+    #[inline(always)]
+    fn claim_line(&self, position: u64) {
+        let line = self.words.load(Relaxed).wrapping_add(position as usize % RING_WORDS);
+        // SAFETY: a prefetch has no effect but on speed.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+        };
+    }
+
     /// `entry` is a [`Word::Enter`] with no progress in it.
     #[inline(always)]
     pub(super) fn enter(&self, entry: u64) {
         let header = self.header();
+        self.claim_line(header.head.load(Relaxed) + WORDS_AHEAD);
         self.push(header, entry | u64::from(header.progress.load(Relaxed) as u32), true);
     }
 

@@ -112,8 +112,8 @@ impl Channel {
     }
 
     pub(crate) fn shared(&self) -> &Shared {
-        // SAFETY: the mapping lasts as long as `self`, is aligned to a page, and holds only atomics,
-        // for which zeros are valid.
+        // SAFETY: the mapping lasts as long as `self`, is aligned to a page, and holds only
+        // atomics, for which zeros are valid.
         unsafe { self.0.as_ref() }
     }
 

@@ -4,7 +4,8 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Word {
     /// An access to memory by the block that was last entered: the address in bits 0 to 47, the
-    /// instruction's index in 48 to 56, whether it is a store in 57, and the size's logarithm above.
+    /// instruction's index in 48 to 56, whether it is a store in 57, and the size's logarithm
+    /// above.
     Access(u64),
     /// A block is about to run.
     Enter {
@@ -67,8 +68,8 @@ pub enum Message {
         ip: u64,
         /// Its instructions.
         code: Vec<u8>,
-        /// The places at which it could fault, as indexes of instructions. Passing one adds 1 to the
-        /// progress, so the progress says how far a block got.
+        /// The places at which it could fault, as indexes of instructions. Passing one adds 1 to
+        /// the progress, so the progress says how far a block got.
         hazards: Vec<u16>,
         /// Whether its last instruction could fault without that showing in the progress.
         ends_in_hazard: bool,

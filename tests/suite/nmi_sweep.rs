@@ -45,7 +45,8 @@ impl Sweep {
         // SAFETY: the child uses only this thread's own data, and ends with `_exit`.
         let child = unsafe { libc::fork() };
         if child == 0 {
-            // SAFETY: this only sets a timer, which ends a child that a lost interrupt has made hang.
+            // SAFETY: this only sets a timer, which ends a child that a lost interrupt has made
+            // hang.
             unsafe { libc::alarm(60) };
             self.is_child.store(true, Relaxed);
             self.forks_at_each_step.store(false, Relaxed);

@@ -120,7 +120,8 @@ impl Needs {
 
     /// Event lists write "event 0, unit mask m + 1" for fixed counter `m`. No selector takes that.
     fn fixed_by_convention(number: u8, encoding: &Encoding, on: &Capabilities) -> Self {
-        // Plain instructions are written C0/00. This spelling asks for what sets fixed counter 0 apart.
+        // Plain instructions are written C0/00. This spelling asks for what sets fixed counter 0
+        // apart.
         match fixed_twin(number, on).filter(|_| number != 0) {
             Some(twin) => {
                 let config = encoding.config & !select::CODE | u64::from(twin);

@@ -1,7 +1,7 @@
 //! Reading one thread's ring.
 //!
-//! A word says that a block is about to run. Only the next says how far it got, and where its branch
-//! led. So each block waits here until its successor comes.
+//! A word says that a block is about to run. Only the next says how far it got, and where its
+//! branch led. So each block waits here until its successor comes.
 
 use crate::maps;
 use crate::outcome::Error;
@@ -25,7 +25,8 @@ const LONGEST_NAME: usize = 15;
 
 /// A block that QEMU has translated.
 struct Translated {
-    /// The progress of a whole run that needs no closer look. Odd endings have one that never comes.
+    /// The progress of a whole run that needs no closer look. Odd endings have one that never
+    /// comes.
     usual_progress: u32,
     block: Block,
     hazards: Box<[u16]>,

@@ -45,8 +45,8 @@ fn fail(why: &str) -> ! {
 }
 
 impl Plugin {
-    /// The `-plugin` of a QEMU that goes on in `ring`. There is none once the reader has gone, or if
-    /// the program has given up the right to reach it.
+    /// The `-plugin` of a QEMU that goes on in `ring`. There is none once the reader has gone, or
+    /// if the program has given up the right to reach it.
     fn argument_after_exec(&self, ring: usize) -> Option<String> {
         let Self { shared, library, channel, .. } = self;
         let is_reachable = !shared.control.closed.load(Relaxed) && File::open(library).is_ok();

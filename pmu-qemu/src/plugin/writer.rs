@@ -60,8 +60,8 @@ impl Writer {
         !self.header.load(Relaxed).is_null()
     }
 
-    /// The calling thread's writer, which is given a ring if it has none. Translation is not told its
-    /// virtual CPU, so this keeps its own copy.
+    /// The calling thread's writer, which is given a ring if it has none. Translation is not told
+    /// its virtual CPU, so this keeps its own copy.
     pub(super) fn of_this_thread() -> Self {
         let (header, words) = THIS_THREAD.get();
         let writer = Self { header: header.into(), words: words.into() };
@@ -84,7 +84,8 @@ impl Writer {
         writer
     }
 
-    /// Gives the one thread of a new process a ring. After an exec it goes on in the `inherited` one.
+    /// Gives the one thread of a new process a ring. After an exec it goes on in the `inherited`
+    /// one.
     pub(super) fn start_process(vcpu: c_uint, inherited: Option<usize>, is_child: bool) {
         WRITERS.iter().for_each(|writer| writer.header.store(ptr::null_mut(), Relaxed));
         let ring = inherited.and_then(|number| plugin().shared.rings.get(number));
@@ -161,8 +162,8 @@ impl Writer {
         self.push(header, entry | u64::from(header.progress.load(Relaxed) as u32), true);
     }
 
-    /// An access from line `first` to line `last`. Unless it is wanted `always`, it is left out if it
-    /// stays within the line of the one before.
+    /// An access from line `first` to line `last`. Unless it is wanted `always`, it is left out if
+    /// it stays within the line of the one before.
     #[inline(always)]
     pub(super) fn access(&self, word: u64, first: u64, last: u64, always: bool) {
         let header = self.header();

@@ -5,7 +5,7 @@ use crate::Desk;
 #[test]
 fn a_child_that_outlives_the_program_is_named_and_runs_on() {
     let desk = Desk::new();
-    let ran = desk.build("orphan.s", &[]).succeed("pmu stat ./orphan");
+    let ran = desk.build("orphan.s", &[]).succeed("pmu stat --engine step ./orphan");
     assert!(ran.out == "x" && ran.err.contains("outlive the program"), "{ran:?}");
 }
 

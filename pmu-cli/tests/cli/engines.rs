@@ -216,6 +216,10 @@ fn a_killed_or_crashed_program_leaves_a_whole_recording() {
 fn a_child_that_outlives_the_program_runs_on_under_qemu_too() {
     let desk = Desk::new();
     script(&desk, "leave", "#!/bin/sh\n(sleep 1; ./loop; echo x) &\nsleep 0.2\n");
-    let ran = desk.build_loop(1_000_000).succeed("pmu stat --engine qemu ./leave");
-    assert!(ran.out == "x\n" && ran.err.contains("outlive the program"), "{ran:?}");
+    desk.build_loop(1_000_000).build("orphan.s", &[]);
+    // The second parent ends at once, often before its child has run at all.
+    for program in ["./leave", "./orphan", "./orphan", "./orphan"] {
+        let ran = desk.succeed(&format!("pmu stat --engine qemu {program}"));
+        assert!(ran.out.trim() == "x" && ran.err.contains("outlive the program"), "{ran:?}");
+    }
 }

@@ -124,6 +124,13 @@ impl Follower<'_> {
             self.outcome.left_running.extend(stream.thread.map(|thread| thread.pid));
             self.outcome.not_followed.extend(stream.exec);
         }
+        // A child may not have had its first turn on a real processor yet.
+        let unborn = self
+            .world
+            .announced
+            .keys()
+            .filter_map(|&tid| process::status_field(tid as libc::pid_t, "Tgid:"));
+        self.outcome.left_running.extend(unborn);
         self.outcome.left_running.sort_unstable();
         self.outcome.left_running.dedup();
         Ok(self.outcome)

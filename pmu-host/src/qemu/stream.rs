@@ -41,7 +41,7 @@ pub(super) struct World {
     /// The numbers that the plugin has given out, above which a block is nonsense.
     pub(super) block_limit: u32,
     /// The threads that have been announced and have not started, and whether they have company.
-    announced: HashMap<u32, bool>,
+    pub(super) announced: HashMap<u32, bool>,
 }
 
 pub(super) struct Stream {

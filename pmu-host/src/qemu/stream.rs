@@ -164,10 +164,8 @@ impl Stream {
         into: &mut RunLoop<'_>,
     ) -> Result<(), Error> {
         let Translated { block, hazards, has_odd_ending, .. } = last;
-        let had_turns = std::mem::replace(
-            &mut self.is_repeating,
-            block.ends_in_repeat() && next_ip != block.end_ip(),
-        );
+        let repeats = block.ends_in_repeat() && next_ip == block.ip_of(block.len() - 1);
+        let had_turns = std::mem::replace(&mut self.is_repeating, repeats);
         let retired = match hazards.get(passed as usize).filter(|_| !self.has_company) {
             Some(&faulted) => block.len().min(faulted.into()),
             None if *has_odd_ending && next_ip != block.end_ip() => block.len() - 1,

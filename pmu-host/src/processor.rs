@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 /// For processors whose CPUID does not give their rate.
 const USUAL_TSC_HZ: u64 = 3_000_000_000;
-const MOST_FRAMES: usize = 127;
 
 /// The driver of a [`Session`](crate::Session).
 pub type Driver = Pmu<Simulator, 64, 4096>;
@@ -46,7 +45,7 @@ impl Processor {
         thread: Thread,
         sampled: &[EventId],
     ) -> impl Iterator<Item = Record> {
-        let mut frames = [0; MOST_FRAMES];
+        let mut frames = [0; pmu_core::Sample::MAX_FRAMES];
         let next = move || {
             self.driver.next_sample(&mut frames).map(|(sample, stack)| (sample, stack.to_vec()))
         };

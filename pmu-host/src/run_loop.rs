@@ -87,13 +87,17 @@ impl<'a> RunLoop<'a> {
         }
     }
 
+    /// Whether an engine must report accesses to memory.
+    pub(crate) fn wants_accesses(&self) -> bool {
+        self.has_model || self.has_stacks
+    }
+
     /// Puts a thread on the processor. What follows is its doing.
     pub(crate) fn switch_to(&mut self, thread: Thread) -> Result<(), pmu_core::Error> {
         if self.running.is_some() && self.thread.tid == thread.tid {
             return Ok(());
         }
-        let mut next =
-            self.waiting.remove(&thread.tid).map_or_else(|| self.open(thread.tid), Ok)?;
+        let mut next = self.take_or_open(thread.tid)?;
         if let Some(previous) = self.switch_task(Some(&mut next))? {
             self.waiting.insert(self.thread.tid, previous);
         }
@@ -183,8 +187,7 @@ impl<'a> RunLoop<'a> {
     /// The running thread has started `child`.
     pub(crate) fn spawn(&mut self, child: Thread) -> Result<(), Error> {
         if self.running.is_some() && child.pid != self.thread.pid {
-            let mut counted =
-                self.waiting.remove(&child.tid).map_or_else(|| self.open(child.tid), Ok)?;
+            let mut counted = self.take_or_open(child.tid)?;
             counted.stack = self.stack.clone();
             self.waiting.insert(child.tid, counted);
         }
@@ -219,7 +222,11 @@ impl<'a> RunLoop<'a> {
         Ok(Outcome { totals: std::mem::take(&mut self.totals), top_down: self.slots, ..outcome })
     }
 
-    fn open(&self, tid: u32) -> Result<Box<Counted>, pmu_core::Error> {
+    /// The events of a thread that is not running. A new thread's are opened.
+    fn take_or_open(&mut self, tid: u32) -> Result<Box<Counted>, pmu_core::Error> {
+        if let Some(counted) = self.waiting.remove(&tid) {
+            return Ok(counted);
+        }
         let (mut task, mut ids) = (Task::new(tid), Vec::new());
         for group in &self.job.groups {
             ids.extend(self.processor.driver.open_for(&mut task, group)?.ids());

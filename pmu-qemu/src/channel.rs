@@ -11,7 +11,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-/// The most threads that can be alive at once.
+/// The most threads that can be alive at once. One more ends its process.
 pub(crate) const RINGS: usize = 1024;
 /// Room for about half a millisecond, which is longer than a reader's nap.
 pub(crate) const RING_WORDS: usize = 1 << 16;
@@ -85,9 +85,6 @@ pub(crate) struct Shared {
 pub struct Channel(NonNull<Shared>);
 
 impl Channel {
-    /// The most threads that can be alive at once. One more ends its process.
-    pub const MOST_THREADS: usize = RINGS;
-
     /// Lays the channel out in an empty file, as its reader.
     pub fn create(file: &File, detail: Detail) -> io::Result<Self> {
         file.set_len(size_of::<Shared>() as u64)?;

@@ -157,12 +157,8 @@ impl Simulator {
         self.with(|cpu| cpu.warnings.drain(..).collect())
     }
 
-    /// How far the count of the event with perf's raw `config` can be trusted.
-    pub fn fidelity(&self, config: u64) -> Fidelity {
-        self.fidelity_of(config, 0)
-    }
-
-    /// Like [`fidelity`](Self::fidelity), with `config1` for the event's extra register.
+    /// How far the count of the event with perf's raw `config` can be trusted. `config1` is the
+    /// value of its extra register, or 0.
     pub fn fidelity_of(&self, config: u64, config1: u64) -> Fidelity {
         let signal = match (config as u16).to_le_bytes() {
             [0, umask @ 0x80..=0x87] => Some(Signal::SlotClass(usize::from(umask - 0x80))),
@@ -178,11 +174,6 @@ impl Simulator {
     }
 
     /// Whether, for real code, the event needs a [`Pipeline`](crate::Pipeline) with the model.
-    pub fn needs_model(&self, config: u64) -> bool {
-        self.needs_model_for(config, 0)
-    }
-
-    /// Like [`needs_model`](Self::needs_model), with `config1` for the event's extra register.
     pub fn needs_model_for(&self, config: u64, config1: u64) -> bool {
         self.fidelity_of(config, config1) == Fidelity::Modelled
     }

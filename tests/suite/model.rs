@@ -267,8 +267,12 @@ fn a_threshold_counts_modelled_cycles() {
 #[test]
 fn only_what_the_model_feeds_needs_it() {
     let cpu = Simulator::new(machine("icelake"));
-    assert!([0x3C, 0x400, 0x8700, 0xC5, 0x412E].into_iter().all(|config| cpu.needs_model(config)));
-    assert!(![0xC0, 0xC4, 0x81D0, 0x0203].into_iter().any(|config| cpu.needs_model(config)));
+    assert!(
+        [0x3C, 0x400, 0x8700, 0xC5, 0x412E]
+            .into_iter()
+            .all(|config| cpu.needs_model_for(config, 0))
+    );
+    assert!(![0xC0, 0xC4, 0x81D0, 0x0203].into_iter().any(|config| cpu.needs_model_for(config, 0)));
     let off_core = [0x1_0001, 0x1_0400].map(|config1| cpu.needs_model_for(0x01B7, config1));
     assert_eq!(off_core, [true, false]);
 }

@@ -262,7 +262,7 @@ fn the_same_seed_gives_the_same_run() {
 fn the_simulator_says_which_counts_are_exact() {
     let cpu = Simulator::new(machine("icelake"));
     let fidelities = [0xC0, 0x81D0, 0x3C, 0x300, 0x0100_00C0, 0x412E, 0x8000, 0x0203]
-        .map(|config| cpu.fidelity(config));
+        .map(|config| cpu.fidelity_of(config, 0));
     use Fidelity::*;
     assert_eq!(
         fidelities,

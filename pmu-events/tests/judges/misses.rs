@@ -127,7 +127,7 @@ fn occurrences(name: &str) -> Option<u64> {
 /// Whether a code is one that the model feeds, and that no script does.
 fn is_a_miss(cpu: &Simulator, code: u64) -> bool {
     let timing = [0x0D, 0x0E, 0x3C, 0x71, 0x72, 0x73, 0x74, 0x9C, 0xA4, 0xC2, 0xCA, 0x00];
-    cpu.needs_model(code) && !timing.contains(&(code & 0xFF))
+    cpu.needs_model_for(code, 0) && !timing.contains(&(code & 0xFF))
 }
 
 #[test]

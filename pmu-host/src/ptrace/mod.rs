@@ -193,7 +193,7 @@ impl Tracer<'_, '_> {
         stepper.stop_at(ip, Ring::User, registers.rcx, |address, bytes| {
             sys::read(tid, address, bytes)
         });
-        if self.into.has_model || self.into.has_stacks {
+        if self.into.wants_accesses() {
             let libc::user_regs_struct {
                 rax,
                 rcx,

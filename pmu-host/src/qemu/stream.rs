@@ -88,7 +88,7 @@ impl Stream {
         while taken < most {
             if self.thread.is_some() {
                 let (words, blocks) = (&words[taken..most], &world.blocks);
-                taken += match into.has_model || into.has_stacks {
+                taken += match into.wants_accesses() {
                     true => self.read_blocks::<true>(words, blocks, into)?,
                     false => self.read_blocks::<false>(words, blocks, into)?,
                 };

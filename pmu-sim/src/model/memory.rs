@@ -3,11 +3,11 @@
 use super::cache::{Inner, Outer};
 use super::timing::*;
 use crate::access::Access;
-use crate::machine::Caches;
+use crate::machine::{Caches, Geometry};
 use crate::tally::{Miss, Misses, Source};
 use alloc::boxed::Box;
 
-pub(super) const LINE_BITS: u32 = 6;
+pub(super) const LINE_BITS: u32 = Geometry::LINE.ilog2();
 const PAGE_BITS: u32 = 12;
 const STREAMS: usize = 16;
 

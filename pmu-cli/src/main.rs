@@ -9,6 +9,7 @@ mod info;
 mod list;
 mod msr;
 mod program;
+mod pt;
 mod record;
 mod stat;
 
@@ -29,6 +30,8 @@ enum Command {
     Stat(stat::Arguments),
     /// Sample a program into a perf.data
     Record(record::Arguments),
+    /// Decode an Intel PT trace
+    Pt(pt::Arguments),
     /// List a processor's events
     List(list::Arguments),
     /// Show the register values that select events
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
         Command::Info(arguments) => info::run(&arguments),
         Command::Stat(arguments) => stat::run(&arguments),
         Command::Record(arguments) => record::run(&arguments),
+        Command::Pt(arguments) => pt::run(&arguments),
         Command::List(arguments) => list::run(&arguments),
         Command::Encode(arguments) => encode::run(&arguments),
         Command::Msr(arguments) => msr::run(&arguments),

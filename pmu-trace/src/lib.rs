@@ -5,6 +5,7 @@
 
 pub mod perf_data;
 mod profile;
+pub mod pt;
 mod record;
 mod symbols;
 

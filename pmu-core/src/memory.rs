@@ -1,0 +1,44 @@
+//! Memory that the processor writes by itself: the debug store, and the buffers of Intel PT.
+
+use core::sync::atomic::AtomicU64;
+
+/// An address as the memory bus sees it. In a guest, it is a guest-physical address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PhysicalAddress(pub u64);
+
+/// Memory that a kernel gives to the processor for good. PEBS reaches it by its linear address, and
+/// Intel PT by its physical one.
+#[derive(Debug)]
+pub struct PinnedMemory {
+    words: &'static [AtomicU64],
+    physical: PhysicalAddress,
+}
+
+impl PinnedMemory {
+    /// The memory of `words`, whose first byte is at `physical`.
+    ///
+    /// # Safety
+    ///
+    /// - It is contiguous in physical memory, starts at `physical`, and never moves.
+    /// - For PEBS, it is mapped at this address in every address space, user page tables included:
+    ///   present, writable, and with the accessed and dirty bits already set.
+    /// - It is given to no other driver.
+    pub const unsafe fn new(words: &'static [AtomicU64], physical: PhysicalAddress) -> Self {
+        Self { words, physical }
+    }
+
+    /// Its contents.
+    pub const fn words(&self) -> &'static [AtomicU64] {
+        self.words
+    }
+
+    /// The linear address of its first byte.
+    pub fn linear(&self) -> u64 {
+        self.words.as_ptr().addr() as u64
+    }
+
+    /// The physical address of its first byte.
+    pub const fn physical(&self) -> PhysicalAddress {
+        self.physical
+    }
+}

@@ -1,0 +1,1 @@
+//! A decoder of Intel Processor Trace.

@@ -47,7 +47,7 @@ impl Profile {
                     .or_default();
                 *totals = (totals.0 + 1, totals.1.saturating_add(sample.period));
             }
-            What::Fork(_) | What::Exit | What::Lost { .. } => {}
+            _ => {}
         }
     }
 

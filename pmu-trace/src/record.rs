@@ -1,5 +1,7 @@
 //! What a recording is made of.
 
+use crate::sample::Sample;
+use crate::trace::{CodeVersion, TraceChunk, TracePlace};
 use std::ffi::OsString;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -16,7 +18,7 @@ pub struct Thread {
 /// One thing that happened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
-    /// When, in nanoseconds. It never goes back.
+    /// When, in nanoseconds, or 0 if that is not known.
     pub time: u64,
     /// In which thread.
     pub thread: Thread,
@@ -37,40 +39,40 @@ pub enum What {
         /// How many.
         samples: u64,
     },
+    /// So many records of any kind were lost, because their buffer was full.
+    LostRecords(u64),
+    /// The thread took this name.
+    Name(OsString),
     /// The process began to run the program with this name, and has nothing mapped.
     Exec(OsString),
     /// Code was mapped, over whatever was there.
     Map(Mapping),
+    /// Data was mapped, over whatever was there.
+    MapData(Mapping),
+    /// The kernel or one of its modules was mapped, for every process.
+    MapKernel(Mapping),
+    /// The file at this path had this build id when the recording was made.
+    BuildId {
+        /// The path, as mappings give it.
+        path: PathBuf,
+        /// At most 20 bytes of the id.
+        id: Vec<u8>,
+    },
     /// The thread was started by this one.
     Fork(Thread),
     /// The thread ended.
     Exit,
+    /// The thread began to run on this CPU. A trace that is kept for each CPU needs to know.
+    RunsOn(u32),
+    /// More bytes of an Intel PT stream.
+    Trace(TraceChunk),
+    /// Trace was lost: the stream's bytes from this place on do not continue those before it.
+    TraceLoss(TracePlace),
+    /// The code that was at some addresses during a part of a stream.
+    Code(CodeVersion),
 }
 
-/// One overflow.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Sample {
-    /// The event's position in the recording's list.
-    pub event: usize,
-    /// The number of events that it stands for.
-    pub period: u64,
-    /// Where it landed, if that is known.
-    pub ip: Option<u64>,
-    /// Whether it landed in the kernel.
-    pub in_kernel: bool,
-    /// The return addresses, innermost first, if the event has call stacks.
-    pub stack: Vec<u64>,
-}
-
-impl Sample {
-    /// A sample in user code.
-    pub const fn new(event: usize, period: u64, ip: Option<u64>) -> Self {
-        Self { event, period, ip, in_kernel: false, stack: Vec::new() }
-    }
-}
-
-/// Executable memory.
+/// Memory that a process or the kernel has mapped.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Mapping {
     /// Its addresses.

@@ -1,0 +1,89 @@
+//! What a recording says about itself.
+
+use crate::branch::BranchFilter;
+use crate::trace::TraceInfo;
+
+/// What a recording says about itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Description {
+    /// The events, in the order by which records refer to them. There must be at least one.
+    pub events: Vec<EventInfo>,
+    /// The processor, in words. They begin with `simulated` for the simulator.
+    pub processor: String,
+    /// The processor's vendor, family, model and stepping, as in `GenuineIntel,6,85,4`.
+    pub cpuid: String,
+    /// The command that made the recording.
+    pub command_line: Vec<String>,
+    /// How its Intel PT trace was made, if it has one.
+    pub trace: Option<TraceInfo>,
+}
+
+impl Description {
+    /// Whether it was made on the simulator, whose latencies, data sources, mispredictions and
+    /// cycles come from a model.
+    pub fn is_simulated(&self) -> bool {
+        self.processor.starts_with("simulated")
+    }
+}
+
+/// An event that was sampled or traced.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EventInfo {
+    /// Its name, with any modifiers.
+    pub name: String,
+    /// Its raw encoding.
+    pub config: u64,
+    /// The value of its extra register.
+    pub config1: u64,
+    /// Its period, or its frequency in Hz.
+    pub rate: u64,
+    /// Whether `rate` is a frequency.
+    pub by_frequency: bool,
+    /// Whether it ignored user code.
+    pub excludes_user: bool,
+    /// Whether it ignored the kernel.
+    pub excludes_kernel: bool,
+    /// Whether its count comes from the simulator's model.
+    pub is_modelled: bool,
+    /// The number of `p`s among its modifiers, from 0 to 3.
+    pub precision: u8,
+    /// Whether its samples have call stacks.
+    pub has_stack: bool,
+    /// The branches that its samples have, if they have any.
+    pub branches: Option<BranchFilter>,
+    /// The registers that its samples have, a bit for each. From bit 0 they are AX, BX, CX, DX, SI,
+    /// DI, BP, SP, IP, FLAGS, CS and SS; from 16, R8 to R15; from 32, the halves of XMM0 to XMM15.
+    pub registers: u64,
+    /// What else its samples have.
+    pub fields: Fields,
+}
+
+impl EventInfo {
+    /// Whether its samples' branches are the calls that had not returned.
+    pub fn has_branch_call_stack(&self) -> bool {
+        self.branches.is_some_and(|filter| filter.contains(BranchFilter::CALL_STACK))
+    }
+}
+
+bitflags::bitflags! {
+    /// Optional parts of a [`Sample`](crate::Sample), in the bits of Linux's `sample_type`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Fields: u64 {
+        /// `address`.
+        const ADDRESS = 1 << 3;
+        /// `cpu`.
+        const CPU = 1 << 7;
+        /// `data_source`.
+        const DATA_SOURCE = 1 << 15;
+        /// `transaction`.
+        const TRANSACTION = 1 << 17;
+        /// `data_page_size`.
+        const DATA_PAGE_SIZE = 1 << 22;
+        /// `code_page_size`.
+        const CODE_PAGE_SIZE = 1 << 23;
+        /// `weight` and `instruction_latency`.
+        const WEIGHT = 1 << 24;
+    }
+}

@@ -1,0 +1,118 @@
+//! The numbers of the format, which the reader and the writer share.
+
+pub(super) const MAGIC: &[u8; 8] = b"PERFILE2";
+pub(super) const HEADER_SIZE: u64 = 104;
+/// Stands for no CPU, process or thread.
+pub(super) const NONE: u32 = u32::MAX;
+
+/// The types of records.
+pub(super) mod kind {
+    pub(crate) const MMAP: u32 = 1;
+    pub(crate) const LOST: u32 = 2;
+    pub(crate) const COMM: u32 = 3;
+    pub(crate) const EXIT: u32 = 4;
+    pub(crate) const FORK: u32 = 7;
+    pub(crate) const SAMPLE: u32 = 9;
+    pub(crate) const MMAP2: u32 = 10;
+    pub(crate) const AUX: u32 = 11;
+    pub(crate) const ITRACE_START: u32 = 12;
+    pub(crate) const LOST_SAMPLES: u32 = 13;
+    pub(crate) const TEXT_POKE: u32 = 20;
+    pub(crate) const FINISHED_ROUND: u32 = 68;
+    pub(crate) const AUXTRACE_INFO: u32 = 70;
+    pub(crate) const AUXTRACE: u32 = 71;
+}
+
+/// The flags in a record's header. Most mean something else for each type.
+pub(super) mod misc {
+    pub(crate) const KERNEL: u16 = 1;
+    pub(crate) const USER: u16 = 2;
+    pub(crate) const EXEC: u16 = 0x2000;
+    pub(crate) const DATA: u16 = 0x2000;
+    pub(crate) const EXACT_IP: u16 = 0x4000;
+    pub(crate) const BUILD_ID_HAS_SIZE: u16 = 0x8000;
+}
+
+/// The bits of an attribute's `sample_type`, besides those of [`Fields`](crate::Fields).
+pub(super) mod field {
+    pub(crate) const IP: u64 = 1;
+    pub(crate) const TID: u64 = 1 << 1;
+    pub(crate) const TIME: u64 = 1 << 2;
+    pub(crate) const CALLCHAIN: u64 = 1 << 5;
+    pub(crate) const PERIOD: u64 = 1 << 8;
+    pub(crate) const BRANCH_STACK: u64 = 1 << 11;
+    pub(crate) const IDENTIFIER: u64 = 1 << 16;
+    pub(crate) const REGS_INTR: u64 = 1 << 18;
+}
+
+/// The positions of an attribute's flags.
+pub(super) mod flag {
+    pub(crate) const EXCLUDE_USER: u32 = 4;
+    pub(crate) const EXCLUDE_KERNEL: u32 = 5;
+    pub(crate) const MMAP: u32 = 8;
+    pub(crate) const COMM: u32 = 9;
+    pub(crate) const FREQ: u32 = 10;
+    pub(crate) const TASK: u32 = 13;
+    /// Two bits.
+    pub(crate) const PRECISE_IP: u32 = 15;
+    pub(crate) const MMAP_DATA: u32 = 17;
+    pub(crate) const SAMPLE_ID_ALL: u32 = 18;
+    pub(crate) const MMAP2: u32 = 23;
+    pub(crate) const COMM_EXEC: u32 = 24;
+}
+
+/// The positions of features in the header's bitmap.
+pub(super) mod feature {
+    pub(crate) const BUILD_ID: u32 = 2;
+    pub(crate) const ARCH: u32 = 6;
+    pub(crate) const CPU_COUNT: u32 = 7;
+    pub(crate) const PROCESSOR: u32 = 8;
+    pub(crate) const CPUID: u32 = 9;
+    pub(crate) const COMMAND_LINE: u32 = 11;
+    pub(crate) const EVENTS: u32 = 12;
+    pub(crate) const BRANCH_STACK: u32 = 15;
+    pub(crate) const TRACE_INDEX: u32 = 18;
+}
+
+/// The words in a call chain that say whose frames follow.
+pub(super) mod context {
+    pub(crate) const KERNEL: u64 = -128i64 as u64;
+    pub(crate) const USER: u64 = -512i64 as u64;
+}
+
+/// The types of events.
+pub(super) mod pmu {
+    pub(crate) const HARDWARE: u32 = 0;
+    pub(crate) const RAW: u32 = 4;
+}
+
+/// perf's own hardware events, by their numbers.
+pub(super) const HARDWARE_EVENTS: [&str; 10] = [
+    "cycles",
+    "instructions",
+    "cache-references",
+    "cache-misses",
+    "branches",
+    "branch-misses",
+    "bus-cycles",
+    "stalled-cycles-frontend",
+    "stalled-cycles-backend",
+    "ref-cycles",
+];
+
+/// The kind of trace in an `AUXTRACE_INFO` record.
+pub(super) const INTEL_PT: u32 = 1;
+/// The flag of an `AUX` record after whose bytes some were lost.
+pub(super) const TRUNCATED: u64 = 1;
+
+/// Marks a version of code. perf refuses a record type that it does not know, so the version rides
+/// in a `TEXT_POKE` that pokes no bytes. After that record's address and its two lengths come this
+/// mark, the CPU, the first and last position, the length, a word that says whether the bytes
+/// follow, and the bytes.
+pub(super) const CODE_VERSION: u32 = u32::from_le_bytes(*b"pmu1");
+
+/// What the processor's description gains for an event that is modelled, so that
+/// `perf report --header` shows it.
+pub(super) fn modelled_remark(event: &str) -> String {
+    format!(", where {event} is modelled")
+}

@@ -1,0 +1,10 @@
+//! The files of Linux's perf.
+//!
+//! The layout is: header, event identifiers, event attributes, records, and last the optional
+//! "features". In the format for pipes, attributes and features are records too.
+
+mod format;
+mod write;
+
+pub use crate::description::{Description, EventInfo};
+pub use write::Writer;

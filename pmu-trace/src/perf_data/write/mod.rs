@@ -1,0 +1,122 @@
+//! Writing a perf.data. Records stream to the file; only the header is written again at the end.
+
+mod bytes;
+mod events;
+mod features;
+mod records;
+mod trace;
+
+use super::format::{HEADER_SIZE, MAGIC, kind};
+use crate::description::{Description, Fields};
+use crate::record::{Record, What};
+use bytes::Bytes;
+use events::{ATTR_SIZE, id};
+use features::Features;
+use records::Stamper;
+use std::io::{self, Seek, SeekFrom, Write};
+use trace::{Data, Streams};
+
+/// An attribute, and the place of its identifiers.
+const ATTR_ENTRY_SIZE: u64 = ATTR_SIZE + 16;
+/// A reader holds records in memory, to sort them, until it is told that a round has ended.
+const BYTES_PER_ROUND: u64 = 4 << 20;
+
+/// Writes a perf.data. The file is not valid until [`finish`](Self::finish).
+///
+/// Records may come out of the order of their times, by up to 4 MiB of the file.
+pub struct Writer<W> {
+    data: Data<W>,
+    description: Description,
+    round_start: u64,
+    streams: Streams,
+    features: Features,
+    /// Kept from one record to the next, so that a sample needs no allocation.
+    encoded: Bytes,
+}
+
+impl<W: Write + Seek> Writer<W> {
+    /// Starts a file at the beginning of `out`.
+    pub fn new(out: W, mut description: Description) -> io::Result<Self> {
+        if let Some(trace) = &description.trace {
+            let event = description.events.get_mut(trace.event);
+            let event = event.ok_or_else(|| undescribed(format_args!("event {}", trace.event)))?;
+            // The records that go with a stream must be able to name it.
+            event.fields.set(Fields::CPU, trace.per_cpu);
+        }
+        let mut start = Bytes(vec![0; HEADER_SIZE as usize]);
+        start.words((0..description.events.len()).map(id));
+        for index in 0..description.events.len() {
+            start.attr(&description, index).u64(HEADER_SIZE + 8 * index as u64).u64(8);
+        }
+        description.trace.iter().for_each(|trace| start.trace_info(trace));
+        let mut data = Data { out, end: 0 };
+        data.append(&start.0)?;
+        let (streams, features) = Default::default();
+        Ok(Self { data, description, round_start: 0, streams, features, encoded: start })
+    }
+
+    /// Appends a record.
+    pub fn write(&mut self, record: &Record) -> io::Result<()> {
+        let trace = self.description.trace.as_ref();
+        let traced = || trace.map(|trace| trace.event).ok_or_else(|| undescribed("the trace"));
+        let event = match &record.what {
+            What::Sample(sample) => sample.event,
+            What::Lost { event, .. } => *event,
+            What::Trace(_) | What::TraceLoss(_) | What::Code(_) => traced()?,
+            What::RunsOn(_) => traced().unwrap_or(0),
+            _ => 0,
+        };
+        let info = self.description.events.get(event);
+        let info = info.ok_or_else(|| undescribed(format_args!("event {event}")))?;
+        self.features.note(&record.what);
+        let (data, out) = (&mut self.data, &mut self.encoded);
+        out.0.clear();
+        match &record.what {
+            What::Sample(sample) => out.sample(record, sample, info),
+            What::Trace(chunk) => {
+                let is_snapshot = trace.is_some_and(|trace| trace.is_snapshot);
+                self.streams.add(data, record.thread, chunk, is_snapshot)?;
+            }
+            What::TraceLoss(place) => self.streams.break_off(data, place.cpu, record.thread)?,
+            _ => {}
+        }
+        Stamper { out, record, event, fields: info.fields }.write();
+        if data.end - self.round_start >= BYTES_PER_ROUND {
+            self.round_start = data.end;
+            out.record(kind::FINISHED_ROUND, 0, |_| {});
+        }
+        data.append(&out.0)
+    }
+
+    /// Completes the file, and gives `out` back.
+    pub fn finish(mut self) -> io::Result<W> {
+        self.streams.finish(&mut self.data)?;
+        let Data { mut out, end: data_end } = self.data;
+        let events = self.description.events.len() as u64;
+        let attrs_at = HEADER_SIZE + 8 * events;
+        let data_at = attrs_at + ATTR_ENTRY_SIZE * events;
+        let features = self.features.bodies(&self.description, &self.streams.index);
+
+        let mut table = Bytes::default();
+        let mut at = data_end + 16 * features.len() as u64;
+        for (_, body) in &features {
+            table.u64(at).u64(body.0.len() as u64);
+            at += body.0.len() as u64;
+        }
+        out.write_all(&table.0)?;
+        features.iter().try_for_each(|(_, body)| out.write_all(&body.0))?;
+
+        let mut header = Bytes(MAGIC.to_vec());
+        header.words([HEADER_SIZE, ATTR_ENTRY_SIZE, attrs_at, ATTR_ENTRY_SIZE * events]);
+        header.words([data_at, data_end - data_at, 0, 0]);
+        header.u64(features.iter().map(|(bit, _)| 1 << bit).sum());
+        out.seek(SeekFrom::Start(0))?;
+        out.write_all(&header.0)?;
+        out.flush()?;
+        Ok(out)
+    }
+}
+
+fn undescribed(what: impl std::fmt::Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, format!("{what} was not described"))
+}

@@ -1,0 +1,139 @@
+//! The records of an Intel PT trace.
+
+use super::bytes::Bytes;
+use super::events::TRACE_PMU;
+use crate::perf_data::format::{INTEL_PT, NONE, kind};
+use crate::record::Thread;
+use crate::trace::{TraceChunk, TraceInfo};
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+/// The size of an `AUXTRACE` record, without the bytes that follow it.
+pub(super) const CHUNK_HEADER_SIZE: u64 = 48;
+/// Short chunks are gathered, since each costs a header and a place in the index.
+const SHORTEST_CHUNK: usize = 4096;
+
+impl Bytes {
+    pub(super) fn trace_info(&mut self, trace: &TraceInfo) {
+        // The bits of the event's configuration, which perf does not take for granted.
+        const CYC: u64 = 1 << 1;
+        const MTC: u64 = 1 << 9;
+        const TSC: u64 = 1 << 10;
+        const NO_RETURN_COMPRESSION: u64 = 1 << 11;
+        const MTC_PERIOD: u64 = 0xF << 14;
+        let (clock, (tsc, crystal)) = (trace.clock.unwrap_or_default(), trace.tsc_to_crystal);
+        self.record(kind::AUXTRACE_INFO, 0, |body| {
+            body.u32(INTEL_PT).u32(0).u64(TRACE_PMU.into());
+            // perf divides by the multiplier, even where it has no use for the result.
+            body.words([clock.shift.into(), clock.multiplier.max(1).into(), clock.zero]);
+            body.words([trace.clock.is_some().into(), TSC, NO_RETURN_COMPRESSION, 0]);
+            body.words([trace.is_snapshot.into(), trace.per_cpu.into(), MTC, MTC_PERIOD]);
+            body.words([tsc.into(), crystal.into(), CYC, trace.nominal_ratio.into(), 0]);
+        });
+    }
+}
+
+/// A file's records so far.
+pub(super) struct Data<W> {
+    pub(super) out: W,
+    /// Where in the file they end.
+    pub(super) end: u64,
+}
+
+impl<W: Write> Data<W> {
+    pub(super) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.end += bytes.len() as u64;
+        self.out.write_all(bytes)
+    }
+}
+
+/// Turns chunks into records.
+///
+/// A record holds whole words, and perf decodes any padding as if it were trace. Padding inside a
+/// packet would spoil it, so bytes wait here for the chunk that continues them.
+#[derive(Default)]
+pub(super) struct Streams {
+    /// By CPU and thread, one of which is [`NONE`].
+    streams: BTreeMap<(u32, u32), Stream>,
+    /// Where each record is in the file.
+    pub(super) index: Vec<u64>,
+}
+
+struct Stream {
+    /// perf's number for it, its thread and its CPU.
+    name: [u32; 3],
+    /// The position of the bytes that wait.
+    position: u64,
+    waiting: Vec<u8>,
+}
+
+fn key(cpu: Option<u32>, thread: Thread) -> (u32, u32) {
+    cpu.map_or((NONE, thread.tid), |cpu| (cpu, NONE))
+}
+
+impl Streams {
+    /// A `whole` chunk, such as a snapshot, gets a record to itself.
+    pub(super) fn add(
+        &mut self,
+        data: &mut Data<impl Write>,
+        thread: Thread,
+        TraceChunk { start, bytes }: &TraceChunk,
+        whole: bool,
+    ) -> io::Result<()> {
+        let (cpu, tid) = key(start.cpu, thread);
+        let name = [self.streams.len() as u32, tid, cpu];
+        let new = Stream { name, position: start.position, waiting: Vec::new() };
+        let stream = self.streams.entry((cpu, tid)).or_insert(new);
+        if whole || stream.position.wrapping_add(stream.waiting.len() as u64) != start.position {
+            stream.write(data, stream.waiting.len(), &mut self.index)?;
+            stream.position = start.position;
+        }
+        stream.waiting.extend(bytes);
+        if !whole && stream.waiting.len() >= SHORTEST_CHUNK {
+            stream.write(data, stream.waiting.len() & !7, &mut self.index)?;
+        }
+        Ok(())
+    }
+
+    /// Writes what waits of one stream.
+    pub(super) fn break_off(
+        &mut self,
+        data: &mut Data<impl Write>,
+        cpu: Option<u32>,
+        thread: Thread,
+    ) -> io::Result<()> {
+        let stream = self.streams.get_mut(&key(cpu, thread));
+        stream.map_or(Ok(()), |stream| stream.write(data, stream.waiting.len(), &mut self.index))
+    }
+
+    pub(super) fn finish(&mut self, data: &mut Data<impl Write>) -> io::Result<()> {
+        let mut streams = self.streams.values_mut();
+        streams.try_for_each(|stream| stream.write(data, stream.waiting.len(), &mut self.index))
+    }
+}
+
+impl Stream {
+    fn write(
+        &mut self,
+        data: &mut Data<impl Write>,
+        length: usize,
+        index: &mut Vec<u64>,
+    ) -> io::Result<()> {
+        if length == 0 {
+            return Ok(());
+        }
+        let (padded, [number, tid, cpu]) = (length.next_multiple_of(8), self.name);
+        let mut header = Bytes::default();
+        header.record(kind::AUXTRACE, 0, |body| {
+            body.words([padded as u64, self.position, 0]).u32(number).u32(tid).u32(cpu).u32(0);
+        });
+        index.push(data.end);
+        data.append(&header.0)?;
+        data.append(&self.waiting[..length])?;
+        data.append(&[0; 8][..padded - length])?;
+        self.position = self.position.wrapping_add(length as u64);
+        // A new vector, since a stream that has ended would keep the old one's room.
+        self.waiting = self.waiting[length..].to_vec();
+        Ok(())
+    }
+}

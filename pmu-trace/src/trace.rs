@@ -1,0 +1,94 @@
+//! Intel PT in a recording: its byte streams, and the code that they ran.
+//!
+//! A recording has one stream for each thread, or one for each CPU. A position counts the bytes of
+//! one stream.
+
+use std::ops::Range;
+
+/// How a trace was made.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TraceInfo {
+    /// The position of the trace's event in the recording's list. Its `config` has the bits of
+    /// `IA32_RTIT_CTL`.
+    pub event: usize,
+    /// Whether there is a stream for each CPU, and not one for each thread.
+    pub per_cpu: bool,
+    /// Whether the chunks are snapshots of a ring, which may overlap or leave gaps.
+    pub is_snapshot: bool,
+    /// How time stamps in the trace become the times of records, if they can.
+    pub clock: Option<Clock>,
+    /// TSC ticks and the crystal's ticks in the same time: EBX and EAX of CPUID leaf 0x15, or zeros.
+    pub tsc_to_crystal: (u32, u32),
+    /// The highest frequency without turbo, in units of the bus clock, or 0.
+    pub nominal_ratio: u8,
+}
+
+/// Turns the time-stamp counter into nanoseconds: `zero + (ticks * multiplier >> shift)`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Clock {
+    /// The time at tick 0, modulo 2⁶⁴.
+    pub zero: u64,
+    /// The length of a tick, in units of 2⁻ˢʰⁱᶠᵗ ns.
+    pub multiplier: u32,
+    /// Less than 64.
+    pub shift: u8,
+}
+
+impl Clock {
+    /// The clock of a counter that ticks `hz` times a second, and was 0 at the time `zero`.
+    pub fn new(hz: u64, zero: u64) -> Self {
+        let fits = |shift: u8| {
+            let multiplier = (1_000_000_000u128 << shift) / u128::from(hz.max(1));
+            Some(Self { zero, multiplier: multiplier.try_into().ok()?, shift })
+        };
+        (0..32).rev().find_map(fits).unwrap_or_default()
+    }
+
+    /// The time of a tick.
+    pub fn nanoseconds(&self, ticks: u64) -> u64 {
+        let scaled = (u128::from(ticks) * u128::from(self.multiplier)) >> (self.shift % 64);
+        self.zero.wrapping_add(scaled as u64)
+    }
+}
+
+/// A place in a stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TracePlace {
+    /// The stream's CPU. With none, it is the stream of the record's thread.
+    pub cpu: Option<u32>,
+    /// The number of the stream's bytes before the place.
+    pub position: u64,
+}
+
+/// Bytes of a stream. They may begin or end inside a packet.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TraceChunk {
+    /// The place of the first.
+    pub start: TracePlace,
+    /// A file pads them with up to 7 zeros where the stream ends or breaks off, and Linux does so
+    /// after every chunk. Zeros are PAD packets, and take no positions.
+    pub bytes: Vec<u8>,
+}
+
+/// The code that was at some addresses during a part of a stream. It hides what is mapped there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CodeVersion {
+    /// The stream's CPU. With none, it is the stream of the record's thread.
+    pub cpu: Option<u32>,
+    /// The positions for which it holds. Code that stayed to the end holds until `u64::MAX`.
+    pub positions: Range<u64>,
+    /// The address of its first byte.
+    pub address: u64,
+    /// The code itself.
+    pub bytes: CodeBytes,
+}
+
+/// The contents of a [`CodeVersion`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CodeBytes {
+    /// The bytes. A file splits a long version into adjoining ones.
+    Kept(Vec<u8>),
+    /// There was no room to keep them. This is how many they were.
+    Lost(u64),
+}

@@ -134,10 +134,18 @@ pub enum Warning {
     EarlyUnmask,
     #[error("counter {counter} belongs to firmware, and was changed")]
     FirmwareDisturbed { counter: u32 },
-    #[error(
-        "counter {counter} overflowed with PEBS on, so silicon would write a record to the debug store"
-    )]
-    PebsRecord { counter: u32 },
+    #[error("event {code:#06x} makes no PEBS record on counter {counter}: {problem}")]
+    NotPrecise { counter: u32, code: u16, problem: &'static str },
+    #[error("the data sources of counter {counter} are wrong unless event 0x8203 runs too")]
+    NoAuxiliaryEvent { counter: u32 },
+    #[error("{by} reached {address:#x}, which is outside the memory that the processor was given")]
+    StrayAccess { by: &'static str, address: u64 },
+    #[error("call-stack mode needs a filter that takes calls and returns, and nothing else")]
+    CallStackFilter,
+    #[error("in call-stack mode, freeze-LBRs-on-PMI can lose a call or a return")]
+    CallStackFreezes,
+    #[error("on this processor the LBRs record nothing while Intel PT is on")]
+    LbrBesideTrace,
     #[error("the simulator keeps the registers of {feature}, but records nothing with it")]
     NotModelled { feature: &'static str },
 }

@@ -11,14 +11,24 @@ pub struct Hostility {
     pub(crate) seed: u64,
     pub(crate) skid: RangeInclusive<u32>,
     pub(crate) access_cost: u32,
+    pub(crate) access_branches: u32,
     pub(crate) interrupt_cost: u32,
     pub(crate) surprises_one_in: u32,
+    pub(crate) late_records: bool,
 }
 
 impl Hostility {
     /// No unkindness yet, and this seed for what is added.
     pub const fn seeded(seed: u64) -> Self {
-        Self { seed, skid: 0..=0, access_cost: 0, interrupt_cost: 0, surprises_one_in: 0 }
+        Self {
+            seed,
+            skid: 0..=0,
+            access_cost: 0,
+            access_branches: 0,
+            interrupt_cost: 0,
+            surprises_one_in: 0,
+            late_records: false,
+        }
     }
 
     /// A PMI arrives a number of instructions after its overflow that is drawn from this range.
@@ -32,6 +42,11 @@ impl Hostility {
         Self { access_cost: instructions, ..self }
     }
 
+    /// Each such access also comes after this many taken branches in ring 0, which the LBRs see.
+    pub const fn access_branches(self, branches: u32) -> Self {
+        Self { access_branches: branches, ..self }
+    }
+
     /// Entering an interrupt handler, and again leaving it, takes this many instructions in ring 0.
     pub const fn interrupt_cost(self, instructions: u32) -> Self {
         Self { interrupt_cost: instructions, ..self }
@@ -41,6 +56,12 @@ impl Hostility {
     /// NMI, a spurious PMI, a PMI that cuts its skid short, or a stray bit 63 in the status.
     pub const fn surprises(self, one_in: u32) -> Self {
         Self { surprises_one_in: one_in, ..self }
+    }
+
+    /// A PEBS record is written, and its counter reloaded, as late as can be: when that counter
+    /// next runs, or at a write to it, its selector, its bit in IA32_PEBS_ENABLE or IA32_DS_AREA.
+    pub const fn late_records(self) -> Self {
+        Self { late_records: true, ..self }
     }
 }
 
@@ -66,6 +87,16 @@ pub enum Surprise {
     StuckStatusBits(u64),
     /// Firmware runs this many instructions in system-management mode.
     Smi(u32),
+    /// The next PEBS record has a wrong word: a corrupt header at offset 0, say, or a stale or
+    /// empty status at 0x90.
+    DamagedRecord {
+        /// Where, in bytes from the record's start.
+        offset: u16,
+        /// What the word holds.
+        value: u64,
+    },
+    /// The PEBS index in the debug store moves by this many bytes.
+    MovedPebsIndex(i64),
 }
 
 /// When a [`Surprise`] comes.

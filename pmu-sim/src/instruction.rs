@@ -1,5 +1,6 @@
 //! Retired instructions: what every source of work gives the simulator.
 
+use crate::data::{Data, Level};
 use pmu_core::Ring;
 
 /// A kind of control transfer.
@@ -73,6 +74,12 @@ pub struct Instruction {
     pub(crate) is_heavy: bool,
     pub(crate) slots: Slots,
     pub(crate) scripted: Option<Scripted>,
+    pub(crate) data: Data,
+    pub(crate) mispredicted: bool,
+    /// The number of a general register, and its new value.
+    pub(crate) register: Option<(u8, u64)>,
+    /// The size of a PTWRITE's operand in bytes, and its value.
+    pub(crate) ptwrite: Option<(u8, u64)>,
 }
 
 /// Occurrences of an event that the simulator has no model for.
@@ -101,12 +108,28 @@ impl Instruction {
             is_heavy: false,
             slots: Slots { retiring: 1, bad_speculation: 0, frontend_bound: 0, level_2: [0; 4] },
             scripted: None,
+            data: Data::UNTOLD,
+            mispredicted: false,
+            register: None,
+            ptwrite: None,
         }
+    }
+
+    /// Gives it another length. Unless it branches, the next instruction follows its last byte.
+    pub const fn of_length(self, bytes: u8) -> Self {
+        let next_ip =
+            if self.branch.is_some() { self.next_ip } else { self.ip.wrapping_add(bytes as u64) };
+        Self { length: bytes, next_ip, ..self }
     }
 
     /// Makes it a branch, after which the instruction at `next_ip` runs.
     pub const fn branch(self, kind: Branch, next_ip: u64) -> Self {
         Self { branch: Some(kind), next_ip, ..self }
+    }
+
+    /// Makes its branch one that was mispredicted.
+    pub const fn mispredicted(self) -> Self {
+        Self { mispredicted: true, ..self }
     }
 
     /// Makes the next instruction run in `ring`.
@@ -124,6 +147,57 @@ impl Instruction {
         Self { stores: true, ..self }
     }
 
+    /// Makes it read memory at `address`.
+    pub const fn load_from(self, address: u64) -> Self {
+        self.load().data_at(address)
+    }
+
+    /// Makes it write memory at `address`.
+    pub const fn store_to(self, address: u64) -> Self {
+        self.store().data_at(address)
+    }
+
+    pub(crate) const fn data_at(self, address: u64) -> Self {
+        Self { data: Data { address, ..self.data }, ..self }
+    }
+
+    /// Says where its access found the line, and after how many cycles. The events for hits and
+    /// misses count it, but it still takes one cycle.
+    pub const fn served_by(self, level: Level, latency: u16) -> Self {
+        Self { data: Data { level: Some(level), latency, ..self.data }, ..self }
+    }
+
+    /// Makes its access miss in every TLB.
+    pub const fn missing_tlb(self) -> Self {
+        Self { data: Data { missed_tlb: true, ..self.data }, ..self }
+    }
+
+    /// Makes its access a locked one.
+    pub const fn locked(self) -> Self {
+        Self { data: Data { locked: true, ..self.data }, ..self }
+    }
+
+    /// Makes its load wait for a store whose data could not be forwarded.
+    pub const fn blocked(self) -> Self {
+        Self { data: Data { blocked: true, ..self.data }, ..self }
+    }
+
+    /// Makes it leave `value` in the general register with this number in a
+    /// [`RegisterFile`](crate::RegisterFile).
+    pub const fn setting(self, register: u8, value: u64) -> Self {
+        Self { register: Some((register % 16, value)), ..self }
+    }
+
+    /// Makes it a PTWRITE of 64 bits.
+    pub const fn ptwrite(self, value: u64) -> Self {
+        Self { ptwrite: Some((8, value)), ..self }
+    }
+
+    /// Makes it a PTWRITE of 32 bits.
+    pub const fn ptwrite_32(self, value: u32) -> Self {
+        Self { ptwrite: Some((4, value as u64)), ..self }
+    }
+
     /// Says what became of the slots of its cycle.
     pub const fn slots(self, slots: Slots) -> Self {
         Self { slots, ..self }
@@ -133,6 +207,12 @@ impl Instruction {
     /// extra register counts only while that has all of `filter_bits` set.
     pub const fn causing(self, code: u16, times: u8, filter_bits: u64) -> Self {
         Self { scripted: Some(Scripted { code, times, filter_bits }), ..self }
+    }
+
+    pub(crate) fn write_register(&self, general: &mut [u64; 16]) {
+        if let Some((register, value)) = self.register {
+            general[usize::from(register)] = value;
+        }
     }
 
     /// The same instruction, `steps` later in a run of its like. Branches stay where they are.

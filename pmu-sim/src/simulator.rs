@@ -1,9 +1,10 @@
 //! The handle through which tests and drivers reach a simulated processor.
 
 use crate::cpu::{Cpu, Interrupt, Truth};
+use crate::data::RegisterFile;
 use crate::fault::{Fault, Warning};
 use crate::hostility::{Hostility, Moment, Surprise};
-use crate::instruction::Instruction;
+use crate::instruction::{Branch, Instruction};
 use crate::machine::Machine;
 use crate::signal::{Fidelity, Signal};
 use alloc::sync::Arc;
@@ -119,6 +120,17 @@ impl Simulator {
     /// Lets time pass with the processor halted.
     pub fn idle(&self, ticks: u64) {
         self.with(|cpu| cpu.time_stamp = cpu.time_stamp.wrapping_add(ticks));
+    }
+
+    /// Like [`idle`](Self::idle), in a state deeper than C1, which may wipe the LBRs.
+    pub fn deep_idle(&self, ticks: u64) {
+        self.with(Cpu::lose_lbrs);
+        self.idle(ticks);
+    }
+
+    /// Sets the registers that PEBS records.
+    pub fn set_registers(&self, registers: RegisterFile) {
+        self.with(|cpu| cpu.register_file = registers);
     }
 
     /// Resets every register, as a deep sleep does.
@@ -245,11 +257,15 @@ impl Simulator {
 
     /// An access by a driver that calls the simulator directly. Interrupts can come before it.
     fn access<R>(&self, f: impl FnOnce(&mut Cpu) -> R) -> R {
-        let cost = self.with(|cpu| {
+        let (cost, branches) = self.with(|cpu| {
             cpu.approach_access();
-            cpu.hostility.access_cost
+            (cpu.hostility.access_cost, cpu.hostility.access_branches)
         });
-        self.repeat(Instruction::at(Self::DRIVER_IP, Ring::Kernel), cost.into());
+        let plain = Instruction::at(Self::DRIVER_IP, Ring::Kernel);
+        self.repeat(plain, cost.into());
+        if branches != 0 {
+            self.repeat(plain.branch(Branch::Taken, Self::DRIVER_IP), branches.into());
+        }
         self.with(f)
     }
 

@@ -4,12 +4,11 @@ use super::Cpu;
 use crate::fault::{Fault, Reason, Warning};
 use crate::machine::profile::ones;
 use crate::machine::{MsrLie, Platform};
-use crate::registers::FIXED;
 use crate::registers::Register::{self, *};
+use crate::registers::{FIXED, LbrPart};
 use pmu_core::Ring;
 
 const TRACE_CONTROL: u32 = 0x570;
-const LBR_DEPTH: u32 = 0x14CF;
 
 impl Cpu {
     pub(crate) fn rdmsr(&mut self, address: u32) -> Result<u64, Fault> {
@@ -70,12 +69,14 @@ impl Cpu {
             (_, None) => Err(fault(Reason::UnknownMsr(address))),
             (Some(MsrLie::Faults), _) => Err(fault(Reason::Hypervisor)),
             (None, Some(LbrEntry(0x1200.., entry)))
-                if self.profile.lbr_depths != 0 && u64::from(entry) >= self.lbr_depth() =>
+                if self.profile.lbr_depths != 0 && entry as usize >= self.lbr.depth =>
             {
                 Err(fault(Reason::Rule("the entry is beyond IA32_LBR_DEPTH")))
             }
             (None, Some(found)) => {
-                found.check_present(&self.profile).map(|()| register).map_err(fault)
+                found.check_present(&self.profile).map_err(fault)?;
+                let of_lbr = matches!(found, LbrSelect | LbrTop | LbrEntry(..));
+                Ok(register.filter(|_| !(of_lbr && self.lbr_is_lent())))
             }
         }
     }
@@ -98,7 +99,13 @@ impl Cpu {
             Microcode => u64::from(self.machine.microcode) << 32,
             TimeStamp => self.time_stamp,
             Lvt => self.lvt().into(),
-            ArchLbrDepth => self.lbr_depth(),
+            PebsEnable => self.pebs.enable,
+            PebsData => self.pebs.data_config,
+            DsArea => self.pebs.ds_area,
+            LbrSelect | ArchLbrControl => self.lbr.control,
+            LbrTop => self.lbr.top as u64,
+            LbrEntry(base, entry) => self.read_lbr(LbrPart::at(base), entry),
+            ArchLbrDepth => self.lbr.depth as u64,
             Trace(0x561) => self.stored(address).unwrap_or(0) | 0x7F,
             _ => self.stored(address).unwrap_or(0),
         }
@@ -109,6 +116,11 @@ impl Cpu {
         self.check_write(register, value)
             .map_err(|reason| Fault { register: Some(register), reason })?;
         self.audit_write(register, value);
+        self.settle_pebs(match register {
+            PebsEnable => self.pebs.enable & !value,
+            DsArea => u64::MAX,
+            _ => register.counter().map_or(0, |counter| 1 << counter),
+        });
         self.running_is_stale = true;
         let registers = &mut self.registers;
         match register {
@@ -141,10 +153,19 @@ impl Cpu {
             // The bits that say what is available are read-only.
             MiscEnable => self.store(address, value & !0x1880 | self.machine.misc_enable & 0x1880),
             ArchLbrDepth => {
-                self.stored.retain(|(at, _)| !matches!(Register::at(*at), Some(LbrEntry(..))));
-                self.store(address, value);
+                self.lbr.wipe();
+                self.lbr.depth = value as usize;
             }
+            LbrSelect | ArchLbrControl => self.lbr.control = value,
+            LbrTop => self.lbr.top = value as usize,
+            LbrEntry(base, entry) => self.write_lbr(LbrPart::at(base), entry, value),
+            PebsEnable => self.pebs.enable = value,
+            PebsData => self.pebs.data_config = value,
+            DsArea => self.pebs.ds_area = value,
             _ => self.store(address, value),
+        }
+        if matches!(register, DebugControl | LbrSelect | ArchLbrControl | TraceControl) {
+            self.audit_lbr();
         }
         Ok(())
     }
@@ -153,7 +174,7 @@ impl Cpu {
         let reserved = value & !register.writable(&self.profile).ok_or(Reason::ReadOnly)?;
         let trace_control = self.stored(TRACE_CONTROL).unwrap_or(0);
         let tracing = trace_control & 1 == 1;
-        let is_canonical = (value << 16) as i64 >> 16 == value as i64;
+        let is_canonical = self.profile.sign_extended(value) == value;
         let is_depth =
             |n: u32| self.profile.lbr_depths >> n & 1 == 1 && value == 8 * u64::from(n + 1);
         Err(match (register, register.counter()) {
@@ -167,6 +188,7 @@ impl Cpu {
             (ArchLbrDepth, _) if !(0..8).any(is_depth) => {
                 Reason::Rule("CPUID leaf 0x1C does not list this depth")
             }
+            (LbrEntry(base, _), _) => return self.check_lbr(LbrPart::at(base), value),
             (Trace(_), _) if tracing => Reason::Rule("it is locked while TraceEn is set"),
             (TraceControl, _) if tracing && (value ^ trace_control) > 1 => {
                 Reason::Rule("while TraceEn is set, no other bit may change")
@@ -188,13 +210,8 @@ impl Cpu {
         self.stored.push((address, value));
     }
 
-    fn lbr_depth(&self) -> u64 {
-        self.stored(LBR_DEPTH)
-            .unwrap_or(8 * u64::from(32 - self.profile.lbr_depths.leading_zeros()))
-    }
-
     fn in_use(&self) -> u64 {
-        let mut in_use = u64::from(self.stored(0x3F1).unwrap_or(0) != 0) << 63;
+        let mut in_use = u64::from(self.pebs.enable != 0) << 63;
         for bit in self.counter_bits() {
             let claimed = match bit {
                 ..FIXED => self.registers.counters[bit as usize].selector & 0xFF != 0,
@@ -206,7 +223,7 @@ impl Cpu {
     }
 
     /// Each class's share of the slots, in 255ths. The first four are rounded so that they add up.
-    fn metrics(&self) -> u64 {
+    pub(super) fn metrics(&self) -> u64 {
         let classes = self.registers.slot_classes.map(u128::from);
         let all: u128 = classes[..4].iter().sum();
         let share =

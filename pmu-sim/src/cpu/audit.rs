@@ -35,11 +35,9 @@ impl Cpu {
             DebugControl if turned_on(debug_control, 1 << 12) && self.profile.freezes_wrongly => {
                 return self.warn(Warning::FreezeNeedsMicrocode);
             }
-            DebugControl if turned_on(debug_control, 1) && self.profile.lbr_depths == 0 => "LBR",
             DebugControl if turned_on(debug_control, 1 << 7) => "BTS",
-            ArchLbrControl if value & 1 == 1 => "LBR",
             TraceControl if value & 1 == 1 => "Intel PT",
-            PebsEnable if value != 0 => "PEBS",
+            PebsEnable if value >> 61 & 3 != 0 => "PEBS into Intel PT",
             _ => return self.follow_reset_sequence(register, value),
         };
         self.warn(Warning::NotModelled { feature });
@@ -99,7 +97,7 @@ impl Cpu {
             (with_metrics && self.registers.metrics_out_of_step)
                 .then_some(Warning::MetricsOutOfStep),
         ];
-        warnings.into_iter().flatten().for_each(|warning| self.warn(warning));
+        self.warn_of(warnings);
         self.registers.metrics_out_of_step |= counter == FIXED + 3 && !with_metrics;
     }
 }

@@ -5,7 +5,7 @@ use crate::fault::Warning;
 use crate::instruction::Instruction;
 use crate::machine::profile::ones;
 use crate::registers::FIXED;
-use crate::signal::Signal;
+use crate::signal::{Signal, counts_cycles_by_inversion};
 use pmu_core::Ring;
 
 const RING_0: u8 = 1;
@@ -18,9 +18,11 @@ pub(super) struct Running {
     pub(super) bit: u32,
     rings: u8,
     interrupts: bool,
+    /// Whether it does PEBS.
+    pub(super) is_precise: bool,
     pub(super) signal: Option<Signal>,
     /// For scripted events: the event's code, and the extra register that it consults.
-    code: u16,
+    pub(super) code: u16,
     filter: Option<u32>,
     threshold: u8,
     equal: bool,
@@ -84,6 +86,7 @@ impl Cpu {
 
     fn retire_batch(&mut self, instruction: &Instruction, most: u64) -> u64 {
         self.find_running();
+        self.land_late_record_before(instruction);
         let mut batch = most.min(self.instructions_to_next_arrival());
         for index in 0..self.running.len() {
             batch = batch.min(self.longest_batch(&self.running[index], instruction));
@@ -91,9 +94,7 @@ impl Cpu {
         let mut requesting = 0;
         for index in 0..self.running.len() {
             let running = self.running[index];
-            if self.count(&running, instruction, batch) {
-                requesting |= self.overflow(&running);
-            }
+            requesting |= self.count(&running, instruction, batch);
         }
         let add = |total: &mut u64, applies: bool| {
             *total = total.wrapping_add(batch * u64::from(applies))
@@ -105,21 +106,24 @@ impl Cpu {
         add(&mut retired.stores, instruction.stores);
         add(&mut self.time_stamp, true);
 
+        self.record(instruction, batch);
         self.pass_instructions(batch);
-        if requesting != 0 {
-            self.truth.last_overflow_ip = Some(instruction.advanced(batch - 1).ip);
-            self.request_pmi(requesting);
-        }
+        self.conclude(&instruction.advanced(batch - 1), requesting, 1);
         batch
     }
 
-    /// Marks an overflow, and returns the counter's bit if it requests a PMI.
-    pub(super) fn overflow(&mut self, running: &Running) -> u64 {
-        self.registers.status |= 1 << running.bit;
-        if self.stored(0x3F1).unwrap_or(0) >> running.bit & 1 == 1 {
-            self.warn(Warning::PebsRecord { counter: running.bit });
+    /// Does what the counters asked for in the instruction that has just retired.
+    pub(super) fn conclude(&mut self, instruction: &Instruction, requesting: u64, cycles: u64) {
+        if requesting != 0 || self.is_triggered() {
+            self.truth.last_overflow_ip = Some(instruction.ip);
         }
-        u64::from(running.interrupts) << running.bit
+        if self.is_triggered() {
+            self.make_records(instruction, cycles);
+        }
+        instruction.write_register(&mut self.register_file.general);
+        if requesting != 0 {
+            self.request_pmi(requesting);
+        }
     }
 
     pub(super) fn find_running(&mut self) {
@@ -127,6 +131,7 @@ impl Cpu {
             return;
         }
         self.running.clear();
+        self.find_lbr_filter_again();
         let enabled = match self.profile.version {
             1 => u64::MAX,
             _ if self.registers.status & COUNTERS_FROZEN != 0 => 0,
@@ -147,17 +152,21 @@ impl Cpu {
             }
             let filter = design.filter_for(event, umask);
             let filter_value = filter.and_then(|address| self.stored(address)).unwrap_or(0);
+            let signal = match bit.checked_sub(FIXED) {
+                Some(m) => Signal::of_fixed_counter(m),
+                None => Signal::of_selector(design, selector, filter_value),
+            };
+            let is_precise = self.audit_precise(bit, signal);
+            let is_cycles = counts_cycles_by_inversion(selector);
             self.running.push(Running {
                 bit,
                 rings,
                 interrupts: self.interrupts(bit),
-                signal: match bit.checked_sub(FIXED) {
-                    Some(m) => Signal::of_fixed_counter(m),
-                    None => Signal::of_selector(design, selector, filter_value),
-                },
+                is_precise,
+                signal: signal.filter(|signal| is_precise || !signal.needs_pebs()),
                 code: selector as u16,
                 filter,
-                threshold,
+                threshold: if is_cycles { 0 } else { threshold },
                 equal: selector >> 36 & 1 == 1,
                 invert: selector >> 23 & 1 == 1,
                 edge: selector >> 18 & 1 == 1,
@@ -171,10 +180,10 @@ impl Cpu {
         if !running.counts_in(instruction.ring) {
             return None;
         }
-        let events = match running.signal.filter(|signal| !signal.is_a_miss()) {
-            Some(signal) => signal.occurrences(instruction, self.profile.design.width()),
-            None => self.scripted(running, instruction),
-        };
+        let mut events = running.signal.map_or(0, |signal| self.occurrences(signal, instruction));
+        if running.signal.is_none_or(Signal::is_a_miss) {
+            events = events.max(self.scripted(running, instruction));
+        }
         let holds = running.holds(events.into());
         let was_true = self.registers.counters[running.bit as usize].was_true;
         let added = match running.threshold {
@@ -183,6 +192,10 @@ impl Cpu {
             _ => holds.into(),
         };
         Some((added.into(), holds))
+    }
+
+    fn occurrences(&self, signal: Signal, instruction: &Instruction) -> u8 {
+        signal.occurrences(instruction, self.profile.design.width(), self.last_level)
     }
 
     fn scripted(&self, running: &Running, instruction: &Instruction) -> u8 {
@@ -203,32 +216,34 @@ impl Cpu {
         let Some((added @ 1.., _)) = self.step(running, instruction) else { return u64::MAX };
         let room = ones(self.profile.width(running.bit))
             - self.registers.counters[running.bit as usize].value;
-        if running.edge {
+        if running.edge || self.pebs.is_armed(running.bit) {
             1
-        } else if running.interrupts && self.would_notice_a_request() {
+        } else if running.is_precise || running.interrupts && self.would_notice_a_request() {
             (room / added).saturating_add(1)
         } else {
             u64::MAX
         }
     }
 
-    /// Returns whether the counter overflowed.
-    fn count(&mut self, running: &Running, instruction: &Instruction, times: u64) -> bool {
-        let Some((added, holds)) = self.step(running, instruction) else { return false };
+    /// Returns the counter's bit if it requests a PMI.
+    fn count(&mut self, running: &Running, instruction: &Instruction, times: u64) -> u64 {
+        let Some((added, holds)) = self.step(running, instruction) else { return 0 };
         self.registers.counters[running.bit as usize].was_true = holds;
-        let width = self.profile.design.width();
+        let (width, last_level) = (self.profile.design.width(), self.last_level);
         self.add(running, u128::from(added) * u128::from(times), |class| {
-            times.saturating_mul(Signal::SlotClass(class).occurrences(instruction, width).into())
+            let slots = Signal::SlotClass(class).occurrences(instruction, width, last_level);
+            times.saturating_mul(slots.into())
         })
     }
 
-    /// Adds to a counter, and returns whether it overflowed. `slots_of` splits slots by class.
+    /// Adds to a counter, and returns its bit if it requests a PMI. `slots_of` splits slots by
+    /// class.
     pub(super) fn add(
         &mut self,
         running: &Running,
         added: u128,
         slots_of: impl Fn(usize) -> u64,
-    ) -> bool {
+    ) -> u64 {
         let all = ones(self.profile.width(running.bit));
         let counter = &mut self.registers.counters[running.bit as usize];
         let sum = u128::from(counter.value) + added;
@@ -241,6 +256,11 @@ impl Cpu {
                 *slots = slots.saturating_add(slots_of(class));
             }
         }
-        sum > all.into()
+        let overflowed = sum > all.into();
+        self.registers.status |= u64::from(overflowed) << running.bit;
+        if running.is_precise && added != 0 {
+            self.follow_precise(running, overflowed);
+        }
+        u64::from(overflowed && running.interrupts) << running.bit
     }
 }

@@ -2,6 +2,8 @@
 
 use super::Cpu;
 use super::counting::COUNTERS_FROZEN;
+use super::lbr::LBRS_FROZEN;
+use crate::Simulator;
 use crate::fault::Warning;
 use crate::hostility::{Moment, Surprise};
 use crate::instruction::Instruction;
@@ -9,10 +11,10 @@ use alloc::vec::Vec;
 use pmu_core::{Interrupted, Ring};
 
 const MASKED: u32 = 1 << 16;
-const LBRS_FROZEN: u64 = 1 << 58;
 const MOST_PLANNED: usize = 32;
 /// Where firmware's code runs.
 const SMM_IP: u64 = 0x3_8000;
+const HANDLER: Interrupted = Interrupted::at(Simulator::DRIVER_IP, Ring::Kernel);
 
 /// An interrupt that the processor takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +54,8 @@ pub(super) struct Lines {
     nmis_blocked: bool,
     vector: Option<u8>,
     interrupts_enabled: bool,
+    /// Where the handler of a vector returns to, and that of an NMI.
+    returns: [Interrupted; 2],
 }
 
 impl Lines {
@@ -75,6 +79,7 @@ impl Lines {
             nmis_blocked: false,
             vector: None,
             interrupts_enabled: true,
+            returns: [HANDLER; 2],
         }
     }
 
@@ -129,6 +134,7 @@ impl Cpu {
                 true => registers.status |= LBRS_FROZEN,
                 false => registers.debug_control &= !1,
             }
+            self.running_is_stale = true;
         }
         if self.lines.lvt & MASKED != 0 {
             self.truth.dropped_pmis += 1;
@@ -142,7 +148,7 @@ impl Cpu {
 
     /// Whether the exact instruction of a PMI request matters.
     pub(super) fn would_notice_a_request(&self) -> bool {
-        self.lines.lvt & MASKED == 0 || self.registers.debug_control >> 12 & 1 == 1
+        self.lines.lvt & MASKED == 0 || self.registers.debug_control >> 11 & 0b11 != 0
     }
 
     pub(crate) fn plan_surprise(&mut self, moment: Moment, surprise: Surprise) {
@@ -226,6 +232,10 @@ impl Cpu {
             Arrival::Surprise(Surprise::Smi(instructions)) => {
                 self.run_firmware(instructions.into())
             }
+            Arrival::Surprise(Surprise::DamagedRecord { offset, value }) => {
+                self.pebs.damage = Some((offset, value))
+            }
+            Arrival::Surprise(Surprise::MovedPebsIndex(bytes)) => self.move_pebs_index(bytes),
         }
     }
 
@@ -279,7 +289,9 @@ impl Cpu {
         if !self.has_interrupt() {
             return None;
         }
+        self.record_interrupt(state, HANDLER);
         let lines = &mut self.lines;
+        lines.returns[usize::from(lines.has_nmi())] = state;
         if lines.has_nmi() {
             lines.nmis_blocked = true;
             let (from_pmu, foreign) =
@@ -297,6 +309,7 @@ impl Cpu {
 
     /// IRET from the innermost handler.
     pub(crate) fn finish_interrupt(&mut self) {
+        self.record_interrupt(HANDLER, self.lines.returns[usize::from(self.lines.nmis_blocked)]);
         if !core::mem::take(&mut self.lines.nmis_blocked) {
             self.lines.interrupts_enabled = true;
         }

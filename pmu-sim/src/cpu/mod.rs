@@ -4,24 +4,32 @@ mod access;
 mod audit;
 mod counting;
 mod interrupts;
+mod lbr;
+mod pebs;
+mod recording;
 mod tallying;
 
 pub use interrupts::Interrupt;
+pub(crate) use recording::{Recorders, Run};
 
+use crate::data::{Level, RegisterFile};
 use crate::fault::Warning;
 use crate::hostility::Hostility;
 use crate::machine::Machine;
 use crate::machine::profile::{MOST_FIXED, Profile, ones};
+use crate::memory::Memory;
 use crate::registers::FIXED;
 use alloc::vec::Vec;
 use counting::Running;
 use interrupts::Lines;
+use lbr::Lbr;
+use pebs::Pebs;
 use pmu_core::Ring;
 
 /// Everything is allocated up front, since the simulator also runs inside signal handlers.
 const MOST_WARNINGS: usize = 64;
-/// Every register that only holds a value, with 64 entries of architectural LBR.
-const MOST_STORED: usize = 256;
+/// Every register that only holds a value.
+const MOST_STORED: usize = 32;
 const COUNTER_BITS: usize = (FIXED + MOST_FIXED) as usize;
 
 /// What ran in one ring, whether or not any counter saw it.
@@ -58,6 +66,10 @@ pub struct Truth {
     pub dropped_pmis: u64,
     /// The instruction that last made a counter request a PMI.
     pub last_overflow_ip: Option<u64>,
+    /// PEBS records that were written.
+    pub records: u64,
+    /// PEBS records that found no room in the buffer.
+    pub skipped_records: u64,
     counted: [u64; COUNTER_BITS],
 }
 
@@ -121,6 +133,13 @@ pub(crate) struct Cpu {
     /// The counters that firmware holds, by their bits.
     firmware: u64,
     lines: Lines,
+    lbr: Lbr,
+    /// Worked out again with the counters that run.
+    lbr_filter: lbr::Filter,
+    pebs: Pebs,
+    last_level: Level,
+    pub(crate) memory: Memory,
+    pub(crate) register_file: RegisterFile,
     pub(crate) time_stamp: u64,
     pub(crate) truth: Truth,
     pub(crate) warnings: Vec<Warning>,
@@ -138,11 +157,19 @@ impl Cpu {
             pmis: 0,
             dropped_pmis: 0,
             last_overflow_ip: None,
+            records: 0,
+            skipped_records: 0,
             counted: [0; COUNTER_BITS],
         };
         let mut cpu = Self {
             registers: Registers::after_reset(&profile),
             random: fastrand::Rng::with_seed(hostility.seed),
+            lbr: Lbr::new(&profile),
+            lbr_filter: lbr::Filter::default(),
+            pebs: Pebs::default(),
+            last_level: if machine.caches().l3.is_some() { Level::L3 } else { Level::L2 },
+            memory: Memory::new(),
+            register_file: RegisterFile::default(),
             machine,
             profile,
             hostility,
@@ -162,6 +189,7 @@ impl Cpu {
     /// Resets the registers, and lets firmware do what it does at boot.
     pub(crate) fn reset(&mut self) {
         (self.registers, self.firmware) = (Registers::after_reset(&self.profile), 0);
+        (self.lbr, self.pebs) = (Lbr::new(&self.profile), Pebs::default());
         self.stored.clear();
         self.lines.reset();
         let warnings = self.warnings.len();
@@ -194,6 +222,10 @@ impl Cpu {
         if !self.warnings.contains(&warning) && self.warnings.len() < MOST_WARNINGS {
             self.warnings.push(warning);
         }
+    }
+
+    fn warn_of(&mut self, warnings: impl IntoIterator<Item = Option<Warning>>) {
+        warnings.into_iter().flatten().for_each(|warning| self.warn(warning));
     }
 
     fn stored(&self, address: u32) -> Option<u64> {

@@ -2,6 +2,8 @@
 
 use super::Cpu;
 use super::counting::Running;
+use crate::data::Level;
+use crate::instruction::Instruction;
 use crate::machine::profile::ones;
 use crate::signal::Signal;
 use crate::tally::{Room, Tally};
@@ -10,7 +12,10 @@ use pmu_core::Ring;
 impl Cpu {
     /// How much user code can retire as one tally; `None` if each instruction must be looked at.
     pub(crate) fn room(&mut self) -> Option<Room> {
-        if self.has_interrupt() || self.hostility.surprises_one_in != 0 {
+        if self.has_interrupt()
+            || self.hostility.surprises_one_in != 0
+            || self.pebs.has_late_record()
+        {
             return None;
         }
         self.find_running();
@@ -28,14 +33,20 @@ impl Cpu {
                 return None;
             }
             let Some(signal) = running.signal else { continue };
-            let left = ones(self.profile.width(running.bit))
-                - self.registers.counters[running.bit as usize].value;
+            let value = self.registers.counters[running.bit as usize].value;
+            let is_armed = self.pebs.is_armed(running.bit);
+            let left = if is_armed { 0 } else { ones(self.profile.width(running.bit)) - value };
             let limit = |room: &mut u64, most: u64| *room = most.min(*room);
             match signal {
                 Signal::Instructions => limit(&mut room.instructions, left),
                 Signal::Branches(_) | Signal::AllBranches => limit(&mut room.branches, left),
                 Signal::Loads | Signal::LoadHits(None, _) => limit(&mut room.loads, left),
-                Signal::Stores => limit(&mut room.stores, left),
+                Signal::SlowLoads(threshold) if threshold < Level::L1.latency() => {
+                    limit(&mut room.loads, left)
+                }
+                // A tally does not say how long a load that missed took.
+                Signal::SlowLoads(_) => room.mishaps = 0,
+                Signal::Stores | Signal::SampledStores => limit(&mut room.stores, left),
                 Signal::LoadsOrStores => {
                     limit(&mut room.loads, left / 2);
                     limit(&mut room.stores, left / 2);
@@ -57,19 +68,34 @@ impl Cpu {
     /// Retires what fitted the [`room`](Self::room), or else the one instruction at `ip`.
     pub(crate) fn retire_tally(&mut self, tally: &Tally, ring: Ring, ip: u64) {
         self.find_running();
+        let requesting = self.count_tally(tally, ring, Level::L1.latency());
+        self.pass_instructions(tally.instructions);
+        self.conclude(&Instruction::at(ip, ring), requesting, tally.cycles);
+    }
+
+    /// Retires and records one instruction of real code, whose events are in `tally`.
+    pub(crate) fn retire_one(&mut self, tally: &Tally, instruction: &Instruction) {
+        self.find_running();
+        self.land_late_record_before(instruction);
+        let requesting = self.count_tally(tally, instruction.ring, instruction.data.latency);
+        self.record(instruction, 1);
+        self.pass_instructions(1);
+        self.conclude(instruction, requesting, tally.cycles);
+    }
+
+    /// Returns the counters that request a PMI.
+    fn count_tally(&mut self, tally: &Tally, ring: Ring, latency: u16) -> u64 {
         let mut requesting = 0;
         for index in 0..self.running.len() {
             let running = self.running[index];
             if !running.counts_in(ring) {
                 continue;
             }
-            let mut added = running.signal.map_or(0, |signal| signal.total(tally));
+            let mut added = running.signal.map_or(0, |signal| signal.total(tally, latency));
             if !running.is_a_sum() {
                 added = self.cycles_that_count(&running, added, tally.cycles);
             }
-            if self.add(&running, added.into(), |class| tally.slots[class]) {
-                requesting |= self.overflow(&running);
-            }
+            requesting |= self.add(&running, added.into(), |class| tally.slots[class]);
         }
         let retired = self.truth.ring(ring);
         for (total, added) in [
@@ -81,11 +107,7 @@ impl Cpu {
         ] {
             *total = total.wrapping_add(added);
         }
-        self.pass_instructions(tally.instructions);
-        if requesting != 0 {
-            self.truth.last_overflow_ip = Some(ip);
-            self.request_pmi(requesting);
-        }
+        requesting
     }
 
     /// What a counter with a threshold or an edge adds for one instruction. Its events come as

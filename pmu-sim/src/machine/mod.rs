@@ -4,6 +4,7 @@ mod caches;
 mod cpuid;
 pub(crate) mod designs;
 mod dump;
+pub(crate) mod precise;
 mod presets;
 pub(crate) mod profile;
 

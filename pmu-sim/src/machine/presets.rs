@@ -62,6 +62,14 @@ const HASWELL: Facts = Facts {
     caches: &[(8, 64), (8, 64), (8, 512), (16, 8192)],
     ..NEHALEM
 };
+const BROADWELL: Facts = Facts {
+    highest_leaf: 0x14,
+    signature: 0x306D4,
+    leaf_7: (PT, 0),
+    trace: Some((1, 1, 0)),
+    caches: &[(8, 64), (8, 64), (8, 512), (16, 4096)],
+    ..HASWELL
+};
 const SKYLAKE: Facts = Facts {
     highest_leaf: 0x16,
     signature: 0x506E3,
@@ -163,8 +171,10 @@ impl Facts {
         let summary = self.version | general << 8 | 48 << 16 | known << 24;
         set(0xA, 0, [summary, missing, bitmap, fixed | 48 << 5 | no_any_thread]);
         if let Some((features, outputs, periods)) = self.trace {
-            set(0x14, 0, [1, features, outputs, 0]);
-            set(0x14, 1, [0x249 << 16 | 2, periods, 0, 0]);
+            set(0x14, 0, [u32::from(periods != 0), features, outputs, 0]);
+            if periods != 0 {
+                set(0x14, 1, [0x249 << 16 | 2, periods, 0, 0]);
+            }
         }
         set(0x15, 0, [self.crystal.0, self.crystal.1, self.crystal.2, 0]);
         set(0x16, 0, [self.base_mhz, 0, 0, 0]);
@@ -203,6 +213,7 @@ impl Machine {
         "alderlake-p",
         "alderlake-e",
         "goldmont",
+        "broadwell",
         "no-pmu",
         "qemu-tcg",
         "kvm-v2",
@@ -214,6 +225,7 @@ impl Machine {
         Some(match name.to_ascii_lowercase().as_str() {
             "nehalem" => NEHALEM.build(),
             "haswell" => HASWELL.build(),
+            "broadwell" => BROADWELL.build(),
             "skylake" => SKYLAKE.build(),
             "icelake" => ICE_LAKE.build(),
             "sapphirerapids" => SAPPHIRE_RAPIDS.build(),

@@ -34,8 +34,18 @@ pub(crate) struct Profile {
     pub(crate) bus_lock_trap: bool,
     pub(crate) debug_store: bool,
     pub(crate) pebs: bool,
+    pub(crate) pebs_format: u32,
+    pub(crate) pebs_baseline: bool,
+    /// The number of legacy LBR entries, and the format in which they are written.
+    pub(crate) legacy_lbrs: u32,
+    pub(crate) lbr_format: u32,
     /// Bit `n` says that 8(n + 1) entries are a legal depth; 0 without architectural LBR.
     pub(crate) lbr_depths: u32,
+    /// EBX and ECX of leaf 0x1C.
+    pub(crate) lbr_filters: u32,
+    pub(crate) lbr_fields: u32,
+    pub(crate) lbr_is_lost_in_sleep: bool,
+    linear_bits: u32,
     /// The number of address ranges; `None` without PT.
     pub(crate) trace_ranges: Option<u32>,
     pub(crate) freezes_wrongly: bool,
@@ -89,6 +99,11 @@ impl Profile {
         let says_metrics = perf_capabilities.unwrap_or(0) >> 15 & 1 == 1;
         let hides_metrics = bit(features.edx, 15) && !is_guest;
         let debug_store = bit(basic.edx, 21);
+        let capabilities = perf_capabilities.unwrap_or(design.perf_capabilities(model));
+        let pebs_format = (capabilities >> 8 & 0xF) as u32;
+        let lbr = if bit(features.edx, 19) { leaf(0x1C, 0) } else { Default::default() };
+        let lbr_depths = lbr.eax & 0xFF;
+        let has_legacy_lbr = lbr_depths == 0 && machine.platform != Platform::Kvm && version != 0;
         Self {
             design,
             model,
@@ -119,7 +134,18 @@ impl Profile {
             bus_lock_trap: bit(features.ecx, 24),
             debug_store,
             pebs: debug_store && version > 0 && machine.misc_enable >> 12 & 1 == 0,
-            lbr_depths: if bit(features.edx, 19) { leaf(0x1C, 0).eax & 0xFF } else { 0 },
+            pebs_format,
+            pebs_baseline: pebs_format >= 4 && perf_capabilities.unwrap_or(0) >> 14 & 1 == 1,
+            legacy_lbrs: if has_legacy_lbr { design.lbr_depth() } else { 0 },
+            lbr_format: match capabilities as u32 & 0x3F {
+                1 if design == Design::KnightsLanding => 3,
+                format => format,
+            },
+            lbr_depths,
+            lbr_filters: lbr.ebx,
+            lbr_fields: lbr.ecx,
+            lbr_is_lost_in_sleep: bit(lbr.eax, 30),
+            linear_bits: if bit(features.ecx, 16) { 57 } else { 48 },
             trace_ranges: bit(features.ebx, 25).then(|| leaf(0x14, 1).eax & 7),
             freezes_wrongly: freezes_wrongly(model, basic.eax & 0xF, machine.microcode),
         }
@@ -132,6 +158,12 @@ impl Profile {
 
     pub(crate) fn width(&self, bit: u32) -> u32 {
         if bit < 32 { self.general_width } else { self.fixed_width }
+    }
+
+    /// The canonical form of an address.
+    pub(crate) fn sign_extended(&self, address: u64) -> u64 {
+        let unused = 64 - self.linear_bits;
+        ((address << unused) as i64 >> unused) as u64
     }
 
     /// Whether a bit of IA32_PERF_CAPABILITIES is set.

@@ -37,7 +37,6 @@ pub(crate) enum Register {
     Lvt,
     /// An extra register, by its address.
     Filter(u32),
-    // The rest hold their values, and record nothing.
     PebsEnable,
     PebsData,
     DsArea,
@@ -53,6 +52,25 @@ pub(crate) enum Register {
 }
 
 use Register::*;
+
+/// The registers of one LBR entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LbrPart {
+    From,
+    To,
+    Info,
+}
+
+impl LbrPart {
+    /// `base` is the address of entry 0.
+    pub(crate) fn at(base: u32) -> Self {
+        match base {
+            0x40 | 0x680 | 0x1500 => Self::From,
+            0x60 | 0x6C0 | 0x1600 => Self::To,
+            _ => Self::Info,
+        }
+    }
+}
 
 impl Register {
     pub(crate) fn at(address: u32) -> Option<Self> {
@@ -152,9 +170,10 @@ impl fmt::Display for Register {
             DsArea => "IA32_DS_AREA",
             LbrSelect => "MSR_LBR_SELECT",
             LbrTop => "MSR_LASTBRANCH_TOS",
-            LbrEntry(0x40 | 0x680 | 0x1500, n) => return write!(f, "LBR_{n}_FROM_IP"),
-            LbrEntry(0x60 | 0x6C0 | 0x1600, n) => return write!(f, "LBR_{n}_TO_IP"),
-            LbrEntry(_, n) => return write!(f, "LBR_{n}_INFO"),
+            LbrEntry(base, n) => {
+                let part = ["FROM_IP", "TO_IP", "INFO"][LbrPart::at(base) as usize];
+                return write!(f, "LBR_{n}_{part}");
+            }
             ArchLbrControl => "IA32_LBR_CTL",
             ArchLbrDepth => "IA32_LBR_DEPTH",
             TraceControl => "IA32_RTIT_CTL",

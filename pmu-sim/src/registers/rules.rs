@@ -17,8 +17,7 @@ impl Register {
         let needs =
             |present: bool, what: &'static str| present.then_some(()).ok_or(Reason::Needs(what));
         let kvm = on.platform == Platform::Kvm;
-        let legacy_lbrs =
-            if on.lbr_depths != 0 || kvm || on.version == 0 { 0 } else { on.design.lbr_depth() };
+        let legacy_lbrs = on.legacy_lbrs;
         match self {
             TimeStamp | Lvt | DebugControl => return Ok(()),
             MiscEnable | Microcode => return needs(on.is_intel, "an Intel processor"),
@@ -44,7 +43,7 @@ impl Register {
             }
             PebsEnable => needs(on.pebs, "PEBS (CPUID.1:EDX[21], and IA32_MISC_ENABLE[12] clear)"),
             PebsData => {
-                needs(on.pebs && on.capable(14), "adaptive PEBS (IA32_PERF_CAPABILITIES[14])")
+                needs(on.pebs && on.pebs_baseline, "adaptive PEBS (IA32_PERF_CAPABILITIES[14])")
             }
             ArchLbrControl | ArchLbrDepth | LbrEntry(0x1200.., _) => {
                 needs(on.lbr_depths != 0, "architectural LBR (CPUID.7:EDX[19])")
@@ -57,7 +56,7 @@ impl Register {
             }
             LbrEntry(base, entry) => {
                 let low = matches!(on.design, Design::Core2 | Design::Bonnell | Design::Silvermont);
-                let has_info = matches!(on.perf_capabilities.unwrap_or(0) & 0x3F, 5 | 7);
+                let has_info = matches!(on.lbr_format, 5 | 7);
                 let there = if base == 0xDC0 { has_info } else { low == (base < 0x100) };
                 needs(there && entry < legacy_lbrs, "a model with that legacy LBR entry")
             }
@@ -81,7 +80,7 @@ impl Register {
     /// The bits that a write may set; `None` if the register is read-only.
     pub(crate) fn writable(self, on: &Profile) -> Option<u64> {
         let kvm = on.platform == Platform::Kvm;
-        let adaptive = on.capable(14);
+        let adaptive = on.pebs_baseline;
         let metrics = when(on.metrics != 0, 1 << 48);
         let general = on.counters & ones(FIXED);
         Some(match self {
@@ -134,8 +133,13 @@ impl Register {
             PebsEnable if on.design.within(Design::Nehalem, Design::Skylake) => {
                 0xF_0000_000F | when(on.design == Design::SandyBridge, 1 << 63)
             }
+            PebsEnable if on.design.within(Design::IceLake, Design::CoyoteCove) => general,
+            PebsEnable if on.design >= Design::Tremont => general,
             PebsEnable => general & 1,
-            PebsData => 0xFF00_000F | when(on.version >= 6, 0xFF_FFFF_0000_0030),
+            PebsData => {
+                let counters = (general & 0xFFFF) << 32 | on.counters >> FIXED << 48;
+                0xFF00_000F | when(on.pebs_format >= 6, counters | 0x10 | when(metrics != 0, 0x20))
+            }
             LbrSelect => {
                 0x1FF
                     | when(
@@ -145,7 +149,12 @@ impl Register {
                     )
             }
             LbrTop => u64::from(on.design.lbr_depth()) - 1,
-            ArchLbrControl => 0x7F_000F,
+            ArchLbrControl => {
+                let has = |feature: u32| on.lbr_filters >> feature & 1 == 1;
+                1 | when(has(0), 0b110) | when(has(1), 0x7F_0000) | when(has(2), 1 << 3)
+            }
+            LbrEntry(0xDC0, _) => 0x8000_0000_0000_FFFF | when(on.lbr_format == 5, 0b11 << 61),
+            LbrEntry(0x1200, _) => 0xFF00_00FF_0000_FFFF,
             Counter(_) | MiscEnable | Microcode | TimeStamp | DsArea | LbrEntry(..)
             | ArchLbrDepth => u64::MAX,
             TraceControl | Trace(_) => u64::MAX,

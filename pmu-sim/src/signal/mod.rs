@@ -2,6 +2,7 @@
 
 mod misses;
 
+use crate::data::Level;
 use crate::instruction::{Branch, Instruction};
 use crate::machine::designs::Design::{self, *};
 use crate::tally::{Miss, Source, Tally};
@@ -41,6 +42,15 @@ pub(crate) enum Signal {
     /// Retired loads that had the first miss, if one is named, and not the second.
     LoadHits(Option<Miss>, Miss),
     Mispredicted(&'static [Branch]),
+    /// Loads that took more than so many cycles, and stores. Both count only with PEBS.
+    SlowLoads(u16),
+    SampledStores,
+}
+
+/// Whether a selector asks for the cycles with fewer than 16 instructions or micro-operations,
+/// which are all of them. That is how cores before the PEBS baseline sample cycles precisely.
+pub(crate) fn counts_cycles_by_inversion(selector: u64) -> bool {
+    matches!(selector & 0xFF10_FF84_FFFF, 0x1080_00C0 | 0x1080_01C0 | 0x1080_01C2)
 }
 
 use Signal::*;
@@ -79,8 +89,11 @@ impl Signal {
         let [event, umask, _, _, in_transaction, umask2, ..] = selector.to_le_bytes();
         Some(match (event, umask) {
             _ if in_transaction & 1 != 0 => return None,
+            _ if counts_cycles_by_inversion(selector) => Cycles,
             (0xC4, _) => return Self::of_branch_mask(design, u16::from_le_bytes([umask, umask2])),
             _ if umask2 != 0 => return Self::of_miss(design, selector, filter),
+            _ if design.filter_for(event, umask) == Some(0x3F6) => SlowLoads(filter as u16),
+            _ if design.samples_stores(event, umask) => SampledStores,
             (0xC0, 0) => Instructions,
             (0x3C, 0) => Cycles,
             (0xC0, 1) if on(Nehalem, Skylake) => Instructions,
@@ -165,16 +178,19 @@ impl Signal {
 
     pub(crate) fn fidelity(self) -> Fidelity {
         match self {
-            Instructions | Branches(_) | AllBranches | Loads | Stores | LoadsOrStores => {
-                Fidelity::Exact
-            }
+            Instructions | Branches(_) | AllBranches | Loads | Stores | LoadsOrStores
+            | SampledStores => Fidelity::Exact,
             _ => Fidelity::Modelled,
         }
     }
 
-    /// Whether a script can make it occur only by naming its code.
+    /// Whether a script can also make it occur by naming its code.
     pub(crate) fn is_a_miss(self) -> bool {
-        matches!(self, Misses(..) | LoadHits(..) | Mispredicted(_))
+        matches!(self, Misses(..) | LoadHits(..) | Mispredicted(_) | SlowLoads(_))
+    }
+
+    pub(crate) fn needs_pebs(self) -> bool {
+        matches!(self, SlowLoads(_) | SampledStores)
     }
 
     pub(crate) fn most_in_a_cycle(self, width: u64) -> u64 {
@@ -185,8 +201,8 @@ impl Signal {
         }
     }
 
-    /// How often the signal occurred in real code.
-    pub(crate) fn total(self, tally: &Tally) -> u64 {
+    /// How often the signal occurred in real code, none of whose loads took over `latency` cycles.
+    pub(crate) fn total(self, tally: &Tally, latency: u16) -> u64 {
         let among = |counts: &[u64; 8], kinds: &[Branch]| {
             kinds.iter().map(|&kind| counts[kind as usize]).sum()
         };
@@ -197,7 +213,8 @@ impl Signal {
             Branches(kinds) => among(&tally.branches, kinds),
             AllBranches => tally.branches.iter().sum(),
             Loads => tally.loads,
-            Stores => tally.stores,
+            SlowLoads(threshold) => tally.loads * u64::from(latency > threshold),
+            Stores | SampledStores => tally.stores,
             LoadsOrStores => tally.loads_or_stores,
             Slots => tally.slots[..4].iter().sum(),
             SlotClass(class) => tally.slots[class],
@@ -215,16 +232,30 @@ impl Signal {
         }
     }
 
-    /// How often the signal occurs in the cycle of `instruction`, on a core with `width` slots.
-    pub(crate) fn occurrences(self, instruction: &Instruction, width: u8) -> u8 {
-        let slots = &instruction.slots;
+    /// How often the signal occurs in the cycle of `instruction`, on a core with `width` slots
+    /// whose last cache is `last_level`.
+    pub(crate) fn occurrences(self, instruction: &Instruction, width: u8, last_level: Level) -> u8 {
+        let (slots, data) = (&instruction.slots, &instruction.data);
+        let had = |miss| match miss {
+            Miss::L1 => data.level > Some(Level::FillBuffer),
+            Miss::L2 => data.level > Some(Level::L2),
+            Miss::Inner => data.level >= Some(last_level),
+            Miss::LastLevel => data.level > Some(last_level) && data.level >= Some(Level::Memory),
+            Miss::FirstTlb | Miss::EveryTlb => data.missed_tlb,
+        };
+        let is_by = |source: &Source| match source {
+            Source::Load | Source::RetiredLoad => instruction.loads,
+            Source::Store => instruction.stores && !instruction.loads,
+            Source::Fetch => false,
+        };
         let recovering = slots.bad_speculation >= width;
         match self {
             Instructions | Cycles => 1,
             Branches(kinds) => instruction.branch.is_some_and(|kind| kinds.contains(&kind)).into(),
             AllBranches => instruction.branch.is_some().into(),
             Loads => instruction.loads.into(),
-            Stores => instruction.stores.into(),
+            SlowLoads(threshold) => (instruction.loads && data.latency > threshold).into(),
+            Stores | SampledStores => instruction.stores.into(),
             LoadsOrStores => (instruction.loads || instruction.stores).into(),
             Slots => width,
             SlotClass(0) => slots.retiring,
@@ -240,7 +271,15 @@ impl Signal {
             RecoveryCycles => recovering.into(),
             RecoverySlots => width * u8::from(recovering),
             EmptyCycles => (slots.frontend_bound >= width).into(),
-            Misses(..) | LoadHits(..) | Mispredicted(_) => 0,
+            Misses(sources, miss) => (sources.iter().any(is_by) && had(miss)).into(),
+            LoadHits(missed, spared) => {
+                let got_there = missed.map_or(data.level == Some(Level::L1), had);
+                (instruction.loads && got_there && !had(spared)).into()
+            }
+            Mispredicted(kinds) => {
+                let kind = instruction.branch.filter(|_| instruction.mispredicted);
+                kind.is_some_and(|kind| kinds.contains(&kind)).into()
+            }
         }
     }
 }

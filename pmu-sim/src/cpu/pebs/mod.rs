@@ -1,0 +1,185 @@
+//! PEBS: a counter arms at its overflow, a later event triggers it, and a record goes to memory.
+
+mod record;
+mod store;
+
+use super::Cpu;
+use super::counting::Running;
+use crate::fault::Warning;
+use crate::instruction::Instruction;
+use crate::machine::designs::Design;
+use crate::machine::profile::ones;
+use crate::registers::FIXED;
+use crate::signal::{Signal, counts_cycles_by_inversion};
+use record::Record;
+
+/// The event that must run beside load latency on Golden Cove.
+const AUXILIARY: u16 = 0x8203;
+
+#[derive(Default)]
+pub(super) struct Pebs {
+    pub(super) enable: u64,
+    pub(super) data_config: u64,
+    pub(super) ds_area: u64,
+    /// The counters whose next event makes a record.
+    armed: u64,
+    /// The counters that the instruction now retiring has triggered.
+    triggered: u64,
+    /// A record that was triggered, and has yet to be written.
+    late: Option<Record>,
+    /// A word to spoil in the next record: its offset in bytes, and its value.
+    pub(super) damage: Option<(u16, u64)>,
+}
+
+impl Pebs {
+    pub(super) fn is_armed(&self, counter: u32) -> bool {
+        self.armed >> counter & 1 == 1
+    }
+
+    pub(super) fn has_late_record(&self) -> bool {
+        self.late.is_some()
+    }
+}
+
+impl Cpu {
+    /// Whether a counter that is about to run does PEBS. It warns of what keeps it from that.
+    pub(super) fn audit_precise(&mut self, counter: u32, signal: Option<Signal>) -> bool {
+        let (enable, profile) = (self.pebs.enable, &self.profile);
+        let design = profile.design;
+        // On these cores, the bits of the fixed counters mean load latency.
+        let has_latency_bits =
+            design.within(Design::Nehalem, Design::Skylake) && !profile.pebs_baseline;
+        if enable >> counter & 1 == 0 || has_latency_bits && counter >= FIXED {
+            return false;
+        }
+        let selector = self.registers.counters[counter as usize].selector;
+        let [event, umask, _, cmask, ..] = selector.to_le_bytes();
+        let is_plain = selector & 0xFFA4_0000 == 0;
+        let is_listed = design.is_precise(event, umask) && (is_plain || design >= Design::Goldmont)
+            || counts_cycles_by_inversion(selector);
+        let problem = match signal {
+            _ if profile.pebs_format == 0 && counter != 0 => "format 0 serves only counter 0",
+            _ if !profile.pebs_baseline && !is_listed => "it is not a precise event",
+            Some(Signal::SlowLoads(_))
+                if has_latency_bits && enable >> FIXED >> counter & 1 == 0 =>
+            {
+                "load latency needs its own bit in IA32_PEBS_ENABLE"
+            }
+            Some(Signal::SlowLoads(..3)) => "the latency threshold is below 3",
+            Some(Signal::SlowLoads(_)) if cmask != 0 => "load latency allows no CMASK",
+            Some(Signal::SlowLoads(_))
+                if matches!(profile.model, 0x2A | 0x2D) && (enable & 0xF).count_ones() > 1 =>
+            {
+                "Sandy Bridge allows no other PEBS event beside load latency"
+            }
+            Some(Signal::SampledStores) if design == Design::SandyBridge && enable >> 63 == 0 => {
+                "precise stores need bit 63 of IA32_PEBS_ENABLE"
+            }
+            _ => return true,
+        };
+        self.warn(Warning::NotPrecise { counter, code: selector as u16, problem });
+        false
+    }
+
+    /// Follows a PEBS counter to which events were just added.
+    pub(super) fn follow_precise(&mut self, running: &Running, overflowed: bool) {
+        let (counter, bit) = (running.bit, 1 << running.bit);
+        let beyond = self.registers.counters[counter as usize].value;
+        if self.pebs.is_armed(counter) || overflowed && beyond >= self.pebs_lag(counter) {
+            self.pebs.armed &= !bit;
+            self.pebs.triggered |= bit;
+        } else if overflowed {
+            self.pebs.armed |= bit;
+        }
+    }
+
+    /// How many events after its overflow a counter is triggered.
+    fn pebs_lag(&self, counter: u32) -> u64 {
+        let selector = self.registers.counters[counter as usize].selector;
+        u64::from(!self.profile.design.has_reduced_skid(counter, selector))
+    }
+
+    pub(super) fn is_triggered(&self) -> bool {
+        self.pebs.triggered != 0
+    }
+
+    /// Makes the records that an instruction has triggered. Counters that it triggered together
+    /// share one. There are more if it had enough events to run through a period.
+    #[cold]
+    pub(super) fn make_records(&mut self, instruction: &Instruction, cycles: u64) {
+        while self.is_triggered() {
+            let counters = core::mem::take(&mut self.pebs.triggered);
+            let record = self.compose_record(counters, instruction, cycles);
+            let ends_here = |counter: u32| {
+                self.registers.counters[counter as usize].value == self.pebs_lag(counter)
+            };
+            if self.hostility.late_records && bits(counters).all(ends_here) {
+                self.land_late_record();
+                self.pebs.late = Some(record);
+            } else {
+                self.store_record(&record);
+            }
+        }
+    }
+
+    /// Writes the late record, if there is one and a counter of it can count in this instruction.
+    pub(super) fn land_late_record_before(&mut self, instruction: &Instruction) {
+        let Some(record) = &self.pebs.late else { return };
+        let goes_on = |running: &Running| {
+            record.counters >> running.bit & 1 == 1 && running.counts_in(instruction.ring)
+        };
+        if self.running.iter().any(goes_on) {
+            self.land_late_record();
+            self.find_running();
+        }
+    }
+
+    #[cold]
+    fn land_late_record(&mut self) {
+        if let Some(record) = self.pebs.late.take() {
+            self.store_record(&record);
+        }
+    }
+
+    /// Before software changes something of these counters: what they were about to do is settled.
+    pub(super) fn settle_pebs(&mut self, counters: u64) {
+        if self.pebs.late.as_ref().is_some_and(|record| record.counters & counters != 0) {
+            self.land_late_record();
+        }
+        self.pebs.armed &= !counters;
+    }
+
+    /// Reloads a counter after its record. It keeps the events that came after the trigger.
+    fn reload(&mut self, counter: u32, value: u64) {
+        let (all, lag) = (ones(self.profile.width(counter)), self.pebs_lag(counter));
+        let state = &mut self.registers.counters[counter as usize];
+        let sum = u128::from(value & all) + u128::from(state.value.saturating_sub(lag));
+        state.value = sum as u64 & all;
+
+        let design = self.profile.design;
+        let [event, umask, ..] = state.selector.to_le_bytes();
+        let (mut least, step) = design.period_rule(event, umask);
+        if lag == 0 {
+            least = least.max(design.least_distributed_period());
+        }
+        let period = (all - (value & all)).saturating_add(1);
+        if period.saturating_add(lag) < least || period % step != 0 {
+            self.warn(Warning::BadPeriod { counter, period, least, step });
+        }
+        if sum > all.into()
+            && let Some(&running) = self.running.iter().find(|running| running.bit == counter)
+        {
+            self.registers.status |= 1 << counter;
+            self.follow_precise(&running, true);
+        }
+    }
+
+    fn lacks_auxiliary_event(&self) -> bool {
+        self.profile.design == Design::GoldenCove
+            && !self.running.iter().any(|running| running.code == AUXILIARY)
+    }
+}
+
+fn bits(set: u64) -> impl Iterator<Item = u32> {
+    (0..64).filter(move |bit| set >> bit & 1 == 1)
+}

@@ -1,0 +1,159 @@
+//! The bytes of a PEBS record, in formats 0 to 6.
+
+use super::{Cpu, bits};
+use crate::fault::Warning;
+use crate::instruction::Instruction;
+use crate::machine::designs::Design;
+use crate::machine::precise::MemoryFields;
+use crate::registers::FIXED;
+use crate::signal::Signal;
+
+/// Every group, with 256 branches and every counter.
+const MOST_WORDS: usize = 4 + 4 + 18 + 32 + 3 * 256 + 2 + 24 + 2;
+/// In the fields that an event leaves undefined. Each would pass for a real value.
+const JUNK: [u64; 4] = [0x0BAD_0BAD_0BA0, 0x3B, 0x0BAD_0000_0BAD, 0xFF_0000_0BAD];
+/// The fixed formats' order of RAX to RDI, by the processor's.
+const FIXED_ORDER: [usize; 8] = [0, 3, 1, 2, 6, 7, 5, 4];
+/// The cycles by which an instruction takes longer than its access.
+const EXECUTION: u64 = 3;
+
+pub(super) struct Record {
+    pub(super) counters: u64,
+    words: [[u8; 8]; MOST_WORDS],
+    length: usize,
+}
+
+impl Record {
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.words[..self.length].as_flattened()
+    }
+
+    fn push(&mut self, words: impl IntoIterator<Item = u64>) {
+        for word in words {
+            self.words[self.length] = word.to_le_bytes();
+            self.length += 1;
+        }
+    }
+}
+
+impl Cpu {
+    pub(super) fn compose_record(
+        &mut self,
+        counters: u64,
+        instruction: &Instruction,
+        cycles: u64,
+    ) -> Record {
+        let mut record = Record { counters, words: [[0; 8]; _], length: 0 };
+        let memory = self.memory_group(counters, instruction);
+        match self.profile.pebs_format {
+            ..4 => self.fill_fixed(&mut record, instruction, memory),
+            _ => self.fill_adaptive(&mut record, instruction, memory, cycles),
+        }
+        if let Some((offset, value)) = self.pebs.damage.take()
+            && let Some(word) = record.words.get_mut(usize::from(offset / 8))
+        {
+            *word = value.to_le_bytes();
+        }
+        record
+    }
+
+    /// RIP and the general registers: after the instruction if PEBS is trap-like, and else before.
+    fn state(&self, instruction: &Instruction) -> (u64, [u64; 16]) {
+        let mut general = self.register_file.general;
+        if !self.profile.capable(6) {
+            return (instruction.ip, general);
+        }
+        instruction.write_register(&mut general);
+        (instruction.next_ip, general)
+    }
+
+    fn fill_fixed(&self, record: &mut Record, instruction: &Instruction, memory: [u64; 4]) {
+        let format = self.profile.pebs_format;
+        let (rip, general) = self.state(instruction);
+        let general = if self.profile.capable(7) { general } else { [JUNK[0]; 16] };
+        let [address, source, latency, transaction] = memory;
+        record.push([self.register_file.flags, rip]);
+        record.push(FIXED_ORDER.into_iter().chain(8..16).map(|number| general[number]));
+        record.push([if format == 3 { record.counters } else { self.status() }]);
+        record.push([address, source, latency, instruction.ip, transaction, self.time_stamp]);
+        record.length = [18, 22, 24, 25][format as usize];
+    }
+
+    fn fill_adaptive(
+        &self,
+        record: &mut Record,
+        instruction: &Instruction,
+        memory: [u64; 4],
+        cycles: u64,
+    ) {
+        let is_adaptive = |counter: u32| match counter.checked_sub(FIXED) {
+            Some(m) => self.registers.fixed_control >> (32 + 4 * m) & 1 == 1,
+            None => self.registers.counters[counter as usize].selector >> 34 & 1 == 1,
+        };
+        let config = if bits(record.counters).any(is_adaptive) { self.pebs.data_config } else { 0 };
+        let has = |group: u32| config >> group & 1 == 1;
+        record.push([0, instruction.ip, record.counters, self.time_stamp]);
+        if has(0) {
+            record.push(memory);
+        }
+        if has(1) {
+            let (rip, general) = self.state(instruction);
+            record.push([self.register_file.flags, rip].into_iter().chain(general));
+        }
+        if has(2) {
+            let halves = |&xmm: &u128| [xmm as u64, (xmm >> 64) as u64];
+            record.push(self.register_file.xmm.iter().flat_map(halves));
+        }
+        if has(3) {
+            record.push((0..=(config >> 24) as u8).flat_map(|age| self.lbr.newest(age.into())));
+        }
+        if has(4) {
+            let (general, fixed) = (config >> 32 & 0xFFFF, config >> 48 & 0xFF);
+            let value = |counter: u32| self.registers.counters[counter as usize].value;
+            record.push([general | fixed << 32, if has(5) { 3 } else { 0 }]);
+            record.push(bits(general | fixed << FIXED).map(value));
+            if has(5) {
+                record.push([value(FIXED + 3), self.metrics()]);
+            }
+        }
+        let is_timed = self.profile.capable(17) && record.counters != 1 << FIXED;
+        let latency = if is_timed { cycles.min(0xFFFF) } else { 0 };
+        let header = config & 0xFFFF_FFFF | latency << 32 | (8 * record.length as u64) << 48;
+        record.words[0] = header.to_le_bytes();
+    }
+
+    /// The data address, the data source, the latency, and the word about transactions.
+    fn memory_group(&mut self, counters: u64, instruction: &Instruction) -> [u64; 4] {
+        let (design, data) = (self.profile.design, &instruction.data);
+        let mut group = JUNK;
+        if design < Design::Bonnell || self.profile.pebs_format >= 4 {
+            group[3] = 0;
+        }
+        for counter in bits(counters).filter(|&counter| counter < FIXED) {
+            let selector = self.registers.counters[counter as usize].selector;
+            let [event, umask, ..] = selector.to_le_bytes();
+            let fields = design.memory_fields(event, umask);
+            if fields != MemoryFields::None {
+                group[0] = data.address;
+            }
+            if fields == MemoryFields::StoreHit && group[1] == JUNK[1] {
+                group[1] = design.store_status(data);
+            }
+            if fields == MemoryFields::All {
+                let latency = u64::from(data.latency.max(4));
+                group[1] = design.data_source(data);
+                group[2] = match design.has_two_latencies() && self.profile.pebs_format >= 4 {
+                    true => latency << 32 | (latency + EXECUTION).min(0xFFFF),
+                    false => latency,
+                };
+            }
+            let is_load =
+                matches!(Signal::of_selector(design, selector, 0), Some(Signal::SlowLoads(_)));
+            if is_load && self.lacks_auxiliary_event() {
+                group[1] = JUNK[1];
+                self.warn(Warning::NoAuxiliaryEvent { counter });
+            }
+        }
+        group
+    }
+}

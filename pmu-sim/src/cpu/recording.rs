@@ -1,0 +1,91 @@
+//! Telling the recorders of control flow, LBR and Intel PT, what ran.
+
+use super::Cpu;
+use crate::instruction::{Branch, Instruction};
+use pmu_core::{Interrupted, Ring};
+
+/// Instructions that ran one after the other, of which only the last may have branched.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Run {
+    pub(crate) start: u64,
+    /// The address of the last instruction, and the one after its last byte.
+    pub(crate) last: u64,
+    pub(crate) end: u64,
+    /// Where it led.
+    pub(crate) next: u64,
+    /// The time stamp after it.
+    pub(crate) time: u64,
+    pub(crate) branch: Option<Branch>,
+    pub(crate) mispredicted: bool,
+}
+
+impl Run {
+    fn of(instruction: &Instruction, time: u64) -> Self {
+        let Instruction { ip, next_ip, branch, mispredicted, length, .. } = *instruction;
+        let end = ip.wrapping_add(length.into());
+        Self { start: ip, last: ip, end, next: next_ip, time, branch, mispredicted }
+    }
+}
+
+/// What is recording user code. It holds until the next write of an MSR, or request for a PMI.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Recorders {
+    /// A bit for each kind of [`Branch`] that the LBRs take.
+    pub(crate) lbr: u8,
+    pub(crate) call_stack: bool,
+    pub(crate) lbr_depth: u32,
+    pub(crate) pebs: bool,
+    pub(crate) trace: bool,
+}
+
+impl Cpu {
+    pub(crate) fn recorders(&mut self) -> Recorders {
+        self.find_running();
+        Recorders {
+            lbr: self.lbr_filter.kinds_in(Ring::User),
+            call_stack: self.lbr_filter.call_stack,
+            lbr_depth: self.lbr.depth as u32,
+            pebs: self.running.iter().any(|running| running.is_precise),
+            trace: self.is_tracing(),
+        }
+    }
+
+    /// Records user code after the fact, and before its tally retires. Plain LBR needs only one
+    /// more than its depth of the last runs that it takes, and a call stack only calls and returns.
+    pub(crate) fn record_runs(&mut self, runs: impl IntoIterator<Item = Run>) {
+        self.find_running();
+        runs.into_iter().for_each(|run| self.record_branch(&run, Ring::User, Ring::User));
+    }
+
+    /// How many runs surely bring no PMI from Intel PT.
+    pub(crate) fn trace_room(&self) -> u64 {
+        u64::MAX
+    }
+
+    pub(super) fn is_tracing(&self) -> bool {
+        self.stored(0x570).unwrap_or(0) & 1 == 1
+    }
+
+    /// Records `times` instructions like `first`, which have just retired a tick apart.
+    pub(super) fn record(&mut self, first: &Instruction, times: u64) {
+        if first.branch.is_some() && self.lbr_filter.kinds_in(first.next_ring) != 0 {
+            // Whole laps of the ring leave no mark.
+            let depth = self.lbr.depth as u64;
+            for left in (0..times.min(2 * depth + times % depth)).rev() {
+                let run = Run::of(first, self.time_stamp.wrapping_sub(left));
+                self.record_branch(&run, first.ring, first.next_ring);
+            }
+        }
+    }
+
+    /// An interrupt, or the return from one, is a far branch.
+    pub(super) fn record_interrupt(&mut self, from: Interrupted, to: Interrupted) {
+        self.find_lbr_filter_again();
+        let far = Instruction::at(from.ip, from.ring).branch(Branch::Far, to.ip);
+        self.record_branch(&Run::of(&far, self.time_stamp), from.ring, to.ring);
+    }
+
+    pub(super) fn find_lbr_filter_again(&mut self) {
+        self.lbr_filter = self.find_lbr_filter();
+    }
+}

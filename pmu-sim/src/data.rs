@@ -1,0 +1,74 @@
+//! What a precise record can tell of an instruction: its access to memory, and the registers.
+
+/// Where an access found its line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// The level-1 cache.
+    L1,
+    /// A fill buffer: the line was already on its way.
+    FillBuffer,
+    /// The level-2 cache.
+    L2,
+    /// The level-3 cache, with no snoop.
+    L3,
+    /// Another core, which held it modified.
+    OtherCore,
+    /// This socket's memory.
+    Memory,
+    /// Another socket's memory.
+    RemoteMemory,
+}
+
+impl Level {
+    /// A typical latency of a load, in cycles.
+    pub const fn latency(self) -> u16 {
+        [5, 9, 14, 40, 75, 170, 300][self as usize]
+    }
+}
+
+/// An instruction's access to memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Data {
+    pub(crate) address: u64,
+    /// `None` if nobody has said. It then hits in the first level, and no event counts the hit.
+    pub(crate) level: Option<Level>,
+    pub(crate) latency: u16,
+    pub(crate) missed_tlb: bool,
+    pub(crate) locked: bool,
+    pub(crate) blocked: bool,
+}
+
+impl Data {
+    pub(crate) const UNTOLD: Self = Self {
+        address: 0,
+        level: None,
+        latency: Level::L1.latency(),
+        missed_tlb: false,
+        locked: false,
+        blocked: false,
+    };
+}
+
+/// The registers that PEBS records. By default, each has a value of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RegisterFile {
+    /// In the processor's order: RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, and R8 to R15. By default,
+    /// register `n` holds `0x1000 + n`.
+    pub general: [u64; 16],
+    /// RFLAGS. By default, 0x246.
+    pub flags: u64,
+    /// XMM0 to XMM15. By default, the halves of register `n` hold `0x2000 + n` and `0x3000 + n`.
+    pub xmm: [u128; 16],
+}
+
+impl Default for RegisterFile {
+    fn default() -> Self {
+        Self {
+            general: core::array::from_fn(|n| 0x1000 + n as u64),
+            flags: 0x246,
+            xmm: core::array::from_fn(|n| (0x3000 + n as u128) << 64 | (0x2000 + n as u128)),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What each core design does with PEBS: its events, its counters, and its codes for data sources.
+
+use super::designs::Design::{self, *};
+use crate::data::{Data, Level};
+
+/// What the memory fields of an event's records hold. The others are junk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum MemoryFields {
+    None,
+    Address,
+    /// And, as the source, whether a store hit in the first level.
+    StoreHit,
+    /// And the source and the latency.
+    All,
+}
+
+impl Design {
+    /// Whether an event can do PEBS, on a core that lacks the baseline.
+    pub(crate) fn is_precise(self, event: u8, umask: u8) -> bool {
+        match self {
+            Core2 => matches!((event, umask), (0xC0 | 0xC5, 0) | (0xC1, 0xFE) | (0xC7 | 0xCB, _)),
+            Bonnell => matches!((event, umask), (0xC0 | 0xC5, 0) | (0xCB, _)),
+            Nehalem | Westmere => {
+                matches!(event, 0x0B | 0x0C | 0x0F | 0xC0 | 0xC2 | 0xC4 | 0xC5 | 0xC7 | 0xC8)
+                    || matches!(event, 0xCB | 0xF7)
+            }
+            SandyBridge | Haswell | Broadwell | Skylake => match (event, umask) {
+                (0xC0, 1) | (0xC2, 1 | 2) | (0xC4 | 0xC5 | 0xD0..=0xD4, _) | (0xCD, 1) => true,
+                (0xCD, 2) => self == SandyBridge,
+                (0xC8 | 0xC9, 4) => self >= Haswell,
+                (0xC0, 2) | (0xC6, 1) => self == Skylake,
+                _ => false,
+            },
+            KnightsLanding | Silvermont => matches!(event, 0x03 | 0x04 | 0xC0 | 0xC4 | 0xC5),
+            _ => true,
+        }
+    }
+
+    /// Whether a counter records the event that overflows it, and not the next one.
+    pub(crate) fn has_reduced_skid(self, counter: u32, selector: u64) -> bool {
+        const ANY_EDGE_INV_CMASK: u64 = 0xFFA4_0000;
+        let is_plain = selector & ANY_EDGE_INV_CMASK == 0;
+        match self {
+            SandyBridge | Haswell | Broadwell | Skylake => is_plain && selector as u16 == 0x01C0,
+            IceLake => counter == 32,
+            Goldmont | GoldmontPlus => is_plain && counter == 0,
+            _ if self >= Crestmont => matches!(counter, 0 | 1 | 32),
+            _ if self >= Tremont || self.within(GoldenCove, CoyoteCove) => {
+                matches!(counter, 0 | 32)
+            }
+            _ => false,
+        }
+    }
+
+    /// The shortest period of a counter with reduced skid.
+    pub(crate) fn least_distributed_period(self) -> u64 {
+        if self.within(GoldenCove, CoyoteCove) || self == Gracemont { 128 } else { 1 }
+    }
+
+    pub(crate) fn memory_fields(self, event: u8, umask: u8) -> MemoryFields {
+        let has_addresses = self.within(Haswell, CoyoteCove) || self >= Goldmont;
+        match (event, umask) {
+            _ if self.filter_for(event, umask) == Some(0x3F6) => MemoryFields::All,
+            (0xCD, 2) if self == SandyBridge => MemoryFields::StoreHit,
+            _ if self.samples_stores(event, umask) => MemoryFields::All,
+            (0xD0, 0x12 | 0x42 | 0x82) if self.within(Haswell, IceLake) => MemoryFields::StoreHit,
+            (0xD0..=0xD4, _) if has_addresses => MemoryFields::Address,
+            _ => MemoryFields::None,
+        }
+    }
+
+    /// Whether this is the event that counts stores only for PEBS.
+    pub(crate) fn samples_stores(self, event: u8, umask: u8) -> bool {
+        match (event, umask) {
+            (0xCD, 2) => self == SandyBridge || self.within(GoldenCove, CoyoteCove),
+            (0xD0, 6) => self >= Gracemont,
+            _ => false,
+        }
+    }
+
+    /// The data source of a [`MemoryFields::StoreHit`] event.
+    pub(crate) fn store_status(self, data: &Data) -> u64 {
+        let flags = u64::from(data.missed_tlb) << 4 | u64::from(data.locked) << 5;
+        u64::from(data.level <= Some(Level::L1)) | if self == SandyBridge { flags } else { 0 }
+    }
+
+    /// The data source of a [`MemoryFields::All`] event.
+    pub(crate) fn data_source(self, data: &Data) -> u64 {
+        // By `Level`, and then the bits for a TLB miss, a lock and a blocked load.
+        let (codes, [tlb, lock, block]): ([u8; 7], [u64; 3]) = match self {
+            Nehalem | Westmere => ([1, 2, 3, 4, 6, 0xC, 0xD], [0; 3]),
+            SandyBridge | Haswell | Broadwell => ([1, 2, 3, 4, 7, 0xC, 0xD], [0x10, 0x20, 0]),
+            GoldenCove | RedwoodCove => ([1, 2, 3, 4, 7, 0xA, 0xB], [0x10, 0x20, 0x40]),
+            LionCove | CougarCove | CoyoteCove => {
+                ([2, 3, 5, 8, 0xD, 0x11, 0], [0x400, 0x800, 0x1000])
+            }
+            Gracemont => ([1, 2, 3, 4, 6, 0xA, 0xB], [0x20, 0x10, 0x40]),
+            _ if self >= Crestmont => ([1, 2, 3, 4, 8, 0xA, 0xB], [0x40, 0x20, 0x80]),
+            _ => ([1, 2, 3, 4, 7, 0xA, 0xB], [0x10, 0x20, 0]),
+        };
+        let code = u64::from(codes[data.level.unwrap_or(Level::L1) as usize]);
+        let flags = [(tlb, data.missed_tlb), (lock, data.locked), (block, data.blocked)];
+        flags.iter().filter(|(_, set)| *set).fold(code, |all, (bit, _)| all | bit)
+    }
+
+    /// Whether an adaptive record has the instruction's latency beside the cache's.
+    pub(crate) fn has_two_latencies(self) -> bool {
+        self.within(GoldenCove, CoyoteCove) || self >= Gracemont
+    }
+}

@@ -1,8 +1,10 @@
 //! Reading files as people save them, and writing them so that a failure destroys nothing.
 
 use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Seek};
+use std::io::{self, IsTerminal, Read, Seek};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
@@ -23,6 +25,39 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     );
     // DOS tools end a file with Ctrl-Z.
     Ok(encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches('\u{1A}').to_owned())
+}
+
+/// A file that is not text, or with `-` standard input.
+pub(crate) fn open(path: &Path) -> Result<File> {
+    if path != "-" {
+        return Ok(File::open(path)?);
+    }
+    ensure!(!io::stdin().is_terminal(), "it is a terminal; pipe a recording in, or name a file");
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+/// Like [`open`], but what comes through a pipe is first copied to a temporary file.
+#[allow(dead_code)]
+pub(crate) fn open_seekable(path: &Path) -> Result<File> {
+    let mut file = open(path)?;
+    if file.metadata()?.is_file() {
+        return Ok(file);
+    }
+    let mut copy = tempfile::tempfile()?;
+    io::copy(&mut file, &mut copy)?;
+    copy.rewind()?;
+    Ok(copy)
+}
+
+/// Shows on a terminal how many bytes have been read, and goes when it is dropped.
+#[allow(dead_code)]
+pub(crate) fn progress_bar(length: Option<u64>) -> ProgressBar {
+    let (bar, template) = match length {
+        Some(length) => (ProgressBar::new(length), "{wide_bar} {bytes}/{total_bytes}, {eta} left"),
+        None => (ProgressBar::no_length(), "{spinner} {bytes}, {bytes_per_sec}"),
+    };
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 /// What to call a path that [`read_text`] takes.

@@ -51,6 +51,8 @@ pub struct EventInfo {
     pub precision: u8,
     /// Whether its samples have call stacks.
     pub has_stack: bool,
+    /// Whether Linux copied the user stack for `--call-graph dwarf`. A sample keeps none of it.
+    pub has_stack_copy: bool,
     /// The branches that its samples have, if they have any.
     pub branches: Option<BranchFilter>,
     /// The registers that its samples have, a bit for each. From bit 0 they are AX, BX, CX, DX, SI,

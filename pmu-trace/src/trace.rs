@@ -72,6 +72,7 @@ pub struct TraceChunk {
 }
 
 /// The code that was at some addresses during a part of a stream. It hides what is mapped there.
+/// A file keeps versions in the order in which they were written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CodeVersion {
     /// The stream's CPU. With none, it is the stream of the record's thread.

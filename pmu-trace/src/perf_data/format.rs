@@ -1,6 +1,10 @@
 //! The numbers of the format, which the reader and the writer share.
 
-pub(super) const MAGIC: &[u8; 8] = b"PERFILE2";
+pub(super) const MAGIC: &[u8] = b"PERFILE2";
+/// Before Linux 3.4.
+pub(super) const OLD_MAGIC: &[u8] = b"PERFFILE";
+pub(super) const SWAPPED_MAGIC: &[u8] = b"2ELIFREP";
+pub(super) const PIPE_HEADER_SIZE: u64 = 16;
 pub(super) const HEADER_SIZE: u64 = 104;
 /// Stands for no CPU, process or thread.
 pub(super) const NONE: u32 = u32::MAX;
@@ -17,36 +21,72 @@ pub(super) mod kind {
     pub(crate) const AUX: u32 = 11;
     pub(crate) const ITRACE_START: u32 = 12;
     pub(crate) const LOST_SAMPLES: u32 = 13;
+    pub(crate) const SWITCH: u32 = 14;
+    pub(crate) const SWITCH_CPU_WIDE: u32 = 15;
     pub(crate) const TEXT_POKE: u32 = 20;
+    /// The first of the types that perf writes, and not the kernel.
+    pub(crate) const ATTR: u32 = 64;
+    pub(crate) const EVENT_TYPE: u32 = 65;
+    pub(crate) const TRACING_DATA: u32 = 66;
+    pub(crate) const BUILD_ID: u32 = 67;
     pub(crate) const FINISHED_ROUND: u32 = 68;
     pub(crate) const AUXTRACE_INFO: u32 = 70;
     pub(crate) const AUXTRACE: u32 = 71;
+    pub(crate) const EVENT_UPDATE: u32 = 78;
+    pub(crate) const FEATURE: u32 = 80;
+    pub(crate) const COMPRESSED: u32 = 81;
+    pub(crate) const COMPRESSED_ALIGNED: u32 = 83;
 }
 
 /// The flags in a record's header. Most mean something else for each type.
 pub(super) mod misc {
+    pub(crate) const MODE: u16 = 7;
     pub(crate) const KERNEL: u16 = 1;
     pub(crate) const USER: u16 = 2;
+    pub(crate) const HYPERVISOR: u16 = 3;
+    pub(crate) const GUEST_KERNEL: u16 = 4;
+    pub(crate) const GUEST_USER: u16 = 5;
     pub(crate) const EXEC: u16 = 0x2000;
     pub(crate) const DATA: u16 = 0x2000;
+    pub(crate) const SWITCH_OUT: u16 = 0x2000;
+    pub(crate) const HAS_BUILD_ID: u16 = 0x4000;
     pub(crate) const EXACT_IP: u16 = 0x4000;
     pub(crate) const BUILD_ID_HAS_SIZE: u16 = 0x8000;
 }
 
-/// The bits of an attribute's `sample_type`, besides those of [`Fields`](crate::Fields).
+/// The bits of an attribute's `sample_type`.
 pub(super) mod field {
+    use crate::description::Fields;
+
     pub(crate) const IP: u64 = 1;
     pub(crate) const TID: u64 = 1 << 1;
     pub(crate) const TIME: u64 = 1 << 2;
+    pub(crate) const ADDRESS: u64 = Fields::ADDRESS.bits();
+    pub(crate) const READ: u64 = 1 << 4;
     pub(crate) const CALLCHAIN: u64 = 1 << 5;
+    pub(crate) const ID: u64 = 1 << 6;
+    pub(crate) const CPU: u64 = Fields::CPU.bits();
     pub(crate) const PERIOD: u64 = 1 << 8;
+    pub(crate) const STREAM_ID: u64 = 1 << 9;
+    pub(crate) const RAW: u64 = 1 << 10;
     pub(crate) const BRANCH_STACK: u64 = 1 << 11;
+    pub(crate) const REGS_USER: u64 = 1 << 12;
+    pub(crate) const STACK_USER: u64 = 1 << 13;
+    pub(crate) const OLD_WEIGHT: u64 = 1 << 14;
+    pub(crate) const DATA_SOURCE: u64 = Fields::DATA_SOURCE.bits();
     pub(crate) const IDENTIFIER: u64 = 1 << 16;
+    pub(crate) const TRANSACTION: u64 = Fields::TRANSACTION.bits();
     pub(crate) const REGS_INTR: u64 = 1 << 18;
+    pub(crate) const PHYSICAL_ADDRESS: u64 = 1 << 19;
+    pub(crate) const CGROUP: u64 = 1 << 21;
+    pub(crate) const DATA_PAGE_SIZE: u64 = Fields::DATA_PAGE_SIZE.bits();
+    pub(crate) const CODE_PAGE_SIZE: u64 = Fields::CODE_PAGE_SIZE.bits();
+    pub(crate) const WEIGHT: u64 = Fields::WEIGHT.bits();
 }
 
 /// The positions of an attribute's flags.
 pub(super) mod flag {
+    pub(crate) const INHERIT: u32 = 1;
     pub(crate) const EXCLUDE_USER: u32 = 4;
     pub(crate) const EXCLUDE_KERNEL: u32 = 5;
     pub(crate) const MMAP: u32 = 8;
@@ -72,17 +112,21 @@ pub(super) mod feature {
     pub(crate) const EVENTS: u32 = 12;
     pub(crate) const BRANCH_STACK: u32 = 15;
     pub(crate) const TRACE_INDEX: u32 = 18;
+    pub(crate) const DIRECTORY: u32 = 24;
 }
 
 /// The words in a call chain that say whose frames follow.
 pub(super) mod context {
     pub(crate) const KERNEL: u64 = -128i64 as u64;
     pub(crate) const USER: u64 = -512i64 as u64;
+    pub(crate) const GUEST_USER: u64 = -2560i64 as u64;
+    pub(crate) const LOWEST: u64 = -4095i64 as u64;
 }
 
 /// The types of events.
 pub(super) mod pmu {
     pub(crate) const HARDWARE: u32 = 0;
+    pub(crate) const SOFTWARE: u32 = 1;
     pub(crate) const RAW: u32 = 4;
 }
 
@@ -98,6 +142,20 @@ pub(super) const HARDWARE_EVENTS: [&str; 10] = [
     "stalled-cycles-frontend",
     "stalled-cycles-backend",
     "ref-cycles",
+];
+
+/// Linux's software events, by their numbers.
+pub(super) const SOFTWARE_EVENTS: [&str; 10] = [
+    "cpu-clock",
+    "task-clock",
+    "page-faults",
+    "context-switches",
+    "cpu-migrations",
+    "minor-faults",
+    "major-faults",
+    "alignment-faults",
+    "emulation-faults",
+    "dummy",
 ];
 
 /// The kind of trace in an `AUXTRACE_INFO` record.

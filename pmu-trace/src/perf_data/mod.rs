@@ -4,7 +4,9 @@
 //! "features". In the format for pipes, attributes and features are records too.
 
 mod format;
+mod read;
 mod write;
 
 pub use crate::description::{Description, EventInfo};
+pub use read::{Reader, recognises};
 pub use write::Writer;

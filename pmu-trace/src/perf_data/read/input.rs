@@ -1,0 +1,201 @@
+//! The bytes of a file or a pipe, uncompressed.
+
+use crate::perf_data::format::{MAGIC, OLD_MAGIC, PIPE_HEADER_SIZE, SWAPPED_MAGIC};
+use crate::recording::ReadError;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+const GZIP: &[u8] = b"\x1F\x8B\x08";
+const ZSTD: &[u8] = b"\x28\xB5\x2F\xFD";
+/// A frame that a decoder skips. `pzstd` begins with one.
+const ZSTD_SKIPPABLE: &[u8] = b"\x50\x2A\x4D\x18";
+const BUFFER_SIZE: usize = 256 << 10;
+
+/// Whether a file that begins with these bytes, at least 8 of them, is one for a
+/// [`Reader`](super::Reader): a perf.data, or something compressed.
+pub fn recognises(start: &[u8]) -> bool {
+    let magics = [MAGIC, OLD_MAGIC, SWAPPED_MAGIC, GZIP, ZSTD, ZSTD_SKIPPABLE];
+    magics.iter().any(|magic| start.starts_with(magic))
+}
+
+/// A file that several inputs may read at once.
+#[derive(Clone)]
+pub(super) struct Shared(Arc<Mutex<File>>);
+
+/// Counts the bytes that come from the system.
+struct Raw<R> {
+    source: R,
+    position: Arc<AtomicU64>,
+}
+
+impl Read for Raw<Shared> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut file = self.source.0.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(self.position.load(Relaxed)))?;
+        file.read(buffer).inspect(|&count| _ = self.position.fetch_add(count as u64, Relaxed))
+    }
+}
+
+impl Read for Raw<File> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer);
+        count.inspect(|&count| _ = self.position.fetch_add(count as u64, Relaxed))
+    }
+}
+
+/// A cut or damaged compressed stream just ends. What was in it is then cut short.
+pub(super) struct Input {
+    bytes: BufReader<Box<dyn Read + Send>>,
+    /// None for a pipe.
+    file: Option<(Shared, u64)>,
+    raw_position: Arc<AtomicU64>,
+    is_compressed: bool,
+    /// Whether the decompressor has found fault with the stream.
+    pub(super) is_corrupt: bool,
+    /// Of the next byte, uncompressed.
+    pub(super) offset: u64,
+}
+
+impl Input {
+    pub(super) fn new(mut file: File) -> Result<Self, ReadError> {
+        let metadata = file.metadata()?;
+        if metadata.is_file() {
+            return Self::of_file(Shared(Arc::new(Mutex::new(file))), metadata.len());
+        }
+        let start = first_bytes(&mut file)?;
+        if start.get(8..) == Some(&PIPE_HEADER_SIZE.to_le_bytes()) {
+            let position = Arc::new(AtomicU64::new(PIPE_HEADER_SIZE));
+            let rest = Raw { source: file, position: position.clone() };
+            return Ok(Self::of(Box::new(io::Cursor::new(start).chain(rest)), position));
+        }
+        // A plain file has the names of its events, and its build ids, after its records.
+        let mut copy = tempfile::tempfile()?;
+        copy.write_all(&start)?;
+        io::copy(&mut file, &mut copy)?;
+        Self::new(copy)
+    }
+
+    fn of(bytes: Box<dyn Read + Send>, raw_position: Arc<AtomicU64>) -> Self {
+        let bytes = BufReader::with_capacity(BUFFER_SIZE, bytes);
+        Self { bytes, file: None, raw_position, is_compressed: false, is_corrupt: false, offset: 0 }
+    }
+
+    fn of_file(file: Shared, length: u64) -> Result<Self, ReadError> {
+        let position = Arc::new(AtomicU64::new(0));
+        let mut raw = Raw { source: file.clone(), position: position.clone() };
+        let start = first_bytes(&mut raw)?;
+        position.store(0, Relaxed);
+        let (bytes, is_compressed): (Box<dyn Read + Send>, _) = if start.starts_with(GZIP) {
+            (Box::new(flate2::read::MultiGzDecoder::new(raw)), true)
+        } else if start.starts_with(ZSTD) || start.starts_with(ZSTD_SKIPPABLE) {
+            (Box::new(zstd::Decoder::new(raw)?), true)
+        } else {
+            (Box::new(raw), false)
+        };
+        Ok(Self { file: Some((file, length)), is_compressed, ..Self::of(bytes, position) })
+    }
+
+    /// A file of records with no header, such as `perf record --threads` writes.
+    pub(super) fn of_records(file: File) -> io::Result<Self> {
+        let (length, position) = (file.metadata()?.len(), Arc::new(AtomicU64::new(0)));
+        let file = Shared(Arc::new(Mutex::new(file)));
+        let raw = Raw { source: file.clone(), position: position.clone() };
+        Ok(Self { file: Some((file, length)), ..Self::of(Box::new(raw), position) })
+    }
+
+    /// The same bytes, from the start.
+    pub(super) fn again(&self) -> Result<Self, ReadError> {
+        let once = ReadError::Unsupported("a pipe can be read only once");
+        let (file, length) = self.file.clone().ok_or(once)?;
+        Self::of_file(file, length)
+    }
+
+    pub(super) fn progress(&self) -> (u64, Option<u64>) {
+        (self.raw_position.load(Relaxed), self.file.as_ref().map(|&(_, length)| length))
+    }
+
+    /// The next bytes, which are none at the end.
+    fn peek(&mut self) -> io::Result<&[u8]> {
+        while !self.is_corrupt {
+            match self.bytes.fill_buf() {
+                Ok(_) => break,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if !self.is_compressed || error.raw_os_error().is_some() => {
+                    return Err(error);
+                }
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,
+                Err(_) => self.is_corrupt = true,
+            }
+        }
+        Ok(self.bytes.buffer())
+    }
+
+    /// Gives the next `count` bytes to `take`, in pieces, and says whether there were as many.
+    fn pass(&mut self, mut count: u64, mut take: impl FnMut(&[u8])) -> io::Result<bool> {
+        while count > 0 {
+            let bytes = self.peek()?;
+            let length = count.min(bytes.len() as u64) as usize;
+            if length == 0 {
+                return Ok(false);
+            }
+            take(&bytes[..length]);
+            self.bytes.consume(length);
+            self.offset += length as u64;
+            count -= length as u64;
+        }
+        Ok(true)
+    }
+
+    /// Replaces `into` with the next `count` bytes, and says whether there were as many.
+    pub(super) fn read(&mut self, count: u64, into: &mut Vec<u8>) -> io::Result<bool> {
+        into.clear();
+        self.pass(count, |bytes| into.extend_from_slice(bytes))
+    }
+
+    /// Says whether the input is that long. Going back in a compressed file starts it again.
+    pub(super) fn seek(&mut self, offset: u64) -> Result<bool, ReadError> {
+        let ahead = offset.checked_sub(self.offset);
+        let is_far = ahead.is_none_or(|ahead| ahead > BUFFER_SIZE as u64);
+        if let (Some((_, length)), false, true) = (&self.file, self.is_compressed, is_far) {
+            self.bytes.consume(self.bytes.buffer().len());
+            self.offset = offset.min(*length);
+            self.raw_position.store(self.offset, Relaxed);
+            return Ok(offset <= *length);
+        }
+        if ahead.is_none() {
+            *self = self.again()?;
+        }
+        Ok(self.pass(offset - self.offset, |_| {})?)
+    }
+
+    /// Reads the rest of a compressed file, since only its last bytes show whether it was intact.
+    pub(super) fn check(&mut self) -> Result<(), ReadError> {
+        if self.is_compressed {
+            self.pass(u64::MAX, |_| {})?;
+        }
+        if self.is_corrupt { Err(self.ended()) } else { Ok(()) }
+    }
+
+    /// The error for having found no more bytes.
+    pub(super) fn ended(&self) -> ReadError {
+        let offset = self.offset;
+        if self.is_corrupt {
+            ReadError::Damaged { offset, cause: "it does not decompress to what was compressed" }
+        } else {
+            ReadError::Cut { offset }
+        }
+    }
+}
+
+fn first_bytes(source: &mut impl Read) -> Result<Vec<u8>, ReadError> {
+    let mut start = Vec::new();
+    source.take(PIPE_HEADER_SIZE).read_to_end(&mut start)?;
+    match &start[..] {
+        [] => Err(ReadError::Empty),
+        start if recognises(start) => Ok(()),
+        _ => Err(ReadError::Unrecognised),
+    }?;
+    Ok(start)
+}

@@ -1,0 +1,167 @@
+//! Reading a perf.data. No size or count in a file is trusted: memory is taken only for bytes that
+//! have been read, and only up to fixed limits.
+
+mod attr;
+mod cursor;
+mod events;
+mod framing;
+mod header;
+mod input;
+mod order;
+mod parser;
+mod records;
+mod sample;
+
+pub use input::recognises;
+
+use crate::description::Description;
+use crate::record::Record;
+use crate::recording::{ReadError, Recording};
+use framing::Framer;
+use input::Input;
+use parser::Parser;
+use std::fs::File;
+use std::path::Path;
+
+/// Reads a perf.data, ours or Linux's: plain or in the format for pipes, with records compressed by
+/// `perf record -z`, or compressed as a whole by gzip or zstd.
+///
+/// ```no_run
+/// use pmu_trace::{Profile, Recording, perf_data::Reader};
+///
+/// let reader = Reader::open("perf.data".as_ref())?;
+/// println!("{}", reader.description().events[0].name);
+/// let mut profile = Profile::default();
+/// for record in reader {
+///     profile.add(&record?);
+/// }
+/// print!("{profile:.10}");
+/// # Ok::<(), pmu_trace::ReadError>(())
+/// ```
+pub struct Reader {
+    /// One file, or several for `perf record --threads`.
+    parts: Vec<Part>,
+    parser: Parser,
+}
+
+struct Part {
+    framer: Framer,
+    /// The time of its last record. None after its end.
+    time: Option<u64>,
+}
+
+/// What is wrong with a file, kept until its whole records have been given.
+#[derive(Default)]
+struct Faults {
+    ending: Option<ReadError>,
+    /// How many parts were skipped, and the place of the first.
+    skipped: Option<(u64, u64)>,
+}
+
+impl Faults {
+    fn skip(&mut self, offset: u64) {
+        self.skipped.get_or_insert((0, offset)).0 += 1;
+    }
+
+    fn take(&mut self) -> Option<ReadError> {
+        let Self { ending, skipped } = std::mem::take(self);
+        ending.or(skipped.map(|(count, offset)| ReadError::Skipped { count, offset }))
+    }
+}
+
+impl Reader {
+    /// Opens a file, or a directory such as `perf record --threads` makes.
+    pub fn open(path: &Path) -> Result<Self, ReadError> {
+        let main = path.join("data");
+        if !main.is_file() {
+            return Self::new(File::open(path)?);
+        }
+        let others = (0..).map(|index| path.join(format!("data.{index}")));
+        let others = others.take_while(|path| path.is_file());
+        let others = others.map(|path| Input::of_records(File::open(path)?));
+        Self::of(Input::new(File::open(main)?)?, others.collect::<Result<_, _>>()?)
+    }
+
+    /// Reads a file from its start, or a pipe. What comes through a pipe in any but the format for
+    /// pipes is first copied to a temporary file.
+    pub fn new(file: File) -> Result<Self, ReadError> {
+        Self::of(Input::new(file)?, Vec::new())
+    }
+
+    /// Another reader of the same file, from the start. A pipe has none.
+    pub fn again(&self) -> Result<Self, ReadError> {
+        let [part] = &self.parts[..] else {
+            return Err(ReadError::Unsupported("a directory can be read only once"));
+        };
+        Self::of(part.framer.input.again()?, Vec::new())
+    }
+
+    /// Passes over the bytes of any trace, so that there are no [`What::Trace`](crate::What::Trace)
+    /// records. Otherwise they come in the file's order, with at most 1 MiB in each.
+    #[must_use]
+    pub const fn without_trace_bytes(mut self) -> Self {
+        self.parser.skips_trace = true;
+        self
+    }
+
+    fn of(mut input: Input, others: Vec<Input>) -> Result<Self, ReadError> {
+        let mut parser = Parser::default();
+        let header = header::read(&mut input, &mut parser.events, &mut parser.faults)?;
+        header.build_ids.into_iter().for_each(|record| parser.order.push(record));
+        parser.has_rounds = !header.has_siblings;
+        let others = others.into_iter().map(|input| Framer::new(input, None));
+        let framers = std::iter::once(Framer::new(input, header.data_end)).chain(others);
+        let parts = framers.map(|framer| Part { framer, time: Some(0) }).collect();
+        let mut reader = Self { parts, parser };
+
+        // The records that complete the description come before any sample or trace.
+        while !reader.parser.has_begun && !reader.parser.order.is_full() && reader.step() {}
+        reader.parser.events.find_modelled();
+        if reader.parser.events.attrs.is_empty() {
+            let none = ReadError::Unsupported("it describes no events");
+            return Err(reader.parser.faults.take().unwrap_or(none));
+        }
+        Ok(reader)
+    }
+
+    /// Takes one record from the part that is furthest behind, unless all have ended.
+    fn step(&mut self) -> bool {
+        let open = self.parts.iter_mut().filter(|part| part.time.is_some());
+        let Some(part) = open.min_by_key(|part| part.time) else { return false };
+        let has_more = self.parser.step(&mut part.framer).unwrap_or_else(|error| {
+            self.parser.faults.ending = Some(error);
+            false
+        });
+        part.time = has_more.then_some(self.parser.last_time);
+        if !has_more && self.parts.iter().all(|part| part.time.is_none()) {
+            self.parser.order.finish();
+        }
+        true
+    }
+}
+
+impl Iterator for Reader {
+    type Item = Result<Record, ReadError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            if let Some(record) = self.parser.order.pop() {
+                return Some(Ok(record));
+            }
+            if !self.step() {
+                return self.parser.faults.take().map(Err);
+            }
+        }
+    }
+}
+
+impl Recording for Reader {
+    fn description(&self) -> &Description {
+        &self.parser.events.description
+    }
+
+    fn progress(&self) -> (u64, Option<u64>) {
+        let parts = self.parts.iter().map(|part| part.framer.input.progress());
+        (parts.clone().map(|(read, _)| read).sum(), parts.map(|(_, length)| length).sum())
+    }
+}

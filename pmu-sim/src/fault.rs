@@ -146,6 +146,10 @@ pub enum Warning {
     CallStackFreezes,
     #[error("on this processor the LBRs record nothing while Intel PT is on")]
     LbrBesideTrace,
+    #[error("Intel PT has set Error, and writes no more: {cause}")]
+    TraceError { cause: &'static str },
+    #[error("on this processor, a single range of over 4 KiB can corrupt the trace; use ToPA")]
+    LongSingleRange,
     #[error("the simulator keeps the registers of {feature}, but records nothing with it")]
     NotModelled { feature: &'static str },
 }

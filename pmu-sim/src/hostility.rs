@@ -15,6 +15,31 @@ pub struct Hostility {
     pub(crate) interrupt_cost: u32,
     pub(crate) surprises_one_in: u32,
     pub(crate) late_records: bool,
+    pub(crate) packets: Packets,
+}
+
+/// The liberties that Intel PT takes with its packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Packets {
+    pub(crate) deferred_tips: bool,
+    pub(crate) padding: bool,
+    pub(crate) long_ips: bool,
+    pub(crate) long_tnts: bool,
+    pub(crate) errata: bool,
+}
+
+impl Packets {
+    const PLAIN: Self = Self {
+        deferred_tips: false,
+        padding: false,
+        long_ips: false,
+        long_tnts: false,
+        errata: false,
+    };
+
+    pub(crate) fn is_odd(self) -> bool {
+        self != Self::PLAIN
+    }
 }
 
 impl Hostility {
@@ -28,6 +53,7 @@ impl Hostility {
             interrupt_cost: 0,
             surprises_one_in: 0,
             late_records: false,
+            packets: Packets::PLAIN,
         }
     }
 
@@ -63,6 +89,32 @@ impl Hostility {
     pub const fn late_records(self) -> Self {
         Self { late_records: true, ..self }
     }
+
+    /// Intel PT holds the TIPs of indirect jumps and calls back until their TNT packet is full.
+    /// This and the next four take effect when TraceEn is next set.
+    pub const fn deferred_tips(self) -> Self {
+        Self { packets: Packets { deferred_tips: true, ..self.packets }, ..self }
+    }
+
+    /// Intel PT puts PADs between its packets.
+    pub const fn padding(self) -> Self {
+        Self { packets: Packets { padding: true, ..self.packets }, ..self }
+    }
+
+    /// Intel PT sends addresses in any form that holds them, and not just the shortest.
+    pub const fn long_ips(self) -> Self {
+        Self { packets: Packets { long_ips: true, ..self.packets }, ..self }
+    }
+
+    /// Intel PT gathers up to 47 results in a TNT packet, and not just 6.
+    pub const fn long_tnts(self) -> Self {
+        Self { packets: Packets { long_tnts: true, ..self.packets }, ..self }
+    }
+
+    /// Intel PT shows whichever of the errata BDM70, SKD010, SKL014 and APL11 the model has.
+    pub const fn trace_errata(self) -> Self {
+        Self { packets: Packets { errata: true, ..self.packets }, ..self }
+    }
 }
 
 impl Default for Hostility {
@@ -97,6 +149,10 @@ pub enum Surprise {
     },
     /// The PEBS index in the debug store moves by this many bytes.
     MovedPebsIndex(i64),
+    /// The buffer inside Intel PT overflows, and the packets of this many instructions are lost.
+    TraceOverflow(u32),
+    /// Intel PT sets Error, and what waited inside it is lost.
+    TraceError,
 }
 
 /// When a [`Surprise`] comes.

@@ -133,6 +133,11 @@ impl Simulator {
         self.with(|cpu| cpu.register_file = registers);
     }
 
+    /// Switches to another address space, as Intel PT sees it. The driver's code seems to do that.
+    pub fn set_cr3(&self, cr3: u64) {
+        self.with(|cpu| cpu.set_cr3(cr3));
+    }
+
     /// Resets every register, as a deep sleep does.
     pub fn power_cycle(&self) {
         self.with(Cpu::reset);
@@ -210,6 +215,7 @@ impl Simulator {
     pub fn deliver(&self, state: Interrupted) {
         let Some(handler) = self.0.lock().handler.clone() else { return };
         let pay = |cpu: &mut Cpu| {
+            cpu.trace_into_driver();
             let overhead = Instruction::at(Self::DRIVER_IP, Ring::Kernel);
             cpu.retire_uninterrupted(&overhead, cpu.hostility.interrupt_cost.into());
         };

@@ -5,10 +5,8 @@ use crate::fault::{Fault, Reason, Warning};
 use crate::machine::profile::ones;
 use crate::machine::{MsrLie, Platform};
 use crate::registers::Register::{self, *};
-use crate::registers::{FIXED, LbrPart};
+use crate::registers::{FIXED, LbrPart, TraceRegister};
 use pmu_core::Ring;
-
-const TRACE_CONTROL: u32 = 0x570;
 
 impl Cpu {
     pub(crate) fn rdmsr(&mut self, address: u32) -> Result<u64, Fault> {
@@ -50,7 +48,8 @@ impl Cpu {
         register: Option<Register>,
         result: Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let of_pmu = !matches!(register, None | Some(MiscEnable | Microcode | TimeStamp));
+        let of_pmu =
+            !matches!(register, None | Some(MiscEnable | Microcode | PlatformInfo | TimeStamp));
         self.truth.accesses += 1;
         self.truth.pmu_accesses += u64::from(of_pmu);
         self.truth.faults += u64::from(result.is_err());
@@ -106,7 +105,8 @@ impl Cpu {
             LbrTop => self.lbr.top as u64,
             LbrEntry(base, entry) => self.read_lbr(LbrPart::at(base), entry),
             ArchLbrDepth => self.lbr.depth as u64,
-            Trace(0x561) => self.stored(address).unwrap_or(0) | 0x7F,
+            Trace(register) => self.read_trace(register),
+            PlatformInfo => u64::from(self.profile.trace.ratio) << 8,
             _ => self.stored(address).unwrap_or(0),
         }
     }
@@ -122,6 +122,7 @@ impl Cpu {
             _ => register.counter().map_or(0, |counter| 1 << counter),
         });
         self.running_is_stale = true;
+        let was_in_conflict = self.lbr_is_in_conflict();
         let registers = &mut self.registers;
         match register {
             Counter(n) => {
@@ -162,19 +163,18 @@ impl Cpu {
             PebsEnable => self.pebs.enable = value,
             PebsData => self.pebs.data_config = value,
             DsArea => self.pebs.ds_area = value,
+            Trace(register) => self.write_trace(register, value),
             _ => self.store(address, value),
         }
-        if matches!(register, DebugControl | LbrSelect | ArchLbrControl | TraceControl) {
-            self.audit_lbr();
+        if matches!(register, DebugControl | LbrSelect | ArchLbrControl | Trace(TraceRegister::Ctl))
+        {
+            self.audit_lbr(was_in_conflict);
         }
         Ok(())
     }
 
     fn check_write(&self, register: Register, value: u64) -> Result<(), Reason> {
         let reserved = value & !register.writable(&self.profile).ok_or(Reason::ReadOnly)?;
-        let trace_control = self.stored(TRACE_CONTROL).unwrap_or(0);
-        let tracing = trace_control & 1 == 1;
-        let is_canonical = self.profile.sign_extended(value) == value;
         let is_depth =
             |n: u32| self.profile.lbr_depths >> n & 1 == 1 && value == 8 * u64::from(n + 1);
         Err(match (register, register.counter()) {
@@ -182,19 +182,19 @@ impl Cpu {
             (_, Some(counter)) if reserved != 0 => {
                 Reason::TooWide { width: self.profile.width(counter) }
             }
-            (DsArea | Trace(0x580..), _) if !is_canonical => {
-                Reason::Rule("the address is not canonical")
-            }
+            (DsArea, _) => return self.check_canonical(value),
             (ArchLbrDepth, _) if !(0..8).any(is_depth) => {
                 Reason::Rule("CPUID leaf 0x1C does not list this depth")
             }
             (LbrEntry(base, _), _) => return self.check_lbr(LbrPart::at(base), value),
-            (Trace(_), _) if tracing => Reason::Rule("it is locked while TraceEn is set"),
-            (TraceControl, _) if tracing && (value ^ trace_control) > 1 => {
-                Reason::Rule("while TraceEn is set, no other bit may change")
-            }
+            (Trace(register), _) => return self.check_trace(register, value),
             _ => return Ok(()),
         })
+    }
+
+    pub(super) fn check_canonical(&self, address: u64) -> Result<(), Reason> {
+        let is_canonical = self.profile.sign_extended(address) == address;
+        is_canonical.then_some(()).ok_or(Reason::Rule("the address is not canonical"))
     }
 
     fn load(&mut self, bit: u32, value: u64) {

@@ -3,8 +3,8 @@
 use super::Cpu;
 use crate::fault::Warning;
 use crate::machine::designs::Design;
-use crate::registers::FIXED;
 use crate::registers::Register::{self, *};
+use crate::registers::{FIXED, TraceRegister};
 
 /// The selectors of Intel's workaround for erratum AAK100.
 const RESET_SEQUENCE: [u64; 4] = [0x4300B5, 0x4300D2, 0x4300B1, 0x4300B1];
@@ -36,7 +36,7 @@ impl Cpu {
                 return self.warn(Warning::FreezeNeedsMicrocode);
             }
             DebugControl if turned_on(debug_control, 1 << 7) => "BTS",
-            TraceControl if value & 1 == 1 => "Intel PT",
+            Trace(TraceRegister::Ctl) if value >> 31 & 1 == 1 => "event trace",
             PebsEnable if value >> 61 & 3 != 0 => "PEBS into Intel PT",
             _ => return self.follow_reset_sequence(register, value),
         };

@@ -87,6 +87,7 @@ impl Cpu {
     fn retire_batch(&mut self, instruction: &Instruction, most: u64) -> u64 {
         self.find_running();
         self.land_late_record_before(instruction);
+        let most = if self.traces_singly(instruction) { 1 } else { most };
         let mut batch = most.min(self.instructions_to_next_arrival());
         for index in 0..self.running.len() {
             batch = batch.min(self.longest_batch(&self.running[index], instruction));

@@ -8,12 +8,13 @@ use crate::fault::Warning;
 use crate::hostility::{Moment, Surprise};
 use crate::instruction::Instruction;
 use alloc::vec::Vec;
+use core::ops::Range;
 use pmu_core::{Interrupted, Ring};
 
 const MASKED: u32 = 1 << 16;
 const MOST_PLANNED: usize = 32;
 /// Where firmware's code runs.
-const SMM_IP: u64 = 0x3_8000;
+pub(super) const SMM_CODE: Range<u64> = 0x3_8000..0xA_0000;
 const HANDLER: Interrupted = Interrupted::at(Simulator::DRIVER_IP, Ring::Kernel);
 
 /// An interrupt that the processor takes.
@@ -38,6 +39,7 @@ impl Interrupt {
 #[derive(Clone, Copy)]
 enum Arrival {
     Pmi,
+    TraceResumes,
     Surprise(Surprise),
 }
 
@@ -236,6 +238,12 @@ impl Cpu {
                 self.pebs.damage = Some((offset, value))
             }
             Arrival::Surprise(Surprise::MovedPebsIndex(bytes)) => self.move_pebs_index(bytes),
+            Arrival::Surprise(Surprise::TraceOverflow(instructions)) => {
+                self.begin_trace_overflow();
+                self.plan(Moment::AfterInstructions(instructions.into()), Arrival::TraceResumes);
+            }
+            Arrival::TraceResumes => self.end_trace_overflow(),
+            Arrival::Surprise(Surprise::TraceError) => self.fail_trace(),
         }
     }
 
@@ -260,7 +268,7 @@ impl Cpu {
             self.running_is_stale = true;
             self.time_stamp = self.time_stamp.wrapping_add(instructions);
         } else {
-            self.retire_uninterrupted(&Instruction::at(SMM_IP, Ring::Kernel), instructions);
+            self.retire_uninterrupted(&Instruction::at(SMM_CODE.start, Ring::Kernel), instructions);
         }
     }
 

@@ -95,6 +95,10 @@ impl Cpu {
         self.profile.design.within(Design::Broadwell, Design::Skylake) && self.is_tracing()
     }
 
+    pub(super) fn lbr_is_in_conflict(&self) -> bool {
+        self.lbr_is_enabled() && self.lbr_is_lent()
+    }
+
     fn programmed_filter(&self) -> Filter {
         let has = |bit: u32| self.lbr.control >> bit & 1 == 1;
         let kinds = |records: &dyn Fn(Branch, u32, u32) -> bool| {
@@ -202,14 +206,14 @@ impl Cpu {
     }
 
     /// Looks at the LBRs' settings, after a write to them.
-    pub(super) fn audit_lbr(&mut self) {
+    pub(super) fn audit_lbr(&mut self, was_in_conflict: bool) {
         if !self.lbr_is_enabled() {
             return;
         }
         let filter = self.programmed_filter();
         let freezes = self.registers.debug_control >> 11 & 1 == 1;
         self.warn_of([
-            self.lbr_is_lent().then_some(Warning::LbrBesideTrace),
+            (self.lbr_is_in_conflict() && !was_in_conflict).then_some(Warning::LbrBesideTrace),
             (filter.call_stack && filter.kinds != CALLS_AND_RETURNS)
                 .then_some(Warning::CallStackFilter),
             (filter.call_stack && freezes).then_some(Warning::CallStackFreezes),

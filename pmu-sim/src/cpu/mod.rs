@@ -8,9 +8,11 @@ mod lbr;
 mod pebs;
 mod recording;
 mod tallying;
+mod trace;
 
 pub use interrupts::Interrupt;
 pub(crate) use recording::{Recorders, Run};
+pub(crate) use trace::Control as TraceControl;
 
 use crate::data::{Level, RegisterFile};
 use crate::fault::Warning;
@@ -25,6 +27,7 @@ use interrupts::Lines;
 use lbr::Lbr;
 use pebs::Pebs;
 use pmu_core::Ring;
+use trace::Trace;
 
 /// Everything is allocated up front, since the simulator also runs inside signal handlers.
 const MOST_WARNINGS: usize = 64;
@@ -137,6 +140,7 @@ pub(crate) struct Cpu {
     /// Worked out again with the counters that run.
     lbr_filter: lbr::Filter,
     pebs: Pebs,
+    trace: Trace,
     last_level: Level,
     pub(crate) memory: Memory,
     pub(crate) register_file: RegisterFile,
@@ -167,6 +171,7 @@ impl Cpu {
             lbr: Lbr::new(&profile),
             lbr_filter: lbr::Filter::default(),
             pebs: Pebs::default(),
+            trace: Trace::default(),
             last_level: if machine.caches().l3.is_some() { Level::L3 } else { Level::L2 },
             memory: Memory::new(),
             register_file: RegisterFile::default(),
@@ -190,6 +195,7 @@ impl Cpu {
     pub(crate) fn reset(&mut self) {
         (self.registers, self.firmware) = (Registers::after_reset(&self.profile), 0);
         (self.lbr, self.pebs) = (Lbr::new(&self.profile), Pebs::default());
+        self.trace = Trace::default();
         self.stored.clear();
         self.lines.reset();
         let warnings = self.warnings.len();
@@ -198,6 +204,7 @@ impl Cpu {
             _ = self.write(address, value);
         }
         self.warnings.truncate(warnings);
+        self.trace.disown();
         self.registers.counters.iter_mut().for_each(|counter| counter.missed_reset = false);
         self.registers.status = self.machine.boot_status & (self.profile.counters | 1 << 63);
         if self.machine.firmware_keeps_counters {

@@ -46,7 +46,7 @@ impl Cpu {
             call_stack: self.lbr_filter.call_stack,
             lbr_depth: self.lbr.depth as u32,
             pebs: self.running.iter().any(|running| running.is_precise),
-            trace: self.is_tracing(),
+            trace: self.trace_is_live(),
         }
     }
 
@@ -54,20 +54,26 @@ impl Cpu {
     /// more than its depth of the last runs that it takes, and a call stack only calls and returns.
     pub(crate) fn record_runs(&mut self, runs: impl IntoIterator<Item = Run>) {
         self.find_running();
-        runs.into_iter().for_each(|run| self.record_branch(&run, Ring::User, Ring::User));
+        let has_lbr = self.lbr_filter.kinds_in(Ring::User) != 0;
+        for run in runs {
+            if has_lbr {
+                self.record_branch(&run, Ring::User, Ring::User);
+            }
+            self.trace_run(&run);
+        }
     }
 
-    /// How many runs surely bring no PMI from Intel PT.
-    pub(crate) fn trace_room(&self) -> u64 {
-        u64::MAX
-    }
-
-    pub(super) fn is_tracing(&self) -> bool {
-        self.stored(0x570).unwrap_or(0) & 1 == 1
+    /// Whether Intel PT must see such instructions one at a time.
+    pub(super) fn traces_singly(&self, instruction: &Instruction) -> bool {
+        self.trace_is_live() && (instruction.branch.is_some() || instruction.ptwrite.is_some())
     }
 
     /// Records `times` instructions like `first`, which have just retired a tick apart.
     pub(super) fn record(&mut self, first: &Instruction, times: u64) {
+        if self.trace_is_live() {
+            let last = Run::of(&first.advanced(times - 1), self.time_stamp);
+            self.trace_instructions(first, &last, self.time_stamp.wrapping_sub(times));
+        }
         if first.branch.is_some() && self.lbr_filter.kinds_in(first.next_ring) != 0 {
             // Whole laps of the ring leave no mark.
             let depth = self.lbr.depth as u64;

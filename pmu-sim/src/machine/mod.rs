@@ -7,6 +7,7 @@ mod dump;
 pub(crate) mod precise;
 mod presets;
 pub(crate) mod profile;
+pub(crate) mod trace;
 
 pub use caches::{Caches, Geometry};
 pub use dump::DumpError;

@@ -1,6 +1,7 @@
 //! What a machine really has, worked out once from its description.
 
 use super::designs::{Design, freezes_wrongly};
+use super::trace::TraceProfile;
 use super::{Machine, Platform};
 
 pub(crate) const MOST_GENERAL: u32 = 16;
@@ -46,8 +47,8 @@ pub(crate) struct Profile {
     pub(crate) lbr_fields: u32,
     pub(crate) lbr_is_lost_in_sleep: bool,
     linear_bits: u32,
-    /// The number of address ranges; `None` without PT.
-    pub(crate) trace_ranges: Option<u32>,
+    pub(crate) has_trace: bool,
+    pub(crate) trace: TraceProfile,
     pub(crate) freezes_wrongly: bool,
 }
 
@@ -146,7 +147,8 @@ impl Profile {
             lbr_fields: lbr.ecx,
             lbr_is_lost_in_sleep: bit(lbr.eax, 30),
             linear_bits: if bit(features.ecx, 16) { 57 } else { 48 },
-            trace_ranges: bit(features.ebx, 25).then(|| leaf(0x14, 1).eax & 7),
+            has_trace: bit(features.ebx, 25),
+            trace: TraceProfile::of(machine),
             freezes_wrongly: freezes_wrongly(model, basic.eax & 0xF, machine.microcode),
         }
     }

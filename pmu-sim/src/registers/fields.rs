@@ -2,6 +2,7 @@
 
 use super::FIXED;
 use super::Register::{self, *};
+use super::{LbrPart, TraceRegister};
 use crate::machine::profile::{MOST_FIXED, MOST_GENERAL, ones};
 use core::fmt;
 
@@ -84,6 +85,94 @@ const MISC_ENABLE: &[Field] = &[
 ];
 const LVT: &[Field] =
     &[("vector", 0, 8), ("delivery_mode", 8, 3), ("PENDING", 12, 1), ("MASKED", 16, 1)];
+const PEBS_ENABLE: &[Field] = &[
+    ("pmcs", 0, 16),
+    ("fixed_or_load_latency", 32, 8),
+    ("PMI_AFTER_EACH", 60, 1),
+    ("output", 61, 2),
+    ("PRECISE_STORE", 63, 1),
+];
+const PEBS_DATA: &[Field] = &[
+    ("MEMORY", 0, 1),
+    ("REGISTERS", 1, 1),
+    ("XMM", 2, 1),
+    ("LBR", 3, 1),
+    ("COUNTERS", 4, 1),
+    ("METRICS", 5, 1),
+    ("last_lbr_entry", 24, 8),
+    ("pmcs", 32, 16),
+    ("fixed", 48, 8),
+];
+const LBR_SELECT: &[Field] = &[
+    ("NO_OS", 0, 1),
+    ("NO_USR", 1, 1),
+    ("NO_JCC", 2, 1),
+    ("NO_REL_CALL", 3, 1),
+    ("NO_IND_CALL", 4, 1),
+    ("NO_RET", 5, 1),
+    ("NO_IND_JMP", 6, 1),
+    ("NO_REL_JMP", 7, 1),
+    ("NO_FAR", 8, 1),
+    ("CALL_STACK", 9, 1),
+];
+const LBR_CONTROL: &[Field] = &[
+    ("EN", 0, 1),
+    ("OS", 1, 1),
+    ("USR", 2, 1),
+    ("CALL_STACK", 3, 1),
+    ("JCC", 16, 1),
+    ("IND_JMP", 17, 1),
+    ("REL_JMP", 18, 1),
+    ("IND_CALL", 19, 1),
+    ("REL_CALL", 20, 1),
+    ("RET", 21, 1),
+    ("OTHER", 22, 1),
+];
+const LBR_INFO: &[Field] = &[
+    ("cycles", 0, 16),
+    ("counts", 32, 8),
+    ("type", 56, 4),
+    ("CYCLES_VALID", 60, 1),
+    ("ABORT", 61, 1),
+    ("IN_TX", 62, 1),
+    ("MISPREDICTED", 63, 1),
+];
+const TRACE_CONTROL: &[Field] = &[
+    ("TRACE_EN", 0, 1),
+    ("CYC_EN", 1, 1),
+    ("OS", 2, 1),
+    ("USR", 3, 1),
+    ("PWR_EVT_EN", 4, 1),
+    ("FUP_ON_PTW", 5, 1),
+    ("FABRIC_EN", 6, 1),
+    ("CR3_FILTER", 7, 1),
+    ("TOPA", 8, 1),
+    ("MTC_EN", 9, 1),
+    ("TSC_EN", 10, 1),
+    ("DIS_RETC", 11, 1),
+    ("PTW_EN", 12, 1),
+    ("BRANCH_EN", 13, 1),
+    ("mtc_freq", 14, 4),
+    ("cyc_thresh", 19, 4),
+    ("psb_freq", 24, 4),
+    ("EVENT_EN", 31, 1),
+    ("addr0", 32, 4),
+    ("addr1", 36, 4),
+    ("addr2", 40, 4),
+    ("addr3", 44, 4),
+    ("DIS_TNT", 55, 1),
+    ("INJECT_PSB_PMI", 56, 1),
+];
+const TRACE_STATUS: &[Field] = &[
+    ("FILTER_EN", 0, 1),
+    ("CONTEXT_EN", 1, 1),
+    ("TRIGGER_EN", 2, 1),
+    ("ERROR", 4, 1),
+    ("STOPPED", 5, 1),
+    ("PEND_PSB", 6, 1),
+    ("PEND_TOPA_PMI", 7, 1),
+    ("byte_count", 32, 17),
+];
 
 /// Shows the fields of a register that are not zero, each after a space.
 pub(crate) struct Decoded(pub(crate) Register, pub(crate) u64);
@@ -122,6 +211,15 @@ impl fmt::Display for Decoded {
             MiscEnable => MISC_ENABLE,
             Lvt => LVT,
             TsxForceAbort => &[("RTM_FORCE_ABORT", 0, 1)],
+            PlatformInfo => &[("ratio", 8, 8)],
+            PebsEnable => PEBS_ENABLE,
+            PebsData => PEBS_DATA,
+            LbrSelect => LBR_SELECT,
+            ArchLbrControl => LBR_CONTROL,
+            LbrEntry(base, _) if LbrPart::at(base) == LbrPart::Info => LBR_INFO,
+            Trace(TraceRegister::Ctl) => TRACE_CONTROL,
+            Trace(TraceRegister::State) => TRACE_STATUS,
+            Trace(TraceRegister::OutputPointers) => &[("mask_or_entry", 7, 25), ("offset", 32, 32)],
             _ => &[],
         };
         for &(name, lowest, bits) in fields {

@@ -32,6 +32,7 @@ pub(crate) enum Register {
     DebugControl,
     MiscEnable,
     Microcode,
+    PlatformInfo,
     TimeStamp,
     TsxForceAbort,
     Lvt,
@@ -46,12 +47,22 @@ pub(crate) enum Register {
     LbrEntry(u32, u32),
     ArchLbrControl,
     ArchLbrDepth,
-    TraceControl,
-    /// Any other register of Intel PT, by its address.
-    Trace(u32),
+    Trace(TraceRegister),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TraceRegister {
+    OutputBase,
+    OutputPointers,
+    Ctl,
+    State,
+    Cr3Match,
+    /// The first byte of range `n` is bound 2`n`, and its last byte the next.
+    Bound(u32),
 }
 
 use Register::*;
+use TraceRegister::*;
 
 /// The registers of one LBR entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +90,7 @@ impl Register {
             0x40..=0x47 | 0x60..=0x67 => LbrEntry(address & !0x1F, address & 0x1F),
             0x8B => Microcode,
             0xC1..=0xCA => Counter(address - 0xC1),
+            0xCE => PlatformInfo,
             0x10F => TsxForceAbort,
             0x186..=0x18F => Select(address - 0x186),
             0x1A0 => MiscEnable,
@@ -98,8 +110,12 @@ impl Register {
             0x3F1 => PebsEnable,
             0x3F2 => PebsData,
             0x4C1..=0x4CA => FullCounter(address - 0x4C1),
-            0x570 => TraceControl,
-            0x560 | 0x561 | 0x571 | 0x572 | 0x580..=0x587 => Trace(address),
+            0x560 => Trace(OutputBase),
+            0x561 => Trace(OutputPointers),
+            0x570 => Trace(Ctl),
+            0x571 => Trace(State),
+            0x572 => Trace(Cr3Match),
+            0x580..=0x587 => Trace(Bound(address - 0x580)),
             0x600 => DsArea,
             0x680..=0x69F | 0x6C0..=0x6DF | 0xDC0..=0xDDF => {
                 LbrEntry(address & !0x1F, address & 0x1F)
@@ -158,6 +174,7 @@ impl fmt::Display for Register {
             DebugControl => "IA32_DEBUGCTL",
             MiscEnable => "IA32_MISC_ENABLE",
             Microcode => "IA32_BIOS_SIGN_ID",
+            PlatformInfo => "MSR_PLATFORM_INFO",
             TimeStamp => "IA32_TIME_STAMP_COUNTER",
             TsxForceAbort => "MSR_TSX_FORCE_ABORT",
             Lvt => "IA32_X2APIC_LVT_PMI",
@@ -176,14 +193,14 @@ impl fmt::Display for Register {
             }
             ArchLbrControl => "IA32_LBR_CTL",
             ArchLbrDepth => "IA32_LBR_DEPTH",
-            TraceControl => "IA32_RTIT_CTL",
-            Trace(0x560) => "IA32_RTIT_OUTPUT_BASE",
-            Trace(0x561) => "IA32_RTIT_OUTPUT_MASK_PTRS",
-            Trace(0x571) => "IA32_RTIT_STATUS",
-            Trace(0x572) => "IA32_RTIT_CR3_MATCH",
-            Trace(address) => {
-                let end = if address % 2 == 0 { 'A' } else { 'B' };
-                return write!(f, "IA32_RTIT_ADDR{}_{end}", (address - 0x580) / 2);
+            Trace(Ctl) => "IA32_RTIT_CTL",
+            Trace(OutputBase) => "IA32_RTIT_OUTPUT_BASE",
+            Trace(OutputPointers) => "IA32_RTIT_OUTPUT_MASK_PTRS",
+            Trace(State) => "IA32_RTIT_STATUS",
+            Trace(Cr3Match) => "IA32_RTIT_CR3_MATCH",
+            Trace(Bound(index)) => {
+                let end = if index % 2 == 0 { 'A' } else { 'B' };
+                return write!(f, "IA32_RTIT_ADDR{}_{end}", index / 2);
             }
         })
     }

@@ -2,10 +2,13 @@
 
 use super::FIXED;
 use super::Register::{self, *};
+use super::TraceRegister::*;
+use crate::cpu::TraceControl;
 use crate::fault::Reason;
 use crate::machine::Platform;
 use crate::machine::designs::Design;
 use crate::machine::profile::{MOST_FIXED, Profile, ones};
+use crate::machine::trace::Feature;
 
 fn when(condition: bool, bits: u64) -> u64 {
     if condition { bits } else { 0 }
@@ -20,7 +23,9 @@ impl Register {
         let legacy_lbrs = on.legacy_lbrs;
         match self {
             TimeStamp | Lvt | DebugControl => return Ok(()),
-            MiscEnable | Microcode => return needs(on.is_intel, "an Intel processor"),
+            MiscEnable | Microcode | PlatformInfo => {
+                return needs(on.is_intel, "an Intel processor");
+            }
             Capabilities => return needs(on.perf_capabilities.is_some(), "PDCM (CPUID.1:ECX[15])"),
             TsxForceAbort => return needs(on.tsx_force_abort, "CPUID.7:EDX[13]"),
             DsArea => return needs(on.debug_store, "the debug store (CPUID.1:EDX[21])"),
@@ -60,12 +65,16 @@ impl Register {
                 let there = if base == 0xDC0 { has_info } else { low == (base < 0x100) };
                 needs(there && entry < legacy_lbrs, "a model with that legacy LBR entry")
             }
-            Trace(address @ 0x580..) => needs(
-                (address - 0x580) / 2 < on.trace_ranges.unwrap_or(0),
-                "Intel PT with that address range",
+            Trace(_) if !on.has_trace => needs(false, "Intel PT (CPUID.7:EBX[25])"),
+            Trace(OutputBase | OutputPointers) => needs(
+                on.trace.has(Feature::Topa) || on.trace.has(Feature::SingleRange),
+                "Intel PT with output to memory",
             ),
-            TraceControl | Trace(_) => {
-                needs(on.trace_ranges.is_some(), "Intel PT (CPUID.7:EBX[25])")
+            Trace(Cr3Match) => {
+                needs(on.trace.has(Feature::Cr3Filter), "Intel PT with a CR3 filter")
+            }
+            Trace(Bound(index)) => {
+                needs(index / 2 < on.trace.ranges, "Intel PT with that address range")
             }
             _ => Ok(()),
         }?;
@@ -84,7 +93,7 @@ impl Register {
         let metrics = when(on.metrics != 0, 1 << 48);
         let general = on.counters & ones(FIXED);
         Some(match self {
-            Capabilities | Status | InUse => return None,
+            Capabilities | Status | InUse | PlatformInfo => return None,
             FullCounter(n) | V6Counter(n) => ones(on.width(n)),
             Fixed(_) if kvm => u64::MAX,
             Fixed(m) | V6Fixed(m) => ones(on.width(FIXED + m)),
@@ -107,7 +116,7 @@ impl Register {
             StatusReset | StatusSet => {
                 on.counters
                     | metrics
-                    | when(on.trace_ranges.is_some(), 1 << 55)
+                    | when(on.has_trace, 1 << 55)
                     | when(on.version >= 4, 0b11 << 58)
                     | when(on.version >= 4 && on.sgx, 1 << 60)
                     | when(on.version >= 3, 1 << 61)
@@ -157,7 +166,14 @@ impl Register {
             LbrEntry(0x1200, _) => 0xFF00_00FF_0000_FFFF,
             Counter(_) | MiscEnable | Microcode | TimeStamp | DsArea | LbrEntry(..)
             | ArchLbrDepth => u64::MAX,
-            TraceControl | Trace(_) => u64::MAX,
+            Trace(OutputBase) => on.trace.physical_mask & !0x7F,
+            Trace(OutputPointers | Bound(_)) => u64::MAX,
+            Trace(Ctl) => TraceControl::writable(&on.trace),
+            Trace(State) => {
+                0x37 | when(on.trace.has(Feature::Preservation), 0xC0)
+                    | when(on.trace.has(Feature::CyclesAndPsb), ones(17) << 32)
+            }
+            Trace(Cr3Match) => !0x1F,
         })
     }
 }

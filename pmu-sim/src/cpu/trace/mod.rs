@@ -1,0 +1,268 @@
+//! Intel PT. Control [flow] becomes [packets], which wait a while and then go to the [output].
+
+mod control;
+mod flow;
+mod output;
+mod packets;
+mod registers;
+mod returns;
+mod timing;
+
+pub(crate) use control::Control;
+
+use super::interrupts::SMM_CODE;
+use super::{Cpu, Run};
+use crate::Simulator;
+use crate::fault::Warning;
+use crate::instruction::Instruction;
+use crate::machine::designs::Design;
+use crate::machine::trace::{Errata, Feature};
+use control::Flag;
+use flow::Flow;
+use output::{End, Outcome, Output};
+use packets::{Encoder, HELD_BACK};
+use pmu_core::Ring;
+use timing::Clock;
+
+/// Bits of IA32_RTIT_STATUS, and one of the global status.
+const ERROR: u64 = 1 << 4;
+const STOPPED: u64 = 1 << 5;
+const PSB_PENDING: u64 = 1 << 6;
+const PMI_PENDING: u64 = 1 << 7;
+const REGION_FILLED: u64 = 1 << 55;
+
+/// What decides which code is traced.
+#[derive(Clone, Copy, Default)]
+struct Settings {
+    control: Control,
+    cr3: u64,
+    cr3_match: u64,
+    /// The first and the last byte of each range.
+    bounds: [u64; 8],
+}
+
+impl Settings {
+    fn cr3_passes(&self) -> bool {
+        !self.control.has(Flag::Cr3Filter) || self.cr3 >> 12 == self.cr3_match >> 12
+    }
+
+    fn is_in_context(&self, ip: u64, ring: Ring) -> bool {
+        let is_selected = match ring {
+            Ring::User => self.control.has(Flag::User),
+            Ring::Kernel => self.control.has(Flag::Kernel) && !is_unseen(ip),
+        };
+        is_selected && self.cr3_passes()
+    }
+
+    /// Whether a range that is put to this use holds `ip`; `None` if there is no such range.
+    fn is_within(&self, wanted: u32, ip: u64) -> Option<bool> {
+        let ranges = self.control.range_uses().into_iter().zip(self.bounds.chunks(2));
+        let used = ranges.filter(|(used, _)| *used == wanted);
+        used.map(|(_, bounds)| (bounds[0]..=bounds[1]).contains(&ip)).max()
+    }
+}
+
+/// No decoder has the code of firmware, or of a driver that calls the simulator directly.
+fn is_unseen(ip: u64) -> bool {
+    (Simulator::DRIVER_IP..Simulator::KERNEL_IP).contains(&ip) || SMM_CODE.contains(&ip)
+}
+
+#[derive(Default)]
+pub(super) struct Trace {
+    settings: Settings,
+    output_registers: [u64; 2],
+    status: u64,
+    /// Since the last PSB.
+    byte_count: u64,
+    /// There while TriggerEn is set.
+    flow: Option<Flow>,
+    /// `None` if packets go to no memory of this kernel's.
+    output: Option<Output>,
+}
+
+impl Trace {
+    /// A trace that is on at boot writes to the memory of whoever began it.
+    pub(super) fn disown(&mut self) {
+        self.output = None;
+    }
+}
+
+impl Cpu {
+    pub(super) fn is_tracing(&self) -> bool {
+        self.trace.settings.control.has(Flag::Enable)
+    }
+
+    /// Whether instructions can make packets.
+    pub(super) fn trace_is_live(&self) -> bool {
+        self.trace.flow.is_some()
+    }
+
+    fn start_trace(&mut self) {
+        let (trace, profile) = (&mut self.trace, &self.profile);
+        let control = trace.settings.control;
+        if trace.status & (ERROR | STOPPED) != 0 {
+            return;
+        }
+        let style = self.hostility.packets;
+        let mut flow = Flow::new(
+            trace.settings,
+            Encoder::new(style, self.random.u64(..)),
+            Clock::new(control, &profile.trace, self.time_stamp),
+            if style.errata { Errata::of(profile) } else { Errata::default() },
+        );
+        let pending = if control.has(Flag::Reinject) { trace.status } else { 0 };
+        let counts = profile.trace.has(Feature::CyclesAndPsb);
+        if trace.byte_count == 0 || !counts || pending & PSB_PENDING != 0 {
+            (trace.byte_count, trace.status) = (0, trace.status & !PSB_PENDING);
+            flow.send_psb();
+        } else {
+            flow.send_time();
+        }
+        trace.flow = Some(flow);
+
+        let is_topa = control.has(Flag::Topa);
+        trace.output = (!control.has(Flag::Fabric))
+            .then(|| Output::new(is_topa, trace.output_registers, &profile.trace));
+        let end = trace.output.as_mut().and_then(|output| output.open(&self.memory).err());
+        let is_long = !is_topa && trace.output_registers[1] as u32 > 0xFFF;
+        if is_long && Errata::of(profile).long_ranges_fail {
+            self.warn(Warning::LongSingleRange);
+        }
+        self.act_on(Outcome { interrupts: pending & PMI_PENDING != 0, stray: None, end });
+    }
+
+    fn stop_trace(&mut self) {
+        self.end_trace_overflow();
+        self.trace_into_driver();
+        self.write_out(true);
+        self.trace.flow = None;
+        if let Some(output) = self.trace.output.take() {
+            self.trace.output_registers = output.registers();
+        }
+        if self.profile.design.within(Design::Broadwell, Design::Skylake) {
+            self.lbr.wipe();
+        }
+    }
+
+    /// Traces user code.
+    #[inline]
+    pub(super) fn trace_run(&mut self, run: &Run) {
+        self.with_flow(|flow| {
+            flow.arrive(run.start, Ring::User, run.time);
+            flow.follow(run, Ring::User);
+        });
+    }
+
+    /// Traces instructions like `first` that have just retired, the first of them at `began`.
+    pub(super) fn trace_instructions(&mut self, first: &Instruction, run: &Run, began: u64) {
+        self.with_flow(|flow| {
+            flow.arrive(first.ip, first.ring, began);
+            if let Some(operand) = first.ptwrite {
+                flow.ptwrite(first.ip, operand, run.time);
+            }
+            flow.follow(run, first.next_ring);
+        });
+    }
+
+    /// Leaves the traced code, for a driver or a handler that calls the simulator directly.
+    pub(crate) fn trace_into_driver(&mut self) {
+        let now = self.time_stamp;
+        self.with_flow(|flow| flow.arrive(Simulator::DRIVER_IP, Ring::Kernel, now));
+    }
+
+    pub(crate) fn set_cr3(&mut self, cr3: u64) {
+        self.trace_into_driver();
+        self.trace.settings.cr3 = cr3;
+        self.with_flow(|flow| {
+            flow.settings.cr3 = cr3;
+            flow.send_cr3();
+        });
+    }
+
+    pub(super) fn begin_trace_overflow(&mut self) {
+        self.with_flow(Flow::begin_overflow);
+    }
+
+    pub(super) fn end_trace_overflow(&mut self) {
+        let now = self.time_stamp;
+        self.with_flow(|flow| flow.end_overflow(now));
+    }
+
+    /// Ends output as an access to protected memory would.
+    pub(super) fn fail_trace(&mut self) {
+        if self.trace.flow.take().is_some() {
+            self.trace.status |= ERROR;
+        }
+    }
+
+    /// How many runs surely bring no PMI from Intel PT.
+    pub(crate) fn trace_room(&self) -> u64 {
+        let (Some(flow), Some(output)) = (&self.trace.flow, &self.trace.output) else {
+            return u64::MAX;
+        };
+        let is_timed = [Flag::Cycles, Flag::Mtc].iter().any(|&it| flow.settings.control.has(it));
+        // An asynchronous transfer and a system call, and their share of a PSB+.
+        let most_in_a_run = if is_timed || self.hostility.packets.is_odd() { 256 } else { 48 };
+        // One PSB+, and deferred results, may be due at once.
+        output.quiet_bytes().saturating_sub(flow.encoder.waiting() as u64 + 128) / most_in_a_run
+    }
+
+    #[inline]
+    fn with_flow(&mut self, f: impl FnOnce(&mut Flow)) {
+        let Some(flow) = &mut self.trace.flow else { return };
+        f(flow);
+        if flow.encoder.waiting() >= HELD_BACK || flow.has_stopped {
+            self.write_out(false);
+        }
+    }
+
+    /// Writes what waits inside the processor: `all` of it, or all but a partial TNT packet.
+    #[inline(never)]
+    fn write_out(&mut self, all: bool) {
+        let Trace { flow: Some(flow), output, byte_count, .. } = &mut self.trace else { return };
+        if flow.has_stopped {
+            flow.encoder.packet(&[0x02, 0x83], 0, 0);
+        } else if all {
+            flow.encoder.end_results();
+        }
+        let mut outcome = Outcome::default();
+        let bytes = flow.encoder.take();
+        *byte_count += bytes.len() as u64;
+        if let Some(output) = output {
+            output.write(bytes, &self.memory, &mut outcome);
+        }
+        if flow.has_stopped {
+            outcome.end.get_or_insert(End::Stopped);
+        } else if !all
+            && !flow.is_overflowing
+            && *byte_count >= 2048 << flow.settings.control.periods()[2]
+        {
+            *byte_count = 0;
+            flow.send_psb();
+        }
+        self.act_on(outcome);
+    }
+
+    fn act_on(&mut self, outcome: Outcome) {
+        if let Some(address) = outcome.stray {
+            self.warn(Warning::StrayAccess { by: "Intel PT", address });
+        }
+        if let Some(end) = outcome.end {
+            self.trace.flow = None;
+            match end {
+                End::Stopped => self.trace.status |= STOPPED,
+                End::Error(cause) => {
+                    self.trace.status |= ERROR;
+                    self.warn(Warning::TraceError { cause });
+                }
+            }
+        }
+        if outcome.interrupts {
+            if self.trace.settings.control.has(Flag::Reinject) {
+                self.trace.status |= PMI_PENDING;
+            }
+            self.registers.status |= REGION_FILLED;
+            self.request_pmi(REGION_FILLED);
+        }
+    }
+}

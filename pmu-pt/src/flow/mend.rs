@@ -1,0 +1,123 @@
+//! Undoing the errata that add or drop packets, so that the rest sees the architecture's grammar.
+
+use super::{Engine, Sink};
+use crate::packet::Packet;
+
+/// After so many packets that decide nothing, a doubtful FUP is believed.
+const MOST_HELD: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Mender {
+    phase: Phase,
+    /// A FUP that says that tracing is on but may be lying, and the packets since.
+    held: Vec<(u64, Packet)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Ordinary,
+    InPsb,
+    /// After an OVF, until a packet shows whether tracing is on.
+    Overflowed,
+    /// The same, but a TNT has shown that the OVF's own FUP was dropped.
+    WithoutFup,
+    /// The held FUP is that of a PSB+.
+    DoubtingPsb,
+    /// The held FUP came after an OVF, and a PSB+ may have begun since.
+    DoubtingOverflow {
+        in_psb: bool,
+    },
+}
+
+impl Mender {
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.phase == Phase::Ordinary
+    }
+}
+
+impl<S: Sink> Engine<'_, '_, S> {
+    pub(super) fn mend(&mut self, position: u64, packet: Packet) {
+        use Packet::*;
+        if !self.flow.mender.held.is_empty() {
+            return self.weigh(position, packet);
+        }
+        let errata = &self.options.errata;
+        let phase = self.flow.mender.phase;
+        let is_overflowed = matches!(phase, Phase::Overflowed | Phase::WithoutFup);
+        let (phase, packet) = match packet {
+            Psb => (Phase::InPsb, Some(packet)),
+            Overflow => (Phase::Overflowed, Some(packet)),
+            Fup(_) if phase == Phase::InPsb && errata.bdm70 => {
+                return self.hold(Phase::DoubtingPsb, position, packet);
+            }
+            Fup(ip) if is_overflowed && errata.apl12 => match ip.address() {
+                Some(address) if self.options.filters_out(address) => (Phase::Ordinary, None),
+                _ => return self.hold(Phase::DoubtingOverflow { in_psb: false }, position, packet),
+            },
+            // This one has a meaning of its own, besides standing in for the lost one.
+            Fup(_) if phase == Phase::WithoutFup && self.flow.pending.is_empty() => {
+                self.bind(position, packet);
+                (Phase::Ordinary, Some(packet))
+            }
+            TipPgd(_) if is_overflowed && (errata.apl11 || errata.skd010) => {
+                (Phase::Ordinary, None)
+            }
+            Tnt8(_) | Tnt64(_) if is_overflowed && errata.skd010 => (Phase::WithoutFup, None),
+            Tip(ip) if is_overflowed && errata.skd010 => (Phase::Ordinary, Some(Fup(ip))),
+            Fup(_) if phase == Phase::InPsb => (phase, Some(packet)),
+            PsbEnd | Fup(_) | Tip(_) | TipPge(_) | TipPgd(_) | Tnt8(_) | Tnt64(_) => {
+                (Phase::Ordinary, Some(packet))
+            }
+            _ => (phase, Some(packet)),
+        };
+        self.flow.mender.phase = phase;
+        if let Some(packet) = packet {
+            self.bind(position, packet);
+        }
+    }
+
+    fn hold(&mut self, phase: Phase, position: u64, packet: Packet) {
+        self.flow.mender.phase = phase;
+        self.flow.mender.held.push((position, packet));
+    }
+
+    /// Sees whether a packet shows that tracing was on, or off, at the held FUP.
+    fn weigh(&mut self, position: u64, packet: Packet) {
+        use Packet::*;
+        let mut phase = self.flow.mender.phase;
+        let was_on = match (phase, packet) {
+            (_, TipPge(_)) | (Phase::DoubtingOverflow { in_psb: true }, PsbEnd) => Some(false),
+            _ if self.flow.mender.held.len() == MOST_HELD => Some(true),
+            (Phase::DoubtingOverflow { .. }, Psb) => {
+                phase = Phase::DoubtingOverflow { in_psb: true };
+                None
+            }
+            (Phase::DoubtingOverflow { in_psb: false }, Stop) => Some(false),
+            (
+                _,
+                PsbEnd | Pip { .. } | Vmcs(_) | ModeExec { .. } | ModeTsx { .. } | Cbr(_) | Mnt(_),
+            ) => None,
+            (
+                _,
+                Pwre { .. } | Pwrx { .. } | Mwait { .. } | ExStop { .. } | Cfe { .. } | Evd { .. },
+            ) => None,
+            _ => Some(true),
+        };
+        let Some(was_on) = was_on else { return self.hold(phase, position, packet) };
+        self.release_held(was_on);
+        self.mend(position, packet);
+    }
+
+    /// Passes on the held packets, and the doubtful FUP if it is believed.
+    pub(super) fn release_held(&mut self, believe: bool) {
+        let Mender { phase, held } = std::mem::take(&mut self.flow.mender);
+        if phase == (Phase::DoubtingOverflow { in_psb: true }) {
+            self.flow.mender.phase = Phase::InPsb;
+        }
+        for (position, packet) in held.into_iter().skip(usize::from(!believe)) {
+            self.bind(position, packet);
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! From packets to the instructions that ran.
+//!
+//! The packets drive. Each one moves the flow on exactly as far as it proves, so decoding can pause
+//! between any two, and nothing is reported that the trace does not show. A packet passes through:
+//!
+//! - `mend`, which undoes the errata that add or drop packets;
+//! - `bind`, which gathers the packets that make up one event, and `branch` and `status`, which
+//!   act on them;
+//! - `walk`, which follows the code to the instruction that they are about.
+//!
+//! While none of these has anything in hand, `express` takes TNT and TIP packets along cached routes.
+
+mod bind;
+mod branch;
+mod event;
+mod express;
+mod mend;
+mod returns;
+mod sink;
+mod status;
+mod threads;
+mod walk;
+
+pub use event::{Event, EventKind, Gap};
+pub use sink::{Count, Listing, Sink};
+pub use threads::{Batch, Piece, decode_pieces};
+
+use crate::code::{Cache, Mode};
+use crate::packet::{Packet, Reader, Tnt, Visitor};
+use crate::{Clock, Error, Image, Options};
+use bind::Pending;
+use mend::Mender;
+use returns::Returns;
+use walk::Place;
+
+/// Decodes one stream of packets, whole or in pieces. Its memory does not grow with the stream.
+pub struct Decoder<'a> {
+    options: Options,
+    cache: Cache<'a>,
+    state: State,
+}
+
+/// All that decides what the next bytes decode to. It holds nothing of the cache, so two decoders
+/// with equal states go on alike.
+#[derive(Clone, Debug, PartialEq)]
+struct State {
+    reader: Reader,
+    flow: Flow,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Flow {
+    clock: Clock,
+    mender: Mender,
+    pending: Pending,
+    place: Place,
+    returns: Returns,
+    /// Outcomes that wait for a deferred TIP.
+    outcomes: Tnt,
+    mode: Mode,
+    /// Whether `mode` has been stated since the last overflow.
+    is_mode_known: bool,
+    interrupts: Option<bool>,
+    is_speculative: bool,
+    /// Whether the last PSB+ had no FUP, though tracing seemed to be on.
+    is_doubted: bool,
+    /// Instructions since the last packet that gave a place. TRIG counts from there.
+    since_anchor: u64,
+    /// With ticks, the time of the last event.
+    reported_time: Option<u64>,
+}
+
+impl State {
+    fn new(options: &Options) -> Self {
+        let flow = Flow {
+            clock: Clock::new(options),
+            mender: Mender::default(),
+            pending: Pending::default(),
+            place: if options.no_sync { Place::Off { resume: None } } else { Place::Unsynced },
+            returns: Returns::new(),
+            outcomes: Tnt::NONE,
+            mode: Mode::Bits64,
+            is_mode_known: false,
+            interrupts: None,
+            is_speculative: false,
+            is_doubted: false,
+            since_anchor: 0,
+            reported_time: None,
+        };
+        Self { reader: Reader::new(options), flow }
+    }
+}
+
+impl<'a> Decoder<'a> {
+    /// A decoder for the start of a stream.
+    pub fn new(image: &'a Image, options: &Options) -> Self {
+        Self { options: options.clone(), cache: Cache::new(image), state: State::new(options) }
+    }
+
+    /// Decodes a whole trace that starts at position 0.
+    pub fn decode(&mut self, trace: &[u8], sink: &mut impl Sink) {
+        self.feed(0, trace, sink);
+        self.finish(sink);
+    }
+
+    /// Decodes the bytes at a position, which counts from the start of tracing. They may be cut
+    /// anywhere. If the last bytes did not end at this position, that is a gap.
+    pub fn feed(&mut self, position: u64, bytes: &[u8], sink: &mut impl Sink) {
+        let (reader, mut engine) = self.engine(sink);
+        reader.feed_skimming(position, bytes, &mut engine);
+    }
+
+    /// Marks a gap that the positions do not show, before the bytes at `position`.
+    pub fn lose(&mut self, position: u64, sink: &mut impl Sink) {
+        let (reader, mut engine) = self.engine(sink);
+        reader.lose(position, &mut engine);
+    }
+
+    /// Ends the stream. The decoder can then take another, and keeps what it has learnt of the code.
+    pub fn finish(&mut self, sink: &mut impl Sink) {
+        let (reader, mut engine) = self.engine(sink);
+        let end = reader.end();
+        reader.finish(&mut engine);
+        engine.drain(end);
+        if engine.flow.place.is_on() {
+            engine.report(EventKind::EndOfTrace, None);
+        }
+        self.state = State::new(&self.options);
+    }
+
+    fn engine<'e, S>(&'e mut self, sink: &'e mut S) -> (&'e mut Reader, Engine<'e, 'a, S>) {
+        let Self { options, cache, state: State { reader, flow } } = self;
+        (reader, Engine { options, cache, flow, sink, position: 0 })
+    }
+}
+
+/// A decoder at work for one sink.
+struct Engine<'e, 'a, S> {
+    options: &'e Options,
+    cache: &'e mut Cache<'a>,
+    flow: &'e mut Flow,
+    sink: &'e mut S,
+    /// That of the packet in hand.
+    position: u64,
+}
+
+impl<S: Sink> Engine<'_, '_, S> {
+    fn report(&mut self, kind: EventKind, ip: Option<u64>) {
+        let time = self.flow.clock.now();
+        self.flow.reported_time = time.filter(|_| self.options.ticks);
+        self.sink.event(&Event { kind, position: self.position, ip, time });
+    }
+
+    /// Reports what still waits for a packet, since none will come.
+    fn drain(&mut self, position: u64) {
+        self.release_held(true);
+        self.position = position;
+        self.flush_waiting();
+    }
+
+    /// Reports that packets are missing or unreadable, and waits for a PSB.
+    fn break_off(&mut self, position: u64, why: EventKind) {
+        self.drain(position);
+        self.report(why, None);
+        self.flow.clock.interrupt();
+        self.forget(Place::Unsynced);
+    }
+
+    /// Drops all that depends on an unbroken flow.
+    fn forget(&mut self, place: Place) {
+        self.flow.returns.clear();
+        (self.flow.place, self.flow.outcomes) = (place, Tnt::NONE);
+        self.flow.pending = Pending::default();
+    }
+}
+
+impl<S: Sink> Visitor for Engine<'_, '_, S> {
+    fn packet(&mut self, position: u64, packet: Result<Packet, Error>) {
+        match packet {
+            Ok(Packet::Pad | Packet::Invalid) | Err(Error::Cut) => {}
+            Ok(
+                packet @ (Packet::Tsc(_) | Packet::Tma { .. } | Packet::Mtc(_) | Packet::Cyc(_)),
+            ) => {
+                self.flow.clock.advance(&packet);
+            }
+            Ok(packet) => {
+                self.flow.clock.advance(&packet);
+                self.mend(position, packet);
+            }
+            Err(error) => self.break_off(position, EventKind::Error(error)),
+        }
+    }
+
+    fn loss(&mut self, position: u64) {
+        self.break_off(position, EventKind::Gap(Gap::Trace));
+    }
+}

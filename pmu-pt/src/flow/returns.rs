@@ -1,0 +1,58 @@
+//! The return addresses that compressed returns stand for.
+
+use crate::code::LONGEST_ROUTE;
+use std::fmt;
+
+/// The processor remembers 64 calls. Having more does no harm, and makes it rare to drop any.
+const CAPACITY: usize = 512;
+
+#[derive(Clone)]
+pub(super) struct Returns {
+    pub(super) addresses: [u64; CAPACITY],
+    pub(super) depth: usize,
+    /// Whether calls since the last PSB went unseen, in code that was lost.
+    pub(super) has_gap: bool,
+}
+
+impl Returns {
+    /// Up to this depth, no route can fill the stack.
+    pub(super) const ROOMY: usize = CAPACITY - LONGEST_ROUTE - 1;
+
+    pub(super) fn new() -> Self {
+        Self { addresses: [0; CAPACITY], depth: 0, has_gap: false }
+    }
+
+    pub(super) fn clear(&mut self) {
+        (self.depth, self.has_gap) = (0, false);
+    }
+
+    pub(super) fn push(&mut self, address: u64) {
+        if self.depth == CAPACITY {
+            self.addresses.copy_within(CAPACITY / 2.., 0);
+            self.depth = CAPACITY / 2;
+        }
+        self.addresses[self.depth] = address;
+        self.depth += 1;
+    }
+
+    pub(super) fn pop(&mut self) -> Option<u64> {
+        self.depth = self.depth.checked_sub(1)?;
+        Some(self.addresses[self.depth])
+    }
+
+    fn live(&self) -> (&[u64], bool) {
+        (&self.addresses[..self.depth], self.has_gap)
+    }
+}
+
+impl PartialEq for Returns {
+    fn eq(&self, other: &Self) -> bool {
+        self.live() == other.live()
+    }
+}
+
+impl fmt::Debug for Returns {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.live().fmt(f)
+    }
+}

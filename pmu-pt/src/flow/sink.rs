@@ -1,0 +1,99 @@
+//! Where decoded instructions and events go.
+
+use super::{Batch, Event};
+use crate::Run;
+
+/// Takes what a trace says, in order.
+pub trait Sink {
+    /// Instructions that ran.
+    fn run(&mut self, run: Run<'_>);
+
+    /// An event, a gap or an error.
+    fn event(&mut self, event: &Event);
+}
+
+/// A sink that only counts.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Count {
+    /// Executed instructions.
+    pub instructions: u64,
+    /// Executed blocks.
+    pub blocks: u64,
+    /// Errors and gaps.
+    pub failures: u64,
+    /// The first of those.
+    pub first_failure: Option<Event>,
+}
+
+impl Count {
+    /// Adds the count of what came after.
+    pub fn append(&mut self, later: &Self) {
+        self.instructions += later.instructions;
+        self.blocks += later.blocks;
+        self.failures += later.failures;
+        self.first_failure = self.first_failure.or(later.first_failure);
+    }
+}
+
+impl Sink for Count {
+    #[inline(always)]
+    fn run(&mut self, run: Run<'_>) {
+        self.instructions += run.instructions();
+        self.blocks += run.blocks().len() as u64;
+    }
+
+    fn event(&mut self, event: &Event) {
+        if event.is_failure() {
+            self.failures += 1;
+            self.first_failure.get_or_insert(*event);
+        }
+    }
+}
+
+impl Batch for Count {
+    #[inline(always)]
+    fn is_full(&self) -> bool {
+        false
+    }
+}
+
+/// A sink that keeps everything, for short traces.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Listing {
+    /// The address of each executed instruction.
+    pub addresses: Vec<u64>,
+    /// Each event, with the number of instructions that came before it.
+    pub events: Vec<(usize, Event)>,
+}
+
+impl Listing {
+    /// The errors and gaps.
+    pub fn failures(&self) -> impl Iterator<Item = &Event> {
+        self.events.iter().map(|(_, event)| event).filter(|event| event.is_failure())
+    }
+
+    /// Adds the listing of what came after.
+    pub fn append(&mut self, later: &Self) {
+        let before = self.addresses.len();
+        self.events.extend(later.events.iter().map(|&(index, event)| (before + index, event)));
+        self.addresses.extend(&later.addresses);
+    }
+}
+
+impl Sink for Listing {
+    fn run(&mut self, run: Run<'_>) {
+        run.blocks().for_each(|block| self.addresses.extend(block.addresses()));
+    }
+
+    fn event(&mut self, event: &Event) {
+        self.events.push((self.addresses.len(), *event));
+    }
+}
+
+impl Batch for Listing {
+    fn is_full(&self) -> bool {
+        self.addresses.len() + self.events.len() * 8 > 1 << 15
+    }
+}

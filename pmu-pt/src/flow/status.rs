@@ -1,0 +1,123 @@
+//! The processor's state: PSB+, which restates it, overflows, which lose it, and the mode.
+
+use super::walk::{Failure, Goal, Place};
+use super::{Engine, EventKind, Sink};
+use crate::Error;
+use crate::code::Mode;
+use crate::packet::Packet;
+
+/// What a MODE.Exec says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Execution {
+    mode: Mode,
+    interrupts: bool,
+}
+
+impl Execution {
+    pub(super) fn new(cs_l: bool, cs_d: bool, interrupts: bool) -> Self {
+        let mode = match (cs_l, cs_d) {
+            (true, _) => Mode::Bits64,
+            (false, true) => Mode::Bits32,
+            (false, false) => Mode::Bits16,
+        };
+        Self { mode, interrupts }
+    }
+}
+
+/// What a PSB+ has said so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Status {
+    /// It is there if tracing is on.
+    address: Option<u64>,
+    execution: Option<Execution>,
+    is_speculative: Option<bool>,
+}
+
+impl<S: Sink> Engine<'_, '_, S> {
+    /// Takes a packet that comes inside a PSB+.
+    pub(super) fn restate(&mut self, mut status: Status, packet: Packet) {
+        match packet {
+            Packet::Fup(ip) => status.address = ip.address(),
+            Packet::ModeExec { cs_l, cs_d, interrupts } => {
+                status.execution = Some(Execution::new(cs_l, cs_d, interrupts));
+            }
+            Packet::ModeTsx { in_transaction, .. } => status.is_speculative = Some(in_transaction),
+            Packet::Pip { .. } | Packet::Vmcs(_) | Packet::Cbr(_) => {}
+            Packet::Mnt(payload) => self.report(EventKind::Mnt(payload), None),
+            Packet::PsbEnd => return self.adopt(status),
+            Packet::Overflow => {
+                self.adopt(status);
+                return self.overflow();
+            }
+            _ => {
+                self.report(EventKind::Error(Error::BadContext), None);
+                self.forget(Place::Unsynced);
+                if packet != Packet::Psb {
+                    return;
+                }
+                status = Status::default();
+            }
+        }
+        self.flow.pending.status = Some(status);
+    }
+
+    fn adopt(&mut self, status: Status) {
+        if let Some(address) = status.address.filter(|_| self.flow.place.is_known()) {
+            let stated = status.execution.filter(|_| self.flow.is_mode_known);
+            let walked = self.walk(Goal::Address(address)).and_then(|()| match stated {
+                Some(it) if it.mode != self.flow.mode => {
+                    Err(Failure::at(Error::BadStatus, address))
+                }
+                _ => Ok(()),
+            });
+            // Whatever went wrong before it, this PSB is a place to start from.
+            walked.unwrap_or_else(|failure| self.fail(failure));
+        }
+        match (status.address, self.flow.place) {
+            (Some(address), Place::Off { resume }) => {
+                self.report(EventKind::Enabled { resumed: resume == Some(address) }, Some(address));
+                self.anchor(address);
+            }
+            (Some(address), _) => self.anchor(address),
+            (None, Place::Off { .. } | Place::Before(_) | Place::After { .. }) => {}
+            (None, _) => self.flow.place = Place::Off { resume: None },
+        }
+        self.flow.is_doubted = status.address.is_none() && self.flow.place.is_known();
+        if let Some(Execution { mode, interrupts }) = status.execution {
+            (self.flow.mode, self.flow.is_mode_known) = (mode, true);
+            self.flow.interrupts = Some(interrupts);
+        }
+        // A processor without transactions leaves MODE.TSX out.
+        self.flow.is_speculative = status.is_speculative.unwrap_or(self.flow.is_speculative);
+        // No return is compressed whose call came before a PSB.
+        self.flow.returns.clear();
+        self.flow.reported_time = self.flow.clock.now().filter(|_| self.options.ticks);
+    }
+
+    pub(super) fn overflow(&mut self) {
+        self.flush_waiting();
+        self.report(EventKind::Overflow, None);
+        self.forget(Place::Overflowed);
+        (self.flow.is_mode_known, self.flow.interrupts) = (false, None);
+        self.flow.is_speculative = false;
+    }
+
+    /// Applies what takes effect where a branch arrives.
+    pub(super) fn arrive(&mut self, address: Option<u64>) {
+        let pending = &mut self.flow.pending;
+        for kind in [pending.vmcs.take(), pending.paging.take()].into_iter().flatten() {
+            self.report(kind, address);
+        }
+        let Some(Execution { mode, interrupts }) = self.flow.pending.execution.take() else {
+            return;
+        };
+        if !self.flow.is_mode_known || mode != self.flow.mode {
+            self.report(EventKind::ExecMode { bits: mode as u8 }, address);
+        }
+        if self.options.interrupt_flag && self.flow.interrupts != Some(interrupts) {
+            self.report(EventKind::InterruptFlag(interrupts), address);
+        }
+        (self.flow.mode, self.flow.is_mode_known) = (mode, true);
+        self.flow.interrupts = Some(interrupts);
+    }
+}

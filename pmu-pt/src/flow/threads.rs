@@ -1,0 +1,215 @@
+//! Decoding one stream on several threads, to the same output as on one.
+//!
+//! A worker starts a little before its piece, at a PSB, and so guesses the state in which the piece
+//! begins. The guess is used only if the piece before ends in that very state. Otherwise, which is
+//! rare in a sound trace, the piece is decoded again from the true state.
+
+use super::{Count, Decoder, Event, Sink, State};
+use crate::packet::PSB;
+use crate::{Image, Options, Run};
+use std::collections::VecDeque;
+use std::num::NonZero;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::{mem, thread};
+
+/// So many full batches of one piece can wait for their turn. Then its worker waits too.
+const BACKLOG: usize = 24;
+/// A worker starts at least this many bytes before its piece, for the state to settle.
+const RUN_UP: usize = 512;
+
+/// A part of a stream, cut anywhere.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Piece {
+    /// Where it starts, in bytes from the start of tracing.
+    pub position: u64,
+    /// Its bytes.
+    pub bytes: Vec<u8>,
+    /// Whether bytes are missing before it. A jump in the positions says so too.
+    pub follows_loss: bool,
+}
+
+impl Piece {
+    /// A piece that follows no marked loss.
+    pub fn new(position: u64, bytes: Vec<u8>) -> Self {
+        Self { position, bytes, follows_loss: false }
+    }
+}
+
+/// A sink that gathers a stretch of the output, to be merged with the others in order.
+pub trait Batch: Sink + Clone + Send + Sync {
+    /// Whether it should be handed on now. About 256 KiB is a good size.
+    fn is_full(&self) -> bool;
+}
+
+/// Decodes a stream on `threads` threads. Clones of `empty` take the output, and `merge` is given
+/// them in order, on the calling thread.
+///
+/// A thread takes a piece at a time. Pieces should hold several PSBs, and fill at most 24 batches.
+///
+/// # Errors
+///
+/// It stops at the first error of `pieces` or `merge`. Errors in the trace are events.
+pub fn decode_pieces<B: Batch, E>(
+    image: &Image,
+    options: &Options,
+    threads: NonZero<usize>,
+    pieces: impl IntoIterator<Item = Result<Piece, E>>,
+    empty: &B,
+    mut merge: impl FnMut(B) -> Result<(), E>,
+) -> Result<(), E> {
+    let mut decoder = Decoder::new(image, options);
+    let mut pieces = pieces.into_iter();
+    // A relative time depends on all that came before.
+    if threads.get() == 1 || options.timing.relative {
+        for piece in pieces {
+            let piece = piece?;
+            in_batches(empty, &mut merge, |sink| decoder.take(&piece, sink))?;
+        }
+        return in_batches(empty, &mut merge, |sink| decoder.finish(sink));
+    }
+
+    let (jobs, queue) = mpsc::channel();
+    let queue = Mutex::new(queue);
+    thread::scope(|scope| {
+        // Dropping these ends the workers, so they must not outlive this closure.
+        let (jobs, mut under_way) = (jobs, VecDeque::new());
+        let mut previous: Option<Arc<Piece>> = None;
+        let mut workers = 0;
+        loop {
+            while under_way.len() < threads.get() + 2
+                && let Some(piece) = pieces.next()
+            {
+                let (piece, (reports, answers)) = (Arc::new(piece?), mpsc::sync_channel(BACKLOG));
+                under_way.push_back((piece.clone(), answers));
+                // If no thread can be had, all pieces are decoded here.
+                if workers < threads.get() {
+                    let work = || work(image, options, empty, &queue);
+                    workers +=
+                        usize::from(thread::Builder::new().spawn_scoped(scope, work).is_ok());
+                }
+                let job = Job { previous: previous.replace(piece.clone()), piece, reports };
+                if workers > 0 {
+                    _ = jobs.send(job);
+                }
+            }
+            let Some((piece, answers)) = under_way.pop_front() else { break };
+            if matches!(answers.recv(), Ok(Report::Guess(state)) if *state == decoder.state) {
+                for report in answers {
+                    match report {
+                        Report::Batch(batch) => merge(batch)?,
+                        Report::Guess(state) | Report::End(state) => decoder.state = *state,
+                    }
+                }
+            } else {
+                drop(answers);
+                in_batches(empty, &mut merge, |sink| decoder.take(&piece, sink))?;
+            }
+        }
+        in_batches(empty, &mut merge, |sink| decoder.finish(sink))
+    })
+}
+
+struct Job<B> {
+    previous: Option<Arc<Piece>>,
+    piece: Arc<Piece>,
+    reports: SyncSender<Report<B>>,
+}
+
+enum Report<B> {
+    Guess(Box<State>),
+    Batch(B),
+    End(Box<State>),
+}
+
+fn work<B: Batch>(image: &Image, options: &Options, empty: &B, queue: &Mutex<Receiver<Job<B>>>) {
+    let mut decoder = Decoder::new(image, options);
+    while let Some(job) = queue.lock().ok().and_then(|queue| queue.recv().ok()) {
+        // An error means that the rest is not wanted.
+        _ = job.run(&mut decoder, empty);
+    }
+}
+
+impl<B: Batch> Job<B> {
+    fn run(self, decoder: &mut Decoder, empty: &B) -> Result<(), ()> {
+        let send = |report| self.reports.send(report).map_err(drop);
+        decoder.state = State::new(&decoder.options);
+        if let Some(Piece { position, bytes, .. }) = self.previous.as_deref() {
+            let early = &bytes[..bytes.len().saturating_sub(RUN_UP)];
+            let mut psbs = early.array_windows().enumerate().rev().filter(|(_, it)| **it == PSB);
+            let last = psbs.next().ok_or(())?.0;
+            // The length of a cycle may have been measured between the last two.
+            let has_cycles =
+                decoder.options.timing.nominal_ratio == 0 && !decoder.options.timing.ignore_cycles;
+            let start = has_cycles.then(|| psbs.next()).flatten().map_or(last, |(index, _)| index);
+            decoder.feed(
+                position.wrapping_add(start as u64),
+                &bytes[start..],
+                &mut Count::default(),
+            );
+        }
+        send(Report::Guess(Box::new(decoder.state.clone())))?;
+        in_batches(
+            empty,
+            |batch| send(Report::Batch(batch)),
+            |sink| decoder.take(&self.piece, sink),
+        )?;
+        send(Report::End(Box::new(decoder.state.clone())))
+    }
+}
+
+impl Decoder<'_> {
+    fn take(&mut self, piece: &Piece, sink: &mut impl Sink) {
+        if piece.follows_loss {
+            self.lose(piece.position, sink);
+        }
+        self.feed(piece.position, &piece.bytes, sink);
+    }
+}
+
+/// A sink that hands on each batch as it fills.
+struct Batching<'a, B, E> {
+    batch: B,
+    empty: &'a B,
+    deliver: &'a mut dyn FnMut(B) -> Result<(), E>,
+    result: Result<(), E>,
+}
+
+fn in_batches<B: Batch, E>(
+    empty: &B,
+    mut deliver: impl FnMut(B) -> Result<(), E>,
+    decode: impl FnOnce(&mut Batching<B, E>),
+) -> Result<(), E> {
+    let mut sink = Batching { batch: empty.clone(), empty, deliver: &mut deliver, result: Ok(()) };
+    decode(&mut sink);
+    sink.hand_on();
+    sink.result
+}
+
+impl<B: Batch, E> Batching<'_, B, E> {
+    #[cold]
+    fn hand_on(&mut self) {
+        let batch = mem::replace(&mut self.batch, self.empty.clone());
+        if self.result.is_ok() {
+            self.result = (self.deliver)(batch);
+        }
+    }
+}
+
+impl<B: Batch, E> Sink for Batching<'_, B, E> {
+    #[inline(always)]
+    fn run(&mut self, run: Run<'_>) {
+        self.batch.run(run);
+        if self.batch.is_full() {
+            self.hand_on();
+        }
+    }
+
+    fn event(&mut self, event: &Event) {
+        self.batch.event(event);
+        if self.batch.is_full() {
+            self.hand_on();
+        }
+    }
+}

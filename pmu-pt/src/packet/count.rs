@@ -1,0 +1,153 @@
+//! Counting packets, which needs their lengths but not their payloads.
+//!
+//! A loop that branches on each header mispredicts about once a packet. So the common packets go
+//! through an automaton instead, whose state is the number of bytes left in the packet. All of a
+//! byte's transitions fit in one word, and a step is one shift.
+
+use super::parse::{self, Context, EXTENDED};
+use super::reader::Skimmer;
+use super::{Packet, Reader, Visitor};
+use crate::{Error, Options};
+
+/// A state is the place of its field in a word of transitions. States 0 to 7 are the bytes left.
+const FIELD: u64 = 6;
+const IN_CYC: u64 = 8 * FIELD;
+/// The packet is one for the full parser. There is no way out of this state.
+const RARE: u64 = 9 * FIELD;
+
+static TRANSITIONS: [u64; 256] = {
+    let mut table = [0; 256];
+    let mut index = 0;
+    while index < table.len() {
+        let byte = index as u8;
+        let as_header = match (byte, byte & 0x1F, parse::ip_packet_size(byte >> 5) as u64) {
+            (EXTENDED, ..) => RARE,
+            _ if byte & 1 == 0 || byte & 7 == 3 => 0,
+            _ if byte & 7 == 7 => IN_CYC,
+            (parse::MTC, ..) => FIELD,
+            (parse::TSC, ..) => 7 * FIELD,
+            (_, parse::TIP | parse::TIP_PGE | parse::TIP_PGD | parse::FUP, size @ 1..=8) => {
+                (size - 1) * FIELD
+            }
+            _ => RARE,
+        };
+        // A longer CYC may be too long, and one that goes on with this byte may be an erratum.
+        let in_cyc = if byte & 1 == 0 && byte != EXTENDED { 0 } else { RARE };
+        table[index] = as_header | in_cyc << IN_CYC | RARE << RARE;
+        let mut left = 1;
+        while left < 8 {
+            table[index] |= ((left - 1) * FIELD) << (left * FIELD);
+            left += 1;
+        }
+        index += 1;
+    }
+    table
+};
+
+/// Counts the packets of a stream, several times faster than a [`Visitor`] could.
+#[derive(Clone, Debug)]
+pub struct Counter {
+    reader: Reader,
+    totals: Totals,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Totals {
+    packets: u64,
+    errors: u64,
+    first_error: Option<(u64, Error)>,
+}
+
+impl Counter {
+    /// Of the options, the errata and `no_sync` matter here.
+    pub fn new(options: &Options) -> Self {
+        Self { reader: Reader::new(options), totals: Totals::default() }
+    }
+
+    /// As [`Reader::feed`].
+    pub fn feed(&mut self, position: u64, bytes: &[u8]) {
+        self.reader.feed_skimming(position, bytes, &mut self.totals);
+    }
+
+    /// As [`Reader::finish`].
+    pub fn finish(&mut self) {
+        self.reader.finish(&mut self.totals);
+    }
+
+    /// The packets so far. Each byte of padding is one.
+    pub fn packets(&self) -> u64 {
+        self.totals.packets
+    }
+
+    /// The errors so far, apart from packets cut by the end of the stream.
+    pub fn errors(&self) -> u64 {
+        self.totals.errors
+    }
+
+    /// The first of those, and its position.
+    pub fn first_error(&self) -> Option<(u64, Error)> {
+        self.totals.first_error
+    }
+}
+
+impl Visitor for Totals {
+    fn packet(&mut self, position: u64, packet: Result<Packet, Error>) {
+        match packet {
+            Ok(_) => self.packets += 1,
+            Err(Error::Cut) => {}
+            Err(error) => {
+                self.errors += 1;
+                self.first_error.get_or_insert((position, error));
+            }
+        }
+    }
+
+    fn loss(&mut self, _: u64) {}
+}
+
+#[inline(always)]
+fn step(state: u64, byte: u8) -> u64 {
+    TRANSITIONS[usize::from(byte)].wrapping_shr(state as u32)
+}
+
+/// Whether all eight bytes are packets by themselves: even, and not [`EXTENDED`].
+#[inline(always)]
+fn are_single(bytes: [u8; 8]) -> bool {
+    const ONES: u64 = u64::MAX / 255;
+    let word = u64::from_le_bytes(bytes);
+    let other = word ^ (ONES * EXTENDED as u64);
+    word & ONES | other.wrapping_sub(ONES) & !other & (ONES << 7) == 0
+}
+
+impl Skimmer for Totals {
+    fn skim(&mut self, _: u64, bytes: &[u8], _: &mut Context) -> usize {
+        let (mut at, mut state, mut ended) = (0, 0, 0);
+        // The last group is left to the loop below, so that the packet in hand ends in `bytes`.
+        for group in bytes[..bytes.len().saturating_sub(8)].as_chunks::<16>().0 {
+            let (mut next, mut count) = (state, 16);
+            if state != 0 || !group.as_chunks().0.iter().all(|&half| are_single(half)) {
+                count = 0;
+                for &byte in group {
+                    next = step(next, byte);
+                    count += u64::from(next & 63 == 0);
+                }
+            }
+            if next & 63 == RARE {
+                break;
+            }
+            (at, state, ended) = (at + 16, next & 63, ended + count);
+        }
+
+        let mut boundary = at - usize::from(state == IN_CYC);
+        for (index, &byte) in bytes.iter().enumerate().skip(at) {
+            state = step(state, byte) & 63;
+            match state {
+                0 => (boundary, ended) = (index + 1, ended + 1),
+                RARE => break,
+                _ => {}
+            }
+        }
+        self.packets += ended;
+        boundary
+    }
+}

@@ -23,13 +23,15 @@
 
 mod apic;
 mod guarded;
+mod paging;
 
 pub use apic::Apic;
 pub use guarded::recover;
+pub use paging::PageTables;
 
 use core::arch::asm;
 use pmu_core::{Cpuid, Hardware, MsrFault};
-use x86::bits64::rflags::{self, RFlags};
+use x86::bits64::rflags::RFlags;
 use x86::controlregs::Cr4;
 
 /// The logical processor that the code is running on.
@@ -63,16 +65,25 @@ unsafe impl Hardware for Processor {
         Cpuid { eax: result.eax, ebx: result.ebx, ecx: result.ecx, edx: result.edx }
     }
 
-    #[inline]
+    // The x86 crate's functions for these two, and for the interrupt flag, may end up as calls. On
+    // the way to a snapshot of the LBR, each call and return would overwrite an entry.
+    #[inline(always)]
     unsafe fn rdmsr(&self, msr: u32) -> u64 {
+        let (low, high): (u32, u32);
         // SAFETY: this is ring 0, and the caller says that the register exists.
-        unsafe { x86::msr::rdmsr(msr) }
+        unsafe {
+            asm!("rdmsr", in("ecx") msr, out("eax") low, out("edx") high, options(nostack, preserves_flags));
+        }
+        u64::from(high) << 32 | u64::from(low)
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn wrmsr(&self, msr: u32, value: u64) {
+        let (low, high) = (value as u32, (value >> 32) as u32);
         // SAFETY: this is ring 0, and the caller answers for the register and the value.
-        unsafe { x86::msr::wrmsr(msr, value) }
+        unsafe {
+            asm!("wrmsr", in("ecx") msr, in("eax") low, in("edx") high, options(nostack, preserves_flags));
+        }
     }
 
     #[inline]
@@ -135,13 +146,13 @@ unsafe impl Hardware for Processor {
         unsafe { x86::time::rdtsc() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn without_interrupts<R>(&self, f: impl FnOnce() -> R) -> R {
-        let were_enabled = rflags::read().contains(RFlags::FLAGS_IF);
+        let flags: u64;
         // SAFETY: this is ring 0, and the flag is put back below.
-        unsafe { x86::irq::disable() };
+        unsafe { asm!("pushfq", "pop {}", "cli", out(reg) flags) };
         let result = f();
-        if were_enabled {
+        if flags & RFlags::FLAGS_IF.bits() != 0 {
             // SAFETY: the caller ran with interrupts on.
             unsafe { x86::irq::enable() };
         }

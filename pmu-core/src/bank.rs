@@ -1,6 +1,6 @@
 //! The registers of one PMU, with the differences between versions hidden.
 //!
-//! This is the only module that programs MSRs. It keeps a copy of those that hardware never
+//! This is the only module that programs the counters. It keeps a copy of those that hardware never
 //! changes, and skips writes that would change nothing. Bits that belong to others, such as
 //! firmware's counters and the rest of IA32_DEBUGCTL, are carried along unchanged.
 
@@ -78,6 +78,7 @@ impl<H: Hardware> Bank<'_, H> {
         self.shadow.selects = [u64::MAX; 16];
         self.commit(CounterSet::EMPTY, false, true);
         self.stop_inherited_pebs();
+        self.stop_inherited_trace();
 
         let in_smm =
             if exclude_smm && capabilities.smm_freeze { debugctl::FREEZE_IN_SMM } else { 0 };
@@ -100,6 +101,16 @@ impl<H: Hardware> Bank<'_, H> {
                 msr::PEBS_ENABLE,
                 enabled & self.capabilities.held_by_firmware.global_bits(),
             );
+        }
+    }
+
+    /// So would a trace.
+    fn stop_inherited_trace(&self) {
+        let has_trace = self.capabilities.cpuid.processor_trace;
+        if let Some(Ok(control)) = has_trace.then(|| self.try_read_msr(msr::RTIT_CTL))
+            && control & 1 != 0
+        {
+            self.write_msr(msr::RTIT_CTL, control & !1);
         }
     }
 
@@ -134,7 +145,10 @@ impl<H: Hardware> Bank<'_, H> {
         }
         let ours = self.capabilities.usable_counters().global_bits()
             | global::METRICS
+            | global::TRACE_REGION_FULL
+            | global::LBRS_FROZEN
             | global::COUNTERS_FROZEN
+            | global::PEBS_THRESHOLD
             | global::CONDITION_CHANGED;
         self.read_msr(msr::GLOBAL_STATUS) & ours
     }
@@ -181,6 +195,7 @@ impl<H: Hardware> Bank<'_, H> {
                 (select::USER, fixed_control::USER),
                 (select::ANY_THREAD, fixed_control::ANY_THREAD),
                 (select::INTERRUPT, fixed_control::INTERRUPT),
+                (select::ADAPTIVE, fixed_control::ADAPTIVE),
             ]
             .into_iter()
             .fold(
@@ -188,8 +203,8 @@ impl<H: Hardware> Bank<'_, H> {
                 |field, (wanted, bit)| if selector & wanted != 0 { field | bit } else { field },
             );
             let shift = counter.number() * 4;
-            // The upper half has each counter's adaptive-PEBS bit.
-            let others = self.shadow.next_fixed_control & !(0x1_0000_000F << shift);
+            let others =
+                self.shadow.next_fixed_control & !((fixed_control::ADAPTIVE | 0xF) << shift);
             self.shadow.next_fixed_control = others | field << shift;
         } else if self.is_new_selector(counter, selector) {
             if let Some(copy) = self.shadow.selects.get_mut(usize::from(counter.number())) {
@@ -300,6 +315,11 @@ impl<H: Hardware> Bank<'_, H> {
         result.is_ok_and(|value| value & debugctl::FREEZE_ON_PMI == wanted)
     }
 
+    /// Sets or clears freeze-LBRs-on-PMI, which discovery has found to work.
+    pub(crate) fn set_lbr_freeze(&self, on: bool) {
+        _ = self.change_debugctl(debugctl::FREEZE_LBRS, if on { debugctl::FREEZE_LBRS } else { 0 });
+    }
+
     /// Returns the register's new value. Debuggers and the processor itself change it too, so there
     /// is no copy. A hypervisor may fault on a bit, or drop it.
     fn change_debugctl(&self, clear: u64, set: u64) -> Result<u64, MsrFault> {
@@ -308,7 +328,7 @@ impl<H: Hardware> Bank<'_, H> {
         if new == old {
             return Ok(old);
         }
-        // SAFETY: only the two freeze bits change, and they do no more than stop counters.
+        // SAFETY: only the freeze bits change, and they do no more than stop counters and LBRs.
         unsafe { self.hardware.try_wrmsr(msr::DEBUGCTL, new) }?;
         if set == 0 { Ok(new) } else { self.try_read_msr(msr::DEBUGCTL) }
     }
@@ -340,7 +360,7 @@ impl<H: Hardware> Bank<'_, H> {
     fn write_msr(&self, address: u32, value: u64) {
         // SAFETY: each caller in this file has checked `capabilities` for the register, and sets
         // only bits that it read there or that discovery found. None of the registers names memory,
-        // and PEBS_ENABLE only ever loses bits.
+        // and PEBS_ENABLE and RTIT_CTL only ever lose bits.
         unsafe { self.hardware.wrmsr(address, value) }
     }
 }

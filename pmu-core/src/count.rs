@@ -92,11 +92,16 @@ pub struct SampleTotals {
     pub kept: u64,
     /// Samples discarded under [`Skid::Drop`](crate::Skid::Drop).
     pub dropped: u64,
-    /// Periods without a sample: the ring was full, the event was throttled, or several periods
-    /// passed before one interrupt.
+    /// Periods without a sample: the ring or the debug store was full, the event was throttled, or
+    /// several periods passed before one interrupt.
     pub lost: u64,
     /// The times that the event was throttled for interrupting too often.
     pub throttled: u64,
+    /// Of the lost, the PEBS records before Skylake that could have been another event's. With any,
+    /// the count is not exact.
+    pub collisions: u64,
+    /// The page sizes that were asked for and are 0, because the address was no longer mapped.
+    pub unknown_page_sizes: u64,
 }
 
 /// All that is known about an event.

@@ -2,6 +2,8 @@
 
 use crate::discovery::NoPmu;
 use crate::event::NamedEvent;
+use crate::lbr::NoLbr;
+use crate::pebs::NoPebs;
 use core::fmt;
 
 /// Why the driver could not do what was asked. Nothing has changed, unless a variant says so.
@@ -14,8 +16,9 @@ pub enum Error {
     /// [`Pmu::init`](crate::Pmu::init) has not succeeded.
     #[error("the driver is not running on this CPU; call `init` first")]
     NotInitialised,
-    /// [`Pmu::init`](crate::Pmu::init) has succeeded before.
-    #[error("the driver is already running on this CPU")]
+    /// [`Pmu::init`](crate::Pmu::init), or [`enable_pebs`](crate::Pmu::enable_pebs), has succeeded
+    /// before.
+    #[error("the driver, or that part of it, is already running on this CPU")]
     AlreadyInitialised,
     /// The vector asked for is one of the processor's exceptions.
     #[error("vector {0} belongs to an exception; use 32 or above, or the NMI")]
@@ -51,6 +54,15 @@ pub enum Error {
     /// Freeze-on-PMI cannot be had. The handler stops the counters itself instead.
     #[error("no freeze-on-PMI, so the handler will stop the counters itself: {0}")]
     NoFreeze(NoFreeze),
+    /// PEBS cannot be had.
+    #[error("no PEBS: {0}")]
+    NoPebs(NoPebs),
+    /// Last branch records cannot be had.
+    #[error("no last branch records: {0}")]
+    NoLbr(NoLbr),
+    /// Branches cannot be recorded with that filter.
+    #[error("cannot record branches: {0}")]
+    BranchesRefused(Refusal),
     /// A per-task event was opened with no task running.
     #[error("no task is running on this CPU; `switch` to one first, or use `open_for`")]
     NoTask,
@@ -117,11 +129,54 @@ pub enum Refusal {
     #[error("CPUID does not give the time-stamp counter's rate; pass it to `Options::tsc_hz`")]
     UnknownTscRate,
     /// The event would show its owner what other code does.
-    #[error("keeping kernel state, and counting the sibling thread, need `Event::privileged`")]
+    #[error(
+        "keeping kernel state or branches, and counting the sibling thread, need `Event::privileged`"
+    )]
     NeedsPrivilege,
-    /// The event samples and is marked precise.
-    #[error("precise sampling needs PEBS, which the driver does not program; drop the `p`")]
+    /// The period is above what the processor can reload by itself.
+    #[error("its period must be at most {0} to be precise on this core")]
+    PeriodTooLong(u64),
+    /// The event is precise, and the driver has no debug store.
+    #[error("precise sampling needs PEBS; call `enable_pebs` first, or drop the `p`")]
+    NeedsPebs,
+    /// The event has no precise form here, or none with the least skid.
+    #[error(
+        "this core cannot sample it so precisely; drop a `p`, or choose an event at retirement"
+    )]
     NotPrecise,
+    /// The records of this core show only the instruction after the cause.
+    #[error("this core's records show only the instruction after the cause; use one `p`")]
+    NoExactIp,
+    /// The event asks for something that this core's records lack.
+    #[error("this core's records cannot hold the registers or addresses that it asks for")]
+    NotInRecords,
+    /// Sandy Bridge's load latency, beside another precise event.
+    #[error("on this core, load latency cannot be sampled beside another precise event")]
+    LatencyMustBeAlone,
+    /// The event asks for page sizes, and the driver was started without a way to find them.
+    #[error("page sizes need a lookup; start the driver with `Options::page_sizes`")]
+    NeedsPageSizes,
+    /// The event asks for branches, and the driver has not taken over the LBR.
+    #[error("branches need LBR; call `enable_lbr` first")]
+    NeedsLbr,
+    /// The filter names no kind of branch, or a call stack together with a kind or with ring 0.
+    #[error("its branch filter must name some kinds, or else a call stack of user code alone")]
+    BadBranchFilter,
+    /// The LBR has no call-stack mode.
+    #[error("this core's LBR has no call-stack mode, which began with Haswell and Goldmont")]
+    NoCallStack,
+    /// A task's call stack would be lost at each switch.
+    #[error("its task has no room for an LBR call stack; raise the task's `CALLS` to 32")]
+    NeedsCallRoom,
+    /// The kinds of branches are known here only from their code.
+    #[error("this core's LBR does not tell those kinds of branch; give `Options::code_reader`")]
+    NeedsCodeReader,
+    /// There is only one LBR filter.
+    #[error("the LBR is recording with another filter, and has only one")]
+    OtherBranchFilter,
+    /// On Broadwell and Skylake, LBR and Intel PT share their hardware.
+    #[error("on this core the LBR cannot record while Intel PT is on")]
+    TraceIsOn,
     /// A fraction of PERF_METRICS was opened without its base.
     #[error(
         "it comes from PERF_METRICS, so `slots` must lead its group, with the same ring filter, \

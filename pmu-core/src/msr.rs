@@ -7,6 +7,8 @@ pub(crate) const PMC0: u32 = 0xC1;
 pub(crate) const TSX_FORCE_ABORT: u32 = 0x10F;
 pub(crate) const PERFEVTSEL0: u32 = 0x186;
 pub(crate) const MISC_ENABLE: u32 = 0x1A0;
+pub(crate) const LBR_SELECT: u32 = 0x1C8;
+pub(crate) const LBR_TOS: u32 = 0x1C9;
 pub(crate) const DEBUGCTL: u32 = 0x1D9;
 pub(crate) const FIXED_CTR0: u32 = 0x309;
 pub(crate) const PERF_METRICS: u32 = 0x329;
@@ -16,7 +18,12 @@ pub(crate) const GLOBAL_STATUS: u32 = 0x38E;
 pub(crate) const GLOBAL_CTRL: u32 = 0x38F;
 pub(crate) const GLOBAL_STATUS_RESET: u32 = 0x390;
 pub(crate) const PEBS_ENABLE: u32 = 0x3F1;
+pub(crate) const PEBS_DATA_CFG: u32 = 0x3F2;
 pub(crate) const A_PMC0: u32 = 0x4C1;
+pub(crate) const RTIT_CTL: u32 = 0x570;
+pub(crate) const DS_AREA: u32 = 0x600;
+pub(crate) const LBR_CTL: u32 = 0x14CE;
+pub(crate) const LBR_DEPTH: u32 = 0x14CF;
 
 /// Version 6 gives each counter a block of four addresses.
 pub(crate) const V6_STRIDE: u32 = 4;
@@ -42,6 +49,7 @@ pub(crate) mod select {
     pub(crate) const CMASK: u64 = 0xFF << 24;
     pub(crate) const IN_TX: u64 = bit(32);
     pub(crate) const IN_TX_CHECKPOINTED: u64 = bit(33);
+    pub(crate) const ADAPTIVE: u64 = bit(34);
     pub(crate) const EQUAL: u64 = bit(36);
     pub(crate) const UMASK2: u64 = 0xFF << 40;
 }
@@ -52,6 +60,7 @@ pub(crate) mod fixed_control {
     pub(crate) const USER: u64 = 2;
     pub(crate) const ANY_THREAD: u64 = 4;
     pub(crate) const INTERRUPT: u64 = 8;
+    pub(crate) const ADAPTIVE: u64 = 1 << 32;
 }
 
 /// The bits of the global registers that belong to no counter.
@@ -59,11 +68,15 @@ pub(crate) mod global {
     use super::bit;
 
     pub(crate) const METRICS: u64 = bit(48);
+    pub(crate) const TRACE_REGION_FULL: u64 = bit(55);
+    pub(crate) const LBRS_FROZEN: u64 = bit(58);
     pub(crate) const COUNTERS_FROZEN: u64 = bit(59);
+    pub(crate) const PEBS_THRESHOLD: u64 = bit(62);
     pub(crate) const CONDITION_CHANGED: u64 = bit(63);
 }
 
 pub(crate) mod debugctl {
+    pub(crate) const FREEZE_LBRS: u64 = 1 << 11;
     pub(crate) const FREEZE_ON_PMI: u64 = 1 << 12;
     pub(crate) const FREEZE_IN_SMM: u64 = 1 << 14;
 }
@@ -75,8 +88,11 @@ pub(crate) mod misc_enable {
 }
 
 pub(crate) mod perf_capabilities {
+    pub(crate) const PEBS_TRAP: u64 = 1 << 6;
+    pub(crate) const PEBS_REGISTERS: u64 = 1 << 7;
     pub(crate) const SMM_FREEZE: u64 = 1 << 12;
     pub(crate) const FULL_WIDTH_WRITES: u64 = 1 << 13;
+    pub(crate) const PEBS_BASELINE: u64 = 1 << 14;
     pub(crate) const METRICS: u64 = 1 << 15;
 }
 

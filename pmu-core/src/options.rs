@@ -30,13 +30,23 @@ impl Pmi {
 }
 
 type Unwind = dyn Fn(&Interrupted, &mut dyn FnMut(u64) -> bool) + Sync;
+type FindPageSize = dyn Fn(u64) -> Option<u64> + Sync;
+pub(crate) type ReadCode = dyn Fn(u64, &mut [u8]) -> usize + Sync;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Unwinder(pub(crate) &'static Unwind);
+/// A function of the kernel's.
+pub(crate) struct Hook<F: ?Sized + 'static>(pub(crate) &'static F);
 
-impl fmt::Debug for Unwinder {
+impl<F: ?Sized> Copy for Hook<F> {}
+
+impl<F: ?Sized> Clone for Hook<F> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<F: ?Sized> fmt::Debug for Hook<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Unwinder")
+        f.write_str("Hook")
     }
 }
 
@@ -59,7 +69,9 @@ pub struct Options {
     pub(crate) throttle_ticks: u64,
     pub(crate) tsc_hz: Option<u64>,
     pub(crate) kernel_addresses: RangeInclusive<u64>,
-    pub(crate) unwinder: Option<Unwinder>,
+    pub(crate) unwinder: Option<Hook<Unwind>>,
+    pub(crate) page_sizes: Option<Hook<FindPageSize>>,
+    pub(crate) code_reader: Option<Hook<ReadCode>>,
 }
 
 impl Options {
@@ -76,6 +88,8 @@ impl Options {
             tsc_hz: None,
             kernel_addresses: 1 << 63..=u64::MAX,
             unwinder: None,
+            page_sizes: None,
+            code_reader: None,
         }
     }
 
@@ -133,7 +147,25 @@ impl Options {
     /// first, until that answers `false`. It runs inside [`handle_pmi`](crate::Pmu::handle_pmi),
     /// so it must neither wait nor fault, whatever the stack holds.
     pub const fn unwinder(self, unwinder: &'static Unwind) -> Self {
-        Self { unwinder: Some(Unwinder(unwinder)), ..self }
+        Self { unwinder: Some(Hook(unwinder)), ..self }
+    }
+
+    /// Gives the hook for events opened [`with_data_page_size`](crate::Event::with_data_page_size)
+    /// or [`with_code_page_size`](crate::Event::with_code_page_size). `pmu-bare` has one.
+    ///
+    /// It returns the size in bytes of the page that holds an address in the present address space,
+    /// if one does. It runs inside the PMI handler, so it must neither wait nor fault.
+    pub const fn page_sizes(self, find: &'static FindPageSize) -> Self {
+        Self { page_sizes: Some(Hook(find)), ..self }
+    }
+
+    /// Gives the hook with which the driver tells the kinds of branches where the processor does
+    /// not, and so filters them.
+    ///
+    /// It copies as much as it can of the code at an address, and returns the number of bytes. It
+    /// runs inside the PMI handler, so it must neither wait nor fault.
+    pub const fn code_reader(self, read: &'static ReadCode) -> Self {
+        Self { code_reader: Some(Hook(read)), ..self }
     }
 }
 

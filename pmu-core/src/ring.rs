@@ -3,10 +3,12 @@
 //! Nobody waits. The writer fails when the ring is full. A reader copies a sample and then claims
 //! it; if another reader was quicker, the copy may be torn and is thrown away.
 //!
-//! A sample takes one cell, and its frames fill the cells after it. They are published, and
+//! A sample takes one cell, and its details fill the cells after it. They are published, and
 //! claimed, together.
 
-use crate::sample::{SAMPLE_WORDS, Sample};
+use crate::lbr::BranchEntry;
+use crate::pebs::MemoryAccess;
+use crate::sample::{Details, Layout, Registers, SAMPLE_WORDS, Sample};
 use core::sync::atomic::{AtomicU64, Ordering};
 
 type Cell = [AtomicU64; SAMPLE_WORDS];
@@ -29,32 +31,48 @@ impl<const SAMPLES: usize> SizedRing<SAMPLES> {
 
 impl SampleRing {
     /// Begins a sample, if there is room for one. Readers see nothing of it until it is finished.
-    pub(crate) fn begin(&self) -> Option<Draft<'_>> {
+    pub(crate) fn begin(&self, access: Option<&MemoryAccess>) -> Option<Draft<'_>> {
         let position = self.written.load(Ordering::Relaxed);
-        self.is_free(position).then_some(Draft { ring: self, position, depth: 0, fits: true })
+        let layout = Layout::default();
+        let mut draft = Draft { ring: self, position, layout, words: 0, fits: true };
+        self.is_free(position).then(|| {
+            access.into_iter().flat_map(MemoryAccess::pack).for_each(|word| draft.add(word));
+            draft
+        })
     }
 
-    /// The oldest sample, and the number of its frames. `frames` gets those that it has room for.
-    pub(crate) fn pop(&self, frames: &mut [u64]) -> Option<(Sample, usize)> {
+    /// The oldest sample.
+    pub(crate) fn pop(&self, mut details: Option<&mut Details>) -> Option<Sample> {
         loop {
             let position = self.read.load(Ordering::Acquire);
             if position == self.written.load(Ordering::Acquire) {
                 return None;
             }
+            let word =
+                |index| self.word(position, index).map_or(0, |it| it.load(Ordering::Relaxed));
             let words = self.cell(position)?.each_ref().map(|word| word.load(Ordering::Relaxed));
-            let (sample, depth) = Sample::unpack(words);
-            for (index, frame) in frames.iter_mut().enumerate().take(depth) {
-                *frame = self.frame(position, index)?.load(Ordering::Relaxed);
+            let (sample, layout) = Sample::unpack(words, || core::array::from_fn(word));
+            let start = if sample.access.is_some() { MemoryAccess::WORDS } else { 0 };
+            let [.., length] = layout.offsets();
+            let end = start.wrapping_add(length);
+            if let Some(details) = details.as_deref_mut() {
+                details.layout = layout;
+                details.words.iter_mut().zip(start..end).for_each(|(to, index)| *to = word(index));
             }
-            let next = end_of(position, depth);
+            let next = position.wrapping_add(cells_for(end) as u64);
             if self
                 .read
                 .compare_exchange(position, next, Ordering::AcqRel, Ordering::Relaxed)
                 .is_ok()
             {
-                return Some((sample, depth));
+                return Some(sample);
             }
         }
+    }
+
+    /// How many samples it holds when each has so many words after its first cell.
+    pub(crate) fn capacity(&self, words: usize) -> usize {
+        self.cells.len().checked_div(cells_for(words)).unwrap_or(0)
     }
 
     fn is_free(&self, position: u64) -> bool {
@@ -62,9 +80,9 @@ impl SampleRing {
         waiting < self.cells.len() as u64
     }
 
-    /// The place of a frame of the sample at `position`.
-    fn frame(&self, position: u64, index: usize) -> Option<&AtomicU64> {
-        self.cell(cell_of_frame(position, index))?.get(index % SAMPLE_WORDS)
+    /// The place of a word that follows the first cell of the sample at `position`.
+    fn word(&self, position: u64, index: usize) -> Option<&AtomicU64> {
+        self.cell(cell_of_word(position, index))?.get(index % SAMPLE_WORDS)
     }
 
     fn cell(&self, position: u64) -> Option<&Cell> {
@@ -72,48 +90,79 @@ impl SampleRing {
     }
 }
 
-fn cell_of_frame(position: u64, index: usize) -> u64 {
+fn cell_of_word(position: u64, index: usize) -> u64 {
     position.wrapping_add(1 + (index / SAMPLE_WORDS) as u64)
 }
 
-/// The position after a sample with `depth` frames.
-fn end_of(position: u64, depth: usize) -> u64 {
-    position.wrapping_add(1 + depth.div_ceil(SAMPLE_WORDS) as u64)
+/// The cells of a sample with so many words after the first cell.
+fn cells_for(words: usize) -> usize {
+    words.div_ceil(SAMPLE_WORDS).wrapping_add(1)
 }
 
-/// A sample that is being written.
+/// A sample that is being written. Its details must be added in the order of these methods.
 pub(crate) struct Draft<'a> {
     ring: &'a SampleRing,
     position: u64,
-    depth: usize,
+    layout: Layout,
+    words: usize,
     fits: bool,
 }
 
 impl Draft<'_> {
+    pub(crate) fn add_registers(&mut self, registers: &Registers) {
+        self.layout.has_registers = true;
+        registers.pack().for_each(|word| self.add(word));
+    }
+
+    pub(crate) fn add_xmm(&mut self, halves: impl Iterator<Item = u64>) {
+        self.layout.has_xmm = true;
+        halves.for_each(|word| self.add(word));
+    }
+
+    /// Returns whether the entry was taken.
+    pub(crate) fn add_branch(&mut self, entry: &BranchEntry) -> bool {
+        let is_wanted = usize::from(self.layout.branches) < BranchEntry::MAX
+            && self.could_ever_hold(BranchEntry::WORDS);
+        if is_wanted {
+            entry.pack().into_iter().for_each(|word| self.add(word));
+            self.layout.branches = self.layout.branches.wrapping_add(1);
+        }
+        is_wanted && self.fits
+    }
+
     /// Returns whether the frame was taken.
     pub(crate) fn add_frame(&mut self, address: u64) -> bool {
-        // A stack that even the empty ring cannot hold is cut short, or it would always be lost.
-        let most = self.ring.cells.len().saturating_sub(1).saturating_mul(SAMPLE_WORDS);
-        if self.depth >= most.min(Sample::MAX_FRAMES) {
-            return false;
+        let is_wanted =
+            usize::from(self.layout.frames) < Sample::MAX_FRAMES && self.could_ever_hold(1);
+        if is_wanted {
+            self.add(address);
+            self.layout.frames = self.layout.frames.wrapping_add(1);
         }
-        self.fits &= self.ring.is_free(cell_of_frame(self.position, self.depth));
-        let Some(word) = self.ring.frame(self.position, self.depth).filter(|_| self.fits) else {
-            return false;
-        };
-        word.store(address, Ordering::Relaxed);
-        self.depth = self.depth.wrapping_add(1);
+        is_wanted && self.fits
+    }
+
+    /// Publishes the sample, unless the ring has had no room for its details.
+    pub(crate) fn finish(self, sample: &Sample) -> bool {
+        let Some(cell) = self.ring.cell(self.position).filter(|_| self.fits) else { return false };
+        for (word, value) in cell.iter().zip(sample.pack(self.layout)) {
+            word.store(value, Ordering::Relaxed);
+        }
+        let end = self.position.wrapping_add(cells_for(self.words) as u64);
+        self.ring.written.store(end, Ordering::Release);
         true
     }
 
-    /// Publishes the sample, unless the ring has had no room for its frames.
-    pub(crate) fn finish(self, sample: &Sample) -> bool {
-        let Some(cell) = self.ring.cell(self.position).filter(|_| self.fits) else { return false };
-        for (word, value) in cell.iter().zip(sample.pack(self.depth)) {
+    /// A list that even the empty ring cannot hold is cut short, or it would always be lost.
+    fn could_ever_hold(&self, more_words: usize) -> bool {
+        cells_for(self.words.wrapping_add(more_words)) <= self.ring.cells.len()
+    }
+
+    fn add(&mut self, value: u64) {
+        self.fits &= self.ring.is_free(cell_of_word(self.position, self.words));
+        if let Some(word) = self.ring.word(self.position, self.words).filter(|_| self.fits) {
             word.store(value, Ordering::Relaxed);
+            self.words = self.words.wrapping_add(1);
         }
-        self.ring.written.store(end_of(self.position, self.depth), Ordering::Release);
-        true
     }
 }
 
@@ -137,11 +186,14 @@ mod tests {
                 n + 6,
             )),
             flags: SampleFlags::from_bits_truncate(n as u8),
+            access: n.is_multiple_of(7).then(|| MemoryAccess::unpack([n, n, n, 1 << 56])),
+            data_page_size: (n % 2) << 21,
+            code_page_size: (n % 3) << 12,
         }
     }
 
     fn push(ring: &SampleRing, n: u64, frames: &[u64]) -> bool {
-        ring.begin().is_some_and(|mut draft| {
+        ring.begin(sample(n).access.as_ref()).is_some_and(|mut draft| {
             frames.iter().for_each(|&frame| _ = draft.add_frame(frame));
             draft.finish(&sample(n))
         })
@@ -150,19 +202,38 @@ mod tests {
     #[test]
     fn a_full_ring_refuses_and_keeps_the_oldest() {
         let ring: &SampleRing = &SizedRing::<3>::new();
-        assert_eq!([0, 1, 2, 3].map(|n| push(ring, n, &[])), [true, true, true, false]);
-        assert_eq!(ring.pop(&mut []), Some((sample(0), 0)));
+        assert_eq!([6, 1, 2, 3].map(|n| push(ring, n, &[])), [true, true, true, false]);
+        assert_eq!(ring.pop(None), Some(sample(6)));
         assert!(!push(ring, 5, &[1]));
         assert!(push(ring, 4, &[]));
-        let rest: Vec<_> = core::iter::from_fn(|| ring.pop(&mut [])).collect();
-        assert_eq!(rest, [1, 2, 4].map(|n| (sample(n), 0)));
+        let rest: Vec<_> = core::iter::from_fn(|| ring.pop(None)).collect();
+        assert_eq!(rest, [1, 2, 4].map(sample));
     }
 
     #[test]
     fn a_stack_that_is_larger_than_the_ring_is_cut_to_fit() {
-        let ring: &SampleRing = &SizedRing::<3>::new();
-        assert!(push(ring, 0, &[7; 40]));
-        assert_eq!(ring.pop(&mut []), Some((sample(0), 16)));
+        let (ring, mut details): (&SampleRing, _) = (&SizedRing::<3>::new(), Details::new());
+        assert!(push(ring, 1, &[7; 40]));
+        assert_eq!(ring.pop(Some(&mut details)), Some(sample(1)));
+        assert_eq!(details.stack(), [7; 16]);
+    }
+
+    #[test]
+    fn a_sample_with_every_detail_comes_out_whole() {
+        let (ring, mut details): (&SampleRing, _) = (&SizedRing::<40>::new(), Details::new());
+        let registers = Registers::unpack(core::array::from_fn(|at| at as u64));
+        let branches = (1..=32).map(|n| BranchEntry::new(n, 2 * n));
+        let mut draft = ring.begin(sample(7).access.as_ref()).unwrap();
+        draft.add_registers(&registers);
+        draft.add_xmm(100..132);
+        assert!(branches.clone().all(|entry| draft.add_branch(&entry)));
+        assert!((0..127).all(|frame| draft.add_frame(frame)));
+        assert!(draft.finish(&sample(7)));
+
+        assert_eq!(ring.pop(Some(&mut details)), Some(sample(7)));
+        assert_eq!(details.registers(), Some(registers));
+        assert_eq!(details.xmm().unwrap()[15], 131 << 64 | 130);
+        assert!(details.branches().eq(branches) && details.stack().iter().copied().eq(0..127));
     }
 
     #[test]
@@ -172,11 +243,11 @@ mod tests {
         let stack = |n: u64| (n..n + n % 19).collect::<Vec<_>>();
         let taken = AtomicU64::new(0);
         let read = || {
-            let (mut seen, mut frames) = (Vec::new(), [0; 32]);
+            let (mut seen, mut details) = (Vec::new(), Details::new());
             while taken.load(Ordering::Relaxed) < TOTAL {
-                match ring.pop(&mut frames) {
-                    Some((sample, depth)) => {
-                        seen.push((sample, frames[..depth].to_vec()));
+                match ring.pop(Some(&mut details)) {
+                    Some(sample) => {
+                        seen.push((sample, details.stack().to_vec()));
                         taken.fetch_add(1, Ordering::Relaxed);
                     }
                     None => std::thread::yield_now(),

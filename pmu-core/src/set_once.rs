@@ -34,6 +34,7 @@ impl<T> SetOnce<T> {
         true
     }
 
+    #[inline(always)]
     pub(crate) fn get(&self) -> Option<&T> {
         // SAFETY: `ready` is set after the only write.
         self.ready.load(Ordering::Acquire).then(|| unsafe { (*self.value.get()).assume_init_ref() })

@@ -10,6 +10,7 @@ mod probe;
 
 pub use enumeration::Enumeration;
 pub use no_pmu::NoPmu;
+pub(crate) use probe::{keeps_writes, peek};
 
 use crate::bits::{bit, low_bits};
 use crate::counter::{Counter, CounterSet};

@@ -113,15 +113,16 @@ fn check_firmware_switches<H: Hardware>(hardware: &H, cpuid: &Enumeration) -> Re
 }
 
 #[inline(never)]
-fn peek<H: Hardware>(hardware: &H, address: u32) -> Option<u64> {
-    // SAFETY: this module reads only control and capability registers, which has no effect.
+pub(crate) fn peek<H: Hardware>(hardware: &H, address: u32) -> Option<u64> {
+    // SAFETY: discovery reads only control and capability registers, which has no effect.
     unsafe { hardware.try_rdmsr(address) }.ok()
 }
 
 /// Whether a register exists and is more than a stub that reads as zero.
-fn keeps_writes<H: Hardware>(hardware: &H, address: u32, flip: u64) -> bool {
+pub(crate) fn keeps_writes<H: Hardware>(hardware: &H, address: u32, flip: u64) -> bool {
     let Some(original) = peek(hardware, address) else { return false };
-    // SAFETY: the callers' registers filter events or abort transactions; none names memory.
+    // SAFETY: the callers' registers filter events, record branches or abort transactions. The one
+    // that names memory is tried only while PEBS is off.
     let written = unsafe { hardware.try_wrmsr(address, original ^ flip) };
     let kept = written.is_ok() && peek(hardware, address) == Some(original ^ flip);
     // SAFETY: as above, and the value is the one that the register had.

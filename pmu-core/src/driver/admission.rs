@@ -1,15 +1,17 @@
 //! Whether events may be opened, and which of the open ones run. No hardware is touched.
 
 use super::Setup;
+use super::branches::Claim;
 use super::slot::{Slot, those};
 use crate::bits::{bit, ones};
-use crate::counter::CounterSet;
+use crate::counter::{Counter, CounterSet};
 use crate::discovery::SLOTS_COUNTER;
 use crate::error::{Error, Refusal};
 use crate::event::needs::{Needs, Source};
-use crate::event::{Event, EventId, Flags, Sampling};
+use crate::event::{Event, EventId, Flags, Precision, Sampling};
 use crate::options::Pmi;
-use crate::schedule::Plan;
+use crate::pebs::Precise;
+use crate::schedule::{Blocked, Place, Plan};
 use core::sync::atomic::{AtomicU64, Ordering};
 use heapless::VecView;
 
@@ -33,6 +35,17 @@ impl Group {
     }
 }
 
+/// The task that events are opened for.
+#[derive(Clone, Copy)]
+pub(super) struct Owner {
+    pub(super) id: u32,
+    /// Whether it has room for an LBR call stack.
+    pub(super) keeps_calls: bool,
+}
+
+/// The number in a plan of the event that Golden Cove's load latency needs beside it.
+const AUXILIARY: u8 = 64;
+
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
 /// Appends `events` to `slots` as a group, if they can run beside the pinned ones there and among
@@ -41,9 +54,17 @@ pub(super) fn admit(
     slots: &mut VecView<Slot>,
     neighbours: &[Slot],
     events: &[Event],
-    task: Option<u32>,
+    owner: Option<Owner>,
     setup: &Setup,
+    lbr: Claim,
 ) -> Result<Group, Error> {
+    let wants_calls = |event: &&Event| event.branches.is_some_and(|filter| filter.is_call_stack());
+    if let (Some(event), Some(Owner { keeps_calls: false, .. })) =
+        (events.iter().find(wants_calls), owner)
+    {
+        return Err(Error::Refused { event: event.label(), reason: Refusal::NeedsCallRoom });
+    }
+    let task = owner.map(|owner| owner.id);
     let (before, len) = (slots.len(), events.len() as u64);
     let group = Group { first: EventId(NEXT_ID.fetch_add(len, Ordering::Relaxed)), len };
     let pinned = !setup.options.multiplex || events.iter().any(|event| event.has(Flags::PINNED));
@@ -53,7 +74,7 @@ pub(super) fn admit(
     });
     let capacity = slots.capacity();
     let checked = match slots.split_at_mut_checked(before) {
-        Some((old, new)) if appended => check(neighbours, old, new, setup),
+        Some((old, new)) if appended => check(neighbours, old, new, setup, lbr),
         _ => Err(Error::TooManyEvents { capacity }),
     };
     if checked.is_err() {
@@ -62,7 +83,13 @@ pub(super) fn admit(
     checked.map(|()| group)
 }
 
-fn check(neighbours: &[Slot], old: &[Slot], new: &mut [Slot], setup: &Setup) -> Result<(), Error> {
+fn check(
+    neighbours: &[Slot],
+    old: &[Slot],
+    new: &mut [Slot],
+    setup: &Setup,
+    lbr: Claim,
+) -> Result<(), Error> {
     match resolve(new, setup) {
         Ok(()) => {}
         // The task may yet move to a core that has the event.
@@ -74,11 +101,17 @@ fn check(neighbours: &[Slot], old: &[Slot], new: &mut [Slot], setup: &Setup) -> 
     }
     // Disabled events keep their claim, so that enabling one cannot fail.
     let cpu_wide = neighbours.iter().filter(|slot| slot.task.is_none());
+    let all = cpu_wide.clone().chain(old).chain(&*new);
+    for slot in &*new {
+        let clash = lbr.refuses(slot.lbr).or_else(|| all.clone().find_map(|it| clash(slot, it)));
+        if let Some(reason) = clash {
+            return Err(Error::Refused { event: slot.event.label(), reason });
+        }
+    }
     let claims = cpu_wide.chain(old).filter(|slot| slot.pinned).chain(&*new);
     let mut plan = Plan::default();
     for (number, slot) in (0..64).zip(claims.clone()) {
-        let Some(needs) = &slot.needs else { continue };
-        if let Err(blocked) = plan.add(number, needs, None, CounterSet::EMPTY)
+        if let Err(blocked) = add(&mut plan, number, slot, None, CounterSet::EMPTY, setup)
             && new.first().is_some_and(|first| first.group == slot.group)
         {
             let rivals =
@@ -87,6 +120,41 @@ fn check(neighbours: &[Slot], old: &[Slot], new: &mut [Slot], setup: &Setup) -> 
         }
     }
     Ok(())
+}
+
+/// Why two events can never run together, whatever counters they get.
+fn clash(one: &Slot, other: &Slot) -> Option<Refusal> {
+    match (one.precise, other.precise) {
+        _ if one.id == other.id => None,
+        (Some(a), Some(b)) if a.must_be_alone || b.must_be_alone => {
+            Some(Refusal::LatencyMustBeAlone)
+        }
+        _ => Claim::by(other.lbr).refuses(one.lbr),
+    }
+}
+
+/// Adds an event to a plan, with the auxiliary one if it is the first to need that.
+fn add(
+    plan: &mut Plan,
+    number: u8,
+    slot: &Slot,
+    now: Option<Place>,
+    busy: CounterSet,
+    setup: &Setup,
+) -> Result<(), Blocked> {
+    let Some(needs) = &slot.needs else { return Ok(()) };
+    plan.add(number, needs, now, busy)?;
+    if slot.precise.is_some_and(|it| it.needs_auxiliary) && auxiliary_counter(plan).is_none() {
+        let counters = CounterSet::new(0xF, 0) & setup.capabilities.usable_counters();
+        let auxiliary =
+            Needs { config: Precise::AUXILIARY_EVENT, counters, extra_registers: 0, ..*needs };
+        plan.add(AUXILIARY, &auxiliary, None, busy)?;
+    }
+    Ok(())
+}
+
+pub(super) fn auxiliary_counter(plan: &Plan) -> Option<Counter> {
+    plan.counter_of(AUXILIARY)
 }
 
 /// Encodes events that come from another CPU for this core. A group that it cannot count stays
@@ -104,14 +172,19 @@ pub(super) fn resolve_all(mut slots: &mut [Slot], setup: &Setup) {
 fn resolve(group: &mut [Slot], setup: &Setup) -> Result<(), (Event, Refusal)> {
     let resolved = resolve_each(group, setup);
     if resolved.is_err() {
-        group.iter_mut().for_each(|slot| slot.needs = None);
+        group.iter_mut().for_each(Slot::strand);
     }
     resolved
 }
 
 fn resolve_each(group: &mut [Slot], setup: &Setup) -> Result<(), (Event, Refusal)> {
     for slot in group.iter_mut() {
-        slot.needs = Some(needs_of(slot, setup).map_err(|reason| (slot.event, reason))?);
+        slot.strand();
+        let resolved = needs_of(slot, setup).and_then(|needs| {
+            slot.needs = Some(needs);
+            resolve_details(slot, setup)
+        });
+        resolved.map_err(|reason| (slot.event, reason))?;
     }
     let is_metric = |slot: &&Slot| matches!(slot.source(), Source::Metric(_));
     let Some(metric) = group.iter().find(is_metric).map(|slot| slot.event) else { return Ok(()) };
@@ -132,7 +205,7 @@ fn resolve_each(group: &mut [Slot], setup: &Setup) -> Result<(), (Event, Refusal
 }
 
 fn needs_of(slot: &Slot, setup: &Setup) -> Result<Needs, Refusal> {
-    let Setup { capabilities, options } = setup;
+    let Setup { capabilities, options, .. } = setup;
     let event = &slot.event;
     if event.is_raw() && slot.opened_on != capabilities.microarch {
         return Err(Refusal::NotOnThisCore);
@@ -143,7 +216,6 @@ fn needs_of(slot: &Slot, setup: &Setup) -> Result<Needs, Refusal> {
         _ if event.has_stack() && options.unwinder.is_none() => Refusal::NeedsUnwinder,
         Sampling::Off => return Ok(needs),
         _ if options.pmi == Pmi::None => Refusal::NeedsPmi,
-        _ if event.has(Flags::PRECISE) => Refusal::NotPrecise,
         Sampling::Period(period) if period < shortest => Refusal::PeriodTooShort(shortest),
         Sampling::Frequency(_) if setup.tsc_hz() == 0 => Refusal::UnknownTscRate,
         Sampling::Frequency(hz) if hz == 0 || u64::from(hz) > setup.highest_frequency() => {
@@ -153,9 +225,28 @@ fn needs_of(slot: &Slot, setup: &Setup) -> Result<Needs, Refusal> {
     })
 }
 
+/// Works out what a sampled event needs of PEBS and of the LBR.
+fn resolve_details(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
+    let event = slot.event;
+    let page_sizes = Flags::DATA_PAGE_SIZE | Flags::CODE_PAGE_SIZE;
+    if matches!(event.sampling, Sampling::Off | Sampling::Once(_)) {
+        return Ok(());
+    } else if event.flags.intersects(page_sizes) && setup.options.page_sizes.is_none() {
+        return Err(Refusal::NeedsPageSizes);
+    } else if event.branches.is_some() {
+        (setup.lbr.get().ok_or(Refusal::NeedsLbr)?.resolve)(slot, setup)?;
+    }
+    let make_precise = |slot| (setup.pebs.get().ok_or(Refusal::NeedsPebs)?.resolve)(slot, setup);
+    match event.precision {
+        Precision::None => Ok(()),
+        Precision::IfPossible => make_precise(slot).or(Ok(())),
+        _ => make_precise(slot),
+    }
+}
+
 /// Chooses the groups that run now: pinned ones first, then the others as they are queued. Returns
 /// the plan, and the positions of the events in it as bits.
-pub(super) fn choose(slots: &[Slot]) -> (Plan, u64) {
+pub(super) fn choose(slots: &[Slot], setup: &Setup, lbr: Claim) -> (Plan, u64) {
     let busy = counters_in_use(slots);
     let (mut plan, mut chosen) = (Plan::default(), 0);
     let mut waiting = those(slots, |slot| slot.active && slot.needs.is_some());
@@ -169,11 +260,15 @@ pub(super) fn choose(slots: &[Slot]) -> (Plan, u64) {
         let members = waiting & those(slots, |slot| slot.group == next.group);
         waiting &= !members;
         let mut with_group = plan.clone();
-        let fits = ones(members).all(|position| match at(position) {
-            Some(Slot { needs: Some(needs), place, .. }) => {
-                with_group.add(position as u8, needs, *place, busy).is_ok()
-            }
-            _ => false,
+        // A task can bring events that were admitted beside other neighbours.
+        let is_alone =
+            |slot: &Slot| ones(chosen).filter_map(at).all(|it| clash(slot, it).is_none());
+        let fits = ones(members).all(|position| {
+            at(position).is_some_and(|slot| {
+                lbr.refuses(slot.lbr).is_none()
+                    && (slot.precise.is_none() || is_alone(slot))
+                    && add(&mut with_group, position as u8, slot, slot.place, busy, setup).is_ok()
+            })
         });
         if fits {
             (plan, chosen) = (with_group, chosen | members);

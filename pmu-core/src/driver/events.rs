@@ -64,7 +64,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     }
 
     /// Reads an event's count, with one RDPMC and no lock. It may be called from an NMI or an
-    /// overflow callback. Only events from PERF_METRICS need the gate.
+    /// overflow callback. Only precise events, and those from PERF_METRICS, need the gate.
     pub fn read(&self, id: EventId) -> Result<Count, Error> {
         let hardware = &self.installed.get().ok_or(Error::NotInitialised)?.hardware;
         let posting = posting::find(&self.postings, id).ok_or(Error::NotOpen)?;
@@ -124,7 +124,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 impl<H: Hardware> Driver<'_, H> {
     pub(super) fn open(&mut self, events: &[Event], per_task: bool) -> Result<Group, Error> {
         let task = if per_task { Some(self.task_with_room_for(events.len())?) } else { None };
-        let group = admit(self.slots, &[], events, task, self.setup)?;
+        let group = admit(self.slots, &[], events, task, self.setup, self.state.lbr.claim())?;
         self.pause();
         self.carry_on(Idle::Leave);
         Ok(group)
@@ -133,7 +133,11 @@ impl<H: Hardware> Driver<'_, H> {
     fn totals(&mut self, id: EventId) -> Result<Totals, Error> {
         let index = position(self.slots, id).ok_or(Error::NotOpen)?;
         let slot = self.slots.get(index).ok_or(Error::NotOpen)?;
-        if slot.place.is_some() && slot.source() != Source::Counter {
+        if slot.precise_counter().is_some() {
+            self.pause();
+            self.evict(index);
+            self.carry_on(Idle::Leave);
+        } else if slot.needs_gate() {
             self.pause();
             self.collect(index);
             self.bank.start();

@@ -7,7 +7,7 @@ use super::{Driver, Installed, Pmu};
 use crate::bank::Bank;
 use crate::error::Error;
 use crate::hardware::{Hardware, Interrupted};
-use crate::msr;
+use crate::msr::{self, global};
 use crate::sample::{pack_state, unpack_state};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU64};
@@ -59,7 +59,9 @@ impl<H: Hardware> Installed<H> {
         let capabilities = &self.setup.capabilities;
         // SAFETY: the register exists from version 2 on.
         let status = || unsafe { self.hardware.rdmsr(msr::GLOBAL_STATUS) };
-        capabilities.version() >= 2 && status() & capabilities.usable_counters().global_bits() != 0
+        let buffers = global::PEBS_THRESHOLD | global::TRACE_REGION_FULL;
+        let causes = capabilities.usable_counters().global_bits() | buffers;
+        capabilities.version() >= 2 && status() & causes != 0
     }
 }
 
@@ -107,7 +109,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     ) -> bool {
         let Some(mut guard) = self.guarded.try_lock() else { return false };
         let guarded = &mut *guard;
-        let Installed { hardware, setup } = installed;
+        let Installed { hardware, setup, units } = installed;
         operation(&mut Driver {
             bank: Bank { hardware, capabilities: &setup.capabilities, shadow: &mut guarded.shadow },
             setup,
@@ -116,6 +118,8 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             postings: &self.postings,
             ring: &self.ring,
             gate: &self.gate,
+            units,
+            snapshots: &self.snapshots,
             now: 0,
             can_unwind: false,
         });

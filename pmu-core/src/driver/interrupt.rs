@@ -7,14 +7,11 @@
 use super::slot::those;
 use super::{Driver, Pmu};
 use crate::bits::{bit, ones};
+use crate::event::Flags;
 use crate::event::needs::Source;
-use crate::event::{Event, Flags, Sampling, Skid};
-use crate::hardware::{Hardware, Interrupted, Ring};
+use crate::hardware::{Hardware, Interrupted};
 use crate::model::Unmask;
 use crate::msr::{global, lvt, select};
-use crate::options::Options;
-use crate::ring::Draft;
-use crate::sample::{Sample, SampleFlags};
 
 /// Whether an interrupt was the PMU's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +19,7 @@ use crate::sample::{Sample, SampleFlags};
 pub enum Handled {
     /// It came from somewhere else.
     NotOurs,
-    /// It was a PMI, for this many counters: 0 if it outlived its event.
+    /// It was a PMI, for this many counters and buffers: 0 if it outlived its event.
     Served(u8),
     /// It was a PMI that landed inside the driver, which will serve it on its way out.
     Deferred,
@@ -79,7 +76,7 @@ impl<H: Hardware> Driver<'_, H> {
         let mut counters = pass.counters;
         // An overflow between the start and a late unmask has lost its interrupt. One more pass is
         // enough, since from the unmask on every overflow gets an interrupt of its own.
-        if pass.unmasked_late && self.can_overflow_in_handler() && self.bank.status() != 0 {
+        if pass.unmasked_late && self.can_overflow_in_handler() && self.status() != 0 {
             counters = counters.wrapping_add(self.serve_once(interrupted, None).counters);
         }
         let spent = self.bank.hardware.timestamp().saturating_sub(entered);
@@ -89,12 +86,15 @@ impl<H: Hardware> Driver<'_, H> {
 
     /// Serves what has overflowed, and unmasks the LVT `entry` if one is given.
     fn serve_once(&mut self, interrupted: Interrupted, entry: Option<u32>) -> Pass {
+        if let Some(lbr) = self.units.lbr.get() {
+            (lbr.hold)(self);
+        }
         let may_be_frozen = self.state.freeze.is_on() && self.setup.capabilities.version() >= 4;
-        let mut status = if may_be_frozen { self.bank.status() } else { 0 };
+        let mut status = if may_be_frozen { self.status() } else { 0 };
         let frozen = status & global::COUNTERS_FROZEN != 0;
         if !frozen {
             self.bank.stop();
-            status = self.bank.status();
+            status = self.status();
         }
         self.advance_clocks();
 
@@ -108,7 +108,9 @@ impl<H: Hardware> Driver<'_, H> {
         let overflowed = ones(suspects)
             .filter(|&index| self.collect(index as usize))
             .fold(0u64, |set, index| set | bit(index));
-        let ours = overflowed != 0 || entry.is_some() && is_masked(self.bank.hardware);
+        let buffers = self.serve_units(status, interrupted);
+        let causes = (overflowed.count_ones() as u8).wrapping_add(buffers);
+        let ours = causes != 0 || entry.is_some() && is_masked(self.bank.hardware);
         let moment = if frozen { Unmask::Midway } else { self.setup.capabilities.model.unmask };
         let entry = entry.filter(|_| ours);
         let unmask_if = |driver: &Self, now: Unmask| match entry {
@@ -117,9 +119,6 @@ impl<H: Hardware> Driver<'_, H> {
         };
 
         unmask_if(self, Unmask::Early);
-        if !frozen {
-            self.bank.acknowledge(status);
-        }
         for index in ones(overflowed).map(|index| index as usize) {
             if let Some(slot) = self.slots.get_mut(index) {
                 slot.sampler.note_interrupt(self.now, self.setup);
@@ -127,9 +126,16 @@ impl<H: Hardware> Driver<'_, H> {
             self.settle(index, Some(interrupted));
             self.arm(index);
         }
+        // Clearing the status is the thaw, so it comes after all that reads the LBR.
+        if let Some(lbr) = self.units.lbr.get() {
+            (lbr.release)(self, ours);
+        }
+        if !frozen {
+            self.bank.acknowledge(status);
+        }
         unmask_if(self, Unmask::Midway);
         if frozen {
-            // Clearing the status is the thaw, so it comes last.
+            // Frozen counters start at this write, so it comes last.
             self.bank.acknowledge(status);
         } else {
             // From the driver's copy: a legacy freeze has cleared the register.
@@ -137,85 +143,25 @@ impl<H: Hardware> Driver<'_, H> {
         }
         unmask_if(self, Unmask::Late);
         let unmasked_late = entry.is_some() && moment == Unmask::Late;
-        Pass { ours, counters: overflowed.count_ones() as u8, unmasked_late }
+        Pass { ours, counters: causes, unmasked_late }
+    }
+
+    /// The bit of a counter that writes PEBS records only says that it is armed. Old records are
+    /// told apart by such bits, so they are neither served nor cleared.
+    fn status(&self) -> u64 {
+        self.bank.status() & !self.state.pebs.counters()
     }
 
     fn can_overflow_in_handler(&self) -> bool {
-        self.slots.iter().filter(|slot| slot.place.is_some()).any(|slot| {
+        // A buffer that has just been emptied has room for many records, and each asks anew.
+        let can_wait = self.state.pebs.is_batching() && !self.state.freeze.is_on();
+        let running = self.slots.iter().filter(|slot| slot.place.is_some());
+        running.filter(|slot| !(can_wait && slot.precise.is_some())).any(|slot| {
             let counts_sibling =
                 slot.needs.is_some_and(|needs| needs.config & select::ANY_THREAD != 0);
             slot.event.has(Flags::KERNEL) || counts_sibling
         })
     }
-
-    /// If an event is due, makes its sample, applies its skid policy, and calls its callback.
-    pub(super) fn settle(&mut self, index: usize, interrupted: Option<Interrupted>) {
-        let Some(slot) = self.slots.get_mut(index) else { return };
-        let event = &slot.event;
-        let Some(due) = slot.sampler.take_due(event.sampling, &slot.count, self.setup) else {
-            return;
-        };
-        let mut sample = Sample {
-            event: slot.id,
-            task: slot.task,
-            time: self.now,
-            period: due.period,
-            count: slot.count.value,
-            overshoot: due.overshoot.try_into().unwrap_or(u32::MAX),
-            interrupted,
-            flags: if interrupted.is_none() { SampleFlags::LATE } else { SampleFlags::empty() },
-        };
-        // The ring alone is no proof: on the way in and out of the kernel, ring and addresses
-        // change at different instructions.
-        let is_kernel = |address: u64| self.setup.options.kernel_addresses.contains(&address);
-        let shows_kernel = |state: Interrupted| {
-            state.ring == Ring::Kernel || is_kernel(state.ip) || state.sp.is_some_and(is_kernel)
-        };
-        let skidded = !event.has(Flags::KERNEL) && interrupted.is_none_or(shows_kernel);
-        if skidded {
-            sample.flags |= SampleFlags::SKIDDED_INTO_KERNEL;
-            if event.skid != Skid::Keep && sample.interrupted.take().is_some() {
-                sample.flags |= SampleFlags::SCRUBBED;
-            }
-        }
-        if !matches!(event.sampling, Sampling::Once(_)) {
-            let push = |sample: &mut Sample| {
-                let Some(mut draft) = self.ring.begin() else { return false };
-                if let Some(state) = sample.interrupted.filter(|_| event.has_stack()) {
-                    let options = &self.setup.options;
-                    let is_whole = self.can_unwind && unwind(&state, event, options, &mut draft);
-                    sample.flags.set(SampleFlags::STACK_CUT_SHORT, !is_whole);
-                }
-                draft.finish(sample)
-            };
-            let totals = &mut slot.sampler.totals;
-            let fate = if skidded && event.skid == Skid::Drop {
-                &mut totals.dropped
-            } else if push(&mut sample) {
-                &mut totals.kept
-            } else {
-                &mut totals.lost
-            };
-            *fate = fate.wrapping_add(1);
-        }
-        if let Some(callback) = event.callback {
-            callback(&sample);
-        }
-    }
-}
-
-/// Lets the kernel's unwinder add frames to `draft`. Returns whether all were taken.
-fn unwind(state: &Interrupted, event: &Event, options: &Options, draft: &mut Draft<'_>) -> bool {
-    let Some(unwinder) = options.unwinder else { return false };
-    let may_see_kernel = event.has(Flags::KERNEL) || event.skid == Skid::Keep;
-    let mut is_whole = true;
-    unwinder.0(state, &mut |address| {
-        let is_hidden = !may_see_kernel && options.kernel_addresses.contains(&address);
-        // Once refused, always refused: a stack with a hole would show a call that never was.
-        is_whole = is_whole && !is_hidden && draft.add_frame(address);
-        is_whole
-    });
-    is_whole
 }
 
 struct Pass {

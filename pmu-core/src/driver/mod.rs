@@ -2,22 +2,28 @@
 //!
 //! Each operation enters the `gate`, stops the counters, changes the table of `slot`s, and lets
 //! `program` put on the counters what `admission` chooses. Only reads and drains bypass the gate,
-//! through a `posting` and the ring.
+//! through a `posting` and the ring. PEBS, LBR and Intel PT take part through `units`.
 
 mod admission;
+mod branches;
 mod events;
 mod freeze;
 mod gate;
 mod interrupt;
 mod posting;
+mod precise;
 mod program;
+mod report;
 mod sampler;
 mod slot;
+mod snapshot;
 mod task;
+mod units;
 
 pub use admission::Group;
 pub use freeze::Freeze;
 pub use interrupt::Handled;
+pub use snapshot::BranchSnapshot;
 pub use task::{Switched, Task};
 
 use crate::bank::{Bank, Shadow};
@@ -28,21 +34,25 @@ use crate::hardware::Hardware;
 use crate::msr::lvt;
 use crate::options::{Options, Pmi};
 use crate::ring::{SampleRing, SizedRing};
-use crate::sample::{Sample, SampleFlags};
+use crate::sample::{Details, Sample, SampleFlags};
 use crate::set_once::SetOnce;
+use branches::{LbrSetup, LbrState};
 use gate::Gate;
 use heapless::{Vec, VecView};
 use posting::Posting;
+use precise::{PebsSetup, PebsState};
 use program::Idle;
 use slot::Slot;
+use snapshot::Snapshots;
 use spin::mutex::SpinMutex;
 use task::Current;
+use units::Units;
 
 /// The driver of one logical processor's PMU.
 ///
 /// It has room for `EVENTS` open events (64 at most) and a ring of `SAMPLES` samples, and never
 /// allocates. It is made for a `static`, where it takes no room in the kernel's image. In the ring,
-/// every eight frames of a call stack take the room of one more sample.
+/// every 64 bytes of a sample's [`Details`] take the room of one more.
 ///
 /// Call it on its own processor only, with the exception of [`drain`](Self::drain) and
 /// [`next_sample`](Self::next_sample). No method waits: one that has interrupted the driver
@@ -50,6 +60,7 @@ use task::Current;
 pub struct Pmu<H, const EVENTS: usize = 16, const SAMPLES: usize = 0> {
     installed: SetOnce<Installed<H>>,
     gate: Gate,
+    snapshots: Snapshots,
     guarded: SpinMutex<Guarded<EVENTS>>,
     postings: [Posting; EVENTS],
     ring: SizedRing<SAMPLES>,
@@ -59,11 +70,14 @@ pub struct Pmu<H, const EVENTS: usize = 16, const SAMPLES: usize = 0> {
 struct Installed<H> {
     hardware: H,
     setup: Setup,
+    units: Units<H>,
 }
 
 struct Setup {
     capabilities: Capabilities,
     options: Options,
+    pebs: SetOnce<PebsSetup>,
+    lbr: SetOnce<LbrSetup>,
 }
 
 /// What the gate protects.
@@ -78,6 +92,8 @@ struct State {
     current: Current,
     suspended: bool,
     user_rdpmc: bool,
+    pebs: PebsState,
+    lbr: LbrState,
 }
 
 /// The driver, inside the gate.
@@ -89,6 +105,8 @@ struct Driver<'a, H> {
     postings: &'a [Posting],
     ring: &'a SampleRing,
     gate: &'a Gate,
+    units: &'a Units<H>,
+    snapshots: &'a Snapshots,
     /// The time stamp of this operation, once the clocks have been advanced.
     now: u64,
     /// Whether the interrupted code is still waiting, with its stack as it was.
@@ -104,10 +122,13 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             current: Current::None,
             suspended: false,
             user_rdpmc: false,
+            pebs: PebsState::new(),
+            lbr: LbrState::new(),
         };
         Self {
             installed: SetOnce::new(),
             gate: Gate::new(),
+            snapshots: Snapshots::new(),
             guarded: SpinMutex::new(Guarded { shadow: Shadow::new(), state, slots: Vec::new() }),
             postings: [const { Posting::new() }; EVENTS],
             ring: SizedRing::new(),
@@ -124,7 +145,8 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         }
         let capabilities = Capabilities::claim(&hardware, &options)?;
         check_apic(&hardware, options.pmi)?;
-        if !self.installed.set(Installed { hardware, setup: Setup { capabilities, options } }) {
+        let setup = Setup { capabilities, options, pebs: SetOnce::new(), lbr: SetOnce::new() };
+        if !self.installed.set(Installed { hardware, setup, units: Units::new() }) {
             return Err(Error::AlreadyInitialised);
         }
         self.locked(|driver| {
@@ -140,17 +162,26 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     }
 
     /// Takes the samples out of the ring, oldest first. Any CPU may do so, at any time. Their
-    /// call stacks are skipped.
+    /// [`Details`] are skipped.
     pub fn drain(&self) -> impl Iterator<Item = Sample> {
         let ring: &SampleRing = &self.ring;
-        core::iter::from_fn(|| Some(ring.pop(&mut [])?.0))
+        core::iter::from_fn(|| ring.pop(None))
+    }
+
+    /// Takes the oldest sample out of the ring, with its call stack, branches and registers. Any
+    /// CPU may do so, at any time.
+    pub fn next_detailed(&self, details: &mut Details) -> Option<Sample> {
+        let ring: &SampleRing = &self.ring;
+        ring.pop(Some(details))
     }
 
     /// Takes the oldest sample out of the ring, with its return addresses, innermost first. Any CPU
     /// may do so, at any time. [`Sample::MAX_FRAMES`] is room enough for any stack.
     pub fn next_sample<'a>(&self, frames: &'a mut [u64]) -> Option<(Sample, &'a [u64])> {
-        let ring: &SampleRing = &self.ring;
-        let (mut sample, depth) = ring.pop(frames)?;
+        let mut details = Details::new();
+        let mut sample = self.next_detailed(&mut details)?;
+        let depth = details.stack().len();
+        frames.iter_mut().zip(details.stack()).for_each(|(to, from)| *to = *from);
         if depth > frames.len() {
             sample.flags |= SampleFlags::STACK_CUT_SHORT;
         }
@@ -202,6 +233,8 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Default for Pmu<H, 
 impl<H: Hardware> Driver<'_, H> {
     fn take_over(&mut self) {
         self.bank.take_over(self.setup.options.exclude_smm);
+        self.state.pebs.forget_registers();
+        self.state.lbr.forget_registers();
         self.route_pmi(true);
     }
 

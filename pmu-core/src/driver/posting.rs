@@ -8,7 +8,6 @@ use super::slot::Slot;
 use crate::count::Count;
 use crate::discovery::Capabilities;
 use crate::event::EventId;
-use crate::event::needs::Source;
 use crate::hardware::Hardware;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
@@ -20,7 +19,7 @@ bitflags::bitflags! {
         const RUNNING = 1 << 1;
         const HAS_RUN = 1 << 2;
         const HAS_GAPS = 1 << 3;
-        const FROM_METRICS = 1 << 4;
+        const NEEDS_GATE = 1 << 4;
         const IS_APPROXIMATE = 1 << 5;
     }
 }
@@ -46,7 +45,7 @@ pub(super) enum Reading {
     Done(Count),
     /// The counter is far enough from the posted value that a later reader might miss a wrap.
     Aging(Count),
-    /// PERF_METRICS has to be reset to be read.
+    /// PERF_METRICS has to be reset to be read, and the debug store drained.
     NeedsGate,
     /// The reader has interrupted the update.
     Busy,
@@ -87,7 +86,7 @@ impl Posting {
         flags.set(Flags::HAS_RUN, slot.count.has_run);
         flags.set(Flags::HAS_GAPS, slot.count.has_gaps);
         flags.set(Flags::IS_APPROXIMATE, slot.count.is_approximate);
-        flags.set(Flags::FROM_METRICS, slot.place.is_some() && slot.source() != Source::Counter);
+        flags.set(Flags::NEEDS_GATE, slot.needs_gate());
         if let Some(counter) = slot.counter() {
             self.rdpmc_index.store(counter.rdpmc_index(), Relaxed);
             self.value_mask.store(capabilities.value_mask(counter), Relaxed);
@@ -129,7 +128,7 @@ impl Posting {
         let flags = Flags::from_bits_retain(self.flags.load(Relaxed));
         if self.id.load(Relaxed) != id.0 {
             return Reading::Gone;
-        } else if flags.contains(Flags::FROM_METRICS) {
+        } else if flags.contains(Flags::NEEDS_GATE) {
             return Reading::NeedsGate;
         }
         let running = flags.contains(Flags::RUNNING);

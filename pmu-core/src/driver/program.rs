@@ -1,15 +1,15 @@
 //! Moving events onto counters and off them.
 
-use super::admission::{choose, counters_in_use};
+use super::admission::{auxiliary_counter, choose, counters_in_use};
 use super::posting::{self, FREE};
 use super::{Driver, slot};
-
-use crate::discovery::SLOTS_COUNTER;
-use crate::event::needs::Source;
+use crate::counter::{Counter, CounterSet};
+use crate::discovery::{Capabilities, SLOTS_COUNTER};
+use crate::event::needs::{Needs, Source};
 use crate::event::{EventId, Sampling};
 use crate::hardware::Hardware;
-
-use crate::msr::global;
+use crate::msr::{global, select};
+use crate::pebs::Precise;
 use crate::schedule::Place;
 
 /// Whether counters that fall idle have their selectors cleared, at one write each.
@@ -37,7 +37,7 @@ impl<H: Hardware> Driver<'_, H> {
         for slot in self.slots.iter_mut() {
             (slot.active, slot.since) = (slot.enabled && !self.state.suspended, self.now);
         }
-        let (plan, chosen) = choose(self.slots);
+        let (plan, chosen) = choose(self.slots, self.setup, self.lbr_claim());
         let planned = |slots: &[slot::Slot], index: usize| {
             let needs =
                 slots.get(index)?.needs.filter(|_| chosen.wrapping_shr(index as u32) & 1 != 0)?;
@@ -62,7 +62,7 @@ impl<H: Hardware> Driver<'_, H> {
                 self.install(index, place);
             }
         }
-        let in_use = counters_in_use(self.slots);
+        let in_use = counters_in_use(self.slots) | self.install_auxiliary(auxiliary_counter(&plan));
         let metrics =
             self.slots.iter().any(|slot| slot.place.is_some() && slot.source() != Source::Counter);
         self.bank.commit(in_use, metrics, idle == Idle::Clear);
@@ -70,6 +70,7 @@ impl<H: Hardware> Driver<'_, H> {
             self.bank.wipe(in_use);
         }
         self.update_freeze();
+        self.commit_units();
         indices.for_each(|index| self.post(index));
         self.bank.start();
     }
@@ -99,10 +100,19 @@ impl<H: Hardware> Driver<'_, H> {
         self.arm(index);
     }
 
+    /// Nobody reads the auxiliary event. It only has to run.
+    fn install_auxiliary(&mut self, counter: Option<Counter>) -> CounterSet {
+        let selector = Precise::AUXILIARY_EVENT | select::ENABLE | select::USER | select::KERNEL;
+        self.bank.install(Place { counter, extra_register: None }, 0, selector);
+        counter.map_or(CounterSet::EMPTY, Counter::only)
+    }
+
     /// Takes an event off its stopped counter. An overflow whose interrupt is still on its way is
     /// settled here, so that the interrupt finds nothing, and the next owner is not credited.
     pub(super) fn evict(&mut self, index: usize) {
-        if let Some(counter) = self.slots.get(index).and_then(slot::Slot::counter) {
+        if let Some(pebs) = self.pebs_of(index) {
+            (pebs.stop)(self, index);
+        } else if let Some(counter) = self.slots.get(index).and_then(slot::Slot::counter) {
             if self.collect(index) {
                 self.bank.acknowledge(counter.only().global_bits());
             }
@@ -161,22 +171,18 @@ impl<H: Hardware> Driver<'_, H> {
         overflowed != 0
     }
 
-    /// Loads an event's stopped counter, so that it overflows when the event is next due. A longer
-    /// wait than the counter allows is made of several runs.
+    /// Loads an event's stopped counter, so that it overflows when the event is next due.
     pub(super) fn arm(&mut self, index: usize) {
-        let capabilities = &self.setup.capabilities;
+        if let Some(pebs) = self.pebs_of(index) {
+            return (pebs.arm)(self, index);
+        }
         let Some(slot) = self.slots.get_mut(index) else { return };
         let (Some(counter), Some(needs)) = (slot.counter(), slot.needs) else { return };
         if needs.source != Source::Counter {
             return;
         }
-        let step = if needs.has_coarse_periods(capabilities) { 63 } else { 0 };
-        let wanted = slot.sampler.distance(&slot.count).max(needs.shortest_period(capabilities));
-        let longest = capabilities.longest_run(counter);
-        // Halving keeps the last of several runs from being too short to load.
-        let part = if wanted > longest { wanted / 2 } else { wanted };
-        let run = part.saturating_add(step).min(longest) & !step;
-        slot.raw = run.wrapping_neg() & capabilities.value_mask(counter);
+        let wanted = slot.sampler.distance(&slot.count);
+        slot.raw = start_value(wanted, counter, &needs, &self.setup.capabilities);
         if let Some(posting) = posting::find(self.postings, slot.id) {
             posting.invalidate();
         }
@@ -202,4 +208,16 @@ impl<H: Hardware> Driver<'_, H> {
         }
         Some(slot)
     }
+}
+
+/// What to load into `counter` so that it overflows after `events`, or as near to that as it can. A
+/// longer wait than it allows is made of several runs.
+pub(super) fn start_value(events: u64, counter: Counter, needs: &Needs, on: &Capabilities) -> u64 {
+    let step = if needs.has_coarse_periods(on) { 63 } else { 0 };
+    let wanted = events.max(needs.shortest_period(on));
+    let longest = on.longest_run(counter);
+    // Halving keeps the last of several runs from being too short to load.
+    let part = if wanted > longest { wanted / 2 } else { wanted };
+    let run = part.saturating_add(step).min(longest) & !step;
+    run.wrapping_neg() & on.value_mask(counter)
 }

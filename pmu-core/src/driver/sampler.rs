@@ -65,6 +65,15 @@ impl Sampler {
         self.due_at.saturating_sub(count.value).max(self.backoff)
     }
 
+    /// The events from each of its PEBS records to the next.
+    pub(super) fn stride(&self) -> u64 {
+        self.period.max(self.backoff)
+    }
+
+    pub(super) const fn is_throttled(&self) -> bool {
+        self.backoff != 0
+    }
+
     /// Notes an interrupt, and throttles the event if it is one too many.
     ///
     /// A throttled event goes on interrupting, each time after twice as many events. So the
@@ -129,6 +138,36 @@ impl Sampler {
         self.totals.overflows = self.totals.overflows.wrapping_add(passed);
         self.totals.lost = self.totals.lost.wrapping_add(passed.wrapping_sub(sampled.into()));
         sampled.then_some(due)
+    }
+
+    /// Like [`take_due`](Self::take_due), for a PEBS record that was written at this `count`.
+    /// Returns its period. The processor has reloaded the counter, so the next one starts here.
+    pub(super) fn take_record(&mut self, sampling: Sampling, count: &Count, setup: &Setup) -> u64 {
+        let mut events = count.value.saturating_sub(self.sampled_at);
+        if let Sampling::Frequency(hz) = sampling {
+            self.aim_at(hz, count, setup);
+        } else {
+            events = count.value.saturating_sub(self.due_at.saturating_sub(self.period));
+            let skipped = events.checked_div(self.period).unwrap_or(0).saturating_sub(1);
+            self.lose(skipped);
+            events = events.saturating_sub(skipped.saturating_mul(self.period));
+            self.due_at = count.value.saturating_add(self.period);
+        }
+        self.sampled_at = count.value;
+        self.totals.overflows = self.totals.overflows.wrapping_add(1);
+        events
+    }
+
+    /// Accounts for the periods that have passed with no PEBS record.
+    pub(super) fn lose_overdue(&mut self, sampling: Sampling, count: &Count, setup: &Setup) {
+        if self.take_due(sampling, count, setup).is_some() {
+            self.totals.lost = self.totals.lost.wrapping_add(1);
+        }
+    }
+
+    pub(super) fn lose(&mut self, periods: u64) {
+        self.totals.overflows = self.totals.overflows.wrapping_add(periods);
+        self.totals.lost = self.totals.lost.wrapping_add(periods);
     }
 
     /// Whether the next interrupt is too far off: the throttle's time is up, or an event that is

@@ -6,9 +6,10 @@ use crate::count::{Count, Totals};
 use crate::counter::Counter;
 use crate::event::needs::{Needs, Source};
 use crate::event::{Event, EventId};
+use crate::lbr::BranchFilter;
 use crate::model::Microarch;
-
 use crate::options::Pmi;
+use crate::pebs::Precise;
 use crate::schedule::Place;
 
 #[derive(Clone, Copy)]
@@ -29,11 +30,16 @@ pub(super) struct Slot {
     pub(super) queued: u16,
     /// What it needs of the core that it is on; `None` if its group cannot run there.
     pub(super) needs: Option<Needs>,
+    /// How it uses PEBS there, and the filter that it needs of the LBR.
+    pub(super) precise: Option<Precise>,
+    pub(super) lbr: Option<BranchFilter>,
     pub(super) place: Option<Place>,
     /// The total up to the counter value `raw`, and the times up to the time stamp `since`.
     pub(super) count: Count,
     pub(super) raw: u64,
     pub(super) since: u64,
+    /// What the processor loads into its counter after each PEBS record.
+    pub(super) reload: u64,
     pub(super) sampler: Sampler,
 }
 
@@ -50,10 +56,13 @@ impl Slot {
             active: false,
             queued: 0,
             needs: None,
+            precise: None,
+            lbr: None,
             place: None,
             count: Count::default(),
             raw: 0,
             since: 0,
+            reload: 0,
             sampler: Sampler::new(event.sampling),
         }
     }
@@ -64,6 +73,21 @@ impl Slot {
 
     pub(super) fn source(&self) -> Source {
         self.needs.map_or(Source::Counter, |needs| needs.source)
+    }
+
+    /// Its counter, if that writes PEBS records.
+    pub(super) fn precise_counter(&self) -> Option<(Counter, Precise)> {
+        self.counter().zip(self.precise)
+    }
+
+    /// Whether its total takes more than an RDPMC.
+    pub(super) fn needs_gate(&self) -> bool {
+        self.place.is_some() && (self.source() != Source::Counter || self.precise.is_some())
+    }
+
+    /// Marks it as unable to run on this core.
+    pub(super) fn strand(&mut self) {
+        (self.needs, self.precise, self.lbr) = (None, None, None);
     }
 
     /// Whether it is in the queue for counters, which pinned events skip.
@@ -84,8 +108,10 @@ impl Slot {
     }
 
     /// Its selector at `place`. Events that only count interrupt too, so that no wrap goes unseen.
+    /// Precise ones do not, since their buffer does.
     pub(super) fn selector(&self, needs: &Needs, place: Place, setup: &Setup) -> u64 {
-        place.selector(&self.event, needs, &setup.capabilities, setup.options.pmi != Pmi::None)
+        let interrupts = setup.options.pmi != Pmi::None && self.precise.is_none();
+        place.selector(&self.event, needs, &setup.capabilities, interrupts)
     }
 }
 

@@ -3,7 +3,7 @@
 //! While a task runs, its events are in that CPU's driver. A switch moves them into the [`Task`],
 //! and from there to whichever CPU runs it next, where they are encoded anew.
 
-use super::admission::{Group, admit, resolve_all};
+use super::admission::{Group, Owner, admit, resolve_all};
 use super::program::Idle;
 use super::slot::{self, Slot};
 use super::{Driver, Pmu};
@@ -11,13 +11,18 @@ use crate::count::Totals;
 use crate::error::Error;
 use crate::event::{Event, EventId};
 use crate::hardware::Hardware;
+use crate::lbr::Call;
 use heapless::{Vec, VecView};
 
 /// The PMU state of one task, with room for `EVENTS` events. Keep it with the task's registers,
 /// and give it to [`Pmu::switch`].
-pub struct Task<const EVENTS: usize = 4> {
+///
+/// It keeps the innermost `CALLS` calls of an [LBR call stack](crate::BranchFilter::CALL_STACK),
+/// at 16 bytes each. No core has more than 32.
+pub struct Task<const EVENTS: usize = 4, const CALLS: usize = 0> {
     header: Header,
     slots: Vec<Slot, EVENTS>,
+    calls: [Call; CALLS],
 }
 
 struct Header {
@@ -30,6 +35,7 @@ struct Header {
 struct Parts<'a> {
     header: &'a mut Header,
     slots: &'a mut VecView<Slot>,
+    calls: &'a mut [Call],
 }
 
 /// How a [`Pmu::switch`] went.
@@ -47,7 +53,7 @@ pub struct Switched {
 pub(super) enum Current {
     None = 0,
     Task {
-        id: u32,
+        owner: Owner,
         /// How many of its events the task can take back.
         capacity: usize,
         /// Whether user code could read counters before any task came in.
@@ -55,10 +61,11 @@ pub(super) enum Current {
     },
 }
 
-impl<const EVENTS: usize> Task<EVENTS> {
+impl<const EVENTS: usize, const CALLS: usize> Task<EVENTS, CALLS> {
     /// A task with no events. Its samples carry `id`, which no other live task may have.
     pub const fn new(id: u32) -> Self {
-        Self { header: Header { id, running: false, user_rdpmc: false }, slots: Vec::new() }
+        let header = Header { id, running: false, user_rdpmc: false };
+        Self { header, slots: Vec::new(), calls: [[0; 2]; CALLS] }
     }
 
     /// The number that it was given.
@@ -80,20 +87,28 @@ impl<const EVENTS: usize> Task<EVENTS> {
     }
 
     fn parts(&mut self) -> Parts<'_> {
-        Parts { header: &mut self.header, slots: &mut self.slots }
+        Parts { header: &mut self.header, slots: &mut self.slots, calls: &mut self.calls }
+    }
+}
+
+impl Parts<'_> {
+    fn owner(&self) -> Owner {
+        Owner { id: self.header.id, keeps_calls: !self.calls.is_empty() }
     }
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
     /// Saves the events of the task that leaves this CPU, and restores those of the one that comes.
-    /// `None` stands for code with no [`Task`]. If neither has events, no MSR is touched.
+    /// `None` stands for code with no [`Task`]. If neither has events, no MSR is touched,
+    /// unless the CPU's own have PEBS records waiting or sample branches. Call it before the page
+    /// tables change.
     ///
     /// The CPU needs room for its own events and the incoming task's together. Those that find none
     /// stay in the [`Task`]. The only errors are mistakes of the caller's.
-    pub fn switch<const N: usize>(
+    pub fn switch<const N: usize, const CALLS: usize>(
         &self,
-        mut from: Option<&mut Task<N>>,
-        mut to: Option<&mut Task<N>>,
+        mut from: Option<&mut Task<N, CALLS>>,
+        mut to: Option<&mut Task<N, CALLS>>,
     ) -> Result<Switched, Error> {
         self.locked(|driver| {
             driver.switch(from.as_deref_mut().map(Task::parts), to.as_deref_mut().map(Task::parts))
@@ -119,9 +134,9 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     ///
     /// On a hybrid part, a named event that this core lacks is accepted: it runs while the task is
     /// on a core that has it.
-    pub fn open_for<const N: usize>(
+    pub fn open_for<const N: usize, const CALLS: usize>(
         &self,
-        task: &mut Task<N>,
+        task: &mut Task<N, CALLS>,
         events: &[Event],
     ) -> Result<Group, Error> {
         self.locked(|driver| driver.open_for(task.parts(), events))
@@ -144,14 +159,14 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 impl<H: Hardware> Driver<'_, H> {
     fn switch(
         &mut self,
-        from: Option<Parts<'_>>,
-        to: Option<Parts<'_>>,
+        mut from: Option<Parts<'_>>,
+        mut to: Option<Parts<'_>>,
     ) -> Result<Switched, Error> {
         let outside = match (self.state.current, &from) {
             _ if to.as_ref().is_some_and(|to| to.header.running) => return Err(Error::WrongTask),
             (Current::None, None) => self.state.user_rdpmc,
-            (Current::Task { id, user_rdpmc_outside, .. }, Some(from))
-                if from.header.running && from.header.id == id =>
+            (Current::Task { owner, user_rdpmc_outside, .. }, Some(from))
+                if from.header.running && from.header.id == owner.id =>
             {
                 user_rdpmc_outside
             }
@@ -163,15 +178,24 @@ impl<H: Hardware> Driver<'_, H> {
         let busy = self.task_events() != 0
             || has_events(&from)
             || has_events(&to)
-            || grant != self.state.user_rdpmc;
+            || grant != self.state.user_rdpmc
+            // Neither a record nor a branch says which task it comes from.
+            || self.setup.pebs.get().is_some_and(|pebs| pebs.store.has_records())
+            || self.state.lbr.is_sampled();
         if busy {
             self.pause();
         }
-        if let Some(from) = from {
+        if let Some(from) = &mut from {
             self.switch_out(from);
         }
         self.state.current = Current::None;
-        let without_room = to.and_then(|to| self.switch_in(to, outside));
+        let without_room = to.as_mut().and_then(|to| self.switch_in(to, outside));
+        let [leaving, coming] = [from, to].map(|task| task.map(|it| it.calls).unwrap_or_default());
+        if let Some(lbr) = self.units.lbr.get().filter(|_| busy) {
+            (lbr.switch)(self, leaving, coming);
+        }
+        // From here on, the saved stack is out of date.
+        coming.iter_mut().take(1).for_each(|innermost| *innermost = Call::default());
         if busy {
             self.carry_on_with_grant(grant);
         }
@@ -183,7 +207,7 @@ impl<H: Hardware> Driver<'_, H> {
         })
     }
 
-    fn switch_out(&mut self, task: Parts<'_>) {
+    fn switch_out(&mut self, task: &mut Parts<'_>) {
         while let Some(slot) = self.take_task_event() {
             // `task_with_room_for` keeps a running task's events within its capacity.
             _ = task.slots.push(slot);
@@ -202,7 +226,7 @@ impl<H: Hardware> Driver<'_, H> {
     }
 
     /// Returns an event for which there is no room. Then they all stay in the task, and miss time.
-    fn switch_in(&mut self, task: Parts<'_>, user_rdpmc_outside: bool) -> Option<EventId> {
+    fn switch_in(&mut self, task: &mut Parts<'_>, user_rdpmc_outside: bool) -> Option<EventId> {
         if self.check_room(task.slots.len()).is_ok() {
             resolve_all(task.slots, self.setup);
             task.slots.iter().for_each(|slot| _ = self.slots.push(*slot));
@@ -211,7 +235,7 @@ impl<H: Hardware> Driver<'_, H> {
         task.slots.iter_mut().for_each(|slot| (slot.active, slot.since) = (slot.enabled, self.now));
         task.header.running = true;
         let capacity = task.slots.capacity().saturating_sub(task.slots.len());
-        self.state.current = Current::Task { id: task.header.id, capacity, user_rdpmc_outside };
+        self.state.current = Current::Task { owner: task.owner(), capacity, user_rdpmc_outside };
         task.slots.first().map(|slot| slot.id)
     }
 
@@ -230,9 +254,10 @@ impl<H: Hardware> Driver<'_, H> {
                 self.check_room(task.slots.len().saturating_add(events.len()))?;
                 // Its earlier events may have been encoded for another core.
                 resolve_all(task.slots, self.setup);
-                admit(task.slots, self.slots, events, Some(task.header.id), self.setup)
+                let (owner, lbr) = (Some(task.owner()), self.state.lbr.claim());
+                admit(task.slots, self.slots, events, owner, self.setup, lbr)
             }
-            Current::Task { id, .. } if id == task.header.id => self.open(events, true),
+            Current::Task { owner, .. } if owner.id == task.header.id => self.open(events, true),
             _ => Err(Error::WrongTask),
         }
     }
@@ -252,14 +277,14 @@ impl<H: Hardware> Driver<'_, H> {
     }
 
     /// The running task, if it could be switched out with `more` events.
-    pub(super) fn task_with_room_for(&self, more: usize) -> Result<u32, Error> {
-        let Current::Task { id, capacity, .. } = self.state.current else {
+    pub(super) fn task_with_room_for(&self, more: usize) -> Result<Owner, Error> {
+        let Current::Task { owner, capacity, .. } = self.state.current else {
             return Err(Error::NoTask);
         };
         let open = self.task_events();
         if open.saturating_add(more) > capacity {
             return Err(Error::TooManyEvents { capacity });
         }
-        Ok(id)
+        Ok(owner)
     }
 }

@@ -46,6 +46,8 @@ impl fmt::Debug for Event {
             .field("flags", &self.flags)
             .field("sampling", &self.sampling)
             .field("skid", &self.skid)
+            .field("precision", &self.precision)
+            .field("branches", &self.branches)
             .finish_non_exhaustive()
     }
 }

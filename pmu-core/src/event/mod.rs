@@ -2,6 +2,7 @@
 
 mod architectural;
 pub mod builtin;
+mod details;
 mod display;
 mod field;
 mod named;
@@ -13,6 +14,7 @@ pub use named::{Encoding, NamedEvent, Signature, Variant};
 use crate::counter::CounterSet;
 use crate::discovery::Capabilities;
 use crate::error::Label;
+use crate::lbr::BranchFilter;
 use crate::msr::select;
 use crate::sample::Sample;
 use field::Fields;
@@ -48,17 +50,39 @@ pub enum Sampling {
     Once(u64),
 }
 
+/// How closely a sample is tied to its cause. All but the first use PEBS.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Precision {
+    /// The sample shows where the interrupt landed, some instructions after its cause.
+    #[default]
+    None,
+    /// perf's `P`: a record where the core and the event allow one, and otherwise a plain sample.
+    IfPossible,
+    /// perf's `p`: a record, which before Haswell shows the instruction after the cause.
+    Record,
+    /// perf's `pp`: a record that shows the cause.
+    ExactIp,
+    /// perf's `ppp`: the same, on a counter that favours no instruction.
+    LeastSkid,
+}
+
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(crate) struct Flags: u8 {
+    pub(crate) struct Flags: u16 {
         const USER = 1;
         const KERNEL = 1 << 1;
         const EXACT = 1 << 2;
         const PINNED = 1 << 3;
         const PRIVILEGED = 1 << 4;
         const PER_TASK = 1 << 5;
-        const PRECISE = 1 << 6;
-        const STACK = 1 << 7;
+        const STACK = 1 << 6;
+        const MEMORY = 1 << 7;
+        const REGISTERS = 1 << 8;
+        const XMM = 1 << 9;
+        const DATA_PAGE_SIZE = 1 << 10;
+        const CODE_PAGE_SIZE = 1 << 11;
+        const UNTIMED = 1 << 12;
     }
 }
 
@@ -107,6 +131,8 @@ pub struct Event {
     cores: Cores,
     pub(crate) flags: Flags,
     pub(crate) skid: Skid,
+    pub(crate) precision: Precision,
+    pub(crate) branches: Option<BranchFilter>,
     pub(crate) sampling: Sampling,
     pub(crate) callback: Option<Callback>,
 }
@@ -123,6 +149,8 @@ impl Event {
             cores: Cores::All,
             flags: Flags::USER.union(Flags::KERNEL),
             skid: Skid::Scrub,
+            precision: Precision::None,
+            branches: None,
             sampling: Sampling::Off,
             callback: None,
         }
@@ -181,12 +209,6 @@ impl Event {
         Self { sampling: Sampling::Frequency(hz), ..self }
     }
 
-    /// Adds the call stack to each sample, from the kernel's
-    /// [`unwinder`](crate::Options::unwinder). [`next_sample`](crate::Pmu::next_sample) gives it.
-    pub const fn with_stack(self) -> Self {
-        self.with(Flags::STACK)
-    }
-
     /// Chooses what becomes of a sample that skids into the kernel.
     pub const fn on_skid(self, skid: Skid) -> Self {
         Self { skid, ..self }
@@ -209,11 +231,6 @@ impl Event {
     /// Whether it counts in ring 0.
     pub const fn counts_kernel(&self) -> bool {
         self.has(Flags::KERNEL)
-    }
-
-    /// Whether its samples have call stacks.
-    pub const fn has_stack(&self) -> bool {
-        self.has(Flags::STACK)
     }
 
     /// When it interrupts.

@@ -172,3 +172,13 @@ pub(crate) const fn first_microcode_with_freeze(model_number: u8, stepping: u8) 
         _ => None,
     }
 }
+
+/// The first microcode revision of a Sandy Bridge part with which PEBS works.
+pub(crate) const fn first_microcode_with_pebs(model_number: u8, stepping: u8) -> Option<u32> {
+    match (model_number, stepping) {
+        (0x2A, 7) => Some(0x28),
+        (0x2D, 6) => Some(0x618),
+        (0x2D, 7) => Some(0x70C),
+        _ => None,
+    }
+}

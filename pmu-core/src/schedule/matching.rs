@@ -4,7 +4,7 @@ use crate::bits::{bit, ones};
 
 const PLACES: usize = 32;
 
-/// Who holds each of 32 places. Holders are numbered below 64, and places are bits of a `u32`.
+/// Who holds each of 32 places. Holders are numbered, and places are bits of a `u32`.
 #[derive(Clone, Default)]
 pub(super) struct Matching {
     taken: u32,
@@ -21,8 +21,8 @@ const fn at(place: u32) -> usize {
 #[allow(clippy::indexing_slicing, reason = "`at` keeps every index in bounds")]
 impl Matching {
     /// Gives `newcomer` one of the places in `allowed`, moving others if it must. Among free
-    /// places, `choose` picks. On failure nothing changes, and the error is the set of holders of
-    /// which one would have to go.
+    /// places, `choose` picks. On failure nothing changes, and the error is the set of holders
+    /// below 64 of which one would have to go.
     pub(super) fn add(
         &mut self,
         newcomer: u8,
@@ -42,6 +42,7 @@ impl Matching {
             frontier = seen & !before;
             if frontier == 0 {
                 let holders = ones(seen.into()).map(|place| self.holder[at(place)]);
+                let holders = holders.filter(|&holder| holder < 64);
                 return Err(holders.fold(0, |set, holder| set | bit(holder.into())));
             }
         }

@@ -79,7 +79,8 @@ impl Filter {
     }
 }
 
-/// An assignment under construction. Events are known by numbers below 64.
+/// An assignment under construction. Events are known by numbers. One from 64 up is never named as
+/// a rival.
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
     counters: Matching,
@@ -118,9 +119,13 @@ impl Plan {
         let filter = self.filter_for(needs);
         let extra_register = filter.and_then(|filter| self.extra_registers.place_of(filter.event));
         Place {
-            counter: self.counters.place_of(event).map(Counter::at),
+            counter: self.counter_of(event),
             extra_register: extra_register.map(|position| position as u8),
         }
+    }
+
+    pub(crate) fn counter_of(&self, event: u8) -> Option<Counter> {
+        self.counters.place_of(event).map(Counter::at)
     }
 
     fn add_filter(&mut self, event: u8, needs: &Needs, now: Option<Place>) -> Result<(), Blocked> {

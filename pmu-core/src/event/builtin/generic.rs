@@ -9,6 +9,17 @@ table! {
     /// Cycles in which no micro-operation was executed.
     "stalled-cycles-backend" { Nehalem..Westmere => 0x180_3FB1, SandyBridge => 0x180_01B1 }
 
+    /// Loads that the processor picks to time. It counts only when it is sampled precisely.
+    "mem-loads" {
+        Nehalem..Westmere => 0x100B + 3, SandyBridge..CoyoteCove => 0x01CD + 3,
+        Gracemont..Darkmont => 0x05D0 + 3,
+    }
+    /// Stores, in the form whose precise samples tell the most about them.
+    "mem-stores" {
+        SandyBridge..IvyBridge | GoldenCove..CoyoteCove => 0x02CD, Haswell..IceLake => 0x82D0,
+        Gracemont..Darkmont => 0x06D0,
+    }
+
     /// Loads from the level-1 data cache.
     "L1-dcache-loads" {
         Nehalem..Westmere => 0x010B, SandyBridge..CoyoteCove | Goldmont..Darkmont => 0x81D0,

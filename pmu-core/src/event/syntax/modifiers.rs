@@ -3,8 +3,8 @@
 use super::error::{Cause, Mistake};
 use super::single::Draft;
 use super::text::{after, number, split_first};
-use crate::event::Flags;
 use crate::event::field::Field;
+use crate::event::{Flags, Precision};
 
 /// Intel's modifiers that are followed by a number.
 const NUMBERED: [(&str, Field); 6] = [
@@ -52,24 +52,34 @@ fn take<'a>(draft: &mut Draft<'a>, modifier: &'a str) -> Result<Flags, Mistake<'
         _ if is("sup") => Ok(Flags::KERNEL),
         // It marks the slots that go with PERF_METRICS, which the driver sees from the group.
         _ if is("perf_metrics") => Ok(Flags::empty()),
-        _ => letters(modifier).ok_or(Cause::UnknownModifier.at(modifier)),
+        _ => {
+            let (flags, precision) =
+                letters(modifier).ok_or(Cause::UnknownModifier.at(modifier))?;
+            draft.event.precision = draft.event.precision.max(precision);
+            Ok(flags)
+        }
     }
 }
 
-fn letters(modifier: &str) -> Option<Flags> {
-    let (mut flags, mut precision) = (Flags::empty(), 0u8);
+fn letters(modifier: &str) -> Option<(Flags, Precision)> {
+    let (mut flags, mut precision) = (Flags::empty(), Precision::None);
     for letter in modifier.bytes() {
         match letter.to_ascii_lowercase() {
             b'u' => flags |= Flags::USER,
             b'k' => flags |= Flags::KERNEL,
             b'd' => flags |= Flags::PINNED,
             b'p' => {
-                precision = precision.saturating_add(1);
-                // perf's lone `P` asks for whatever precision there is, and so demands none.
-                flags.set(Flags::PRECISE, letter == b'p' || precision > 1);
+                precision = match precision {
+                    // perf's lone `P` asks for whatever precision there is, and so demands none.
+                    Precision::None if letter == b'P' => Precision::IfPossible,
+                    Precision::None => Precision::Record,
+                    Precision::IfPossible | Precision::Record => Precision::ExactIp,
+                    Precision::ExactIp => Precision::LeastSkid,
+                    Precision::LeastSkid => return None,
+                }
             }
             _ => return None,
         }
     }
-    (!modifier.is_empty() && precision <= 3).then_some(flags)
+    (!modifier.is_empty()).then_some((flags, precision))
 }

@@ -87,16 +87,23 @@ fn modifiers_set_rings_precision_and_pinning() {
         ("cycles:K", Flags::KERNEL),
         ("cycles:sup", Flags::KERNEL),
         ("cycles:u:k", both),
-        ("cycles:p", both | Flags::PRECISE),
-        ("cycles:PP", both | Flags::PRECISE),
-        ("cycles:P", both),
-        ("cycles:upppD", Flags::USER | Flags::PRECISE | Flags::PINNED),
+        ("cycles:upppD", Flags::USER | Flags::PINNED),
         ("cpu/cycles/k", Flags::KERNEL),
         ("cpu/cycles/:k", Flags::KERNEL),
         ("{cycles}:uD", Flags::USER | Flags::PINNED),
         ("{cycles:k}:u", both),
     ] {
         assert_eq!(event(text).flags, flags, "{text}");
+    }
+    for (text, precision) in [
+        ("cycles:u", crate::Precision::None),
+        ("cycles:P", crate::Precision::IfPossible),
+        ("cycles:p", crate::Precision::Record),
+        ("cycles:PP", crate::Precision::ExactIp),
+        ("{cycles:p}:pp", crate::Precision::ExactIp),
+        ("cycles:upppD", crate::Precision::LeastSkid),
+    ] {
+        assert_eq!(event(text).precision(), precision, "{text}");
     }
 }
 

@@ -1,0 +1,264 @@
+//! Running events with PEBS.
+//!
+//! The processor reloads a precise event's counter by itself, so its total is kept by the records:
+//! each adds the run that it ended. The counter is read only when the event leaves it, in this
+//! order: stop the counters, clear its enable bit, take the records, and read.
+
+mod records;
+
+use super::program::start_value;
+use super::slot::{Slot, those};
+use super::units::PebsUnit;
+use super::{Driver, Pmu, Setup};
+use crate::bits::ones;
+use crate::error::{Error, Refusal};
+use crate::hardware::{Hardware, Interrupted};
+use crate::msr;
+use crate::pebs::{DebugStore, Groups, NoPebs, Pebs, Precise};
+
+pub(super) struct PebsSetup {
+    pebs: Pebs,
+    pub(super) store: DebugStore,
+    /// Makes a slot precise, or says why not and leaves it as it is.
+    pub(super) resolve: fn(&mut Slot, &Setup) -> Result<(), Refusal>,
+}
+
+pub(super) struct PebsState {
+    /// Copies of IA32_PEBS_ENABLE and MSR_PEBS_DATA_CFG.
+    enabled: u64,
+    configuration: u64,
+    /// Whether the second copy is true, and IA32_DS_AREA is set.
+    is_loaded: bool,
+    /// The counters that the records in the buffer can be for, by their status bits.
+    counters: u64,
+    is_batching: bool,
+    /// Whether some record was never written or cannot be read, so that counters must start afresh.
+    has_lost_records: bool,
+}
+
+impl PebsState {
+    pub(super) const fn new() -> Self {
+        Self {
+            enabled: 0,
+            configuration: 0,
+            is_loaded: false,
+            counters: 0,
+            is_batching: false,
+            has_lost_records: false,
+        }
+    }
+
+    pub(super) const fn forget_registers(&mut self) {
+        self.is_loaded = false;
+    }
+
+    pub(super) const fn counters(&self) -> u64 {
+        self.counters
+    }
+
+    pub(super) const fn is_batching(&self) -> bool {
+        self.is_batching
+    }
+}
+
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
+    /// Lets events be [`precise`](crate::Event::precise), with their records written to `store`, or
+    /// says why they cannot. A kernel that does not call it has none of the code.
+    pub fn enable_pebs(&self, store: impl Into<DebugStore>) -> Result<Pebs, Error> {
+        let store = store.into();
+        self.locked(|driver| {
+            if driver.setup.pebs.get().is_some() {
+                return Err(Error::AlreadyInitialised);
+            }
+            let found = Pebs::discover(driver.bank.hardware, &driver.setup.capabilities);
+            let pebs = found.map_err(Error::NoPebs)?;
+            if store.bytes() < DebugStore::SMALLEST {
+                return Err(Error::NoPebs(NoPebs::StoreTooSmall(DebugStore::SMALLEST)));
+            }
+            store.reset();
+            driver.units.pebs.set(PebsUnit {
+                arm: |driver, index| driver.arm_precise(index),
+                stop: |driver, index| driver.stop_precise(index),
+                commit: |driver| driver.commit_pebs(),
+                serve: |driver, interrupted| driver.serve_pebs(interrupted),
+            });
+            driver.setup.pebs.set(PebsSetup { pebs, store, resolve });
+            Ok(pebs)
+        })
+    }
+
+    /// Moves the precise samples that are waiting in the debug store to the ring. A switch, a read
+    /// and a close do so too. With none waiting, it touches no MSR.
+    pub fn flush(&self) -> Result<(), Error> {
+        self.locked(|driver| {
+            if driver.setup.pebs.get().is_some_and(|pebs| pebs.store.has_records()) {
+                driver.pause();
+                driver.commit_units();
+                driver.bank.start();
+            }
+            Ok(())
+        })
+    }
+
+    /// Makes every page size right. Call it before a mapping that this CPU may have used is removed
+    /// or changed, with the `store` that [`enable_pebs`](Self::enable_pebs) got.
+    ///
+    /// A record has only an address, whose page is looked up when the record is taken out. This
+    /// takes out those that are waiting. With none, it is [one load](DebugStore::has_records).
+    #[inline(always)]
+    pub fn before_unmap(&self, store: DebugStore) -> Result<(), Error> {
+        if store.has_records() {
+            core::hint::cold_path();
+            return self.flush();
+        }
+        Ok(())
+    }
+}
+
+fn resolve(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
+    let pebs = &setup.pebs.get().ok_or(Refusal::NeedsPebs)?.pebs;
+    let mut needs = slot.needs.ok_or(Refusal::NotOnThisCore)?;
+    slot.precise = Some(Precise::of(&slot.event, &mut needs, pebs, &setup.capabilities)?);
+    slot.needs = Some(needs);
+    Ok(())
+}
+
+impl Slot {
+    /// What its counter must hold for a record to come after so many events.
+    fn value_before(&self, events: u64, setup: &Setup) -> Option<u64> {
+        let (counter, precise) = self.precise_counter()?;
+        let run = precise.run_for(events, counter);
+        Some(start_value(run, counter, self.needs.as_ref()?, &setup.capabilities))
+    }
+}
+
+impl<H: Hardware> Driver<'_, H> {
+    fn arm_precise(&mut self, index: usize) {
+        let (Some(setup), Some(slot)) = (self.setup.pebs.get(), self.slots.get_mut(index)) else {
+            return;
+        };
+        let first = slot.value_before(slot.sampler.distance(&slot.count), self.setup);
+        let later = slot.value_before(slot.sampler.stride(), self.setup);
+        if let (Some(counter), Some(first), Some(later)) = (slot.counter(), first, later) {
+            (slot.raw, slot.reload) = (first, later);
+            setup.store.set_reload(counter, later, &setup.pebs);
+            self.bank.load(counter, first);
+        }
+    }
+
+    /// Ends an event's records, and brings its total up to date. Clearing its enable bit also
+    /// disarms the counter, which would otherwise give its next owner a record at once.
+    fn stop_precise(&mut self, index: usize) {
+        let Some((counter, precise)) = self.slots.get(index).and_then(Slot::precise_counter) else {
+            return;
+        };
+        self.set_pebs_enable(self.state.pebs.enabled & !precise.enable_bits(counter));
+        self.take_records(None);
+        self.state.pebs.counters &= !counter.only().global_bits();
+
+        let Some(slot) = self.slots.get_mut(index) else { return };
+        let mask = self.setup.capabilities.value_mask(counter);
+        let raw = self.bank.read(counter) & mask;
+        // After a reload that no record tells of, the counter can be behind.
+        match raw.wrapping_sub(slot.raw) & mask {
+            counted if counted <= mask >> 1 => {
+                slot.count.value = slot.count.value.wrapping_add(counted)
+            }
+            _ => slot.count.is_approximate = true,
+        }
+        slot.raw = raw;
+        if raw <= mask >> 1 {
+            self.bank.acknowledge(counter.only().global_bits());
+        }
+        if self.state.pebs.has_lost_records || slot.sampler.is_throttled() {
+            slot.sampler.lose_overdue(slot.event.sampling, &slot.count, self.setup);
+        }
+    }
+
+    /// The index decides, as totals do for the counters: the status bit may be stale.
+    fn serve_pebs(&mut self, interrupted: Interrupted) -> bool {
+        if !self.setup.pebs.get().is_some_and(|setup| setup.store.is_due()) {
+            return false;
+        }
+        for index in ones(self.take_records(Some(interrupted))) {
+            if let Some(slot) = self.slots.get_mut(index as usize) {
+                slot.sampler.note_interrupt(self.now, self.setup);
+            }
+        }
+        self.commit_pebs();
+        true
+    }
+
+    /// Empties the buffer, and sets it up for the precise events that have counters.
+    fn commit_pebs(&mut self) {
+        let Some(setup) = self.setup.pebs.get() else { return };
+        self.take_records(None);
+        let is_stale = |slot: &Slot| {
+            let reload = slot.value_before(slot.sampler.stride(), self.setup);
+            reload.is_some_and(|it| it != slot.reload || self.state.pebs.has_lost_records)
+        };
+        for index in ones(those(self.slots, is_stale)).map(|index| index as usize) {
+            self.stop_precise(index);
+            self.arm_precise(index);
+        }
+        self.state.pebs.has_lost_records = false;
+
+        let (mut enabled, mut counters, mut may_wait) = (0, 0, true);
+        let (mut of_any, mut is_mixed) = (Groups::empty(), false);
+        for slot in self.slots.iter() {
+            let Some((counter, precise)) = slot.precise_counter() else { continue };
+            enabled |= precise.enable_bits(counter);
+            counters |= counter.only().global_bits();
+            may_wait &= precise.may_wait && !slot.sampler.is_throttled();
+            of_any |= precise.groups;
+            is_mixed |= precise.groups.is_empty();
+        }
+        if enabled != 0 {
+            let branches = self.setup.lbr.get().map_or(0, |setup| setup.lbr.depth);
+            self.load_pebs(setup, of_any.configuration(branches));
+            // Half of the ring is left for what has not been drained yet.
+            let wanted = if may_wait { self.ring.capacity(of_any.words(branches)) / 2 } else { 1 };
+            self.state.pebs.is_batching = self.set_threshold(setup, wanted, is_mixed);
+        }
+        self.state.pebs.counters = counters;
+        self.set_pebs_enable(enabled);
+    }
+
+    /// Asks for an interrupt after up to `wanted` records. Returns whether that is more than a few.
+    fn set_threshold(&self, setup: &PebsSetup, wanted: usize, has_basic_records: bool) -> bool {
+        let PebsSetup { pebs, store, .. } = setup;
+        let largest = pebs.record_words(self.state.pebs.configuration);
+        let smallest = if has_basic_records { pebs.record_words(0) } else { largest };
+        let capacity = store.capacity(largest, pebs);
+        // Records go on coming while the interrupt is on its way.
+        let spare = pebs.counters.iter().count().max(capacity / 8);
+        let threshold = capacity.saturating_sub(spare).saturating_mul(largest);
+        let threshold = threshold.min(wanted.saturating_mul(smallest)).max(smallest);
+        store.set_limits(capacity.saturating_mul(largest), threshold);
+        threshold >= largest.saturating_mul(16)
+    }
+
+    fn load_pebs(&mut self, setup: &PebsSetup, configuration: u64) {
+        let state = &mut self.state.pebs;
+        let was_loaded = core::mem::replace(&mut state.is_loaded, true);
+        let is_new = core::mem::replace(&mut state.configuration, configuration) != configuration;
+        if !was_loaded {
+            // SAFETY: discovery found the debug store. The table was reset when it was given, and
+            // from then on its limits stay within memory that its maker pinned for this.
+            unsafe { self.bank.hardware.wrmsr(msr::DS_AREA, setup.store.address()) };
+        }
+        if setup.pebs.is_adaptive && (is_new || !was_loaded) {
+            // SAFETY: adaptive PEBS has the register and its four groups, and entries are asked for
+            // only up to the depth of an LBR that exists.
+            unsafe { self.bank.hardware.wrmsr(msr::PEBS_DATA_CFG, configuration) };
+        }
+    }
+
+    fn set_pebs_enable(&mut self, enabled: u64) {
+        if core::mem::replace(&mut self.state.pebs.enabled, enabled) != enabled {
+            // SAFETY: the bits are those of counters that can write records, and any is set only
+            // after `load_pebs` has said where to.
+            unsafe { self.bank.hardware.wrmsr(msr::PEBS_ENABLE, enabled) };
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! From an overflow to a sample: the skid policy, page sizes, the ring and the callback.
+
+use super::Driver;
+use super::slot::Slot;
+use crate::event::{Event, Flags, Sampling, Skid};
+use crate::hardware::{Hardware, Interrupted, Ring};
+use crate::options::Options;
+use crate::ring::Draft;
+use crate::sample::{Sample, SampleFlags};
+
+/// Adds a sample's registers and branches. Returns whether none can be missing from a call stack.
+pub(super) type AddDetails<'a, H> = &'a dyn Fn(&Driver<'_, H>, &Slot, &mut Draft<'_>) -> bool;
+
+impl<H: Hardware> Driver<'_, H> {
+    /// If an event is due, reports it as having `interrupted` that code.
+    pub(super) fn settle(&mut self, index: usize, interrupted: Option<Interrupted>) {
+        let Some(slot) = self.slots.get_mut(index) else { return };
+        let Some(due) = slot.sampler.take_due(slot.event.sampling, &slot.count, self.setup) else {
+            return;
+        };
+        let mut sample = Sample {
+            overshoot: due.overshoot.try_into().unwrap_or(u32::MAX),
+            interrupted,
+            flags: if interrupted.is_none() { SampleFlags::LATE } else { SampleFlags::empty() },
+            ..slot.sample(self.now, due.period)
+        };
+        let options = &self.setup.options;
+        if interrupted.is_none_or(|state| options.shows_kernel(&state))
+            && sample.meets_kernel(&slot.event)
+            && sample.interrupted.take().is_some()
+        {
+            sample.flags |= SampleFlags::SCRUBBED;
+        }
+        self.report(index, sample, interrupted, &|driver, slot, draft| {
+            // With no interrupt yet, nothing has stopped the LBR.
+            let lbr = driver.units.lbr.get().filter(|_| interrupted.is_some());
+            lbr.is_none_or(|lbr| (lbr.attach)(driver, slot, None, draft))
+        });
+    }
+
+    /// Puts a scrubbed sample into the ring, or counts what else became of it, and calls its event's
+    /// callback. Its stack is that of the `interrupted` code.
+    pub(super) fn report(
+        &mut self,
+        index: usize,
+        mut sample: Sample,
+        interrupted: Option<Interrupted>,
+        add_details: AddDetails<'_, H>,
+    ) {
+        let Some(slot) = self.slots.get(index) else { return };
+        let (event, options) = (slot.event, &self.setup.options);
+        let unknown_sizes = find_page_sizes(&mut sample, &event, options);
+        let skidded = sample.flags.contains(SampleFlags::SKIDDED_INTO_KERNEL);
+        let is_dropped = skidded && event.skid == Skid::Drop;
+        let is_sampled = !matches!(event.sampling, Sampling::Once(_));
+        let draft = self.ring.begin(sample.access.as_ref()).filter(|_| is_sampled && !is_dropped);
+        let is_kept = draft.is_some_and(|mut draft| {
+            let mut is_whole = add_details(self, slot, &mut draft);
+            if event.has_stack() && sample.interrupted.is_some() {
+                let state = interrupted.filter(|_| self.can_unwind);
+                is_whole &= state.is_some_and(|state| unwind(&state, &event, options, &mut draft));
+            }
+            sample.flags.set(SampleFlags::STACK_CUT_SHORT, !is_whole);
+            draft.finish(&sample)
+        });
+        if let Some(slot) = self.slots.get_mut(index).filter(|_| is_sampled) {
+            let totals = &mut slot.sampler.totals;
+            let fate = match (is_dropped, is_kept) {
+                (true, _) => &mut totals.dropped,
+                (_, true) => &mut totals.kept,
+                (_, false) => &mut totals.lost,
+            };
+            *fate = fate.wrapping_add(1);
+            totals.unknown_page_sizes = totals.unknown_page_sizes.wrapping_add(unknown_sizes);
+        }
+        if let Some(callback) = event.callback {
+            callback(&sample);
+        }
+    }
+}
+
+impl Slot {
+    /// A sample of its present total, with nothing yet of where it was taken.
+    pub(super) fn sample(&self, time: u64, period: u64) -> Sample {
+        Sample {
+            event: self.id,
+            task: self.task,
+            time,
+            period,
+            count: self.count.value,
+            overshoot: 0,
+            interrupted: None,
+            flags: SampleFlags::empty(),
+            access: None,
+            data_page_size: 0,
+            code_page_size: 0,
+        }
+    }
+}
+
+impl Sample {
+    /// Notes that some part of it is the kernel's, and returns whether that part has to go.
+    pub(super) fn meets_kernel(&mut self, event: &Event) -> bool {
+        if !event.counts_kernel() {
+            self.flags |= SampleFlags::SKIDDED_INTO_KERNEL;
+        }
+        !event.may_see_kernel()
+    }
+}
+
+impl Event {
+    pub(super) fn may_see_kernel(&self) -> bool {
+        self.counts_kernel() || self.skid == Skid::Keep
+    }
+}
+
+impl Options {
+    pub(super) fn is_kernel(&self, address: u64) -> bool {
+        self.kernel_addresses.contains(&address)
+    }
+
+    /// The ring alone is no proof: on the way in and out of the kernel, ring and addresses change
+    /// at different instructions.
+    fn shows_kernel(&self, state: &Interrupted) -> bool {
+        state.ring == Ring::Kernel
+            || self.is_kernel(state.ip)
+            || state.sp.is_some_and(|sp| self.is_kernel(sp))
+    }
+}
+
+/// Looks up the sizes that the event asks for. Returns how many of their addresses have no page.
+fn find_page_sizes(sample: &mut Sample, event: &Event, options: &Options) -> u64 {
+    let Some(find) = options.page_sizes else { return 0 };
+    let data = sample.access.and_then(|access| access.address);
+    let code = sample.interrupted.map(|state| state.ip);
+    let mut unknown = 0u64;
+    for (wanted, address, size) in [
+        (Flags::DATA_PAGE_SIZE, data, &mut sample.data_page_size),
+        (Flags::CODE_PAGE_SIZE, code, &mut sample.code_page_size),
+    ] {
+        if let Some(address) = address.filter(|_| event.has(wanted)) {
+            *size = find.0(address).filter(|size| size.is_power_of_two()).unwrap_or(0);
+            unknown = unknown.wrapping_add((*size == 0).into());
+        }
+    }
+    unknown
+}
+
+/// Lets the kernel's unwinder add frames to `draft`. Returns whether all were taken.
+fn unwind(state: &Interrupted, event: &Event, options: &Options, draft: &mut Draft<'_>) -> bool {
+    let may_see_kernel = event.may_see_kernel();
+    // A precise sample is the user's even if its interrupt has landed in the kernel.
+    let unwinder = options.unwinder.filter(|_| may_see_kernel || !options.shows_kernel(state));
+    let Some(unwinder) = unwinder else { return false };
+    let mut is_whole = true;
+    unwinder.0(state, &mut |address| {
+        let is_hidden = !may_see_kernel && options.is_kernel(address);
+        // Once refused, always refused: a stack with a hole would show a call that never was.
+        is_whole = is_whole && !is_hidden && draft.add_frame(address);
+        is_whole
+    });
+    is_whole
+}

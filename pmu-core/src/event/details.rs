@@ -1,0 +1,83 @@
+//! What an event's samples hold, beyond an address and a time.
+
+use super::{Event, Flags, Precision};
+use crate::lbr::BranchFilter;
+
+impl Event {
+    /// Adds the call stack to each sample, from the kernel's
+    /// [`unwinder`](crate::Options::unwinder). [`next_sample`](crate::Pmu::next_sample) gives it.
+    pub const fn with_stack(self) -> Self {
+        self.with(Flags::STACK)
+    }
+
+    /// Adds the last branches to each sample. It needs [`enable_lbr`](crate::Pmu::enable_lbr).
+    pub const fn with_branches(self, filter: BranchFilter) -> Self {
+        Self { branches: Some(filter), ..self }
+    }
+
+    /// Has the processor write each sample itself, at the instruction that caused it. It needs
+    /// [`enable_pebs`](crate::Pmu::enable_pebs).
+    ///
+    /// Such samples reach the ring many at a time, unless the event has a frequency, a stack or a
+    /// callback. [`flush`](crate::Pmu::flush) fetches those that are waiting.
+    pub const fn precise(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Adds the [`MemoryAccess`](crate::MemoryAccess) to each sample, if the event is one of loads
+    /// or stores. It makes the event precise.
+    pub const fn with_memory(self) -> Self {
+        self.with_record(Flags::MEMORY)
+    }
+
+    /// Adds the general registers to each sample. It makes the event precise.
+    pub const fn with_registers(self) -> Self {
+        self.with_record(Flags::REGISTERS)
+    }
+
+    /// Adds XMM0 to XMM15 to each sample, from Ice Lake and Tremont on. It makes the event precise,
+    /// and adds the general registers too.
+    pub const fn with_xmm(self) -> Self {
+        self.with_record(Flags::XMM.union(Flags::REGISTERS))
+    }
+
+    /// Like [`with_memory`](Self::with_memory), and adds the size of the page that was accessed,
+    /// from the kernel's [`page_sizes`](crate::Options::page_sizes).
+    pub const fn with_data_page_size(self) -> Self {
+        self.with_record(Flags::DATA_PAGE_SIZE.union(Flags::MEMORY))
+    }
+
+    /// Adds the size of the page that holds the sampled instruction, from the kernel's
+    /// [`page_sizes`](crate::Options::page_sizes).
+    pub const fn with_code_page_size(self) -> Self {
+        self.with(Flags::CODE_PAGE_SIZE)
+    }
+
+    /// Lets precise samples wait in the debug store before Skylake and Goldmont too. Records have
+    /// no time stamp there, so each sample gets that of the moment at which it is fetched.
+    pub const fn untimed(self) -> Self {
+        self.with(Flags::UNTIMED)
+    }
+
+    /// Whether its samples have call stacks.
+    pub const fn has_stack(&self) -> bool {
+        self.has(Flags::STACK)
+    }
+
+    /// The branches that its samples have, as they were asked for.
+    pub const fn branch_filter(&self) -> Option<BranchFilter> {
+        self.branches
+    }
+
+    /// How precise it is asked to be.
+    pub const fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    const fn with_record(self, flags: Flags) -> Self {
+        match self.precision {
+            Precision::None => self.with(flags).precise(Precision::Record),
+            _ => self.with(flags),
+        }
+    }
+}

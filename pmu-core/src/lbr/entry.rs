@@ -1,0 +1,111 @@
+//! Branches as the driver gives them out, whatever the format of the registers.
+
+use super::BranchFilter;
+
+/// A kind of control transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BranchKind {
+    /// A conditional jump that was taken.
+    Conditional,
+    /// A near indirect jump.
+    IndirectJump,
+    /// A near direct jump.
+    Jump,
+    /// A near indirect call.
+    IndirectCall,
+    /// A near direct call.
+    Call,
+    /// A near return.
+    Return,
+    /// A system call, an interrupt, a return from either, or a transfer to another segment.
+    Far,
+}
+
+impl BranchKind {
+    /// In the order of architectural LBR's numbers.
+    pub(super) const ALL: [Self; 7] = [
+        Self::Conditional,
+        Self::IndirectJump,
+        Self::Jump,
+        Self::IndirectCall,
+        Self::Call,
+        Self::Return,
+        Self::Far,
+    ];
+
+    /// The filter that records it.
+    pub(crate) const fn filter(self) -> BranchFilter {
+        BranchFilter::from_bits_retain(crate::bits::bit(self as u32) as u16)
+    }
+}
+
+/// One taken branch. What the processor does not record is `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct BranchEntry {
+    /// The address of the branch; for an interrupt, of the instruction that it came before.
+    pub from: u64,
+    /// Where it led.
+    pub to: u64,
+    /// Its kind. Legacy LBR tells that only through a
+    /// [`code_reader`](crate::Options::code_reader).
+    pub kind: Option<BranchKind>,
+    /// Whether it was mispredicted.
+    pub is_mispredicted: Option<bool>,
+    /// The core's cycles since the entry before it, up to 65,535.
+    pub cycles: Option<u16>,
+    /// Whether it ran inside a transaction.
+    pub in_transaction: bool,
+    /// Whether it is the abort of one.
+    pub is_abort: bool,
+}
+
+const HAS_CYCLES: u64 = 1 << 16;
+const PREDICTED: u64 = 1 << 17;
+const MISPREDICTED: u64 = 1 << 18;
+const IN_TRANSACTION: u64 = 1 << 19;
+const ABORT: u64 = 1 << 20;
+const KIND_SHIFT: u32 = 24;
+
+impl BranchEntry {
+    /// The most entries that come with a sample or a snapshot.
+    pub const MAX: usize = 32;
+    pub(crate) const WORDS: usize = 3;
+
+    pub(crate) const fn new(from: u64, to: u64) -> Self {
+        Self {
+            from,
+            to,
+            kind: None,
+            is_mispredicted: None,
+            cycles: None,
+            in_transaction: false,
+            is_abort: false,
+        }
+    }
+
+    pub(crate) fn pack(&self) -> [u64; Self::WORDS] {
+        let when = |present: bool, bit: u64| if present { bit } else { 0 };
+        let rest = self.cycles.map_or(0, |cycles| HAS_CYCLES | u64::from(cycles))
+            | when(self.is_mispredicted == Some(false), PREDICTED)
+            | when(self.is_mispredicted == Some(true), MISPREDICTED)
+            | when(self.in_transaction, IN_TRANSACTION)
+            | when(self.is_abort, ABORT)
+            | self.kind.map_or(0xFF, |kind| kind as u64) << KIND_SHIFT;
+        [self.from, self.to, rest]
+    }
+
+    pub(crate) fn unpack([from, to, rest]: [u64; Self::WORDS]) -> Self {
+        Self {
+            from,
+            to,
+            kind: BranchKind::ALL.get((rest >> KIND_SHIFT) as usize).copied(),
+            is_mispredicted: (rest & (PREDICTED | MISPREDICTED) != 0)
+                .then_some(rest & MISPREDICTED != 0),
+            cycles: (rest & HAS_CYCLES != 0).then_some(rest as u16),
+            in_transaction: rest & IN_TRANSACTION != 0,
+            is_abort: rest & ABORT != 0,
+        }
+    }
+}

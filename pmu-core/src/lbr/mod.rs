@@ -1,0 +1,168 @@
+//! Last branch records (LBR): what a core offers, and its registers.
+//!
+//! Legacy LBR is a ring that is read backwards from a top, and only the model says where it is and
+//! how deep. Architectural LBR is described by CPUID, and its entry 0 is always the newest.
+
+mod classify;
+mod entry;
+mod filter;
+mod registers;
+
+pub use entry::{BranchEntry, BranchKind};
+pub use filter::BranchFilter;
+pub(crate) use filter::Sieve;
+pub(crate) use registers::{Call, LbrRegisters};
+
+use crate::bits::{flag, ones};
+use crate::discovery::{Capabilities, keeps_writes, peek};
+use crate::hardware::Hardware;
+use crate::model::Microarch::*;
+use crate::msr::{self, debugctl};
+
+/// What the last branch records can do on one core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lbr {
+    /// The number of entries in use.
+    pub depth: u8,
+    /// The format of legacy LBR, from 0 to 7; `None` for architectural LBR.
+    pub legacy_format: Option<u8>,
+    /// Whether [`BranchFilter::CALL_STACK`] works.
+    pub has_call_stack: bool,
+    /// Whether entries say if their branch was mispredicted.
+    pub has_mispredictions: bool,
+    /// Whether entries have cycle counts.
+    pub has_cycles: bool,
+    /// Whether it records nothing while Intel PT is on.
+    pub excludes_trace: bool,
+    /// Whether a PMI can stop it.
+    pub(crate) can_freeze: bool,
+    has_kinds: bool,
+    filters_rings: bool,
+    filters_kinds: bool,
+    /// Whether suppressing jumps suppresses calls and returns too.
+    jump_bits_hide_calls: bool,
+    /// Haswell records each abort of a transaction twice.
+    doubles_aborts: bool,
+    /// The addresses of entry 0.
+    from: u16,
+    to: u16,
+    info: Option<u16>,
+}
+
+/// Why last branch records cannot be had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NoLbr {
+    /// There is no architectural LBR, and the driver's table has no legacy LBR for the model.
+    #[error("CPUID does not describe any, and the driver does not know this model's")]
+    UnknownModel,
+    /// The entries have this format, which the driver cannot read.
+    #[error("their format is {0}, and the driver knows 0 to 7")]
+    UnknownFormat(u8),
+    /// The registers fault, or do not keep what is written.
+    #[error("the hypervisor does not pass them through")]
+    HiddenByHypervisor,
+}
+
+impl Lbr {
+    pub(crate) fn discover<H: Hardware>(hardware: &H, on: &Capabilities) -> Result<Self, NoLbr> {
+        let mut found = match on.cpuid.architectural_lbr {
+            true => Self::architectural(hardware, on)?,
+            false => Self::legacy(hardware, on)?,
+        };
+        if on.cpuid.hypervisor {
+            // With the records running, no entry would keep what is written.
+            let enable = peek(hardware, found.control()).ok_or(NoLbr::HiddenByHypervisor)? & 1;
+            let works = |address: u16| enable != 0 || keeps_writes(hardware, address.into(), 1);
+            if !(works(found.from) && keeps_writes(hardware, found.control(), 1)) {
+                return Err(NoLbr::HiddenByHypervisor);
+            }
+            found.can_freeze &= keeps_writes(hardware, msr::DEBUGCTL, debugctl::FREEZE_LBRS);
+            if found.has_select() && !keeps_writes(hardware, msr::LBR_SELECT, 1) {
+                (found.filters_rings, found.filters_kinds) = (false, false);
+                found.has_call_stack = false;
+            }
+        }
+        Ok(found)
+    }
+
+    fn architectural<H: Hardware>(hardware: &H, on: &Capabilities) -> Result<Self, NoLbr> {
+        let leaf = (on.cpuid.highest_leaf >= 0x1C).then(|| hardware.cpuid(0x1C, 0));
+        let leaf = leaf.unwrap_or_default();
+        let depths = ones((leaf.eax & 0xF).into());
+        let depth = depths.last().ok_or(NoLbr::UnknownModel)?.wrapping_add(1) << 3;
+        Ok(Self {
+            depth: depth as u8,
+            legacy_format: None,
+            has_call_stack: leaf.ebx & 0b111 == 0b111,
+            has_mispredictions: flag(leaf.ecx, 0),
+            has_cycles: flag(leaf.ecx, 1),
+            excludes_trace: false,
+            can_freeze: on.version() >= 4,
+            has_kinds: flag(leaf.ecx, 2),
+            filters_rings: flag(leaf.ebx, 0),
+            filters_kinds: flag(leaf.ebx, 1),
+            jump_bits_hide_calls: false,
+            doubles_aborts: false,
+            from: 0x1500,
+            to: 0x1600,
+            info: Some(0x1200),
+        })
+    }
+
+    fn legacy<H: Hardware>(hardware: &H, on: &Capabilities) -> Result<Self, NoLbr> {
+        let design = on.microarch;
+        let depth = match design {
+            Core2 => 4,
+            Bonnell | Silvermont | KnightsLanding => 8,
+            Nehalem | Westmere | SandyBridge | IvyBridge | Haswell | Broadwell => 16,
+            Skylake | IceLake | Goldmont | GoldmontPlus | Tremont => 32,
+            _ if on.cpuid.hypervisor => return Err(NoLbr::HiddenByHypervisor),
+            _ => return Err(NoLbr::UnknownModel),
+        };
+        let features = on.cpuid.pdcm.then(|| peek(hardware, msr::PERF_CAPABILITIES)).flatten();
+        let format = match (features.ok_or(NoLbr::HiddenByHypervisor)? & 0x3F) as u8 {
+            // It writes the mispredict bit, and does not say so.
+            1 if design == KnightsLanding => 3,
+            0 if on.cpuid.hypervisor => return Err(NoLbr::HiddenByHypervisor),
+            format @ ..8 => format,
+            unknown => return Err(NoLbr::UnknownFormat(unknown)),
+        };
+        let has_select = !matches!(design, Core2 | Bonnell);
+        let is_low = matches!(design, Core2 | Bonnell | Silvermont);
+        let freeze_is_broken = on.cpuid.model == 0x1C && on.cpuid.stepping < 10;
+        let with_call_stack = Haswell.through(IceLake) | Goldmont.through(Tremont);
+        Ok(Self {
+            depth,
+            legacy_format: Some(format),
+            has_call_stack: with_call_stack & design.bit() != 0,
+            has_mispredictions: format >= 3,
+            has_cycles: format >= 5,
+            excludes_trace: matches!(design, Broadwell | Skylake),
+            can_freeze: on.version() >= 2 && !freeze_is_broken,
+            has_kinds: false,
+            filters_rings: has_select,
+            filters_kinds: has_select,
+            jump_bits_hide_calls: matches!(design, Nehalem | Westmere | Silvermont),
+            doubles_aborts: design == Haswell,
+            from: if is_low { 0x40 } else { 0x680 },
+            to: if is_low { 0x60 } else { 0x6C0 },
+            info: matches!(format, 5 | 7).then_some(0xDC0),
+        })
+    }
+
+    pub(crate) const fn is_architectural(&self) -> bool {
+        self.legacy_format.is_none()
+    }
+
+    /// The register whose bit 0 makes it record.
+    #[inline(always)]
+    pub(crate) const fn control(&self) -> u32 {
+        if self.is_architectural() { msr::LBR_CTL } else { msr::DEBUGCTL }
+    }
+
+    const fn has_select(&self) -> bool {
+        !self.is_architectural() && self.filters_kinds
+    }
+}

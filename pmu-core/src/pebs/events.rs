@@ -1,0 +1,255 @@
+//! What an event needs to be precise on one core, and what its records then mean.
+
+use super::Pebs;
+use super::access::Dialect;
+use super::record::Groups;
+use crate::counter::{Counter, CounterSet};
+use crate::discovery::Capabilities;
+use crate::error::Refusal;
+use crate::event::needs::Needs;
+use crate::event::{Event, Flags, Precision, Sampling};
+use crate::model::Microarch::{self, *};
+use crate::model::constraints;
+use crate::msr::select;
+
+/// Precise distribution works only with periods at least this long.
+const SHORTEST_EVEN_PERIOD: u64 = 128;
+/// Fewer than 16 of anything retire in a cycle, so an event with these bits counts cycles.
+const EVERY_CYCLE: u64 = 16 << 24 | select::INVERT;
+const MODIFIERS: u64 = select::EDGE | select::ANY_THREAD | select::INVERT | select::CMASK;
+
+/// How an event uses PEBS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Precise {
+    /// What its records must hold.
+    pub(crate) groups: Groups,
+    pub(crate) memory: Option<Memory>,
+    /// The counters on which the overflowing event itself makes the record, and not the next.
+    at_once: CounterSet,
+    /// Whether those need long periods.
+    is_even: bool,
+    /// Whether it may be served many records at a time.
+    pub(crate) may_wait: bool,
+    /// Sandy Bridge measures load latency only while nothing else is precise.
+    pub(crate) must_be_alone: bool,
+    /// Golden Cove gives a wrong data source unless event 03/82 runs on another counter.
+    pub(crate) needs_auxiliary: bool,
+    extra_enable: ExtraEnable,
+}
+
+/// What the memory fields of an event's records mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Memory {
+    pub(super) is_store: bool,
+    pub(super) has_latency: bool,
+    pub(super) dialect: Dialect,
+}
+
+/// A second bit in IA32_PEBS_ENABLE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ExtraEnable {
+    None,
+    LoadLatency,
+    PreciseStore,
+}
+
+impl Precise {
+    pub(crate) const AUXILIARY_EVENT: u64 = 0x8203;
+
+    /// Also changes `needs` to the form of the event that is precise.
+    pub(crate) fn of(
+        event: &Event,
+        needs: &mut Needs,
+        pebs: &Pebs,
+        on: &Capabilities,
+    ) -> Result<Self, Refusal> {
+        if event.precision >= Precision::ExactIp && !pebs.has_exact_ip {
+            return Err(Refusal::NoExactIp);
+        }
+        let takes_any_event = pebs.format >= 4 || is(on, Goldmont, GoldmontPlus);
+        if !takes_any_event {
+            use_precise_form(needs, on)?;
+        }
+        let memory = memory_of(needs.code(), pebs, on);
+        let groups = groups_for(event, memory.is_some(), pebs)?;
+        if pebs.is_adaptive && !groups.is_empty() {
+            needs.config |= select::ADAPTIVE;
+        }
+        let at_once = least_skid_counters(needs.config, on);
+        needs.counters = narrow_counters(event, needs, at_once, on)? & pebs.counters;
+        if needs.counters.is_empty() {
+            return Err(Refusal::NotPrecise);
+        }
+        let misfit = |period: u64, counter: Counter| {
+            let shortest =
+                needs.shortest_period(on).wrapping_add((!at_once.contains(counter)).into());
+            match on.longest_run(counter) {
+                _ if period < shortest => Some(Refusal::PeriodTooShort(shortest)),
+                longest => (period > longest).then_some(Refusal::PeriodTooLong(longest)),
+            }
+        };
+        if let Sampling::Period(period) = event.sampling
+            && let Some(refusal) = needs.counters.iter().find_map(|it| misfit(period, it))
+        {
+            return Err(refusal);
+        }
+
+        let measures_loads = memory.is_some_and(|memory| memory.has_latency && !memory.is_store);
+        let has_all_in_record = !event.has_stack()
+            && event.callback.is_none()
+            && (event.branches.is_none() || pebs.is_adaptive)
+            && (pebs.has_owner_and_time() || event.has(Flags::UNTIMED));
+        Ok(Self {
+            groups,
+            memory: memory.filter(|_| groups.contains(Groups::MEMORY)),
+            at_once,
+            is_even: has_even_distribution(on),
+            may_wait: has_all_in_record && matches!(event.sampling, Sampling::Period(_)),
+            must_be_alone: measures_loads && on.microarch == SandyBridge,
+            needs_auxiliary: measures_loads && on.microarch == GoldenCove,
+            extra_enable: match memory {
+                _ if measures_loads && pebs.format < 4 => ExtraEnable::LoadLatency,
+                Some(Memory { dialect: Dialect::PreciseStore, .. }) => ExtraEnable::PreciseStore,
+                _ => ExtraEnable::None,
+            },
+        })
+    }
+
+    /// The events to the overflow of `counter`, if its next record is to come after `events`.
+    pub(crate) fn run_for(&self, events: u64, counter: Counter) -> u64 {
+        match self.lag(counter) {
+            0 if self.is_even => events.max(SHORTEST_EVEN_PERIOD),
+            lag => events.saturating_sub(lag),
+        }
+    }
+
+    /// The events from the overflow of `counter` to its record.
+    pub(crate) fn lag(&self, counter: Counter) -> u64 {
+        (!self.at_once.contains(counter)).into()
+    }
+
+    /// Its bits of IA32_PEBS_ENABLE, on `counter`.
+    pub(crate) fn enable_bits(&self, counter: Counter) -> u64 {
+        let own = counter.only().global_bits();
+        own | match self.extra_enable {
+            ExtraEnable::None => 0,
+            ExtraEnable::LoadLatency => own << 32,
+            ExtraEnable::PreciseStore => 1 << 63,
+        }
+    }
+}
+
+fn is(on: &Capabilities, first: Microarch, last: Microarch) -> bool {
+    first.through(last) & on.microarch.bit() != 0
+}
+
+/// On older cores only events at retirement are precise, and some only under another code.
+fn use_precise_form(needs: &mut Needs, on: &Capabilities) -> Result<(), Refusal> {
+    let config = match needs.config {
+        0x003C if is(on, SandyBridge, Skylake) => 0x01C2 | EVERY_CYCLE,
+        0x003C if is(on, Nehalem, Westmere) => 0x01C0 | EVERY_CYCLE,
+        0x003C => 0x00C0 | EVERY_CYCLE,
+        0x00C0 if is(on, Nehalem, Skylake) => 0x01C0,
+        code @ (0x00C4 | 0x00C5) if is(on, Westmere, Skylake) => code | 0x0400,
+        0x00C4 if on.microarch == Nehalem => 0x04C4,
+        config if config & MODIFIERS != 0 => return Err(Refusal::NotPrecise),
+        config => {
+            return match (config as u8, on.microarch) {
+                (0xC0 | 0xC1 | 0xC5 | 0xC7 | 0xCB, Core2 | Bonnell)
+                | (0x0B | 0x0F | 0xF7, Nehalem | Westmere)
+                | (0x03 | 0x04, Silvermont | KnightsLanding) => Ok(()),
+                (_, Core2 | Bonnell) => Err(Refusal::NotPrecise),
+                (0xC0..=0xD4, _) => Ok(()),
+                _ => Err(Refusal::NotPrecise),
+            };
+        }
+    };
+    let allowed = constraints::allowed(on.model.constraints, on.cpuid.model, config);
+    (needs.config, needs.counters) = (config, CounterSet::new(allowed, 0));
+    Ok(())
+}
+
+fn least_skid_counters(config: u64, on: &Capabilities) -> CounterSet {
+    let (general, fixed) = match on.microarch {
+        _ if is(on, SandyBridge, Skylake) && config == 0x01C0 => (0b10, 0),
+        _ if is(on, GoldenCove, CoyoteCove) || is(on, Tremont, Gracemont) => (1, 1),
+        _ if is(on, Crestmont, ArcticWolf) => (0b11, 1),
+        IceLake => (0, 1),
+        Goldmont | GoldmontPlus if config & MODIFIERS == 0 => (1, 0),
+        _ => (0, 0),
+    };
+    CounterSet::new(general, fixed)
+}
+
+fn has_even_distribution(on: &Capabilities) -> bool {
+    is(on, GoldenCove, CoyoteCove) || is(on, Gracemont, ArcticWolf)
+}
+
+fn narrow_counters(
+    event: &Event,
+    needs: &Needs,
+    at_once: CounterSet,
+    on: &Capabilities,
+) -> Result<CounterSet, Refusal> {
+    let mut counters = needs.counters;
+    if is(on, GoldenCove, CoyoteCove) && needs.config as u8 == 0xC0 {
+        counters = counters.without(Counter::general(0).only());
+    }
+    if event.precision == Precision::LeastSkid {
+        counters = counters & at_once;
+    }
+    let is_short = matches!(event.sampling, Sampling::Period(..SHORTEST_EVEN_PERIOD));
+    if is_short && has_even_distribution(on) && !counters.is_empty() {
+        counters = counters.without(at_once);
+        if counters.is_empty() {
+            return Err(Refusal::PeriodTooShort(SHORTEST_EVEN_PERIOD));
+        }
+    }
+    Ok(counters)
+}
+
+/// A record has the memory fields whatever its event, and for most they hold junk.
+fn memory_of(code: u16, pebs: &Pebs, on: &Capabilities) -> Option<Memory> {
+    let is_server = matches!(on.cpuid.model, 0x55 | 0x6A | 0x6C | 0x8F | 0xCF | 0xAD | 0xAE);
+    let dialect = match on.microarch {
+        Nehalem | Westmere => Dialect::Nehalem,
+        Skylake | IceLake if is_server => Dialect::SkylakeServer,
+        Skylake | IceLake => Dialect::Skylake,
+        GoldenCove | RedwoodCove if is_server => Dialect::GoldenCoveServer,
+        GoldenCove | RedwoodCove => Dialect::GoldenCove,
+        LionCove | CougarCove => Dialect::LionCove,
+        Gracemont => Dialect::Gracemont,
+        Crestmont | Skymont | Darkmont => Dialect::Crestmont,
+        _ if is(on, SandyBridge, Broadwell) => Dialect::SandyBridge,
+        _ => Dialect::None,
+    };
+    let timed = |is_store| Memory { is_store, has_latency: true, dialect };
+    let untimed = |is_store, dialect| Memory { is_store, has_latency: false, dialect };
+    let has_addresses = is(on, Haswell, CoyoteCove) || is(on, Goldmont, ArcticWolf);
+    let [number, umask] = code.to_le_bytes();
+    Some(match (number, umask) {
+        _ if pebs.format == 0 => return None,
+        (0x0B, 0x10) if is(on, Nehalem, Westmere) => timed(false),
+        (0xCD, 1) if is(on, SandyBridge, CoyoteCove) => timed(false),
+        (0xCD, 2) if is(on, SandyBridge, IvyBridge) => untimed(true, Dialect::PreciseStore),
+        (0xCD, 2) if is(on, GoldenCove, CoyoteCove) => timed(true),
+        (0xD0, 5 | 6) if is(on, Gracemont, ArcticWolf) => timed(umask == 6),
+        (0xD0, 0x12 | 0x42 | 0x82) if is(on, Haswell, IceLake) => untimed(true, Dialect::StoreHit),
+        (0xD0..=0xD4, _) if has_addresses => {
+            untimed(number == 0xD0 && umask & 3 == 2, Dialect::None)
+        }
+        _ => return None,
+    })
+}
+
+fn groups_for(event: &Event, has_memory: bool, pebs: &Pebs) -> Result<Groups, Refusal> {
+    let mut groups = Groups::empty();
+    groups.set(Groups::MEMORY, event.has(Flags::MEMORY) && has_memory);
+    groups.set(Groups::REGISTERS, event.has(Flags::REGISTERS));
+    groups.set(Groups::XMM, event.has(Flags::XMM));
+    groups.set(Groups::BRANCHES, event.branches.is_some() && pebs.is_adaptive);
+    let mut offered = if pebs.is_adaptive { Groups::all() } else { Groups::empty() };
+    offered.set(Groups::REGISTERS, pebs.has_registers);
+    offered.set(Groups::MEMORY, pebs.is_adaptive || pebs.format < 4);
+    if offered.contains(groups) { Ok(groups) } else { Err(Refusal::NotInRecords) }
+}

@@ -1,0 +1,193 @@
+//! What an ELF file says about its code and data.
+
+use super::table::{Symbol, Table};
+use addr2line::gimli::{self, UnwindSection};
+use object::{
+    Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable, ReadCache,
+    RelocationTarget, SectionKind, SymbolKind,
+};
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+type Parsed<'a> = object::File<'a, &'a ReadCache<File>>;
+
+/// What tells a file from others, and where it is loaded.
+#[derive(Clone)]
+pub(super) struct Elf {
+    pub(super) path: PathBuf,
+    pub(super) build_id: Option<Vec<u8>>,
+    /// Whether it runs only at the addresses for which it was linked.
+    pub(super) is_fixed: bool,
+    pub(super) has_dwarf: bool,
+    /// The name and the checksum of the file with its debugging information.
+    pub(super) debug_link: Option<(String, u32)>,
+    /// The name and the build id of the file that `dwz` moved a part of that to.
+    pub(super) supplement: Option<(String, Vec<u8>)>,
+    segments: Vec<Segment>,
+}
+
+#[derive(Clone)]
+struct Segment {
+    addresses: Range<u64>,
+    /// None for code that the file lacks, as one with only debugging information does.
+    offset: Option<u64>,
+}
+
+impl Elf {
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
+        with_parsed(path, |elf| {
+            let segments = elf.segments().map(|segment| {
+                let (start, (offset, size)) = (segment.address(), segment.file_range());
+                let is_hollow = size < segment.size() && segment.permissions().executable();
+                let is_hollow = is_hollow && !segment.permissions().writable();
+                let addresses = start..start.saturating_add(segment.size());
+                Segment { addresses, offset: (!is_hollow).then_some(offset) }
+            });
+            let text = |name| String::from_utf8_lossy(name).into_owned();
+            let (link, supplement) = (elf.gnu_debuglink(), elf.gnu_debugaltlink());
+            Self {
+                path: path.into(),
+                build_id: elf.build_id().ok().flatten().map(Vec::from),
+                is_fixed: elf.kind() == ObjectKind::Executable,
+                has_dwarf: elf.has_debug_symbols(),
+                debug_link: link.ok().flatten().map(|(name, checksum)| (text(name), checksum)),
+                supplement: supplement.ok().flatten().map(|(name, id)| (text(name), id.into())),
+                segments: segments.collect(),
+            }
+        })
+    }
+
+    /// A recording keeps 20 bytes of an id, and an old one pads a shorter id with zeros.
+    pub(super) fn has_id(&self, id: &[u8]) -> bool {
+        let padded = |id: &[u8]| std::array::from_fn::<_, 20, _>(|at| *id.get(at).unwrap_or(&0));
+        self.build_id.as_ref().is_some_and(|own| padded(own) == padded(id))
+    }
+
+    pub(super) fn contains(&self, address: u64) -> bool {
+        self.segments.iter().any(|segment| segment.addresses.contains(&address))
+    }
+
+    /// The address for which a place in the file was linked. Its code was mapped from `code_offset`.
+    pub(super) fn address_of(&self, offset: u64, code_offset: u64) -> Option<u64> {
+        const PAGE: u64 = 4096;
+        let hollow = self.segments.iter().filter(|segment| segment.offset.is_none());
+        hollow.chain(self.segments.iter().rev()).find_map(|Segment { addresses, offset: start }| {
+            let start = start.unwrap_or(code_offset.wrapping_add(addresses.start % PAGE));
+            addresses
+                .start
+                .checked_add(offset.checked_sub(start)?)
+                .filter(|at| addresses.contains(at))
+        })
+    }
+
+    pub(super) fn address_of_symbol(&self, name: &str) -> Option<u64> {
+        with_parsed(&self.path, |elf| Some(elf.symbol_by_name(name)?.address())).ok()?
+    }
+
+    /// Its symbols and those of its `debug` file, then its stubs, and then the functions that have
+    /// no name but can be unwound, as `FILE+0xADDRESS`.
+    pub(super) fn symbols(&self, debug: Option<&Self>, file_name: &str) -> Table {
+        let (mut sized, mut labels) = (Vec::new(), Vec::new());
+        for elf in debug.into_iter().chain([self]) {
+            _ = with_parsed(&elf.path, |elf| symbols(elf, &mut sized, &mut labels));
+        }
+        let rest = with_parsed(&self.path, |elf| (stubs(elf), unwindable(elf, file_name)));
+        let (stubs, nameless) = rest.unwrap_or_default();
+        Table::new(sized).fill(stubs).fill(labels).fill(nameless)
+    }
+}
+
+fn with_parsed<T>(path: &Path, read: impl for<'a> FnOnce(&Parsed<'a>) -> T) -> io::Result<T> {
+    let not_elf = || io::Error::new(io::ErrorKind::InvalidData, "it is not an ELF file");
+    // A device or a pipe could block.
+    if !path.metadata()?.is_file() {
+        return Err(not_elf());
+    }
+    let cache = ReadCache::new(File::open(path)?);
+    let elf = object::File::parse(&cache).map_err(|_| not_elf())?;
+    Ok(read(&elf))
+}
+
+/// Of several names for one address, the one that a programmer would call comes first.
+fn symbols(elf: &Parsed<'_>, sized: &mut Vec<Symbol>, labels: &mut Vec<Symbol>) {
+    let all = elf.symbols().chain(elf.dynamic_symbols());
+    let mut all: Vec<_> = all.filter_map(|symbol| Some((symbol.name().ok()?, symbol))).collect();
+    all.sort_by_key(|(name, symbol)| {
+        let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
+        (symbol.is_local(), underscores, symbol.is_weak())
+    });
+    for (name, symbol) in all {
+        let section = symbol.section_index().and_then(|index| elf.section_by_index(index).ok());
+        // After an `@` comes the version.
+        let name = name.split('@').next().filter(|name| !name.is_empty());
+        let (Some(section), Some(name)) = (section, name) else { continue };
+        let (start, size) = (symbol.address(), symbol.size());
+        match symbol.kind() {
+            _ if section.address() == 0 && section.kind() != SectionKind::Text => {}
+            SymbolKind::Text | SymbolKind::Data | SymbolKind::Unknown if size > 0 => {
+                sized.push(Symbol::new(start..start.saturating_add(size), name, ""));
+            }
+            SymbolKind::Text | SymbolKind::Label | SymbolKind::Unknown
+                if symbol.kind() == SymbolKind::Text || section.kind() == SectionKind::Text =>
+            {
+                let end = section.address().saturating_add(section.size());
+                labels.push(Symbol::new(start..end, name, ""));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// A stub jumps through a slot, and the slot's relocation names the function.
+fn stubs(elf: &Parsed<'_>) -> Vec<Symbol> {
+    const ENDBR64: &[u8] = b"\xF3\x0F\x1E\xFA";
+    const BND: &[u8] = b"\xF2";
+    const JUMP_THROUGH_SLOT: &[u8] = b"\xFF\x25";
+    let (Some(relocations), Some(table)) = (elf.dynamic_relocations(), elf.dynamic_symbol_table())
+    else {
+        return Vec::new();
+    };
+    let exported: HashMap<_, _> = table.symbols().map(|it| (it.address(), it.index())).collect();
+    let slots = relocations.filter_map(|(slot, relocation)| match relocation.target() {
+        RelocationTarget::Symbol(index) => Some((slot, index)),
+        // A function that picks its version at run time is given by its address.
+        _ => Some((slot, *exported.get(&(relocation.addend() as u64))?)),
+    });
+    let slots: HashMap<_, _> = slots.collect();
+    let mut stubs = Vec::new();
+    for section in [".plt", ".plt.sec", ".plt.got"].iter().filter_map(|it| elf.section_by_name(it))
+    {
+        let code = section.data().unwrap_or_default();
+        // Stubs have 8 or 16 bytes.
+        stubs.extend((0..code.len()).step_by(8).filter_map(|at| {
+            let rest = code[at..].strip_prefix(ENDBR64).unwrap_or(&code[at..]);
+            let rest = rest.strip_prefix(BND).unwrap_or(rest).strip_prefix(JUMP_THROUGH_SLOT)?;
+            let (distance, rest) = rest.split_first_chunk()?;
+            let next = section.address().wrapping_add((code.len() - rest.len()) as u64);
+            let slot = next.wrapping_add_signed(i32::from_le_bytes(*distance).into());
+            let name = table.symbol_by_index(*slots.get(&slot)?).ok()?.name().ok()?;
+            let start = section.address().wrapping_add(at as u64);
+            let size = 16.min(code.len() - at) as u64;
+            Some(Symbol::new(start..start.saturating_add(size), name, "@plt"))
+        }));
+    }
+    stubs
+}
+
+fn unwindable(elf: &Parsed<'_>, file_name: &str) -> Vec<Symbol> {
+    let Some(section) = elf.section_by_name(".eh_frame") else { return Vec::new() };
+    let mut frames = gimli::EhFrame::new(section.data().unwrap_or_default(), gimli::LittleEndian);
+    frames.set_address_size(if elf.is_64() { 8 } else { 4 });
+    let bases = gimli::BaseAddresses::default().set_eh_frame(section.address());
+    let mut entries = frames.entries(&bases);
+    let functions = std::iter::from_fn(|| entries.next().ok()?).filter_map(|entry| {
+        let gimli::CieOrFde::Fde(partial) = entry else { return None };
+        let entry = partial.parse(gimli::EhFrame::cie_from_offset).ok()?;
+        let start = entry.initial_address();
+        Some(Symbol::new(start..entry.end_address(), &format!("{file_name}+{start:#x}"), ""))
+    });
+    functions.collect()
+}

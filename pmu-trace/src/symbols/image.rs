@@ -1,0 +1,174 @@
+//! Something that was mapped, and what names its addresses.
+
+use super::elf::Elf;
+use super::lists::{self, Kallsyms};
+use super::location::Frame;
+use super::search::Search;
+use super::table::{Table, demangle};
+use crate::record::Mapping;
+use std::path::Path;
+use std::sync::Arc;
+
+/// The path of Linux itself. In a mapping it goes on with the name of the symbol at its `offset`.
+pub(super) const KERNEL: &str = "[kernel.kallsyms]";
+
+/// A file, the kernel, or a process's memory that has no file, as the recording tells of it.
+pub(super) struct Mapped {
+    pub(super) path: Arc<Path>,
+    /// Its last component.
+    pub(super) name: Arc<str>,
+    pub(super) kind: Kind,
+    pub(super) build_id: Option<Vec<u8>>,
+    /// The first mapping of its code.
+    pub(super) code: Option<Mapping>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Kind {
+    File,
+    Kernel,
+    Module,
+    Anonymous { pid: u32 },
+}
+
+pub(super) struct Image {
+    pub(super) symbols: Table,
+    pub(super) layout: Layout,
+    dwarf: Option<addr2line::Loader>,
+}
+
+/// How an address at run time becomes one of the symbols'.
+pub(super) enum Layout {
+    /// By its offset in this file.
+    File(Elf),
+    /// It is so much higher.
+    Slid(u64),
+}
+
+impl Mapped {
+    /// Whether a file that the user gave is this one.
+    pub(super) fn is(&self, elf: &Elf) -> bool {
+        if let Some(id) = &self.build_id {
+            return elf.has_id(id);
+        }
+        let Some(Mapping { addresses, offset, .. }) = &self.code else { return false };
+        match self.kind {
+            Kind::File => {
+                let is_in_place = elf.address_of(*offset, *offset) == Some(addresses.start);
+                elf.path.file_name() == self.path.file_name()
+                    || elf.is_fixed && is_in_place && !self.path.exists()
+            }
+            Kind::Kernel => self.slide(|name| elf.address_of_symbol(name)).is_some_and(|slide| {
+                elf.is_fixed && elf.contains(offset.wrapping_sub(slide)) && *offset >> 63 != 0
+            }),
+            Kind::Module | Kind::Anonymous { .. } => false,
+        }
+    }
+
+    /// How far the kernel was from where a list of its symbols has it.
+    fn slide(&self, address_of: impl FnOnce(&str) -> Option<u64>) -> Option<u64> {
+        let mapping = self.code.as_ref()?;
+        let anchor = mapping.path.to_str()?.strip_prefix(KERNEL)?;
+        Some(mapping.offset.wrapping_sub(address_of(anchor)?)).filter(|_| mapping.offset != 0)
+    }
+}
+
+/// Loads images.
+#[derive(Default)]
+pub(super) struct Loader {
+    pub(super) search: Search,
+    pub(super) given: Vec<Elf>,
+    pub(super) wants_sources: bool,
+    /// The files that have another build id than the recorded one, and no copy.
+    pub(super) changed: Vec<Arc<Path>>,
+}
+
+impl Loader {
+    pub(super) fn load(&mut self, mapped: &Mapped) -> Option<Image> {
+        let given = self.given.iter().find(|elf| mapped.is(elf)).cloned();
+        let copy = |search: &Search| search.copy_of(mapped.build_id.as_ref()?);
+        match mapped.kind {
+            Kind::Anonymous { pid } => {
+                let list = lists::read(&self.search.rooted(format!("/tmp/perf-{pid}.map")));
+                let symbols = lists::jit_symbols(&String::from_utf8_lossy(&list));
+                Some(Image { symbols, layout: Layout::Slid(0), dwarf: None })
+            }
+            Kind::Kernel => match given.or_else(|| copy(&self.search)) {
+                Some(elf) => {
+                    let slide = mapped.slide(|name| elf.address_of_symbol(name)).unwrap_or(0);
+                    Some(self.at_linked_addresses(&elf, slide))
+                }
+                None => self.kallsyms(mapped),
+            },
+            Kind::Module => None,
+            Kind::File => {
+                let at_path = Elf::open(&self.search.rooted(&mapped.path)).ok();
+                // A name such as `[vdso]` is no path.
+                let at_path = at_path.filter(|_| mapped.path.is_absolute());
+                let is_there = at_path.is_some();
+                let same = at_path.filter(|it| mapped.build_id.iter().all(|id| it.has_id(id)));
+                let Some(elf) = given.or(same).or_else(|| copy(&self.search)) else {
+                    self.changed.extend(is_there.then(|| mapped.path.clone()));
+                    return None;
+                };
+                let (symbols, dwarf) = self.contents(&elf, &mapped.path);
+                Some(Image { symbols, layout: Layout::File(elf), dwarf })
+            }
+        }
+    }
+
+    pub(super) fn at_linked_addresses(&self, elf: &Elf, slide: u64) -> Image {
+        let (symbols, dwarf) = self.contents(elf, &elf.path);
+        Image { symbols, layout: Layout::Slid(slide), dwarf }
+    }
+
+    fn contents(&self, elf: &Elf, path: &Path) -> (Table, Option<addr2line::Loader>) {
+        let debug = if elf.has_dwarf { None } else { self.search.debug_file(elf, path) };
+        let source = Some(debug.as_ref().unwrap_or(elf));
+        let dwarf = source.filter(|it| it.has_dwarf && self.wants_sources).and_then(|source| {
+            let supplement = self.search.supplement(source).map(|elf| elf.path);
+            addr2line::Loader::new_with_sup(&source.path, supplement).ok()
+        });
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        (elf.symbols(debug.as_ref(), &name), dwarf)
+    }
+
+    /// perf's copy of the recorded kernel's list, or that of the running kernel if it is the same.
+    fn kallsyms(&self, kernel: &Mapped) -> Option<Image> {
+        let id = kernel.build_id.as_deref();
+        let notes = lists::read(&self.search.rooted("/sys/kernel/notes"));
+        let is_running = |id: &[u8]| !id.is_empty() && notes.windows(id.len()).any(|it| it == id);
+        let running = id.is_none_or(is_running).then(|| self.search.rooted("/proc/kallsyms"));
+        let cached = id.and_then(|id| self.search.cached(id, "kallsyms"));
+        running.into_iter().chain(cached).find_map(|path| {
+            let text = String::from_utf8(lists::read(&path)).ok()?;
+            let list = Kallsyms(&text);
+            let slide = kernel.slide(|name| Some(list.entries().find(|it| it.1 == name)?.0))?;
+            // With no build id, a kernel is known by beginning and ending at the same addresses.
+            let end = kernel.code.as_ref()?.addresses.end;
+            let is_same = id.is_some() || slide == 0 && list.entries().any(|it| it.0 == end);
+            is_same.then(|| Image {
+                symbols: list.table(),
+                layout: Layout::Slid(slide),
+                dwarf: None,
+            })
+        })
+    }
+}
+
+impl Image {
+    /// What the debugging information has at an address, innermost first.
+    pub(super) fn frames(&self, address: u64) -> Vec<Frame> {
+        let Some(mut frames) = self.dwarf.as_ref().and_then(|it| it.find_frames(address).ok())
+        else {
+            return Vec::new();
+        };
+        let frames = std::iter::from_fn(|| frames.next().ok()?).map(|frame| {
+            let name = frame.function.as_ref().and_then(|name| name.raw_name().ok());
+            let source =
+                frame.location.and_then(|it| Some((it.file?.into(), it.line.unwrap_or(0))));
+            Frame { function: name.map(|name| demangle(&name)).unwrap_or_default().into(), source }
+        });
+        frames.collect()
+    }
+}

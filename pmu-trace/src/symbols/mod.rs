@@ -1,0 +1,259 @@
+//! From addresses to names.
+
+mod elf;
+mod image;
+mod lists;
+mod location;
+mod search;
+mod spaces;
+mod table;
+
+pub use location::{Frame, Location};
+
+use crate::description::EventInfo;
+use crate::record::{Record, Thread};
+use crate::sample::Sample;
+use elf::Elf;
+use foldhash::HashMap;
+use image::{Image, Kind, Layout, Loader};
+use spaces::{Region, Spaces};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// How many recent answers are kept, to spare the search through a process's mappings.
+const RECENT: usize = 1 << 14;
+
+/// Names addresses. Give it every record, in order, and ask it about the present.
+///
+/// It reads a file only when an address is in it, and only if it has the recorded build id.
+///
+/// ```no_run
+/// let mut symbolizer = pmu_trace::Symbolizer::default().with_sources();
+/// symbolizer.use_elf("kernel.elf".as_ref())?;
+/// let location = symbolizer.locate(0, 0x10_2345);
+/// println!("{location} at {:?}", location.frames[0].line());
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Default)]
+pub struct Symbolizer {
+    spaces: Spaces,
+    loader: Loader,
+    /// What has been looked for, whether or not it was found.
+    images: HashMap<Source, Option<Image>>,
+    locations: Vec<Location>,
+    /// By what is mapped there and the location's `address`.
+    indices: HashMap<(Option<u32>, u64), u32>,
+    recent: Vec<Option<(Question, u32)>>,
+}
+
+/// The version of a process's mappings, and an address.
+type Question = ((u64, u64), u64);
+
+/// A position among the things that were mapped, or among the files that were given.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Source {
+    Mapped(u32),
+    Given(usize),
+}
+
+/// A file that was given to [`Symbolizer::use_elf`], and is not one of the recording's.
+#[derive(Debug, thiserror::Error)]
+#[error("{} is not the file that was recorded: {reason}", path.display())]
+pub struct WrongElf {
+    path: PathBuf,
+    reason: String,
+}
+
+impl Symbolizer {
+    /// Also finds inlined functions and source lines, which takes longer.
+    #[must_use]
+    pub const fn with_sources(mut self) -> Self {
+        self.loader.wants_sources = true;
+        self
+    }
+
+    /// Looks for every file below this directory, in place of `/`.
+    #[must_use]
+    pub fn with_root(mut self, directory: PathBuf) -> Self {
+        self.loader.search.root = Some(directory);
+        self
+    }
+
+    /// Takes this file for the one that was mapped with its build id, or if no id was recorded,
+    /// with its name. It also names addresses where nothing is mapped, as it was linked.
+    pub fn use_elf(&mut self, path: &Path) -> io::Result<()> {
+        self.loader.given.push(Elf::open(path)?);
+        Ok(())
+    }
+
+    /// Takes the next record.
+    pub fn add(&mut self, record: &Record) {
+        self.spaces.add(record);
+    }
+
+    /// What is at an address of a process. For a return address, ask about the byte before it.
+    pub fn locate(&mut self, pid: u32, address: u64) -> &Location {
+        let index = self.index_of(pid, address);
+        self.location(index)
+    }
+
+    /// The function at an address of a process, or failing that the address, in hexadecimal.
+    pub fn name(&mut self, pid: u32, address: u64) -> Arc<str> {
+        self.locate(pid, address).function.clone()
+    }
+
+    /// What a thread is called.
+    pub fn thread_name(&self, thread: Thread) -> Arc<str> {
+        self.spaces.name(thread)
+    }
+
+    /// The files that gave no names because they have changed since the recording.
+    pub fn changed_files(&self) -> impl Iterator<Item = &Path> {
+        self.loader.changed.iter().map(|path| &**path)
+    }
+
+    /// After the last record, checks that each file that was given is one that it mapped.
+    pub fn check_elf_files(&self) -> Result<(), WrongElf> {
+        let files =
+            || self.spaces.mapped.iter().filter(|it| !matches!(it.kind, Kind::Anonymous { .. }));
+        let is_wrong = |elf: &&Elf| files().next().is_some() && !files().any(|it| it.is(elf));
+        let Some(elf) = self.loader.given.iter().find(is_wrong) else { return Ok(()) };
+        let own = elf.build_id.as_deref().map_or("missing".into(), search::hex);
+        let namesake = files().find(|it| it.path.file_name() == elf.path.file_name());
+        let reason = match namesake.and_then(|it| it.build_id.as_deref()) {
+            Some(id) => format!("its build id is {own}, and the recording has {}", search::hex(id)),
+            None => format!(
+                "its build id is {own}, and no file of the recording has that id or its name"
+            ),
+        };
+        Err(WrongElf { path: elf.path.clone(), reason })
+    }
+
+    pub(crate) fn location(&self, index: u32) -> &Location {
+        &self.locations[index as usize]
+    }
+
+    /// The name and the build id of what a location is in.
+    pub(crate) fn file_of(&self, location: &Location) -> Option<(&Arc<str>, Option<String>)> {
+        let mapped = &self.spaces.mapped[location.mapped? as usize];
+        Some((&mapped.name, mapped.build_id.as_deref().map(search::hex)))
+    }
+
+    /// Fills `stack` with the locations of a sample and its callers, innermost first.
+    pub(crate) fn stack(
+        &mut self,
+        pid: u32,
+        sample: &Sample,
+        event: &EventInfo,
+        stack: &mut Vec<u32>,
+    ) {
+        stack.clear();
+        let Some(ip) = sample.ip else { return };
+        stack.push(self.index_of(pid, ip));
+        // A stack that starts in an upper-half kernel may go on in the user code that entered it.
+        let in_kernel = |frame: &&u64| sample.in_kernel && **frame >> 63 == ip >> 63;
+        let (kernel, user) =
+            sample.stack.split_at(sample.stack.iter().take_while(in_kernel).count());
+        let (entry, user) = user.split_at(user.len().min(sample.in_kernel.into()));
+        let user = if event.has_branch_call_stack() { &[] } else { user };
+        // Where the kernel was entered is no return address.
+        for (frames, back) in [(kernel, 1), (entry, 0), (user, 1)] {
+            let frames = frames.iter().filter(|&&frame| frame != 0);
+            stack.extend(frames.map(|frame| self.index_of(pid, frame - back)));
+        }
+        if event.has_branch_call_stack() {
+            let calls = sample.branches.iter().filter(|call| call.from != 0);
+            stack.extend(calls.map(|call| self.index_of(pid, call.from)));
+        }
+    }
+
+    /// The variable at an address of a process, or failing that what is mapped there.
+    pub(crate) fn variable(&mut self, pid: u32, address: u64) -> Option<Arc<str>> {
+        let region = self.spaces.region(pid, address);
+        // The variables that start as zeros go on past the end of their file's mapping.
+        let before = region.and_then(|it| self.spaces.region(pid, it.start.checked_sub(1)?));
+        let variable = [region, before].into_iter().find_map(|region| {
+            let (image, address) = self.linked(region, address)?;
+            Some(image.symbols.at(address)?.name().clone())
+        });
+        variable.or_else(|| Some(self.spaces.mapped[region?.mapped as usize].name.clone()))
+    }
+
+    pub(crate) fn index_of(&mut self, pid: u32, address: u64) -> u32 {
+        self.recent.resize(RECENT, None);
+        let key = (self.spaces.version(pid), address);
+        let slot = (address ^ address >> 14 ^ key.0.0.wrapping_mul(0x9E37)) as usize % RECENT;
+        match self.recent[slot] {
+            Some((recent, index)) if recent == key => index,
+            _ => {
+                let index = self.find(self.spaces.region(pid, address), address);
+                self.recent[slot] = Some((key, index));
+                index
+            }
+        }
+    }
+
+    fn find(&mut self, region: Option<Region>, address: u64) -> u32 {
+        let linked = self.linked(region, address).map(|(_, linked)| linked);
+        let key = (region.map(|region| region.mapped), linked.unwrap_or(address));
+        if let Some(&index) = self.indices.get(&key) {
+            return index;
+        }
+        let found = self.linked(region, address);
+        let mut frames = found.map_or_else(Vec::new, |(image, linked)| image.frames(linked));
+        let symbol = found.and_then(|(image, linked)| image.symbols.at(linked));
+        let offset = symbol.map(|symbol| key.1 - symbol.addresses.start);
+        let outermost = frames.pop().unwrap_or(Frame { function: "".into(), source: None });
+        let function = match symbol {
+            Some(symbol) => symbol.name().clone(),
+            None if outermost.function.is_empty() => format!("{:#x}", key.1).into(),
+            None => outermost.function,
+        };
+        frames.push(Frame { function: function.clone(), source: outermost.source });
+        let mapped = key.0.map(|index| &self.spaces.mapped[index as usize]);
+        let index = self.locations.len() as u32;
+        self.locations.push(Location {
+            function,
+            offset,
+            file: mapped.map(|mapped| mapped.path.clone()),
+            frames,
+            mapped: key.0,
+            address: key.1,
+        });
+        self.indices.insert(key, index);
+        index
+    }
+
+    /// The image that names an address, and the address as the image has it.
+    fn linked(&mut self, region: Option<Region>, address: u64) -> Option<(&Image, u64)> {
+        let Self { spaces, loader, images, .. } = self;
+        let Some(region) = region else {
+            let given = loader.given.iter().position(|elf| elf.contains(address))?;
+            let load = || Some(loader.at_linked_addresses(&loader.given[given], 0));
+            return Some((
+                images.entry(Source::Given(given)).or_insert_with(load).as_ref()?,
+                address,
+            ));
+        };
+        // Modules are in the list of the kernel's symbols, where they were in that one boot.
+        let is_module = spaces.mapped[region.mapped as usize].kind == Kind::Module;
+        let index = if is_module { spaces.kernel()? } else { region.mapped };
+        let mapped = &spaces.mapped[index as usize];
+        let image = images.entry(Source::Mapped(index)).or_insert_with(|| loader.load(mapped));
+        let image = image.as_ref()?;
+        let code_offset = mapped.code.as_ref().map_or(0, |code| code.offset);
+        let linked = match &image.layout {
+            Layout::File(elf) => elf.address_of(region.offset_of(address), code_offset),
+            Layout::Slid(slide) => {
+                (*slide == 0 || !is_module).then(|| address.wrapping_sub(*slide))
+            }
+        };
+        Some((image, linked?))
+    }
+}
+
+/// The build id of the file at a mapping's path.
+pub(crate) fn build_id(path: &Path) -> Option<Vec<u8>> {
+    Elf::open(Some(path).filter(|path| path.is_absolute())?).ok()?.build_id
+}

@@ -1,0 +1,80 @@
+//! Finds the file that a recording means, and the debugging information that goes with it.
+
+use super::elf::Elf;
+use super::lists;
+use std::path::{Path, PathBuf};
+
+const DEBUG_FILES: &str = "/usr/lib/debug";
+
+#[derive(Default)]
+pub(super) struct Search {
+    /// The directory that stands for `/`.
+    pub(super) root: Option<PathBuf>,
+}
+
+pub(super) fn hex(id: &[u8]) -> String {
+    id.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// `.build-id/ab/cdef`, below a directory.
+fn by_id(directory: &Path, id: &[u8]) -> PathBuf {
+    let (first, rest) = id.split_at(id.len().min(1));
+    directory.join(".build-id").join(hex(first)).join(hex(rest))
+}
+
+impl Search {
+    pub(super) fn rooted(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        let inside = |root: &PathBuf| root.join(path.strip_prefix("/").unwrap_or(path));
+        self.root.as_ref().map_or_else(|| path.into(), inside)
+    }
+
+    /// Where `perf record` keeps copies of what it has recorded.
+    pub(super) fn cached(&self, id: &[u8], name: &str) -> Option<PathBuf> {
+        let cache = match &self.root {
+            Some(root) => root.join(".debug"),
+            None => std::env::home_dir()?.join(".debug"),
+        };
+        Some(by_id(&cache, id).join(name))
+    }
+
+    /// A copy of a file that has gone or changed, or failing that its debugging information.
+    pub(super) fn copy_of(&self, id: &[u8]) -> Option<Elf> {
+        let copies = ["elf", "vdso"].into_iter().filter_map(|name| self.cached(id, name));
+        first(copies.chain(self.debug_files_by_id(id)), |elf| elf.has_id(id))
+    }
+
+    fn debug_files_by_id(&self, id: &[u8]) -> impl Iterator<Item = PathBuf> {
+        let installed = by_id(&self.rooted(DEBUG_FILES), id).with_extension("debug");
+        std::iter::once(installed).chain(self.cached(id, "debug"))
+    }
+
+    /// The file that has the debugging information which was stripped from one that ran at `path`.
+    pub(super) fn debug_file(&self, elf: &Elf, path: &Path) -> Option<Elf> {
+        let by_id = elf.build_id.iter().flat_map(|id| self.debug_files_by_id(id));
+        let beside = elf.path.parent()?;
+        let installed =
+            path.parent()?.strip_prefix("/").map(|it| self.rooted(DEBUG_FILES).join(it));
+        let directories = [beside.into(), beside.join(".debug")].into_iter().chain(installed);
+        let by_link = directories.filter_map(|it| Some(it.join(&elf.debug_link.as_ref()?.0)));
+        first(by_id.chain(by_link), |debug| match (&elf.build_id, &elf.debug_link) {
+            _ if debug.path == elf.path => false,
+            (Some(id), _) => debug.has_id(id),
+            (None, link) => {
+                let mut checksum = flate2::Crc::new();
+                checksum.update(&lists::read(&debug.path));
+                link.as_ref().is_some_and(|(_, expected)| checksum.sum() == *expected)
+            }
+        })
+    }
+
+    pub(super) fn supplement(&self, debug: &Elf) -> Option<Elf> {
+        let (name, id) = debug.supplement.as_ref()?;
+        let named = [self.rooted(name), debug.path.parent()?.join(name)];
+        first(named.into_iter().chain(self.debug_files_by_id(id)), |elf| elf.has_id(id))
+    }
+}
+
+fn first(paths: impl Iterator<Item = PathBuf>, fits: impl Fn(&Elf) -> bool) -> Option<Elf> {
+    paths.filter_map(|path| Elf::open(&path).ok()).find(fits)
+}

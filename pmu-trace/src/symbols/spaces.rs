@@ -1,0 +1,165 @@
+//! What each process has mapped, and what each thread is called, as the records go by.
+
+use super::image::{KERNEL, Kind, Mapped};
+use crate::record::{Mapping, Record, Thread, What};
+use foldhash::HashMap;
+use rpds::RedBlackTreeMapSync;
+use std::path::Path;
+use std::sync::Arc;
+
+/// A run of addresses.
+#[derive(Clone, Copy)]
+pub(super) struct Region {
+    pub(super) start: u64,
+    end: u64,
+    offset: u64,
+    /// A position in [`Spaces::mapped`].
+    pub(super) mapped: u32,
+}
+
+impl Region {
+    pub(super) const fn offset_of(&self, address: u64) -> u64 {
+        self.offset.wrapping_add(address.wrapping_sub(self.start))
+    }
+}
+
+/// A persistent map, so that a fork costs nothing however much is mapped.
+#[derive(Clone, Default)]
+struct Space {
+    regions: RedBlackTreeMapSync<u64, Region>,
+    /// No two spaces with different regions have the same.
+    version: u64,
+}
+
+impl Space {
+    /// The last region that begins at the address or before it.
+    fn floor(&self, address: u64) -> Option<Region> {
+        self.regions.range(..=address).next_back().map(|(_, region)| *region)
+    }
+
+    fn insert(&mut self, new: Region) {
+        while let Some(old) = self.floor(new.end - 1).filter(|old| old.end > new.start) {
+            self.regions.remove_mut(&old.start);
+            let before = Region { end: new.start, ..old };
+            let after = Region { start: new.end, offset: old.offset_of(new.end), ..old };
+            for rest in [before, after].into_iter().filter(|rest| rest.start < rest.end) {
+                self.regions.insert_mut(rest.start, rest);
+            }
+        }
+        self.regions.insert_mut(new.start, new);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Spaces {
+    processes: HashMap<u32, Space>,
+    kernel: Space,
+    changes: u64,
+    names: HashMap<u32, Arc<str>>,
+    pub(super) mapped: Vec<Mapped>,
+    /// The newest of `mapped` for each path.
+    by_path: HashMap<(Arc<Path>, Kind), u32>,
+    build_ids: HashMap<Arc<Path>, Vec<u8>>,
+}
+
+impl Spaces {
+    pub(super) fn add(&mut self, Record { thread, what, .. }: &Record) {
+        match what {
+            What::Exec(name) | What::Name(name) => {
+                self.names.insert(thread.tid, name.to_string_lossy().into());
+                if matches!(what, What::Exec(_)) {
+                    self.processes.remove(&thread.pid);
+                }
+            }
+            What::Fork(parent) => {
+                match self.names.get(&parent.tid).cloned() {
+                    Some(name) if thread.tid != 0 => self.names.insert(thread.tid, name),
+                    _ => self.names.remove(&thread.tid),
+                };
+                let space = self.processes.get(&parent.pid).cloned().unwrap_or_default();
+                self.processes.insert(thread.pid, space);
+            }
+            What::Map(mapping) => self.map(Some(thread.pid), mapping, true),
+            What::MapData(mapping) => self.map(Some(thread.pid), mapping, false),
+            What::MapKernel(mapping) => self.map(None, mapping, true),
+            What::BuildId { path, id } => self.identify(path, id),
+            _ => {}
+        }
+    }
+
+    /// In a pipe an id may follow the mapping. Another id for the same path is another file.
+    fn identify(&mut self, path: &Path, id: &[u8]) {
+        let path = Arc::<Path>::from(path);
+        for key in [Kind::File, Kind::Kernel, Kind::Module].map(|kind| (path.clone(), kind)) {
+            if let Some(&index) = self.by_path.get(&key)
+                && self.mapped[index as usize].build_id.get_or_insert_with(|| id.into()) != id
+            {
+                self.by_path.remove(&key);
+            }
+        }
+        self.build_ids.insert(path, id.into());
+    }
+
+    fn map(&mut self, pid: Option<u32>, mapping: &Mapping, is_code: bool) {
+        let Mapping { addresses, path, offset } = mapping;
+        if addresses.is_empty() {
+            return;
+        }
+        let text = path.to_string_lossy();
+        let is_anonymous = ["//anon", "/dev/zero", "/anon_hugepage", "[heap", "[stack", "[anon"];
+        let (path, kind) = match pid {
+            None if text.starts_with(KERNEL) => (Path::new(KERNEL), Kind::Kernel),
+            None => (path.as_path(), Kind::Module),
+            Some(pid) if text.is_empty() || text == "//anon" => {
+                (Path::new("[anon]"), Kind::Anonymous { pid })
+            }
+            Some(pid) if is_anonymous.iter().any(|name| text.starts_with(name)) => {
+                (path.as_path(), Kind::Anonymous { pid })
+            }
+            Some(_) => (path.as_path(), Kind::File),
+        };
+        let mapped = *self.by_path.entry((path.into(), kind)).or_insert_with_key(|(path, _)| {
+            let name = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into();
+            let build_id = self.build_ids.get(path).cloned();
+            self.mapped.push(Mapped { path: path.clone(), name, kind, build_id, code: None });
+            self.mapped.len() as u32 - 1
+        });
+        if is_code {
+            self.mapped[mapped as usize].code.get_or_insert_with(|| mapping.clone());
+        }
+        let space = pid.map_or(&mut self.kernel, |pid| self.processes.entry(pid).or_default());
+        space.insert(Region {
+            start: addresses.start,
+            end: addresses.end,
+            offset: *offset,
+            mapped,
+        });
+        self.changes += 1;
+        space.version = self.changes;
+    }
+
+    pub(super) fn region(&self, pid: u32, address: u64) -> Option<Region> {
+        let within = |space: &Space| space.floor(address).filter(|region| address < region.end);
+        // An old perf maps the kernel from address 0, with the place of its code as the offset.
+        let is_kernel =
+            |region: &Region| region.start != 0 || address >= region.offset.min(1 << 63);
+        self.processes.get(&pid).and_then(within).or_else(|| within(&self.kernel).filter(is_kernel))
+    }
+
+    /// Stays the same for as long as a process's addresses mean the same.
+    pub(super) fn version(&self, pid: u32) -> (u64, u64) {
+        (self.processes.get(&pid).map_or(0, |space| space.version), self.kernel.version)
+    }
+
+    pub(super) fn kernel(&self) -> Option<u32> {
+        self.by_path.get(&(Path::new(KERNEL).into(), Kind::Kernel)).copied()
+    }
+
+    pub(super) fn name(&self, thread: Thread) -> Arc<str> {
+        let name = self.names.get(&thread.tid).or_else(|| self.names.get(&thread.pid));
+        name.cloned().unwrap_or_else(|| match thread.tid as i32 {
+            0 => "swapper".into(),
+            tid => format!(":{tid}").into(),
+        })
+    }
+}

@@ -7,6 +7,7 @@
 mod branch;
 mod data_source;
 mod description;
+mod driver;
 pub mod perf_data;
 pub mod perfetto;
 mod profile;

@@ -1,0 +1,141 @@
+//! From the driver's types to those of a recording.
+
+use crate::branch::{Branch, BranchFilter};
+use crate::data_source::DataSource;
+use crate::description::EventInfo;
+use crate::sample::Sample;
+use pmu_core::{
+    BranchEntry, BranchKind, Details, Encoding, Event, Precision, Registers, Ring, SampleFlags,
+    Sampling,
+};
+
+impl EventInfo {
+    /// The [`registers`](Self::registers) of an event that has the driver's general registers.
+    pub const GENERAL_REGISTERS: u64 = 0xFF_03FF;
+    /// What XMM0 to XMM15 add to those.
+    pub const XMM_REGISTERS: u64 = u64::MAX << 32;
+
+    /// Describes one of the driver's events, but for its `fields`, its `registers` and whether it
+    /// is modelled.
+    pub fn from_driver(name: &str, event: &Event, encoding: &Encoding) -> Self {
+        let (rate, by_frequency) = match event.sampling() {
+            Sampling::Frequency(hz) => (hz.into(), true),
+            Sampling::Period(period) => (period, false),
+            _ => (0, false),
+        };
+        let branches = event.branch_filter().map(|filter| {
+            let mut filter = BranchFilter::from(filter);
+            if !filter.intersects(BranchFilter::USER | BranchFilter::KERNEL) {
+                let may_be_kernel =
+                    event.counts_kernel() && !filter.contains(BranchFilter::CALL_STACK);
+                filter.set(BranchFilter::KERNEL, may_be_kernel);
+                filter.set(BranchFilter::USER, event.counts_user() || !may_be_kernel);
+            }
+            filter
+        });
+        Self {
+            name: name.into(),
+            config: encoding.config,
+            config1: encoding.config1,
+            rate,
+            by_frequency,
+            excludes_user: !event.counts_user(),
+            excludes_kernel: !event.counts_kernel(),
+            precision: match event.precision() {
+                Precision::None => 0,
+                Precision::ExactIp => 2,
+                Precision::LeastSkid => 3,
+                _ => 1,
+            },
+            has_stack: event.has_stack(),
+            branches,
+            ..Self::default()
+        }
+    }
+}
+
+impl Sample {
+    /// One of the driver's samples, for the event at this position in the recording's list.
+    pub fn from_driver(event: usize, sample: &pmu_core::Sample, details: &Details) -> Self {
+        let (access, general) = (sample.access, details.registers());
+        let xmm = details.xmm().into_iter().flatten().flat_map(|it| [it as u64, (it >> 64) as u64]);
+        Self {
+            is_exact: sample.flags.contains(SampleFlags::EXACT_IP),
+            in_kernel: sample.interrupted.is_some_and(|state| state.ring == Ring::Kernel),
+            stack: details.stack().to_vec(),
+            branches: details.branches().map(Branch::from).collect(),
+            registers: general.into_iter().flat_map(in_order).chain(xmm).collect(),
+            address: access.and_then(|it| it.address).unwrap_or(0),
+            weight: access.and_then(|it| it.latency).unwrap_or(0).into(),
+            instruction_latency: access.and_then(|it| it.instruction_latency).unwrap_or(0),
+            data_source: access.map(DataSource::from).unwrap_or_default(),
+            transaction: access.map_or(0, |it| transaction(it.raw_transaction, general)),
+            data_page_size: sample.data_page_size,
+            code_page_size: sample.code_page_size,
+            ..Self::new(event, sample.period, sample.interrupted.map(|state| state.ip))
+        }
+    }
+}
+
+fn in_order(Registers { flags, ip, general, .. }: Registers) -> impl Iterator<Item = u64> {
+    let [ax, cx, dx, bx, sp, bp, si, di, numbered @ ..] = general;
+    [ax, bx, cx, dx, si, di, bp, sp, ip, flags].into_iter().chain(numbered)
+}
+
+/// The record's flags, and above them the code that XABORT left in EAX.
+fn transaction(word: u64, registers: Option<Registers>) -> u64 {
+    const RTM: u64 = 2;
+    let (flags, eax) = (word >> 32 & 0xFF, registers.map_or(0, |it| it.general[0]));
+    let is_explicit = flags & RTM != 0 && eax & 1 != 0;
+    flags | if is_explicit { (eax >> 24 & 0xFF) << 32 } else { 0 }
+}
+
+impl From<BranchEntry> for Branch {
+    fn from(entry: BranchEntry) -> Self {
+        let kind = match entry.kind {
+            Some(BranchKind::Conditional) => 1,
+            Some(BranchKind::Jump) => 2,
+            Some(BranchKind::IndirectJump) => 3,
+            Some(BranchKind::Call) => 4,
+            Some(BranchKind::IndirectCall) => 5,
+            Some(BranchKind::Return) => 6,
+            // The driver does not tell a system call from an interrupt or a return.
+            _ => 0,
+        };
+        let flags = entry.is_mispredicted.map_or(0, |missed| if missed { 1 } else { 2 })
+            | u64::from(entry.in_transaction) << 2
+            | u64::from(entry.is_abort) << 3
+            | u64::from(entry.cycles.unwrap_or(0)) << 4
+            | kind << 20;
+        Self { from: entry.from, to: entry.to, flags }
+    }
+}
+
+/// Linux has no filter for direct jumps or far branches alone.
+impl From<pmu_core::BranchFilter> for BranchFilter {
+    fn from(filter: pmu_core::BranchFilter) -> Self {
+        use pmu_core::BranchFilter as Driver;
+        let mut rest = filter;
+        // The wider ones come first, and take their parts with them.
+        let all = [
+            (Driver::ANY, Self::ANY),
+            (Driver::ANY_CALL, Self::ANY_CALL),
+            (Driver::CALL, Self::CALL),
+            (Driver::INDIRECT_CALL, Self::INDIRECT_CALL),
+            (Driver::RETURN, Self::ANY_RETURN),
+            (Driver::CONDITIONAL, Self::CONDITIONAL),
+            (Driver::INDIRECT_JUMP, Self::INDIRECT_JUMP),
+            (Driver::CALL_STACK, Self::CALL_STACK),
+            (Driver::USER, Self::USER),
+            (Driver::KERNEL, Self::KERNEL),
+            (Driver::WITH_KINDS, Self::SAVE_TYPE),
+        ];
+        let mut found = Self::empty();
+        for (driver, linux) in all {
+            if rest.contains(driver) {
+                (rest, found) = (rest - driver, found | linux);
+            }
+        }
+        found
+    }
+}

@@ -144,12 +144,14 @@ impl Flow {
         match (was_on, self.is_on) {
             (true, true) => self.send_branch(way, ip),
             (true, false) => {
-                let hides_ip = way == Way::Result || way == Way::Direct && self.errata.skl014;
+                let hides_ip = way == Way::Direct && self.errata.skl014;
                 self.send_ip(IpPacket::Disable, (self.in_context && !hides_ip).then_some(ip));
             }
             (false, true) => {
                 if self.mode_is_due && self.errata.bdm70 {
                     self.send_psb();
+                    // Decoders differ on whether its FUP sets the last IP.
+                    self.encoder.last_ip = None;
                 }
                 if core::mem::take(&mut self.mode_is_due) {
                     self.send_mode();

@@ -1,5 +1,6 @@
 //! The simulator's LBR, PEBS and Intel PT through their registers, with no driver.
 
+mod abuse;
 mod allocation;
 mod lbr;
 mod libipt;

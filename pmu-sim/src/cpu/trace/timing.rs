@@ -53,7 +53,7 @@ impl Clock {
     #[cold]
     fn send_mtcs(&mut self, now: u64, encoder: &mut Encoder) {
         let (first, last) = (self.period_at(self.next_mtc), self.period_at(now));
-        if last - first >= LONG_SILENCE && self.control.has(Flag::Tsc) {
+        if last.saturating_sub(first) >= LONG_SILENCE && self.control.has(Flag::Tsc) {
             self.now = now;
             self.send_time(encoder);
         } else {

@@ -4,6 +4,7 @@ use crate::discovery::NoPmu;
 use crate::event::NamedEvent;
 use crate::lbr::NoLbr;
 use crate::pebs::NoPebs;
+use crate::trace::NoTrace;
 use core::fmt;
 
 /// Why the driver could not do what was asked. Nothing has changed, unless a variant says so.
@@ -60,6 +61,9 @@ pub enum Error {
     /// Last branch records cannot be had.
     #[error("no last branch records: {0}")]
     NoLbr(NoLbr),
+    /// A trace cannot be made, started or found.
+    #[error("no trace: {0}")]
+    NoTrace(NoTrace),
     /// Branches cannot be recorded with that filter.
     #[error("cannot record branches: {0}")]
     BranchesRefused(Refusal),

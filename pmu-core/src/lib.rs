@@ -50,6 +50,7 @@ mod schedule;
 mod set_once;
 mod stop;
 mod top_down;
+mod trace;
 
 pub use count::{Count, SampleTotals, Totals};
 pub use counter::{Counter, CounterSet};
@@ -70,3 +71,5 @@ pub use pebs::{DataSource, DebugStore, Level, MemoryAccess, NoPebs, Pebs, Snoop}
 pub use sample::{Details, Registers, Sample, SampleFlags};
 pub use stop::{Progress, Stop};
 pub use top_down::{Breakdown, Level2, TopDown};
+pub use trace::{Bytes, CodeChange, CodeVersion, NoTrace, Trace, TraceChunk, TraceConfig};
+pub use trace::{TraceMode, TraceReader, TraceSource, TraceStatus};

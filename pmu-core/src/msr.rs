@@ -4,6 +4,7 @@ use crate::bits::bit;
 
 pub(crate) const BIOS_SIGN_ID: u32 = 0x8B;
 pub(crate) const PMC0: u32 = 0xC1;
+pub(crate) const PLATFORM_INFO: u32 = 0xCE;
 pub(crate) const TSX_FORCE_ABORT: u32 = 0x10F;
 pub(crate) const PERFEVTSEL0: u32 = 0x186;
 pub(crate) const MISC_ENABLE: u32 = 0x1A0;
@@ -20,7 +21,12 @@ pub(crate) const GLOBAL_STATUS_RESET: u32 = 0x390;
 pub(crate) const PEBS_ENABLE: u32 = 0x3F1;
 pub(crate) const PEBS_DATA_CFG: u32 = 0x3F2;
 pub(crate) const A_PMC0: u32 = 0x4C1;
+pub(crate) const RTIT_OUTPUT_BASE: u32 = 0x560;
+pub(crate) const RTIT_OUTPUT_MASK_PTRS: u32 = 0x561;
 pub(crate) const RTIT_CTL: u32 = 0x570;
+pub(crate) const RTIT_STATUS: u32 = 0x571;
+pub(crate) const RTIT_CR3_MATCH: u32 = 0x572;
+pub(crate) const RTIT_ADDR0_A: u32 = 0x580;
 pub(crate) const DS_AREA: u32 = 0x600;
 pub(crate) const LBR_CTL: u32 = 0x14CE;
 pub(crate) const LBR_DEPTH: u32 = 0x14CF;
@@ -94,6 +100,32 @@ pub(crate) mod perf_capabilities {
     pub(crate) const FULL_WIDTH_WRITES: u64 = 1 << 13;
     pub(crate) const PEBS_BASELINE: u64 = 1 << 14;
     pub(crate) const METRICS: u64 = 1 << 15;
+}
+
+/// IA32_RTIT_CTL.
+pub(crate) mod trace_control {
+    use super::bit;
+
+    pub(crate) const ON: u64 = 1;
+    pub(crate) const CYC: u64 = bit(1);
+    pub(crate) const KERNEL: u64 = bit(2);
+    pub(crate) const USER: u64 = bit(3);
+    pub(crate) const PTWRITE_IP: u64 = bit(5);
+    pub(crate) const CR3_FILTER: u64 = bit(7);
+    pub(crate) const TABLE: u64 = bit(8);
+    pub(crate) const MTC: u64 = bit(9);
+    pub(crate) const TSC: u64 = bit(10);
+    pub(crate) const NO_RETURN_COMPRESSION: u64 = bit(11);
+    pub(crate) const PTWRITE: u64 = bit(12);
+    pub(crate) const BRANCHES: u64 = bit(13);
+    /// The values of the first range's four bits.
+    pub(crate) const RANGE_FILTERS: u64 = 1 << 32;
+    pub(crate) const RANGE_STOPS: u64 = 2 << 32;
+}
+
+pub(crate) mod trace_status {
+    pub(crate) const ERROR: u64 = 1 << 4;
+    pub(crate) const STOPPED: u64 = 1 << 5;
 }
 
 /// The performance entry of the local vector table.

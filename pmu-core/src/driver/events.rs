@@ -111,8 +111,8 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         })
     }
 
-    /// Lets events that share counters take turns, ends throttles whose time is up, and adjusts
-    /// periods. Call it from a timer, every few milliseconds. With nothing to do it touches no MSR.
+    /// Lets events that share counters take turns, ends throttles whose time is up, adjusts periods,
+    /// and lets a stream that was full go on. Call it from a timer, every few milliseconds. With nothing to do it touches no MSR.
     pub fn tick(&self) -> Result<(), Error> {
         self.locked(|driver| {
             driver.tick();
@@ -175,6 +175,7 @@ impl<H: Hardware> Driver<'_, H> {
     }
 
     fn tick(&mut self) {
+        self.commit_trace_unit();
         self.advance_clocks();
         let overdue = those(self.slots, |slot| {
             slot.place.is_some()

@@ -120,6 +120,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             gate: &self.gate,
             units,
             snapshots: &self.snapshots,
+            tracer: &self.tracer,
             now: 0,
             can_unwind: false,
         });

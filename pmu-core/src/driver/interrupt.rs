@@ -76,7 +76,10 @@ impl<H: Hardware> Driver<'_, H> {
         let mut counters = pass.counters;
         // An overflow between the start and a late unmask has lost its interrupt. One more pass is
         // enough, since from the unmask on every overflow gets an interrupt of its own.
-        if pass.unmasked_late && self.can_overflow_in_handler() && self.status() != 0 {
+        // A trace is not stopped with the counters, and can lose its interrupt at any moment.
+        let may_have_lost = pass.unmasked_late && self.can_overflow_in_handler()
+            || pass.ours && self.tracer.is_streaming();
+        if may_have_lost && self.status() != 0 {
             counters = counters.wrapping_add(self.serve_once(interrupted, None).counters);
         }
         let spent = self.bank.hardware.timestamp().saturating_sub(entered);

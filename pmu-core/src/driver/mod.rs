@@ -18,6 +18,7 @@ mod sampler;
 mod slot;
 mod snapshot;
 mod task;
+mod tracing;
 mod units;
 
 pub use admission::Group;
@@ -46,6 +47,7 @@ use slot::Slot;
 use snapshot::Snapshots;
 use spin::mutex::SpinMutex;
 use task::Current;
+use tracing::Tracer;
 use units::Units;
 
 /// The driver of one logical processor's PMU.
@@ -61,6 +63,7 @@ pub struct Pmu<H, const EVENTS: usize = 16, const SAMPLES: usize = 0> {
     installed: SetOnce<Installed<H>>,
     gate: Gate,
     snapshots: Snapshots,
+    tracer: Tracer,
     guarded: SpinMutex<Guarded<EVENTS>>,
     postings: [Posting; EVENTS],
     ring: SizedRing<SAMPLES>,
@@ -107,6 +110,7 @@ struct Driver<'a, H> {
     gate: &'a Gate,
     units: &'a Units<H>,
     snapshots: &'a Snapshots,
+    tracer: &'a Tracer,
     /// The time stamp of this operation, once the clocks have been advanced.
     now: u64,
     /// Whether the interrupted code is still waiting, with its stack as it was.
@@ -129,6 +133,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             installed: SetOnce::new(),
             gate: Gate::new(),
             snapshots: Snapshots::new(),
+            tracer: Tracer::new(),
             guarded: SpinMutex::new(Guarded { shadow: Shadow::new(), state, slots: Vec::new() }),
             postings: [const { Posting::new() }; EVENTS],
             ring: SizedRing::new(),

@@ -7,12 +7,14 @@ use super::Driver;
 use super::slot::Slot;
 use crate::hardware::{Hardware, Interrupted};
 use crate::lbr::Call;
+use crate::msr::global;
 use crate::ring::Draft;
 use crate::set_once::SetOnce;
 
 pub(super) struct Units<H> {
     pub(super) pebs: SetOnce<PebsUnit<H>>,
     pub(super) lbr: SetOnce<LbrUnit<H>>,
+    pub(super) trace: SetOnce<TraceUnit<H>>,
 }
 
 /// All but `serve` and `commit` take the position of a precise event that has a counter.
@@ -36,13 +38,18 @@ pub(super) struct LbrUnit<H> {
     pub(super) attach: Attach<H>,
 }
 
+pub(super) struct TraceUnit<H> {
+    pub(super) commit: fn(&mut Driver<'_, H>),
+    pub(super) serve: fn(&mut Driver<'_, H>),
+}
+
 /// FROM, TO and INFO of the entries in a PEBS record.
 pub(super) type Recorded<'a> = &'a mut dyn Iterator<Item = [u64; 3]>;
 type Attach<H> = fn(&Driver<'_, H>, &Slot, Option<Recorded<'_>>, &mut Draft<'_>) -> bool;
 
 impl<H> Units<H> {
     pub(super) const fn new() -> Self {
-        Self { pebs: SetOnce::new(), lbr: SetOnce::new() }
+        Self { pebs: SetOnce::new(), lbr: SetOnce::new(), trace: SetOnce::new() }
     }
 }
 
@@ -60,10 +67,20 @@ impl<'a, H: Hardware> Driver<'a, H> {
         if let Some(lbr) = self.units.lbr.get() {
             (lbr.commit)(self);
         }
+        self.commit_trace_unit();
+    }
+
+    pub(super) fn commit_trace_unit(&mut self) {
+        if let Some(trace) = self.units.trace.get() {
+            (trace.commit)(self);
+        }
     }
 
     /// Serves the buffers that have asked for the PMI, and returns their number.
-    pub(super) fn serve_units(&mut self, _status: u64, interrupted: Interrupted) -> u8 {
-        self.units.pebs.get().is_some_and(|pebs| (pebs.serve)(self, interrupted)).into()
+    pub(super) fn serve_units(&mut self, status: u64, interrupted: Interrupted) -> u8 {
+        let trace = self.units.trace.get().filter(|_| status & global::TRACE_REGION_FULL != 0);
+        let trace = trace.map(|trace| (trace.serve)(self)).is_some();
+        let pebs = self.units.pebs.get().is_some_and(|pebs| (pebs.serve)(self, interrupted));
+        u8::from(trace).wrapping_add(pebs.into())
     }
 }

@@ -139,7 +139,7 @@ impl Lbr {
             has_call_stack: with_call_stack & design.bit() != 0,
             has_mispredictions: format >= 3,
             has_cycles: format >= 5,
-            excludes_trace: matches!(design, Broadwell | Skylake),
+            excludes_trace: design.shares_lbr_with_trace(),
             can_freeze: on.version() >= 2 && !freeze_is_broken,
             has_kinds: false,
             filters_rings: has_select,

@@ -119,6 +119,11 @@ impl Microarch {
         }
     }
 
+    /// Whether its LBR records nothing while Intel PT is on.
+    pub(crate) const fn shares_lbr_with_trace(self) -> bool {
+        matches!(self, Self::Broadwell | Self::Skylake)
+    }
+
     /// The set of the designs from `self` to `last`. Each line is declared in order of age.
     pub(crate) const fn through(self, last: Self) -> u32 {
         (last.bit() << 1).wrapping_sub(self.bit())

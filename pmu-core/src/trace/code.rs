@@ -1,0 +1,315 @@
+//! The log of code that has changed under a trace.
+//!
+//! It holds what was put in place, and what was taken away if the log did not have that yet. So
+//! code from before the trace costs nothing until it changes.
+//!
+//! When it is full it lets go of what no byte of the trace needs any more. Then it keeps entries
+//! without their bytes, and last of all one entry that covers every change that it had to leave out.
+
+use super::bytes::Bytes;
+use core::ops::Range;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// What a kernel is about to do to code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant says what its fields are")]
+pub enum CodeChange<'a> {
+    /// These bytes will be at the address. It also tells a new trace of code that is in no file.
+    Load { address: u64, bytes: &'a [u8] },
+    /// The old bytes at the address will be replaced, and neither runs until that is done.
+    Patch { address: u64, old: &'a [u8], new: &'a [u8] },
+    /// The old bytes at the address will be replaced while they may be running, as on another CPU.
+    /// Until a [`Load`](Self::Load) gives what every CPU now sees, a decoder reports a gap there.
+    LivePatch { address: u64, old: &'a [u8] },
+    /// These bytes at the address will not run again.
+    Free { address: u64, bytes: &'a [u8] },
+}
+
+/// What some code was, for a part of a trace.
+///
+/// One that was put in place holds from its position on, and one that was taken away up to it. For
+/// each byte, the last of the first kind that has begun holds; failing that, the first of the
+/// second kind that has not ended; and failing that, the program's own file.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CodeVersion<'a> {
+    /// Its first address.
+    pub address: u64,
+    /// Its length in bytes.
+    pub len: u64,
+    /// Its bytes, unless the log had no room for them or they were changing.
+    pub bytes: Option<Bytes<'a>>,
+    /// The positions in the trace for which it holds: `p..u64::MAX`, or `0..p`.
+    pub positions: Range<u64>,
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    struct Kind: u64 {
+        const PUT = 1;
+        const TAKEN = 1 << 1;
+        const HAS_BYTES = 1 << 2;
+        /// Stands for changes of any kind, anywhere within it.
+        const LEFT_OUT = Self::PUT.bits() | Self::TAKEN.bits();
+    }
+}
+
+const HEADER: usize = 5;
+
+#[derive(Clone, Copy)]
+struct Entry {
+    kind: Kind,
+    first: u64,
+    last: u64,
+    position: u64,
+    /// The position from which the trace does not need it.
+    expires: u64,
+}
+
+impl Entry {
+    fn len(&self) -> u64 {
+        self.last.wrapping_sub(self.first).saturating_add(1)
+    }
+
+    fn words(&self) -> usize {
+        let bytes = if self.kind.contains(Kind::HAS_BYTES) { self.len() } else { 0 };
+        HEADER.saturating_add(bytes.div_ceil(8) as usize)
+    }
+
+    fn covers(&self, other: &Self) -> bool {
+        self.first <= other.first && other.last <= self.last
+    }
+
+    fn is_in_place(&self) -> bool {
+        self.expires == u64::MAX
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct CodeLog {
+    words: &'static [AtomicU64],
+    used: usize,
+}
+
+impl CodeLog {
+    pub(super) const fn new(words: &'static [AtomicU64]) -> Self {
+        Self { words, used: 0 }
+    }
+
+    /// `kept` is the part of the trace that can still be decoded, which ends here and now.
+    pub(super) fn note(&mut self, change: CodeChange<'_>, kept: Range<u64>) {
+        let (address, old, new) = match change {
+            CodeChange::Load { address, bytes } => (address, &[][..], bytes),
+            CodeChange::Patch { address, old, new } => (address, old, new),
+            CodeChange::LivePatch { address, old } | CodeChange::Free { address, bytes: old } => {
+                (address, old, &[][..])
+            }
+        };
+        let entry = |kind, len: usize, expires| {
+            let last = address.saturating_add(len.checked_sub(1)? as u64);
+            Some(Entry { kind, first: address, last, position: kept.end, expires })
+        };
+        if let Some(taken) = entry(Kind::TAKEN | Kind::HAS_BYTES, old.len(), kept.end) {
+            let has_it = |it: &Entry| it.kind.contains(Kind::HAS_BYTES) && it.covers(&taken);
+            let is_known = self.entries().any(|(_, it)| it.is_in_place() && has_it(&it));
+            self.expire_within(&taken);
+            if !is_known {
+                self.add(taken, old, kept.start);
+            }
+        }
+        let put = match change {
+            CodeChange::LivePatch { .. } => entry(Kind::PUT, old.len(), u64::MAX),
+            _ => entry(Kind::PUT | Kind::HAS_BYTES, new.len(), u64::MAX),
+        };
+        if let Some(put) = put {
+            self.expire_within(&put);
+            self.add(put, new, kept.start);
+        }
+    }
+
+    /// The versions that the trace from `oldest` on needs, in the order of their changes.
+    pub(super) fn versions(&self, oldest: u64) -> impl Iterator<Item = CodeVersion<'_>> {
+        self.entries().filter(move |(_, entry)| entry.expires > oldest).flat_map(|(at, entry)| {
+            let words = self.words.get(at.wrapping_add(HEADER)..).unwrap_or_default();
+            let bytes = Bytes::new(words, 0, entry.len() as usize);
+            let bytes = entry.kind.contains(Kind::HAS_BYTES).then_some(bytes);
+            let kinds = [(Kind::TAKEN, 0..entry.position), (Kind::PUT, entry.position..u64::MAX)];
+            let kinds = kinds.into_iter().filter(move |(kind, _)| entry.kind.contains(*kind));
+            kinds.map(move |(_, positions)| CodeVersion {
+                address: entry.first,
+                len: entry.len(),
+                bytes: bytes.clone(),
+                positions,
+            })
+        })
+    }
+
+    pub(super) const fn clear(&mut self) {
+        self.used = 0;
+    }
+
+    /// Notes the end of what was in place wholly within the `change`.
+    fn expire_within(&self, change: &Entry) {
+        for (at, entry) in self.entries().filter(|(_, it)| it.is_in_place() && change.covers(it)) {
+            // What no byte was traced under is of no use at all.
+            let has_run = entry.position < change.position || entry.kind == Kind::LEFT_OUT;
+            self.write(at, &Entry { expires: if has_run { change.position } else { 0 }, ..entry });
+        }
+    }
+
+    fn add(&mut self, entry: Entry, bytes: &[u8], oldest: u64) {
+        // There is always room left for the entry of last resort.
+        let fits = |log: &Self, entry: &Entry| {
+            log.words.len().saturating_sub(log.used) >= entry.words().saturating_add(HEADER)
+        };
+        if !fits(self, &entry) {
+            self.compact(oldest);
+        }
+        let bare = Entry { kind: entry.kind - Kind::HAS_BYTES, ..entry };
+        let Some(entry) = [entry, bare].into_iter().find(|entry| fits(self, entry)) else {
+            return self.leave_out(entry);
+        };
+        self.write(self.used, &entry);
+        let room = self.words.iter().skip(self.used).take(entry.words()).skip(HEADER);
+        for (word, chunk) in room.zip(bytes.chunks(8)) {
+            word.store(chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
+        }
+        self.used = self.used.wrapping_add(entry.words());
+    }
+
+    fn leave_out(&mut self, change: Entry) {
+        let left_out = Entry { kind: Kind::LEFT_OUT, expires: u64::MAX, ..change };
+        match self.entries().last().filter(|(_, last)| last.kind == Kind::LEFT_OUT) {
+            Some((at, old)) => {
+                let (first, last) = (old.first.min(change.first), old.last.max(change.last));
+                self.write(at, &Entry { first, last, position: old.position, ..left_out });
+            }
+            None => {
+                self.write(self.used, &left_out);
+                self.used = self.used.wrapping_add(HEADER);
+            }
+        }
+    }
+
+    fn compact(&mut self, oldest: u64) {
+        let mut used = 0usize;
+        for (at, entry) in self.entries().filter(|(_, entry)| entry.expires > oldest) {
+            let from = self.words.iter().skip(at).take(entry.words()).filter(|_| at != used);
+            for (to, from) in self.words.iter().skip(used).zip(from) {
+                to.store(from.load(Relaxed), Relaxed);
+            }
+            used = used.wrapping_add(entry.words());
+        }
+        self.used = used;
+    }
+
+    /// Each with its place.
+    fn entries(&self) -> impl Iterator<Item = (usize, Entry)> {
+        let mut next = 0;
+        core::iter::from_fn(move || {
+            let header: &[AtomicU64; HEADER] = self.words.get(next..self.used)?.first_chunk()?;
+            let [kind, first, last, position, expires] =
+                header.each_ref().map(|it| it.load(Relaxed));
+            let entry =
+                Entry { kind: Kind::from_bits_retain(kind), first, last, position, expires };
+            let end = next.saturating_add(entry.words());
+            Some((core::mem::replace(&mut next, end), entry))
+        })
+    }
+
+    fn write(&self, at: usize, entry: &Entry) {
+        let header = [entry.kind.bits(), entry.first, entry.last, entry.position, entry.expires];
+        self.words.iter().skip(at).zip(header).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use std::vec::Vec;
+
+    const MEMORY: usize = 48;
+
+    fn log_of(words: usize) -> CodeLog {
+        CodeLog::new((0..words).map(|_| AtomicU64::new(0)).collect::<Vec<_>>().leak())
+    }
+
+    /// The rule of `CodeVersion`. `None` is a gap.
+    fn byte_at(
+        versions: &[CodeVersion<'_>],
+        file: &[u8],
+        address: u64,
+        position: u64,
+    ) -> Option<u8> {
+        let covering = versions.iter().filter(|it| {
+            it.positions.contains(&position) && (it.address..it.address + it.len).contains(&address)
+        });
+        match covering.clone().rfind(|it| it.positions.end == u64::MAX).or(covering.clone().next())
+        {
+            Some(version) => version.bytes.clone()?.nth((address - version.address) as usize),
+            None => Some(file[address as usize]),
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 2000,
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn every_byte_that_could_run_is_right_or_a_gap_and_with_room_enough_right(
+            changes in prop::collection::vec((0..4u8, 0..MEMORY, 1..20usize, 0..3u64), 1..40),
+            words in prop_oneof![10..120usize, Just(1000)],
+            ring in prop_oneof![1..12u64, Just(u64::MAX)],
+        ) {
+            // `None` is code that cannot run, and `Err` code that is being patched.
+            let file: Vec<u8> = (0..MEMORY as u8).collect();
+            let mut memory: Vec<Option<Result<u8, ()>>> = file.iter().map(|&it| Some(Ok(it))).collect();
+            let (mut log, mut history) = (log_of(words), Vec::new());
+            for (number, (kind, start, len, traced)) in (100..).zip(changes) {
+                (0..traced).for_each(|_| history.push(memory.clone()));
+                let (address, range) = (start as u64, start..MEMORY.min(start + len));
+                let old: Option<Vec<u8>> = memory[range.clone()].iter().map(|it| (*it)?.ok()).collect();
+                let new = &[number; MEMORY][range.clone()];
+                let (change, after) = match (kind, &old) {
+                    (0, Some(old)) => (CodeChange::Free { address, bytes: old }, None),
+                    (1, Some(old)) => (CodeChange::LivePatch { address, old }, Some(Err(()))),
+                    (2, Some(old)) => (CodeChange::Patch { address, old, new }, Some(Ok(number))),
+                    _ => (CodeChange::Load { address, bytes: new }, Some(Ok(number))),
+                };
+                let now = history.len() as u64;
+                log.note(change, now.saturating_sub(ring)..now);
+                memory[range].fill(after);
+            }
+            history.push(memory);
+
+            let oldest = (history.len() as u64).saturating_sub(ring);
+            let versions: Vec<_> = log.versions(oldest).collect();
+            for (position, memory) in (0..).zip(history).skip(oldest as usize) {
+                for (address, truth) in (0..).zip(memory).filter_map(|(at, it)| Some((at, it?))) {
+                    let found = byte_at(&versions, &file, address, position);
+                    let is_excused = found.is_none() && words < 1000;
+                    prop_assert!(found == truth.ok() || is_excused, "{address} at {position}: {found:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_ring_needs_room_only_for_the_code_that_it_still_shows() {
+        let mut log = log_of(64);
+        for position in 0..1000u64 {
+            let (address, bytes) = (position % 7 * 64, &[position as u8; 64]);
+            let kept = |now: u64| now.saturating_sub(2)..now;
+            log.note(CodeChange::Load { address, bytes }, kept(2 * position));
+            log.note(CodeChange::Free { address, bytes }, kept(2 * position + 1));
+        }
+        let kept: Vec<_> = log.versions(1996).map(|it| it.bytes.unwrap().next().unwrap()).collect();
+        assert_eq!(kept, [998u64 as u8, 999u64 as u8]);
+    }
+}

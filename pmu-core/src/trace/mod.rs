@@ -1,0 +1,180 @@
+//! Intel Processor Trace (PT): a buffer, what is written to it, and the code that goes with that.
+//!
+//! While a trace runs its registers are locked, and its last packets wait inside the processor. So
+//! whatever reads or changes it stops it first, and starts it again afterwards.
+
+mod buffer;
+mod bytes;
+mod code;
+mod config;
+mod reader;
+mod running;
+mod support;
+
+pub use bytes::Bytes;
+pub use code::{CodeChange, CodeVersion};
+pub use config::{TraceConfig, TraceMode};
+pub use reader::{TraceChunk, TraceReader};
+pub(crate) use support::Support;
+pub use support::{NoTrace, TraceSource};
+
+use crate::memory::PinnedMemory;
+use buffer::{Buffer, Output};
+use code::CodeLog;
+use core::ops::{Range, RangeInclusive};
+use core::sync::atomic::Ordering::Acquire;
+use running::Hold;
+
+/// Whether a trace can go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TraceStatus {
+    /// It can.
+    Live,
+    /// Its buffer has filled, perhaps in the middle of a packet. A stream goes on once that has been
+    /// read.
+    Full,
+    /// The code has reached a range given to [`stop_in`](TraceConfig::stop_in).
+    Stopped,
+    /// The processor could not write its output, and has ended it.
+    Failed,
+}
+
+/// One trace: its settings, its buffer, and the versions of code that it needs.
+///
+/// [`Pmu::new_trace`](crate::Pmu::new_trace) makes it. It is written while it is on a CPU, which
+/// may be another each time. A kernel traces a task by keeping one with that task.
+///
+/// A *position* counts its bytes from the start. In a ring, several laps may count as one.
+#[derive(Debug)]
+pub struct Trace {
+    config: TraceConfig,
+    source: TraceSource,
+    /// IA32_RTIT_CTL, without the bit that starts it.
+    control: u64,
+    buffer: Buffer,
+    code: CodeLog,
+    /// The position at which it last stopped.
+    position: u64,
+    status: TraceStatus,
+    losses: u64,
+    has_reader: bool,
+    hold: Hold,
+}
+
+impl Trace {
+    pub(crate) fn new(
+        mut config: TraceConfig,
+        memory: &PinnedMemory,
+        support: &Support,
+    ) -> Result<Self, NoTrace> {
+        let (buffer, log) = Buffer::lay_out(memory, &config, support)?;
+        support.complete(&mut config, buffer.size.get())?;
+        let table = match buffer.output {
+            Output::SingleRange => 0,
+            _ => crate::msr::trace_control::TABLE,
+        };
+        Ok(Self {
+            config,
+            source: support.source,
+            control: support.control_for(&config)? | table,
+            buffer,
+            code: CodeLog::new(log),
+            position: 0,
+            status: TraceStatus::Live,
+            losses: 0,
+            has_reader: false,
+            hold: Hold::Unloaded,
+        })
+    }
+
+    /// Whether a core can run it, which need not be the one that it was made on.
+    pub(crate) fn check(&self, support: &Support) -> Result<(), NoTrace> {
+        support.control_for(&self.config).and(self.buffer.check(support))
+    }
+
+    /// What no other trace has.
+    pub(crate) const fn identity(&self) -> u64 {
+        self.buffer.table
+    }
+
+    /// What happens when its buffer is full.
+    pub const fn mode(&self) -> TraceMode {
+        self.config.mode
+    }
+
+    /// Whether it can go on.
+    pub const fn status(&self) -> TraceStatus {
+        self.status
+    }
+
+    /// How often its buffer has filled, so that code ran untraced.
+    pub const fn losses(&self) -> u64 {
+        self.losses
+    }
+
+    /// The bytes that its buffer holds.
+    pub const fn capacity(&self) -> u64 {
+        self.buffer.size.get()
+    }
+
+    /// The processor on which it was made, for a decoder.
+    pub const fn source(&self) -> TraceSource {
+        self.source
+    }
+
+    /// Its value of IA32_RTIT_CTL, for a decoder. perf's `config` has the same bits.
+    pub const fn control(&self) -> u64 {
+        self.control
+    }
+
+    /// Its address ranges as the processor has them, in the order of their fields in
+    /// [`control`](Self::control).
+    pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
+        self.config.ranges().iter().map(|&[first, last]| first..=last)
+    }
+
+    /// The positions of the bytes in its buffer. In a stream, those are the unread ones.
+    pub fn positions(&self) -> Range<u64> {
+        let oldest = match self.config.mode {
+            TraceMode::Stream => self.buffer.shared.read().load(Acquire),
+            _ => self.position.saturating_sub(self.capacity()),
+        };
+        oldest..self.position
+    }
+
+    /// Those bytes, oldest first. A ring that has wrapped starts in the middle of a packet, so
+    /// decode it from its first PSB.
+    pub fn bytes(&self) -> Bytes<'_> {
+        let Range { start, end } = self.positions();
+        self.buffer.bytes(start, end)
+    }
+
+    /// The reading end of a stream. There is only one.
+    pub fn take_reader(&mut self) -> Option<TraceReader> {
+        let is_first = !core::mem::replace(&mut self.has_reader, true);
+        (is_first && self.config.mode == TraceMode::Stream).then_some(TraceReader(self.buffer))
+    }
+
+    /// Like [`Pmu::before_code_change`](crate::Pmu::before_code_change), for a trace that is on no
+    /// CPU: one that has not started yet, or that of a task which is switched out.
+    pub fn before_code_change(&mut self, change: CodeChange<'_>) {
+        self.code.note(change, self.oldest_decodable()..self.position);
+    }
+
+    /// The versions of code that a decoder needs beside the program's own file. Their order matters.
+    pub fn code_versions(&self) -> impl Iterator<Item = CodeVersion<'_>> {
+        self.code.versions(self.oldest_decodable())
+    }
+
+    /// Empties the code log, once its versions have been sent after a stream's bytes. A decoder
+    /// needs them all, followed by the later ones.
+    pub const fn forget_code_versions(&mut self) {
+        self.code.clear();
+    }
+
+    /// What has been read of a stream is still to be decoded.
+    fn oldest_decodable(&self) -> u64 {
+        if self.config.mode == TraceMode::Ring { self.positions().start } else { 0 }
+    }
+}

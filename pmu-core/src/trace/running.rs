@@ -1,0 +1,168 @@
+//! Starting and stopping a trace, and keeping its position meanwhile.
+
+use super::buffer::{INTERRUPT, Output, STOP};
+use super::{NoTrace, Trace, TraceMode, TraceStatus};
+use crate::hardware::Hardware;
+use crate::msr::{self, trace_control as control, trace_status};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::fence;
+
+/// With one entry, the PMI comes up to 512 bytes before the region is full.
+const NEARLY_FULL: u64 = 1024;
+/// No packet starts with these bytes.
+const CANARY: u64 = 0xFF02_FF02_FF02_FF02;
+
+/// What the processor has of a trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Hold {
+    /// Nothing: its registers are another's, or have been reset.
+    Unloaded,
+    /// Its settings, and the state in which the next packets depend on the last.
+    Paused,
+    /// A ring's offset does not show its laps. So the word behind the position is swapped for a
+    /// canary, which is gone if the processor has come round to it.
+    Circling { displaced: u64 },
+    /// The processor stops at `limit`, and interrupts at the end of the region that holds `alarm`.
+    Filling { limit: u64, alarm: Option<u64> },
+}
+
+/// Every method must be given a processor for which [`check`](Trace::check) has passed, and which
+/// runs no other trace.
+impl Trace {
+    pub(crate) const fn is_running(&self) -> bool {
+        matches!(self.hold, Hold::Circling { .. } | Hold::Filling { .. })
+    }
+
+    /// Starts it, unless it has ended or has no room.
+    pub(crate) fn start<H: Hardware>(&mut self, hardware: &H) -> Result<(), NoTrace> {
+        if self.is_running() || matches!(self.status, TraceStatus::Stopped | TraceStatus::Failed) {
+            return Ok(());
+        }
+        let Some(hold) = self.prepare_buffer() else {
+            self.note_full();
+            return Ok(());
+        };
+        // SAFETY: the trace is stopped, and was checked against this core's CPUID. Its output is
+        // memory that was pinned for it.
+        let write = |address, value| unsafe { hardware.wrmsr(address, value) };
+        let [base, pointers] = self.buffer.registers_for(self.position);
+        let follows_loss =
+            core::mem::replace(&mut self.status, TraceStatus::Live) != TraceStatus::Live;
+        if follows_loss {
+            let (word, bit) = self.buffer.shared.loss_before(self.buffer.region_at(self.position));
+            word.fetch_or(bit, Relaxed);
+        }
+        if self.hold == Hold::Unloaded {
+            write(msr::RTIT_OUTPUT_BASE, base);
+            if self.control & control::CR3_FILTER != 0 {
+                write(msr::RTIT_CR3_MATCH, self.config.cr3);
+            }
+            let ends = self.config.ranges().as_flattened();
+            (msr::RTIT_ADDR0_A..msr::DS_AREA).zip(ends).for_each(|(at, &end)| write(at, end));
+        }
+        if self.hold == Hold::Unloaded || follows_loss {
+            // A byte count of zero brings a PSB, so that no packet depends on one from before.
+            write(msr::RTIT_STATUS, 0);
+        }
+        write(msr::RTIT_OUTPUT_MASK_PTRS, pointers);
+        self.hold = hold;
+        fence(SeqCst);
+        // SAFETY: as for `write`.
+        unsafe { hardware.try_wrmsr(msr::RTIT_CTL, self.control | control::ON) }.map_err(|_| {
+            self.advance(0, false);
+            self.hold = Hold::Unloaded;
+            NoTrace::Rejected
+        })
+    }
+
+    /// Stops it, and accounts for what it has written.
+    pub(crate) fn pause<H: Hardware>(&mut self, hardware: &H) {
+        if !self.is_running() {
+            return;
+        }
+        // SAFETY: the trace has been running on this core, and only the bit that starts it changes.
+        let (status, pointers) = unsafe {
+            hardware.wrmsr(msr::RTIT_CTL, self.control);
+            (hardware.rdmsr(msr::RTIT_STATUS), hardware.rdmsr(msr::RTIT_OUTPUT_MASK_PTRS))
+        };
+        // The processor's own writes are weakly ordered.
+        fence(SeqCst);
+        let is_stopped = status & trace_status::STOPPED != 0;
+        let is_full = is_stopped && pointers >> 32 == self.buffer.region.get();
+        self.advance(self.buffer.distance(self.position, pointers), is_full);
+        if status & trace_status::ERROR != 0 {
+            self.status = TraceStatus::Failed;
+        } else if is_full {
+            self.note_full();
+        } else if is_stopped {
+            self.status = TraceStatus::Stopped;
+        }
+        self.buffer.shared.written().store(self.position, Release);
+    }
+
+    /// Stops it, for another trace or for a sleep.
+    pub(crate) fn unload<H: Hardware>(&mut self, hardware: &H) {
+        self.pause(hardware);
+        self.hold = Hold::Unloaded;
+    }
+
+    fn note_full(&mut self) {
+        let is_news = core::mem::replace(&mut self.status, TraceStatus::Full) != TraceStatus::Full;
+        self.losses = self.losses.wrapping_add(is_news.into());
+    }
+
+    /// Guards what has not been read. `None` if that is all of the buffer.
+    fn prepare_buffer(&self) -> Option<Hold> {
+        let (buffer, position) = (&self.buffer, self.position);
+        let (size, region) = (buffer.size.get(), buffer.region.get());
+        if self.config.mode == TraceMode::Ring {
+            return Some(Hold::Circling { displaced: self.canary()?.swap(CANARY, Relaxed) });
+        }
+        let unread = buffer.region_start(buffer.shared.read().load(Acquire));
+        let mut limit = Some(unread.wrapping_add(size)).filter(|&limit| position < limit)?;
+        let (mut flags, mut alarm) = (STOP, None);
+        if self.config.mode == TraceMode::Stream {
+            flags |= INTERRUPT;
+            if buffer.output == Output::OneEntry {
+                limit = buffer.region_end(position);
+            }
+            // Output goes on while the PMI is on its way, so that comes a region early at least.
+            let quarter = buffer.region_start(size / 4).max(region);
+            let next_quarter = position.wrapping_add(1).checked_next_multiple_of(quarter)?;
+            let end = next_quarter.min(limit.wrapping_sub(region));
+            alarm = end.checked_sub(1).filter(|&last| last >= position);
+        }
+        alarm.into_iter().for_each(|alarm| buffer.mark(alarm, INTERRUPT));
+        buffer.mark(limit.wrapping_sub(1), flags);
+        Some(Hold::Filling { limit, alarm })
+    }
+
+    /// Moves the position on, and undoes [`prepare_buffer`](Self::prepare_buffer).
+    fn advance(&mut self, distance: u64, is_full: bool) {
+        let (buffer, mut position) = (&self.buffer, self.position.wrapping_add(distance));
+        match core::mem::replace(&mut self.hold, Hold::Paused) {
+            Hold::Circling { displaced } => {
+                let is_there = self.canary().is_some_and(|word| {
+                    word.compare_exchange(CANARY, displaced, Relaxed, Relaxed).is_ok()
+                });
+                position = position.wrapping_add(if is_there { 0 } else { buffer.size.get() });
+            }
+            Hold::Filling { limit, alarm } => {
+                alarm.into_iter().chain([limit.wrapping_sub(1)]).for_each(|at| buffer.mark(at, 0));
+                let takes_turns = buffer.output == Output::OneEntry
+                    && self.config.mode == TraceMode::Stream
+                    && limit.saturating_sub(position) <= NEARLY_FULL;
+                if takes_turns && !is_full && position < limit {
+                    buffer.pad_region(position);
+                }
+                position = if is_full || takes_turns { limit } else { position.min(limit) };
+            }
+            Hold::Unloaded | Hold::Paused => {}
+        }
+        self.position = position;
+    }
+
+    fn canary(&self) -> Option<&'static core::sync::atomic::AtomicU64> {
+        self.buffer.word_at(self.position.wrapping_add(self.capacity()).wrapping_sub(8))
+    }
+}

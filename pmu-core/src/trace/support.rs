@@ -1,0 +1,205 @@
+//! What CPUID leaf 0x14 offers, and whether a trace keeps to it. Anything else would fault.
+
+use super::config::{MOST_RANGES, TraceConfig, TraceMode};
+use crate::bits::{flag, low_bits, ones};
+use crate::discovery::{Capabilities, peek};
+use crate::hardware::{Cpuid, Hardware};
+use crate::model::Microarch;
+use crate::msr::{self, trace_control as control};
+
+/// Why a trace cannot be made, or cannot run on a CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NoTrace {
+    /// CPUID has no Intel PT.
+    #[error("this processor, or its hypervisor, does not offer Intel PT")]
+    NotOffered,
+    /// CPUID lacks this part of it.
+    #[error("this core's Intel PT has no {0}")]
+    Lacks(&'static str),
+    /// A period or a threshold is not among the legal ones.
+    #[error("this core does not take that {what}; bit n of {legal:#x} is set if it takes n")]
+    IllegalValue {
+        /// The setting.
+        what: &'static str,
+        /// The bitmap of its legal values.
+        legal: u16,
+    },
+    /// There are more address ranges than the core has registers for.
+    #[error("this core has only {0} address ranges")]
+    TooManyRanges(u8),
+    /// An address range holds no canonical address.
+    #[error("an address range is empty, or has no canonical address")]
+    EmptyRange,
+    /// A ring could be left with no place at which to start decoding.
+    #[error("the PSB period must be at most half of the ring")]
+    PsbPeriodTooLong,
+    /// A single range can neither stop nor interrupt.
+    #[error("single-range output is only for a ring")]
+    SingleRangeIsARing,
+    /// The memory has no room for a table, a code log and a buffer.
+    #[error("its memory must have at least {0} bytes, aligned to 4 KiB")]
+    MemoryTooSmall(usize),
+    /// The memory is beyond the processor's physical addresses, or not aligned like its linear ones.
+    #[error("its physical address is not one that the processor can write")]
+    BadPhysicalAddress,
+    /// A stream is handed over by the PMI.
+    #[error("streaming needs the PMI; start the driver with `Options::pmi`")]
+    NeedsPmi,
+    /// On Broadwell and Skylake, LBR and Intel PT share their hardware.
+    #[error("on this core Intel PT cannot run while the LBR is recording")]
+    LbrIsOn,
+    /// The write that starts it has faulted.
+    #[error("the processor refused to start it, as some do in VMX operation")]
+    Rejected,
+    /// A CPU has one trace at a time.
+    #[error("another trace is on this CPU; stop that first")]
+    AlreadyOn,
+    /// There is none to stop or to look at.
+    #[error("no trace is on this CPU")]
+    NotOn,
+}
+
+/// What a decoder must know of the processor that wrote a trace. A trace does not describe itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TraceSource {
+    /// The family, for the errata.
+    pub family: u16,
+    /// The model.
+    pub model: u8,
+    /// The stepping.
+    pub stepping: u8,
+    /// The time-stamp ticks in one of the crystal clock, as a numerator and a denominator.
+    pub tsc_to_crystal: Option<(u32, u32)>,
+    /// The highest ratio of the core's clock to the bus's without turbo, at which the time-stamp
+    /// counter runs.
+    pub nominal_ratio: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Support {
+    pub(super) source: TraceSource,
+    features: Cpuid,
+    values: Cpuid,
+    ranges: u8,
+    physical_bits: u32,
+    linear_bits: u32,
+    /// Erratum BDM106.
+    needs_branches: bool,
+}
+
+impl Support {
+    pub(crate) fn discover<H: Hardware>(hardware: &H, on: &Capabilities) -> Result<Self, NoTrace> {
+        let cpuid = &on.cpuid;
+        if !cpuid.processor_trace || cpuid.highest_leaf < 0x14 {
+            return Err(NoTrace::NotOffered);
+        }
+        peek(hardware, msr::RTIT_CTL).ok_or(NoTrace::NotOffered)?;
+        let leaf = |present: bool, leaf, subleaf| {
+            if present { hardware.cpuid(leaf, subleaf) } else { Cpuid::default() }
+        };
+        let features = leaf(true, 0x14, 0);
+        let crystal = leaf(cpuid.highest_leaf >= 0x15, 0x15, 0);
+        let widths = leaf(leaf(true, 0x8000_0000, 0).eax >= 0x8000_0008, 0x8000_0008, 0).eax;
+        let ratio = peek(hardware, msr::PLATFORM_INFO).map(|info| (info >> 8) as u8);
+        Ok(Self {
+            source: TraceSource {
+                family: cpuid.family,
+                model: cpuid.model,
+                stepping: cpuid.stepping,
+                tsc_to_crystal: (crystal.eax != 0 && crystal.ebx != 0)
+                    .then_some((crystal.ebx, crystal.eax)),
+                nominal_ratio: ratio.filter(|&ratio| ratio != 0),
+            },
+            features,
+            values: leaf(features.eax >= 1, 0x14, 1),
+            ranges: match flag(features.ebx, 2) {
+                true => cpuid.trace_address_ranges.min(MOST_RANGES as u8),
+                false => 0,
+            },
+            physical_bits: if widths & 0xFF == 0 { 52 } else { widths & 0xFF },
+            linear_bits: if widths >> 8 & 0xFF == 57 { 57 } else { 48 },
+            needs_branches: on.microarch == Microarch::Broadwell,
+        })
+    }
+
+    pub(super) const fn has_table(&self) -> bool {
+        flag(self.features.ecx, 0)
+    }
+
+    pub(super) const fn has_many_regions(&self) -> bool {
+        flag(self.features.ecx, 1)
+    }
+
+    pub(super) const fn has_single_range(&self) -> bool {
+        flag(self.features.ecx, 2)
+    }
+
+    pub(super) const fn can_write(&self, last_address: u64) -> bool {
+        last_address <= low_bits(self.physical_bits)
+    }
+
+    /// Fills in what the user has left to the driver, for a buffer of `size` bytes.
+    pub(super) fn complete(&self, config: &mut TraceConfig, size: u64) -> Result<(), NoTrace> {
+        let fits = |period: u8, share: u64| 2048u64.wrapping_shl(period.into()) <= share;
+        match config.psb_period {
+            Some(period @ ..16) if config.mode == TraceMode::Ring && !fits(period, size / 2) => {
+                return Err(NoTrace::PsbPeriodTooLong);
+            }
+            None if flag(self.features.ebx, 1) => {
+                let legal = || ones((self.values.ebx >> 16).into()).map(|period| period as u8);
+                let usual = legal().filter(|&period| fits(period, (size / 4).min(16 << 10))).last();
+                config.psb_period = usual.or(legal().next());
+            }
+            _ => {}
+        }
+        let highest_low = low_bits(self.linear_bits.wrapping_sub(1));
+        let hole = highest_low.wrapping_add(1)..!highest_low;
+        for [first, last] in config.ranges.iter_mut().take(config.range_count.into()) {
+            *first = if hole.contains(first) { hole.end } else { *first };
+            *last = if hole.contains(last) { highest_low } else { *last };
+            if first > last {
+                return Err(NoTrace::EmptyRange);
+            }
+        }
+        Ok(())
+    }
+
+    /// IA32_RTIT_CTL for a completed `config`, without its bits for the output and for starting.
+    pub(super) fn control_for(&self, config: &TraceConfig) -> Result<u64, NoTrace> {
+        let needs = |feature: u32, what| match flag(self.features.ebx, feature) {
+            true => Ok(()),
+            false => Err(NoTrace::Lacks(what)),
+        };
+        let field = |value: u8, legal: u32, what, shift: u32| match value {
+            ..16 if flag(legal, value.into()) => Ok(u64::from(value).wrapping_shl(shift)),
+            _ => Err(NoTrace::IllegalValue { what, legal: legal as u16 }),
+        };
+        let mut bits = config.control;
+        if bits & control::CR3_FILTER != 0 {
+            needs(0, "filter by CR3")?;
+        }
+        if bits & control::PTWRITE != 0 {
+            needs(4, "PTWRITE")?;
+        }
+        if let Some(period) = config.mtc {
+            needs(3, "MTC packets")?;
+            bits |= control::MTC | field(period, self.values.eax >> 16, "MTC period", 14)?;
+        }
+        if let Some(threshold) = config.cyc {
+            needs(1, "CYC packets")?;
+            bits |= control::CYC | field(threshold, self.values.ebx, "CYC threshold", 19)?;
+        }
+        if let Some(period) = config.psb_period {
+            needs(1, "choice of the PSB period")?;
+            bits |= field(period, self.values.ebx >> 16, "PSB period", 24)?;
+        }
+        if config.range_count > self.ranges {
+            return Err(NoTrace::TooManyRanges(self.ranges));
+        } else if self.needs_branches && bits & control::BRANCHES == 0 {
+            return Err(NoTrace::Lacks("trace without branches"));
+        }
+        Ok(bits)
+    }
+}

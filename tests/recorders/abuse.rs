@@ -19,6 +19,9 @@ fn random_registers_and_tables_neither_panic_nor_hang() {
         let (linear, physical) = (memory.linear(), memory.physical().0);
         cpu.set_hostility(Hostility::seeded(seed).deferred_tips().padding().long_tnts());
         fill(&memory, 4, &[linear + 512, linear + 512, linear + 60_000, linear + 9000, !2, !0]);
+        for (address, value) in [(0x600, linear), (0x186, 0x43_00C4), (0xC1, !9), (0x3F1, 1)] {
+            _ = cpu.write_msr(address, value);
+        }
         for _ in 0..400 {
             let value = match random.u8(..9) {
                 0 => 1 << random.u8(..64),

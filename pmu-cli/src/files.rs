@@ -50,7 +50,6 @@ pub(crate) fn open_seekable(path: &Path) -> Result<File> {
 }
 
 /// Shows on a terminal how many bytes have been read, and goes when it is dropped.
-#[allow(dead_code)]
 pub(crate) fn progress_bar(length: Option<u64>) -> ProgressBar {
     let (bar, template) = match length {
         Some(length) => (ProgressBar::new(length), "{wide_bar} {bytes}/{total_bytes}, {eta} left"),

@@ -1,5 +1,6 @@
 //! The `pmu` command. It holds the arguments and the printing; the work is in the libraries.
 
+mod convert;
 mod cpu;
 mod encode;
 mod engine;
@@ -11,6 +12,8 @@ mod msr;
 mod program;
 mod pt;
 mod record;
+mod recording;
+mod report;
 mod stat;
 
 use clap::Parser;
@@ -30,6 +33,10 @@ enum Command {
     Stat(stat::Arguments),
     /// Sample a program into a perf.data
     Record(record::Arguments),
+    /// Show the hottest functions, branches or memory accesses of a recording
+    Report(report::Arguments),
+    /// Turn a recording into a flame graph, or a file for another tool
+    Convert(convert::Arguments),
     /// Decode an Intel PT trace
     Pt(pt::Arguments),
     /// List a processor's events
@@ -45,6 +52,8 @@ fn main() -> ExitCode {
         Command::Info(arguments) => info::run(&arguments),
         Command::Stat(arguments) => stat::run(&arguments),
         Command::Record(arguments) => record::run(&arguments),
+        Command::Report(arguments) => report::run(&arguments),
+        Command::Convert(arguments) => convert::run(&arguments),
         Command::Pt(arguments) => pt::run(&arguments),
         Command::List(arguments) => list::run(&arguments),
         Command::Encode(arguments) => encode::run(&arguments),

@@ -1,19 +1,25 @@
-//! What comes after a recording: perf.data files, symbols and profiles.
+//! What comes after a recording: perf.data files, symbols, reports and other tools' formats.
 //!
-//! A recording is a [`Description`] and a stream of [`Record`]s. Give them to a
-//! [`perf_data::Writer`] for perf and the tools that read its files, or to a [`Profile`] for a
-//! table of functions.
+//! A [`Recording`] is a [`Description`] and a stream of [`Record`]s, which come from the driver or
+//! from a [`perf_data::Reader`]. Give them to:
+//!
+//! - a [`perf_data::Writer`], for perf and the tools that read its files;
+//! - a [`Profile`], for a table of functions in three lines;
+//! - a [`Symbolizer`], which names addresses, and then to the tables of [`report`] or the formats
+//!   of [`export`].
 
 mod branch;
 mod data_source;
 mod description;
 mod driver;
+pub mod export;
 pub mod perf_data;
 pub mod perfetto;
 mod profile;
 pub mod pt;
 mod record;
 mod recording;
+pub mod report;
 mod sample;
 mod symbols;
 mod trace;

@@ -1,0 +1,146 @@
+//! What the commands that read a recording share: opening it, naming its addresses, and saying what
+//! was wrong with it.
+
+use crate::{files, note, printable};
+use anyhow::{Context, Result, bail, ensure};
+use pmu_trace::report::Totals;
+use pmu_trace::{Description, Record, Recording, Symbolizer, perf_data};
+use std::path::{Path, PathBuf};
+
+/// Looking at the clock for the progress bar costs as much as a record does.
+const RECORDS_PER_UPDATE: u64 = 1024;
+
+/// Where to find symbols.
+#[derive(clap::Args)]
+pub(crate) struct Symbols {
+    /// A program, a library or a kernel that is no longer where it was recorded. May be repeated
+    #[arg(long = "elf", short = 'k', visible_alias = "vmlinux", value_name = "FILE")]
+    pub(crate) elf_files: Vec<PathBuf>,
+    /// Look for the recorded files, and their debugging information, below DIRECTORY
+    #[arg(long, value_name = "DIRECTORY")]
+    symfs: Option<PathBuf>,
+}
+
+impl Symbols {
+    pub(crate) fn symbolizer(&self, wants_sources: bool) -> Result<Symbolizer> {
+        let mut symbolizer = Symbolizer::default();
+        if wants_sources {
+            symbolizer = symbolizer.with_sources();
+        }
+        if let Some(root) = &self.symfs {
+            ensure!(root.is_dir(), "--symfs {} is not a directory", files::name_of(root));
+            symbolizer = symbolizer.with_root(root.clone());
+        }
+        for path in &self.elf_files {
+            symbolizer
+                .use_elf(path)
+                .with_context(|| format!("cannot read {}", files::name_of(path)))?;
+        }
+        Ok(symbolizer)
+    }
+}
+
+/// A recording in any format.
+pub(crate) struct Input {
+    pub(crate) name: String,
+    recording: Box<dyn Recording>,
+}
+
+impl Input {
+    /// `-` is standard input.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let name = files::name_of(path);
+        let open = || match path != "-" && path.is_dir() {
+            true => anyhow::Ok(perf_data::Reader::open(path)?),
+            false => Ok(perf_data::Reader::new(files::open(path)?)?),
+        };
+        let recording = Box::new(open().with_context(|| format!("cannot read {name}"))?);
+        Ok(Self { name, recording })
+    }
+
+    pub(crate) fn description(&self) -> &Description {
+        self.recording.description()
+    }
+
+    /// The events with a name, whose modifiers may be left out. With none, all of them.
+    pub(crate) fn events(&self, name: Option<&str>) -> Result<Vec<usize>> {
+        let names: Vec<_> = self.description().events.iter().map(|event| &*event.name).collect();
+        let those = |fits: &dyn Fn(&str) -> bool| -> Vec<usize> {
+            (0..names.len()).filter(|&event| fits(names[event])).collect()
+        };
+        let Some(name) = name else { return Ok(those(&|_| true)) };
+        let has_part = |it: &str| it.split([':', '/', ',']).any(|it| it.eq_ignore_ascii_case(name));
+        let found = [those(&|it| it.eq_ignore_ascii_case(name)), those(&has_part)];
+        found.into_iter().find(|events| !events.is_empty()).with_context(|| {
+            printable(&format!("{} has no event {name}; it has {}", self.name, names.join(", ")))
+        })
+    }
+
+    /// Gives each record to the symbolizer and then to `take`. Damage to the file is told, and is no
+    /// error; a wrong `--elf` is.
+    pub(crate) fn read(
+        &mut self,
+        symbolizer: &mut Symbolizer,
+        mut take: impl FnMut(&mut Symbolizer, &Description, &Record) -> Result<()>,
+    ) -> Result<Totals> {
+        let bar = files::progress_bar(self.recording.progress().1);
+        let (mut totals, mut records, mut damage) = (Totals::default(), 0u64, None);
+        while let Some(record) = self.recording.next() {
+            let record = match record {
+                Ok(record) => record,
+                Err(error) if error.is_damage() => {
+                    damage = Some(error);
+                    break;
+                }
+                Err(error) => bail!("cannot read {}: {error}", self.name),
+            };
+            if records % RECORDS_PER_UPDATE == 0 || matches!(record.what, pmu_trace::What::Trace(_))
+            {
+                bar.set_position(self.recording.progress().0);
+            }
+            records += 1;
+            totals.add(&record);
+            symbolizer.add(&record);
+            take(symbolizer, self.recording.description(), &record)?;
+        }
+        drop(bar);
+        if let Some(damage) = damage {
+            let (name, samples) = (&self.name, totals.samples);
+            note(format_args!("{name}: {damage}; going on with its {samples} whole samples"));
+        }
+        symbolizer
+            .check_elf_files()
+            .map_err(|error| anyhow::anyhow!(printable(&error.to_string())))?;
+        for path in symbolizer.changed_files() {
+            note(format_args!(
+                "{} has another build id than was recorded, so its addresses have no names; give \
+                 the recorded file with --elf",
+                files::name_of(path)
+            ));
+        }
+        Ok(totals)
+    }
+
+    /// Says what the recording lacks for a profile.
+    pub(crate) fn note_gaps(&self, totals: &Totals, shows_stacks: bool) {
+        for (count, what) in [(totals.lost_samples, "samples"), (totals.lost_records, "records")] {
+            if count > 0 {
+                note(format_args!("{count} {what} were lost while {} was recorded", self.name));
+            }
+        }
+        if shows_stacks && self.description().events.iter().any(|event| event.has_stack_copy) {
+            note(
+                "stacks that were copied for --call-graph dwarf are not unwound; record with fp or lbr",
+            );
+        }
+    }
+
+    /// The error for a recording with nothing to show.
+    pub(crate) fn no_samples(&self, totals: &Totals) -> String {
+        match (totals.samples, totals.trace_bytes) {
+            (0, 0) => format!("{} has no samples", self.name),
+            (0, _) => format!("{} has a trace and no samples; see `pmu pt`", self.name),
+            _ => format!("{} has no samples of that event", self.name),
+        }
+    }
+}

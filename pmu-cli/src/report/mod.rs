@@ -1,0 +1,172 @@
+//! `pmu report`.
+
+mod layout;
+
+use crate::recording::{Input, Symbols};
+use crate::{note, printable};
+use anyhow::{Result, bail, ensure};
+use layout::Layout;
+use pmu_trace::report::{Column, Table, Totals, View};
+use pmu_trace::{Description, Fields};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  pmu report\n  pmu report -b -i lbr.data\n  \
+    pmu report --mem-mode --sort mem,srcline\n  perf record -o - ls | pmu report")]
+pub(crate) struct Arguments {
+    /// The recording, or - for standard input [default: perf.data, or a pipe on standard input]
+    #[arg(short, long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// The same as -i FILE
+    #[arg(conflicts_with = "input")]
+    file: Option<PathBuf>,
+    /// Show the hottest branches, of a recording made with -b or -j
+    #[arg(short = 'b', long)]
+    branch_stack: bool,
+    /// Show memory accesses by level, page size and function, of a recording made with -d
+    #[arg(long, alias = "mem")]
+    mem_mode: bool,
+    /// Count each sample for its callers too, of a recording made with -g
+    #[arg(long, conflicts_with_all = ["branch_stack", "mem_mode"])]
+    children: bool,
+    /// Print only totals, one `name: number` a line
+    #[arg(long)]
+    stats: bool,
+    /// What to tell rows apart by: comm, pid, cpu, dso, symbol, inline, srcline, symoff; mem, op,
+    /// tlb, snoop, locked, symbol_daddr, daddr, data_page_size, code_page_size; and with -b
+    /// mispredict, and dso, symbol, srcline or addr with _from or _to
+    #[arg(short, long, value_name = "KEY,...", value_delimiter = ',')]
+    sort: Vec<Column>,
+    /// Count a sample for the innermost function that was inlined where it landed
+    #[arg(long, conflicts_with_all = ["sort", "children"])]
+    inline: bool,
+    /// Show only this event
+    #[arg(short, long)]
+    event: Option<String>,
+    /// Show so many rows of each table, or with 0 all
+    #[arg(long, value_name = "ROWS", default_value_t = 30)]
+    top: usize,
+    /// Leave out the rows below this overhead
+    #[arg(long, value_name = "PERCENT", default_value_t = 0.0)]
+    percent_limit: f64,
+    #[command(flatten)]
+    symbols: Symbols,
+    // What these ask of perf is always so.
+    #[arg(long, hide = true)]
+    stdio: bool,
+    #[arg(long, hide = true, conflicts_with = "children")]
+    no_children: bool,
+    #[arg(short = 'n', long, hide = true)]
+    show_nr_samples: bool,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let mut input = Input::open(arguments.path())?;
+    let events = input.events(arguments.event.as_deref())?;
+    let mut tables = arguments.tables(&input)?;
+    let mut columns = tables.iter().flat_map(|(_, table)| table.columns());
+    let mut symbolizer = arguments.symbols.symbolizer(columns.any(Column::needs_sources))?;
+    let totals = input.read(&mut symbolizer, |symbolizer, description, record| {
+        tables.iter_mut().for_each(|(_, table)| table.add(symbolizer, description, record));
+        Ok(())
+    })?;
+
+    let (description, mut out) = (input.description(), BufWriter::new(io::stdout().lock()));
+    if arguments.stats {
+        print_totals(&mut out, description, &totals)?;
+    } else {
+        input.note_gaps(&totals, arguments.children);
+        let events: Vec<_> = events.into_iter().filter(|&it| totals.samples_of(it) > 0).collect();
+        if events.is_empty() {
+            note(input.no_samples(&totals));
+        }
+        let top = if arguments.top == 0 { usize::MAX } else { arguments.top };
+        let layout = Layout { description, top, least_share: arguments.percent_limit / 100.0 };
+        layout.print(&mut out, &totals, &events, &tables)?;
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Arguments {
+    fn path(&self) -> &Path {
+        // perf takes any pipe on standard input, but a script's commands often inherit one.
+        let is_piped =
+            || Path::new("/dev/stdin").metadata().is_ok_and(|it| it.file_type().is_fifo());
+        let usual = Path::new("perf.data");
+        let named = self.input.as_deref().or(self.file.as_deref());
+        named.unwrap_or_else(|| if is_piped() && !usual.exists() { "-".as_ref() } else { usual })
+    }
+
+    fn tables(&self, input: &Input) -> Result<Vec<(View, Table)>> {
+        if self.stats {
+            return Ok(Vec::new());
+        }
+        let events = &input.description().events;
+        let has = |view: View| events.iter().any(|event| view.shows(event));
+        let function = if self.inline { "inline" } else { "symbol" };
+        let mut usual: Vec<(View, Vec<&str>)> = Vec::new();
+        if self.branch_stack {
+            ensure!(has(View::Branches), "{} has no branch stacks; record with -b", input.name);
+            usual.push((View::Branches, vec!["dso_from", "addr_from", "addr_to"]));
+        } else if let Some(column) = self.sort.iter().find(|column| column.is_of_branches()) {
+            bail!("the key {} is one of branches; add -b", column.name());
+        }
+        if self.mem_mode {
+            ensure!(has(View::Accesses), "{} has no memory accesses; record with -d", input.name);
+            let recorded = events.iter().fold(Fields::empty(), |all, event| all | event.fields);
+            let tables = [
+                (Fields::DATA_SOURCE, vec!["op", "mem"]),
+                (Fields::DATA_PAGE_SIZE, vec!["data_page_size"]),
+                (Fields::CODE_PAGE_SIZE, vec!["code_page_size"]),
+                (Fields::ADDRESS, vec!["symbol_daddr", "dso", function]),
+            ];
+            let tables = tables.into_iter().filter(|(field, _)| recorded.contains(*field));
+            let count = if self.sort.is_empty() { usize::MAX } else { 1 };
+            usual.extend(tables.map(|(_, keys)| (View::Accesses, keys)).take(count));
+        }
+        if usual.is_empty() {
+            let view = if self.children { View::SamplesAndCallers } else { View::Samples };
+            usual.push((view, vec!["dso", function]));
+        }
+        let tables = usual.into_iter().map(|(view, keys)| {
+            let columns = match self.sort.is_empty() {
+                true => keys.into_iter().map(str::parse).collect::<Result<_, _>>()?,
+                false => self.sort.clone(),
+            };
+            Ok((view, Table::new(view, columns)))
+        });
+        tables.collect()
+    }
+}
+
+fn print_totals(
+    out: &mut impl Write,
+    description: &Description,
+    totals: &Totals,
+) -> io::Result<()> {
+    for (name, number) in [
+        ("samples", totals.samples),
+        ("branch entries", totals.branch_entries),
+        ("samples with addr", totals.samples_with_address),
+        ("samples with exact ip", totals.exact_samples),
+        ("samples lost", totals.lost_samples),
+        ("records lost", totals.lost_records),
+        ("mappings", totals.mappings),
+        ("trace bytes", totals.trace_bytes),
+        ("trace losses", totals.trace_losses),
+        ("events", description.events.len() as u64),
+    ] {
+        writeln!(out, "{name}: {number}")?;
+    }
+    for (index, event) in description.events.iter().enumerate() {
+        // The line's only colon is the one before its number.
+        let name = printable(&event.name.replace(':', "/"));
+        let modelled = layout::modelled(event.is_modelled);
+        writeln!(out, "samples of {name}{modelled}: {}", totals.samples_of(index))?;
+    }
+    Ok(())
+}

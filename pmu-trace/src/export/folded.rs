@@ -1,0 +1,134 @@
+//! Folded stacks, and the flame graph that is drawn from them.
+
+use super::{Stacks, counts_nanoseconds, label};
+use crate::description::Description;
+use crate::symbols::Symbolizer;
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+use inferno::flamegraph;
+use std::io::{self, Write};
+
+/// An event's stacks as lists of names, in the order of the names.
+struct Folded {
+    names: IndexSet<String, RandomState>,
+    /// Positions in `names`, outermost first, and the sum of the periods.
+    lines: Vec<(Vec<u32>, u64)>,
+}
+
+impl Stacks {
+    /// Writes a line for each of an event's stacks, as `inferno-collapse-perf` does: the thread's
+    /// name and the frames from the outermost, with `;` between them, and the sum of the periods.
+    pub fn write_folded(
+        &self,
+        symbolizer: &Symbolizer,
+        event: usize,
+        mut out: impl Write,
+    ) -> io::Result<()> {
+        let folded = self.folded(symbolizer, event);
+        folded.text(1).try_for_each(|line| writeln!(out, "{line}"))?;
+        out.flush()
+    }
+
+    /// Draws an event's stacks as an SVG. It is an error if the event has none.
+    pub fn write_flame_graph(
+        &self,
+        symbolizer: &Symbolizer,
+        description: &Description,
+        event: usize,
+        out: impl Write,
+    ) -> io::Result<()> {
+        let folded = self.folded(symbolizer, event);
+        // inferno's sums are not checked. Only a damaged file needs them scaled.
+        let total: u128 = folded.lines.iter().map(|&(_, periods)| u128::from(periods)).sum();
+        let lines: Vec<_> = folded.text(1 + (total >> 62) as u64).collect();
+        let mut options = flamegraph::Options::default();
+        if let Some(event) = description.events.get(event) {
+            options.title = plain(&label(event));
+            options.count_name = if counts_nanoseconds(event) { "ns" } else { "events" }.into();
+        }
+        options.subtitle = Some(plain(&description.processor)).filter(|text| !text.is_empty());
+        options.deterministic = true;
+        options.min_width = 0.05;
+        options.text_truncate_direction = flamegraph::TextTruncateDirection::Left;
+        flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
+    }
+
+    fn folded(&self, symbolizer: &Symbolizer, event: usize) -> Folded {
+        let mut names = IndexSet::default();
+        let mut intern = |name: &str| names.insert_full(frame(name)).0 as u32;
+        let mut frames = HashMap::<u32, Vec<u32>>::default();
+        let mut lines = Vec::new();
+        for stack in self.all().filter(|stack| stack.event == event && stack.sums.periods > 0) {
+            let mut line = vec![intern(&stack.thread.replace(' ', "_"))];
+            for &index in stack.locations.iter().rev() {
+                line.extend(&*frames.entry(index).or_insert_with(|| {
+                    let names = self.detail.names(symbolizer.location(index));
+                    names.iter().map(|name| intern(name)).collect()
+                }));
+            }
+            line.extend(stack.locations.is_empty().then(|| intern("")));
+            lines.push((line, stack.sums.periods));
+        }
+        let order = |one: &u32, other: &u32| names[*one as usize].cmp(&names[*other as usize]);
+        lines.sort_unstable_by(|(one, _), (other, _)| {
+            let differing = one.iter().zip(other).find(|(one, other)| one != other);
+            differing.map_or(one.len().cmp(&other.len()), |(one, other)| order(one, other))
+        });
+        // Stacks that differ only in what was inlined have the same line.
+        lines.dedup_by(|(line, periods), (kept, sum)| {
+            *sum = sum.saturating_add(if line == kept { *periods } else { 0 });
+            line == kept
+        });
+        Folded { names, lines }
+    }
+}
+
+impl Folded {
+    fn text(&self, divisor: u64) -> impl Iterator<Item = String> {
+        self.lines.iter().map(move |(line, periods)| {
+            let names: Vec<_> = line.iter().map(|&name| &*self.names[name as usize]).collect();
+            format!("{} {}", names.join(";"), periods / divisor)
+        })
+    }
+}
+
+/// With no character that ends a line, or that XML does not allow.
+fn plain(text: &str) -> String {
+    let is_unsafe =
+        |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | '\u{FFFE}' | '\u{FFFF}');
+    text.chars()
+        .flat_map(|c| if is_unsafe(c) { c.escape_default().collect() } else { vec![c] })
+        .collect()
+}
+
+/// A name that readers of the format take for one frame and nothing more.
+fn frame(name: &str) -> String {
+    let name = plain(name.trim()).replace(';', ":");
+    match name.rsplit_once(' ') {
+        _ if name.is_empty() => "[unknown]".into(),
+        // A number at the end would be read as a second count.
+        Some((start, end)) if end.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') => {
+            format!("{start}_{end}")
+        }
+        _ => name,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_stays_one_frame_on_one_line() {
+        for (name, written) in [
+            ("<[u8; 4] as Tr>::f", "<[u8: 4] as Tr>::f"),
+            ("a\nb\u{1B}[0m\u{FFFF}", r"a\nb\u{1b}[0m\u{ffff}"),
+            ("worker 12", "worker_12"),
+            ("operator new", "operator new"),
+            (" ", "[unknown]"),
+        ] {
+            assert_eq!(frame(name), written);
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! Recordings in the formats of other tools.
+
+mod folded;
+mod pprof;
+mod stacks;
+mod timeline;
+
+pub use stacks::{Detail, Stacks};
+pub use timeline::Timeline;
+
+use crate::description::EventInfo;
+
+/// An event's name, and whether it is modelled.
+fn label(event: &EventInfo) -> String {
+    format!("{}{}", event.name, if event.is_modelled { " (modelled)" } else { "" })
+}
+
+/// Whether its periods are times.
+fn counts_nanoseconds(event: &EventInfo) -> bool {
+    ["cpu-clock", "task-clock"].iter().any(|clock| event.name.starts_with(clock))
+}

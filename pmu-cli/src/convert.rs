@@ -88,7 +88,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         "a perf.data keeps every event; leave out --event"
     );
 
-    let input = Input::open(&arguments.file)?;
+    let open = if format == Format::Perf { Input::open_to_copy } else { Input::open };
+    let input = open(&arguments.file)?;
     let events = input.events(arguments.event.as_deref())?;
     let symbolizer = arguments.symbols.symbolizer(!arguments.no_inline)?;
     let unwritable = format!("cannot write {name}");

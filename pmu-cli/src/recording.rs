@@ -3,8 +3,9 @@
 
 use crate::{files, note, printable};
 use anyhow::{Context, Result, bail, ensure};
+use pmu_trace::perf_data::Reader;
 use pmu_trace::report::Totals;
-use pmu_trace::{Description, Record, Recording, Symbolizer, perf_data};
+use pmu_trace::{Description, Record, Recording, Symbolizer, What};
 use std::path::{Path, PathBuf};
 
 /// Looking at the clock for the progress bar costs as much as a record does.
@@ -49,12 +50,26 @@ pub(crate) struct Input {
 impl Input {
     /// `-` is standard input.
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        Self::with(path, |reader| reader)
+    }
+
+    /// For writing it again. In our own traces, the order of the file says which code ran.
+    pub(crate) fn open_to_copy(path: &Path) -> Result<Self> {
+        Self::with(path, |reader| {
+            let description = reader.description();
+            let is_own_trace = description.trace.is_some() && description.is_simulated();
+            if is_own_trace { reader.in_file_order() } else { reader }
+        })
+    }
+
+    fn with(path: &Path, adjust: fn(Reader) -> Reader) -> Result<Self> {
         let name = files::name_of(path);
         let open = || match path != "-" && path.is_dir() {
-            true => anyhow::Ok(perf_data::Reader::open(path)?),
-            false => Ok(perf_data::Reader::new(files::open(path)?)?),
+            true => anyhow::Ok(Reader::open(path)?),
+            false => Ok(Reader::new(files::open(path)?)?),
         };
-        let recording = Box::new(open().with_context(|| format!("cannot read {name}"))?);
+        let recording =
+            Box::new(open().map(adjust).with_context(|| format!("cannot read {name}"))?);
         Ok(Self { name, recording })
     }
 
@@ -94,8 +109,7 @@ impl Input {
                 }
                 Err(error) => bail!("cannot read {}: {error}", self.name),
             };
-            if records % RECORDS_PER_UPDATE == 0 || matches!(record.what, pmu_trace::What::Trace(_))
-            {
+            if records % RECORDS_PER_UPDATE == 0 || matches!(record.what, What::Trace(_)) {
                 bar.set_position(self.recording.progress().0);
             }
             records += 1;

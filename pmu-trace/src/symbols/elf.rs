@@ -6,6 +6,7 @@ use object::{
     Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable, ReadCache,
     RelocationTarget, SectionKind, SymbolKind,
 };
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -117,7 +118,7 @@ fn symbols(elf: &Parsed<'_>, sized: &mut Vec<Symbol>, labels: &mut Vec<Symbol>) 
     let mut all: Vec<_> = all.filter_map(|symbol| Some((symbol.name().ok()?, symbol))).collect();
     all.sort_by_key(|(name, symbol)| {
         let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
-        (symbol.is_local(), underscores, symbol.is_weak())
+        (symbol.is_local(), underscores, symbol.is_weak(), Reverse(name.len()))
     });
     for (name, symbol) in all {
         let section = symbol.section_index().and_then(|index| elf.section_by_index(index).ok());

@@ -86,7 +86,7 @@ pub(super) struct Loader {
 impl Loader {
     pub(super) fn load(&mut self, mapped: &Mapped) -> Option<Image> {
         let given = self.given.iter().find(|elf| mapped.is(elf)).cloned();
-        let copy = |search: &Search| search.copy_of(mapped.build_id.as_ref()?);
+        let copy = |search: &Search| search.symbols_of(mapped.build_id.as_ref()?);
         match mapped.kind {
             Kind::Anonymous { pid } => {
                 let list = lists::read(&self.search.rooted(format!("/tmp/perf-{pid}.map")));

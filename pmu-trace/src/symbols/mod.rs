@@ -9,6 +9,7 @@ mod spaces;
 mod table;
 
 pub use location::{Frame, Location};
+pub(crate) use spaces::Spaces;
 
 use crate::description::EventInfo;
 use crate::record::{Record, Thread};
@@ -16,7 +17,7 @@ use crate::sample::Sample;
 use elf::Elf;
 use foldhash::HashMap;
 use image::{Image, Kind, Layout, Loader};
-use spaces::{Region, Spaces};
+use spaces::Region;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -251,6 +252,17 @@ impl Symbolizer {
         };
         Some((image, linked?))
     }
+}
+
+/// Where the bytes of a mapped file are: at its path, unless that has another build id, or else
+/// among perf's copies.
+#[allow(dead_code)]
+pub(crate) fn locate(path: &Path, id: Option<&[u8]>) -> Option<PathBuf> {
+    let is_same = |id| Elf::open(path).is_ok_and(|elf| elf.has_id(id));
+    if path.is_absolute() && path.is_file() && id.is_none_or(is_same) {
+        return Some(path.into());
+    }
+    Some(search::Search::default().copy_of(id?)?.path)
 }
 
 /// The build id of the file at a mapping's path.

@@ -38,10 +38,15 @@ impl Search {
         Some(by_id(&cache, id).join(name))
     }
 
-    /// A copy of a file that has gone or changed, or failing that its debugging information.
+    /// A copy of a file that has gone or changed.
     pub(super) fn copy_of(&self, id: &[u8]) -> Option<Elf> {
         let copies = ["elf", "vdso"].into_iter().filter_map(|name| self.cached(id, name));
-        first(copies.chain(self.debug_files_by_id(id)), |elf| elf.has_id(id))
+        first(copies, |elf| elf.has_id(id))
+    }
+
+    /// The same, or failing that its debugging information.
+    pub(super) fn symbols_of(&self, id: &[u8]) -> Option<Elf> {
+        self.copy_of(id).or_else(|| first(self.debug_files_by_id(id), |elf| elf.has_id(id)))
     }
 
     fn debug_files_by_id(&self, id: &[u8]) -> impl Iterator<Item = PathBuf> {

@@ -4,6 +4,7 @@ use super::image::{KERNEL, Kind, Mapped};
 use crate::record::{Mapping, Record, Thread, What};
 use foldhash::HashMap;
 use rpds::RedBlackTreeMapSync;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -51,7 +52,7 @@ impl Space {
 }
 
 #[derive(Default)]
-pub(super) struct Spaces {
+pub(crate) struct Spaces {
     processes: HashMap<u32, Space>,
     kernel: Space,
     changes: u64,
@@ -63,7 +64,7 @@ pub(super) struct Spaces {
 }
 
 impl Spaces {
-    pub(super) fn add(&mut self, Record { thread, what, .. }: &Record) {
+    pub(crate) fn add(&mut self, Record { thread, what, .. }: &Record) {
         match what {
             What::Exec(name) | What::Name(name) => {
                 self.names.insert(thread.tid, name.to_string_lossy().into());
@@ -144,6 +145,12 @@ impl Spaces {
         let is_kernel =
             |region: &Region| region.start != 0 || address >= region.offset.min(1 << 63);
         self.processes.get(&pid).and_then(within).or_else(|| within(&self.kernel).filter(is_kernel))
+    }
+
+    /// Whether a process has mapped any of these addresses.
+    pub(crate) fn has_any(&self, pid: u32, addresses: &Range<u64>) -> bool {
+        let last = self.processes.get(&pid).and_then(|it| it.floor(addresses.end.checked_sub(1)?));
+        last.is_some_and(|region| region.end > addresses.start)
     }
 
     /// Stays the same for as long as a process's addresses mean the same.

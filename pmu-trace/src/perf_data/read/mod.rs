@@ -42,6 +42,7 @@ pub struct Reader {
     /// One file, or several for `perf record --threads`.
     parts: Vec<Part>,
     parser: Parser,
+    sorts: bool,
 }
 
 struct Part {
@@ -104,6 +105,13 @@ impl Reader {
         self
     }
 
+    /// Gives the records as the file has them, and not by their times.
+    #[must_use]
+    pub const fn in_file_order(mut self) -> Self {
+        self.sorts = false;
+        self
+    }
+
     fn of(mut input: Input, others: Vec<Input>) -> Result<Self, ReadError> {
         let mut parser = Parser::default();
         let header = header::read(&mut input, &mut parser.events, &mut parser.faults)?;
@@ -112,7 +120,7 @@ impl Reader {
         let others = others.into_iter().map(|input| Framer::new(input, None));
         let framers = std::iter::once(Framer::new(input, header.data_end)).chain(others);
         let parts = framers.map(|framer| Part { framer, time: Some(0) }).collect();
-        let mut reader = Self { parts, parser };
+        let mut reader = Self { parts, parser, sorts: true };
 
         // The records that complete the description come before any sample or trace.
         while !reader.parser.has_begun && !reader.parser.order.is_full() && reader.step() {}
@@ -133,9 +141,6 @@ impl Reader {
             false
         });
         part.time = has_more.then_some(self.parser.last_time);
-        if !has_more && self.parts.iter().all(|part| part.time.is_none()) {
-            self.parser.order.finish();
-        }
         true
     }
 }
@@ -144,12 +149,21 @@ impl Iterator for Reader {
     type Item = Result<Record, ReadError>;
 
     fn next(&mut self) -> Option<Self::Item> {
+        if self.sorts {
+            self.parser.order.start();
+        }
         loop {
             if let Some(record) = self.parser.order.pop() {
                 return Some(Ok(record));
             }
             if !self.step() {
-                return self.parser.faults.take().map(Err);
+                self.parser.order.finish();
+                return self
+                    .parser
+                    .order
+                    .pop()
+                    .map(Ok)
+                    .or_else(|| self.parser.faults.take().map(Err));
             }
         }
     }

@@ -12,6 +12,8 @@ const MOST_BYTES: usize = 128 << 20;
 
 #[derive(Default)]
 pub(super) struct Order {
+    /// Until then, records stay in the order of the file.
+    has_started: bool,
     /// Records without a time, and versions of code, whose order says which of them holds.
     untimed: VecDeque<Record>,
     /// The first `ready` of them are in their final order.
@@ -23,9 +25,19 @@ pub(super) struct Order {
 }
 
 impl Order {
+    /// Begins to sort, also what has come already.
+    pub(super) fn start(&mut self) {
+        if !self.has_started {
+            let early = std::mem::replace(self, Self { has_started: true, ..Self::default() });
+            early.untimed.into_iter().for_each(|record| self.push(record));
+        }
+    }
+
     pub(super) fn push(&mut self, record: Record) {
         self.bytes += size_of_record(&record);
-        if matches!(record.time, 0 | u64::MAX) || matches!(record.what, What::Code(_)) {
+        let is_untimed =
+            matches!(record.time, 0 | u64::MAX) || matches!(record.what, What::Code(_));
+        if is_untimed || !self.has_started {
             return self.untimed.push_back(record);
         }
         self.newest = self.newest.max(record.time);
@@ -43,8 +55,10 @@ impl Order {
     }
 
     pub(super) fn finish(&mut self) {
-        self.sort();
-        self.ready = self.timed.len();
+        if self.ready < self.timed.len() {
+            self.sort();
+            self.ready = self.timed.len();
+        }
     }
 
     pub(super) fn pop(&mut self) -> Option<Record> {

@@ -23,7 +23,9 @@ const BYTES_PER_ROUND: u64 = 4 << 20;
 
 /// Writes a perf.data. The file is not valid until [`finish`](Self::finish).
 ///
-/// Records may come out of the order of their times, by up to 4 MiB of the file.
+/// Records may come out of the order of their times, by up to 4 MiB of the file. A trace may be
+/// cut anywhere, but must be between packets at a loss, at an exec, at a mapping over earlier code,
+/// and where its CPU changes threads.
 pub struct Writer<W> {
     data: Data<W>,
     description: Description,
@@ -77,7 +79,7 @@ impl<W: Write + Seek> Writer<W> {
                 let is_snapshot = trace.is_some_and(|trace| trace.is_snapshot);
                 self.streams.add(data, record.thread, chunk, is_snapshot)?;
             }
-            What::TraceLoss(place) => self.streams.break_off(data, place.cpu, record.thread)?,
+            _ if trace.is_some() => self.streams.note(data, record)?,
             _ => {}
         }
         Stamper { out, record, event, fields: info.fields }.write();

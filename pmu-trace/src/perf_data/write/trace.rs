@@ -3,8 +3,9 @@
 use super::bytes::Bytes;
 use super::events::TRACE_PMU;
 use crate::perf_data::format::{INTEL_PT, NONE, kind};
-use crate::record::Thread;
-use crate::trace::{TraceChunk, TraceInfo};
+use crate::record::{Record, Thread, What};
+use crate::symbols::Spaces;
+use crate::trace::{TraceChunk, TraceInfo, TracePlace};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
@@ -57,11 +58,15 @@ pub(super) struct Streams {
     streams: BTreeMap<(u32, u32), Stream>,
     /// Where each record is in the file.
     pub(super) index: Vec<u64>,
+    /// The code that is mapped.
+    code: Spaces,
 }
 
 struct Stream {
     /// perf's number for it, its thread and its CPU.
     name: [u32; 3],
+    /// None for a CPU's, which any process may be in.
+    pid: Option<u32>,
     /// The position of the bytes that wait.
     position: u64,
     waiting: Vec<u8>,
@@ -82,7 +87,8 @@ impl Streams {
     ) -> io::Result<()> {
         let (cpu, tid) = key(start.cpu, thread);
         let name = [self.streams.len() as u32, tid, cpu];
-        let new = Stream { name, position: start.position, waiting: Vec::new() };
+        let pid = start.cpu.is_none().then_some(thread.pid);
+        let new = Stream { name, pid, position: start.position, waiting: Vec::new() };
         let stream = self.streams.entry((cpu, tid)).or_insert(new);
         if whole || stream.position.wrapping_add(stream.waiting.len() as u64) != start.position {
             stream.write(data, stream.waiting.len(), &mut self.index)?;
@@ -95,19 +101,46 @@ impl Streams {
         Ok(())
     }
 
-    /// Writes what waits of one stream.
-    pub(super) fn break_off(
-        &mut self,
-        data: &mut Data<impl Write>,
-        cpu: Option<u32>,
-        thread: Thread,
-    ) -> io::Result<()> {
-        let stream = self.streams.get_mut(&key(cpu, thread));
-        stream.map_or(Ok(()), |stream| stream.write(data, stream.waiting.len(), &mut self.index))
+    /// Before a record that changes what the trace means, writes what waits of the streams that it
+    /// concerns, so that the order of the file shows where the change lies.
+    pub(super) fn note(&mut self, data: &mut Data<impl Write>, record: &Record) -> io::Result<()> {
+        let pid = record.thread.pid;
+        let replaces_code = match &record.what {
+            What::TraceLoss(TracePlace { cpu, .. }) => return self.break_off(data, *cpu, record),
+            What::RunsOn(cpu) => return self.break_off(data, Some(*cpu), record),
+            What::Map(mapping) => self.code.has_any(pid, &mapping.addresses),
+            What::Exec(_) => true,
+            What::Fork(_) => false,
+            _ => return Ok(()),
+        };
+        self.code.add(record);
+        if replaces_code {
+            self.flush(data, |it| it.pid.is_none_or(|it| it == pid))
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn finish(&mut self, data: &mut Data<impl Write>) -> io::Result<()> {
-        let mut streams = self.streams.values_mut();
+        self.flush(data, |_| true)
+    }
+
+    fn break_off(
+        &mut self,
+        data: &mut Data<impl Write>,
+        cpu: Option<u32>,
+        record: &Record,
+    ) -> io::Result<()> {
+        let stream = self.streams.get_mut(&key(cpu, record.thread));
+        stream.map_or(Ok(()), |stream| stream.write(data, stream.waiting.len(), &mut self.index))
+    }
+
+    fn flush(
+        &mut self,
+        data: &mut Data<impl Write>,
+        is_meant: impl Fn(&Stream) -> bool,
+    ) -> io::Result<()> {
+        let mut streams = self.streams.values_mut().filter(|stream| is_meant(stream));
         streams.try_for_each(|stream| stream.write(data, stream.waiting.len(), &mut self.index))
     }
 }

@@ -37,7 +37,6 @@ pub(crate) fn open(path: &Path) -> Result<File> {
 }
 
 /// Like [`open`], but what comes through a pipe is first copied to a temporary file.
-#[allow(dead_code)]
 pub(crate) fn open_seekable(path: &Path) -> Result<File> {
     let mut file = open(path)?;
     if file.metadata()?.is_file() {

@@ -96,6 +96,12 @@ impl<'a> Run<'a> {
         self.spans.iter().map(move |&span| Block { span, addresses })
     }
 
+    /// The address of each instruction, in order.
+    #[inline]
+    pub fn addresses(&self) -> impl Iterator<Item = u64> + use<'a> {
+        self.blocks().flat_map(|block| block.addresses()).copied()
+    }
+
     /// The number of instructions in all its blocks.
     #[inline]
     pub fn instructions(&self) -> u64 {

@@ -160,7 +160,8 @@ impl<B: Batch> Job<B> {
 }
 
 impl Decoder<'_> {
-    fn take(&mut self, piece: &Piece, sink: &mut impl Sink) {
+    /// Decodes the next piece of the stream.
+    pub fn take(&mut self, piece: &Piece, sink: &mut impl Sink) {
         if piece.follows_loss {
             self.lose(piece.position, sink);
         }

@@ -256,7 +256,6 @@ impl Symbolizer {
 
 /// Where the bytes of a mapped file are: at its path, unless that has another build id, or else
 /// among perf's copies.
-#[allow(dead_code)]
 pub(crate) fn locate(path: &Path, id: Option<&[u8]>) -> Option<PathBuf> {
     let is_same = |id| Elf::open(path).is_ok_and(|elf| elf.has_id(id));
     if path.is_absolute() && path.is_file() && id.is_none_or(is_same) {

@@ -1,0 +1,141 @@
+//! `pmu pt calls`.
+
+use super::arguments::{Code, Trace};
+use super::input::Input;
+use crate::files::{self, Output};
+use anyhow::{Result, ensure};
+use pmu_trace::perfetto;
+use pmu_trace::pt::{
+    CallTree, Calls, Count, Names, Observer, Options, Program, Stream, Timeline, Transfers,
+    decode_pieces,
+};
+use std::io::{self, BufWriter, Write};
+use std::num::NonZero;
+use std::path::PathBuf;
+
+/// A byte of trace makes about one transfer, and a piece's transfers may have to wait their turn.
+const PIECE: usize = 48 << 10;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    code: Code,
+    /// What to write
+    #[arg(long, value_enum, default_value_t = Format::Tree, ignore_case = true)]
+    format: Format,
+    /// In a tree, count calls below this depth towards their callers
+    #[arg(long, value_name = "N", default_value = "256")]
+    depth: NonZero<u16>,
+    /// Write to this file, and not to standard output
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    trace: Trace,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    /// The calls summed by their path, with their instructions
+    Tree,
+    /// Every call on a timeline, as JSON for ui.perfetto.dev
+    Perfetto,
+}
+
+pub(super) fn run(arguments: &Arguments) -> Result<()> {
+    let path = arguments.output.as_deref().filter(|path| *path != "-");
+    if let Some(path) = path {
+        let name = files::name_of(path);
+        ensure!(!files::are_same(path, &arguments.trace.file), "{name} is the trace itself");
+    }
+    let output = path.map(Output::new).transpose()?;
+    let program = arguments.code.program()?;
+    let input =
+        Input::open(&arguments.trace, output.is_none() && arguments.format == Format::Perfetto)?;
+    let mut options = input.options.clone();
+    options.resync = arguments.code.resync_on_error;
+    options.ticks = arguments.format == Format::Perfetto;
+
+    let (names, total) = Default::default();
+    let mut job = Job { arguments, input: &input, program: &program, options, names, total };
+    match output {
+        Some(output) => {
+            let mut scratch = output.scratch()?;
+            job.write(&mut scratch)?;
+            output.commit(scratch, false)?;
+        }
+        None => job.write(io::stdout().lock())?,
+    }
+    input.end_progress();
+    if job.total.failures > 0 {
+        input.note_failures(job.total.failures, job.total.first_failure);
+        input.note_missing_code(&arguments.code, &program);
+    }
+    Ok(())
+}
+
+struct Job<'a> {
+    arguments: &'a Arguments,
+    input: &'a Input,
+    program: &'a Program,
+    options: Options,
+    names: Names,
+    total: Count,
+}
+
+impl Job<'_> {
+    fn write(&mut self, out: impl Write) -> Result<()> {
+        let mut out = BufWriter::with_capacity(1 << 16, out);
+        match self.arguments.format {
+            Format::Tree => self.write_trees(&mut out)?,
+            Format::Perfetto => {
+                let mut writer = perfetto::Writer::new(&mut out)?;
+                for &stream in &self.input.streams {
+                    let mut timeline = Timeline::new(&mut writer, &self.input.file, stream);
+                    self.follow(stream, &mut timeline)?;
+                    timeline.finish()?;
+                }
+                writer.finish()?;
+            }
+        }
+        Ok(out.flush()?)
+    }
+
+    fn write_trees(&mut self, out: &mut impl Write) -> Result<()> {
+        let mut is_cut = false;
+        for &stream in &self.input.streams {
+            let mut tree = CallTree::new(self.arguments.depth.get().into());
+            self.follow(stream, &mut tree)?;
+            is_cut |= tree.is_cut();
+            self.input.without_progress(|| {
+                self.input.introduce(stream, out)?;
+                write!(out, "{tree}")?;
+                out.flush()
+            })?;
+        }
+        if is_cut {
+            self.input.end_progress();
+            crate::note(
+                "some calls count towards their callers: they are below --depth, or too many",
+            );
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, stream: Stream, observer: &mut impl Observer) -> Result<()> {
+        let layout = self.program.layout(&self.input.file, stream, &self.options)?;
+        let mut calls = Calls::new(&layout, &mut self.names, observer);
+        let (threads, pieces) = (self.arguments.code.threads(), self.input.pieces(stream, PIECE));
+        decode_pieces(
+            layout.image(),
+            &self.options,
+            threads,
+            pieces,
+            &Transfers::default(),
+            |part| {
+                self.total.append(part.count());
+                Ok(calls.add(&part)?)
+            },
+        )?;
+        Ok(calls.finish()?)
+    }
+}

@@ -1,0 +1,116 @@
+//! `pmu pt dump`.
+
+use super::arguments::Trace;
+use super::input::{Input, LARGE_PIECE};
+use anyhow::Result;
+use pmu_trace::pt::packet::{Counter, Packet, Reader, Visitor};
+use pmu_trace::pt::{Clock, Error};
+use std::fmt::Write as _;
+use std::io::{self, Write};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    trace: Trace,
+    /// Print only the number of packets, each byte of padding included
+    #[arg(long, help_heading = None)]
+    count: bool,
+}
+
+pub(super) fn run(arguments: &Arguments) -> Result<()> {
+    let input = Input::open(&arguments.trace, !arguments.count)?;
+    if arguments.count { count(&input) } else { print(&input) }
+}
+
+fn count(input: &Input) -> Result<()> {
+    let (mut packets, mut errors, mut first) = (0, 0, None);
+    for &stream in &input.streams {
+        let mut counter = Counter::new(&input.options);
+        for piece in input.pieces(stream, LARGE_PIECE) {
+            let piece = piece?;
+            if piece.follows_loss {
+                counter.finish();
+            }
+            counter.feed(piece.position, &piece.bytes);
+        }
+        counter.finish();
+        packets += counter.packets();
+        errors += counter.errors();
+        first = first.or(counter.first_error());
+    }
+    input.end_progress();
+    input.note_failures(errors, first.map(|(position, error)| describe(position, error)));
+    Ok(writeln!(io::stdout(), "{packets}")?)
+}
+
+fn describe(position: u64, error: Error) -> String {
+    format!("error {} offset={position:#x} ({error})", error.name())
+}
+
+fn print(input: &Input) -> Result<()> {
+    let mut out = io::stdout().lock();
+    for &stream in &input.streams {
+        input.introduce(stream, &mut out)?;
+        let mut reader = Reader::new(&input.options);
+        let clock = Clock::new(&input.options);
+        let mut lines =
+            Lines { text: String::new(), clock, time_suffix: input.time_suffix(), cut_at: None };
+        for piece in input.pieces(stream, 1 << 14) {
+            let piece = piece?;
+            if piece.follows_loss {
+                reader.lose(piece.position, &mut lines);
+            }
+            reader.feed(piece.position, &piece.bytes, &mut lines);
+            out.write_all(lines.text.as_bytes())?;
+            lines.text.clear();
+        }
+        reader.finish(&mut lines);
+        out.write_all(lines.text.as_bytes())?;
+        if let Some(position) = lines.cut_at {
+            input.end_progress();
+            crate::note(format_args!(
+                "the {stream} ends inside the packet at offset {position:#x}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+struct Lines {
+    text: String,
+    clock: Clock,
+    time_suffix: &'static str,
+    cut_at: Option<u64>,
+}
+
+impl Visitor for Lines {
+    fn packet(&mut self, position: u64, packet: Result<Packet, Error>) {
+        let Self { text, clock, time_suffix, cut_at } = self;
+        let packet = match packet {
+            Ok(packet) => packet,
+            Err(Error::Cut) => return *cut_at = Some(position),
+            Err(error) => {
+                clock.interrupt();
+                _ = writeln!(text, "[{}]", describe(position, error));
+                return;
+            }
+        };
+        clock.advance(&packet);
+        _ = write!(text, "{position:08x} {packet}");
+        if matches!(packet, Packet::Tsc(_) | Packet::Tma { .. } | Packet::Mtc(_) | Packet::Cyc(_)) {
+            if let Some(rate) = clock.ticks_per_cycle() {
+                _ = write!(text, " tsc_per_cycle={rate:.3}");
+            }
+            if let Some(time) = clock.now() {
+                _ = write!(text, " time={time:#x}{time_suffix}");
+            }
+        }
+        text.push('\n');
+    }
+
+    fn loss(&mut self, position: u64) {
+        self.clock.interrupt();
+        self.cut_at = None;
+        _ = writeln!(self.text, "[gap lost_trace offset={position:#x}]");
+    }
+}

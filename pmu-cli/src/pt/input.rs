@@ -1,0 +1,127 @@
+//! The trace that a subcommand reads, with its progress and its failures.
+
+use super::arguments::{Code, Trace};
+use crate::{files, note, printable};
+use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
+use pmu_trace::pt::packet::Counter;
+use pmu_trace::pt::{Options, Piece, Program, Stream, TraceFile};
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+/// The bytes in a piece whose output is small.
+pub(super) const LARGE_PIECE: usize = 1 << 19;
+
+pub(super) struct Input {
+    pub(super) file: TraceFile,
+    pub(super) options: Options,
+    pub(super) streams: Vec<Stream>,
+    name: String,
+    progress: ProgressBar,
+}
+
+impl Input {
+    /// `prints_as_it_goes` keeps the progress bar from mixing with the output on one terminal.
+    pub(super) fn open(trace: &Trace, prints_as_it_goes: bool) -> Result<Self> {
+        let name = files::name_of(&trace.file);
+        let open = || {
+            ensure!(!trace.file.is_dir(), "it is a directory");
+            Ok(TraceFile::open(files::open_seekable(&trace.file)?)?)
+        };
+        let file = open().with_context(|| format!("cannot read {name}"))?;
+        if let Some(damage) = file.damage() {
+            note(format_args!("{name}: {damage}; decoding what it has"));
+        }
+
+        let mut streams: Vec<_> = file.streams().collect();
+        if let Some(wanted) = trace.cpu.map(Stream::Cpu).or(trace.tid.map(Stream::Thread)) {
+            let all = streams.iter().take(16).map(Stream::to_string).collect::<Vec<_>>().join(", ");
+            ensure!(streams.contains(&wanted), "{name} has no trace of {wanted}; it has: {all}");
+            streams = vec![wanted];
+        }
+        let options = trace.options(file.options())?;
+        let mut input = Self { file, options, streams, name, progress: ProgressBar::hidden() };
+        input.expect_packets()?;
+        if !(prints_as_it_goes && io::stdout().is_terminal()) {
+            let length = input.streams.iter().map(|&stream| input.file.length(stream)).sum();
+            input.progress = files::progress_bar(Some(length));
+        }
+        Ok(input)
+    }
+
+    /// Anything at all is a raw trace with nothing in it, which is not what the user wants to hear.
+    fn expect_packets(&self) -> Result<()> {
+        if self.options.no_sync || self.streams != [Stream::Raw] {
+            return Ok(());
+        }
+        let mut counter = Counter::new(&self.options);
+        let mut pieces = self.pieces(Stream::Raw, 1 << 14);
+        while counter.packets() == 0
+            && let Some(piece) = pieces.next().transpose()?
+        {
+            counter.feed(piece.position, &piece.bytes);
+        }
+        counter.finish();
+        ensure!(
+            counter.packets() > 0,
+            "{} is no perf.data, and has no PSB packet to start decoding at; \
+             if it is a trace that starts with a whole packet, give --no-sync",
+            self.name
+        );
+        Ok(())
+    }
+
+    pub(super) fn pieces(
+        &self,
+        stream: Stream,
+        size: usize,
+    ) -> impl Iterator<Item = Result<Piece>> {
+        self.file.pieces(stream, size).map(|piece| {
+            let piece = piece.with_context(|| format!("cannot read {}", self.name))?;
+            self.progress.inc(piece.bytes.len() as u64);
+            Ok(piece)
+        })
+    }
+
+    /// Writes the line that says whose trace follows, if the file has a choice.
+    pub(super) fn introduce(&self, stream: Stream, out: &mut impl Write) -> io::Result<()> {
+        if self.file.streams().nth(1).is_some() { writeln!(out, "[{stream}]") } else { Ok(()) }
+    }
+
+    /// What to put after a time, which on the simulator comes from its model.
+    pub(super) fn time_suffix(&self) -> &'static str {
+        if self.file.description().is_some_and(|it| it.is_simulated()) {
+            " (time modelled)"
+        } else {
+            ""
+        }
+    }
+
+    pub(super) fn without_progress<T>(&self, print: impl FnOnce() -> T) -> T {
+        self.progress.suspend(print)
+    }
+
+    pub(super) fn end_progress(&self) {
+        self.progress.finish_and_clear();
+    }
+
+    /// Tells of failures that the output does not show.
+    pub(super) fn note_failures(&self, count: u64, first: Option<impl Display>) {
+        if let Some(first) = first {
+            let what = if count == 1 { "error or gap:" } else { "errors and gaps, the first:" };
+            note(format_args!("{}: {count} {what} {first}", self.name));
+        }
+    }
+
+    /// Tells why code may have been missing.
+    pub(super) fn note_missing_code(&self, code: &Code, program: &Program) {
+        if self.streams == [Stream::Raw] && !code.is_given() {
+            note("a raw trace has no code in it; give that with --elf or --raw");
+        }
+        for path in program.missing() {
+            let name = printable(&path.to_string_lossy());
+            let name = if name.is_empty() { "anonymous memory" } else { &name };
+            note(format_args!("the code of {name} is missing, or has changed since the recording"));
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The functions at the addresses of a stream.
+
+use crate::pt::Layout;
+use crate::{Mapping, Record, Symbolizer, Thread, What};
+use foldhash::{HashMap, HashSet};
+use std::sync::Arc;
+
+/// With so many addresses known, they are forgotten and looked up again.
+const MOST_ADDRESSES: usize = 1 << 18;
+
+#[derive(Clone)]
+pub(super) struct Function {
+    /// Without a symbol, the address.
+    pub(super) name: Arc<str>,
+    pub(super) is_named: bool,
+    /// Whether the address is the function's first.
+    pub(super) is_entry: bool,
+}
+
+/// Symbols, read once for all the streams of a file.
+#[derive(Default)]
+pub struct Names {
+    symbolizer: Symbolizer,
+    /// The symbolizer knows only the present, so each mapping gets a process to itself there.
+    pids: HashMap<Mapping, u32>,
+    names: HashSet<Arc<str>>,
+    addresses: HashMap<((u32, usize), u64), Function>,
+}
+
+impl Names {
+    pub(super) fn forget_addresses(&mut self) {
+        self.addresses.clear();
+    }
+
+    pub(super) fn function(&mut self, layout: &Layout, position: u64, address: u64) -> Function {
+        let key = (layout.version_at(position), address);
+        if let Some(function) = self.addresses.get(&key) {
+            return function.clone();
+        }
+        if self.addresses.len() == MOST_ADDRESSES {
+            self.forget_addresses();
+        }
+        let (name, offset) = match self.pid_for(layout, position, address) {
+            Some(pid) => {
+                let location = self.symbolizer.locate(pid, address);
+                (location.function.clone(), location.offset)
+            }
+            None => (format!("{address:#x}").into(), None),
+        };
+        self.names.insert(name.clone());
+        let name = self.names.get(&name).cloned().unwrap_or(name);
+        let function = Function { name, is_named: offset.is_some(), is_entry: offset == Some(0) };
+        self.addresses.insert(key, function.clone());
+        function
+    }
+
+    fn pid_for(&mut self, layout: &Layout, position: u64, address: u64) -> Option<u32> {
+        let segment = layout.segment_at(position, address)?;
+        let addresses = segment.address..segment.address.saturating_add(segment.length);
+        let mapping = Mapping { addresses, path: segment.binary.path()?, offset: segment.offset };
+        let pid = self.pids.len() as u32 + 1;
+        Some(*self.pids.entry(mapping).or_insert_with_key(|mapping| {
+            let (thread, what) = (Thread { pid, tid: pid }, What::Map(mapping.clone()));
+            self.symbolizer.add(&Record { time: 0, thread, what });
+            pid
+        }))
+    }
+}

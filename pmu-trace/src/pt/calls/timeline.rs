@@ -1,0 +1,120 @@
+//! Every call as a slice of time, for Perfetto.
+//!
+//! A trace has the time only now and then, so calls wait for the next one, and are spread between
+//! the two by their instructions. Until a stream has a time, an instruction is a nanosecond.
+
+use super::Observer;
+use crate::pt::{Event, EventKind, Stream, TraceFile};
+use crate::{Thread, perfetto};
+use std::io::{self, Write};
+use std::sync::Arc;
+
+/// So many changes wait for a time, at the most.
+const MOST_WAITING: usize = 1 << 16;
+
+enum Change {
+    Begin(Arc<str>),
+    End,
+    Instant(Arc<str>),
+}
+
+/// Writes the calls of one stream as a track. Decode with `Options::ticks`, for the times.
+pub struct Timeline<'a, W> {
+    writer: &'a mut perfetto::Writer<W>,
+    file: &'a TraceFile,
+    stream: Stream,
+    track: Thread,
+    /// Each with the instructions before it.
+    waiting: Vec<(u64, Change)>,
+    /// The instructions and the time up to which all is written.
+    written: (u64, u64),
+    has_time: bool,
+}
+
+impl<'a, W: Write> Timeline<'a, W> {
+    /// Starts the track of a stream.
+    pub fn new(writer: &'a mut perfetto::Writer<W>, file: &'a TraceFile, stream: Stream) -> Self {
+        let track = match stream {
+            Stream::Raw => Thread { pid: 1, tid: 1 },
+            Stream::Cpu(cpu) => Thread { pid: 1, tid: cpu.wrapping_add(1) },
+            Stream::Thread(tid) => {
+                Thread { pid: file.sideband.streams.get(&stream).map_or(tid, |it| it.pid), tid }
+            }
+        };
+        Self { writer, file, stream, track, waiting: Vec::new(), written: (0, 0), has_time: false }
+    }
+
+    /// Writes what waits, and names the track with the kind of its time.
+    pub fn finish(mut self) -> io::Result<()> {
+        self.write_untimed()?;
+        let unit = match self.file.description() {
+            _ if !self.has_time => " (1 ns is 1 instruction)",
+            _ if self.file.nanoseconds(0).is_none() => " (1 ns is 1 TSC tick)",
+            _ => "",
+        };
+        let is_modelled =
+            self.has_time && self.file.description().is_some_and(|it| it.is_simulated());
+        let origin = if is_modelled { " (time modelled)" } else { "" };
+        self.writer.name_thread(self.track, &format!("{}{unit}{origin}", self.stream))
+    }
+
+    fn wait(&mut self, at: u64, change: Change) -> io::Result<()> {
+        self.waiting.push((at, change));
+        if self.waiting.len() < MOST_WAITING { Ok(()) } else { self.write_untimed() }
+    }
+
+    /// Writes what waits, with no later time to go by.
+    fn write_untimed(&mut self) -> io::Result<()> {
+        let Some(&(at, _)) = self.waiting.last() else { return Ok(()) };
+        let (from, time) = self.written;
+        // Four instructions a nanosecond is about as fast as code goes, so this stays early.
+        let length = if self.has_time { (at - from) / 4 } else { at - from };
+        self.write_until(at, time.saturating_add(length))
+    }
+
+    fn write_until(&mut self, end: u64, end_time: u64) -> io::Result<()> {
+        let (start, start_time) = self.written;
+        let span = u128::from(end_time.saturating_sub(start_time));
+        self.written = (end, end_time.max(start_time));
+        self.waiting.drain(..).try_for_each(|(at, change)| {
+            let share = (span * u128::from(at - start)).checked_div((end - start).into());
+            let time = start_time + share.unwrap_or(span) as u64;
+            match change {
+                Change::Begin(function) => self.writer.begin(self.track, time, &function),
+                Change::End => self.writer.end(self.track, time),
+                Change::Instant(text) => self.writer.instant(self.track, time, &text),
+            }
+        })
+    }
+}
+
+impl<W: Write> Observer for Timeline<'_, W> {
+    fn enter(&mut self, at: u64, function: &Arc<str>) -> io::Result<()> {
+        self.wait(at, Change::Begin(function.clone()))
+    }
+
+    fn leave(&mut self, at: u64) -> io::Result<()> {
+        self.wait(at, Change::End)
+    }
+
+    fn event(&mut self, at: u64, event: &Event) -> io::Result<()> {
+        if let Some(tsc) = event.time {
+            let time = self.file.nanoseconds(tsc).unwrap_or(tsc);
+            if !std::mem::replace(&mut self.has_time, true) {
+                let before = (at - self.written.0) / 4;
+                self.written.1 = self.written.1.max(time.saturating_sub(before));
+            }
+            // A time that has not moved is that of the last timing packet, which may be long past.
+            if time > self.written.1 {
+                self.write_until(at, time)?;
+            }
+        }
+        use EventKind::{Error, Gap, Overflow, PtWrite, Stop, TsxAbort};
+        if matches!(event.kind, Error(_) | Gap(_) | Overflow | PtWrite { .. } | Stop | TsxAbort) {
+            let mut untimed = *event;
+            untimed.time = None;
+            self.wait(at, Change::Instant(untimed.to_string().into()))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! The part of a decoder's output that can change the stack.
+
+use crate::pt::{Batch, Count, Event, Exit, Run, Sink};
+
+/// A sink that keeps what [`Calls`](super::Calls) needs.
+#[derive(Clone, Debug, Default)]
+pub struct Transfers {
+    pub(super) steps: Vec<Step>,
+    count: Count,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    Stretch(Stretch),
+    Event(Box<Event>),
+}
+
+/// Blocks with nothing but conditional branches between them.
+#[derive(Clone, Debug)]
+pub(super) struct Stretch {
+    pub(super) position: u64,
+    pub(super) start: u64,
+    /// The address after its last instruction.
+    pub(super) end: u64,
+    pub(super) instructions: u64,
+    pub(super) exit: Exit,
+}
+
+impl Transfers {
+    /// The totals of what it has taken.
+    pub fn count(&self) -> &Count {
+        &self.count
+    }
+}
+
+impl Sink for Transfers {
+    #[inline]
+    fn run(&mut self, run: Run<'_>) {
+        self.count.run(run);
+        for block in run.blocks() {
+            let (end, exit, instructions) =
+                (block.end(), block.exit(), block.addresses().len() as u64);
+            match self.steps.last_mut() {
+                Some(Step::Stretch(
+                    last @ Stretch { exit: Exit::None | Exit::Conditional, .. },
+                )) => {
+                    (last.end, last.exit) = (end, exit);
+                    last.instructions += instructions;
+                }
+                _ => {
+                    let (position, start) = (run.position(), block.start());
+                    self.steps.push(Step::Stretch(Stretch {
+                        position,
+                        start,
+                        end,
+                        instructions,
+                        exit,
+                    }));
+                }
+            }
+        }
+    }
+
+    fn event(&mut self, event: &Event) {
+        self.count.event(event);
+        self.steps.push(Step::Event(Box::new(*event)));
+    }
+}
+
+impl Batch for Transfers {
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.steps.len() >= 4000
+    }
+}

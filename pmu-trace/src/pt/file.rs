@@ -1,0 +1,224 @@
+//! A file with traces in it: a raw stream, or a perf.data.
+
+use super::pieces::{self, Extent, Mending};
+use super::sideband::Sideband;
+use super::{Cpu, Errata, Options, Piece};
+use crate::perf_data::{self, Reader};
+use crate::{Description, ReadError, Record, Recording, What};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::sync::Mutex;
+
+/// With more streams than this, they are sorted into a temporary file, so that each need not be
+/// picked out of the whole recording.
+const MOST_PASSES: usize = 8;
+
+/// One of a file's streams of packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Stream {
+    /// The whole file.
+    Raw,
+    /// All that a CPU traced.
+    Cpu(u32),
+    /// All that was traced of the thread with this id.
+    Thread(u32),
+}
+
+impl Stream {
+    pub(super) fn of(cpu: Option<u32>, record: &Record) -> Self {
+        cpu.map_or(Self::Thread(record.thread.tid), Self::Cpu)
+    }
+}
+
+impl fmt::Display for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Raw => f.write_str("trace"),
+            Self::Cpu(cpu) => write!(f, "cpu {cpu}"),
+            Self::Thread(tid) => write!(f, "thread {tid}"),
+        }
+    }
+}
+
+/// Where the bytes of the streams are.
+enum Store {
+    Extents(Mutex<File>, BTreeMap<Stream, Vec<Extent>>),
+    Recording(Box<Reader>),
+}
+
+/// A raw stream of Intel PT, or a perf.data with some. The streams stay on disk.
+pub struct TraceFile {
+    store: Store,
+    description: Option<Description>,
+    pub(super) sideband: Sideband,
+    damage: Option<ReadError>,
+}
+
+impl TraceFile {
+    /// Reads all but the streams. The file must be one that can be read again, so no pipe.
+    pub fn open(mut file: File) -> Result<Self, ReadError> {
+        let mut start = Vec::new();
+        (&mut file).take(8).read_to_end(&mut start)?;
+        if start.is_empty() {
+            return Err(ReadError::Empty);
+        }
+        if !perf_data::recognises(&start) {
+            return Self::raw(file);
+        }
+        match Reader::new(file.try_clone()?) {
+            Ok(reader) => Self::recording(reader),
+            // A ring can start with any bytes, such as the two that mark gzip.
+            Err(_) if !start.starts_with(b"PERF") && pieces::starts_with_psb_soon(&file)? => {
+                Self::raw(file)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn raw(file: File) -> Result<Self, ReadError> {
+        let whole = Extent { offset: 0, position: 0, length: file.metadata()?.len() };
+        let mut sideband = Sideband::default();
+        sideband.streams.entry(Stream::Raw).or_default().length = whole.length;
+        let store = Store::Extents(Mutex::new(file), [(Stream::Raw, vec![whole])].into());
+        Ok(Self { store, description: None, sideband, damage: None })
+    }
+
+    fn recording(mut reader: Reader) -> Result<Self, ReadError> {
+        if !is_timed(reader.description()) {
+            reader = reader.in_file_order();
+        }
+        let mut sideband = Sideband::new(is_timed(reader.description()));
+        let mut damage = None;
+        for record in &mut reader {
+            match record {
+                Ok(record) => sideband.add(record),
+                Err(error) if error.is_damage() => damage = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        sideband.streams.retain(|_, stream| stream.length > 0);
+        if sideband.streams.is_empty() {
+            return Err(damage.unwrap_or(ReadError::Unsupported("it has no Intel PT trace")));
+        }
+        let description = Some(reader.description().clone());
+        let store = match sideband.streams.len() {
+            ..=MOST_PASSES => Store::Recording(Box::new(reader)),
+            _ => sort_out(&reader)?,
+        };
+        Ok(Self { store, description, sideband, damage })
+    }
+
+    /// What a perf.data says about itself.
+    pub fn description(&self) -> Option<&Description> {
+        self.description.as_ref()
+    }
+
+    /// What is wrong with a perf.data of which only a part could be read.
+    pub fn damage(&self) -> Option<&ReadError> {
+        self.damage.as_ref()
+    }
+
+    /// Its streams, in the order of their numbers.
+    pub fn streams(&self) -> impl Iterator<Item = Stream> {
+        self.sideband.streams.keys().copied()
+    }
+
+    /// How many bytes a stream has.
+    pub fn length(&self, stream: Stream) -> u64 {
+        self.sideband.streams.get(&stream).map_or(0, |stream| stream.length)
+    }
+
+    /// The errata and the clocks, as far as the file says what they are.
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        let Some(description) = &self.description else { return options };
+        let model = description.cpuid.strip_prefix("GenuineIntel,").map(|it| it.replace(',', "/"));
+        if let Some(cpu) = model.and_then(|model| model.parse::<Cpu>().ok()) {
+            options.errata = Errata::of(cpu);
+        }
+        if let Some(trace) = &description.trace {
+            options.timing.mtc_frequency = (control(description) >> 14) as u8 & 15;
+            (options.timing.cpuid_15_ebx, options.timing.cpuid_15_eax) = trace.tsc_to_crystal;
+            options.timing.nominal_ratio = trace.nominal_ratio;
+        }
+        options
+    }
+
+    /// The recording's time, in nanoseconds, for a time in its trace.
+    pub fn nanoseconds(&self, tsc: u64) -> Option<u64> {
+        let clock = self.description.as_ref()?.trace.as_ref()?.clock?;
+        // A trace lacks the top byte of the TSC. The records are from about the same time.
+        let candidates =
+            (0..=u64::from(self.sideband.last_time > 0) * 255).map(|top| top << 56 | tsc);
+        let times = candidates.map(|tsc| clock.nanoseconds(tsc));
+        let mut times = times.map(|time| (time.abs_diff(self.sideband.last_time), time));
+        let first = times.next()?;
+        const DAY: u64 = 86_400_000_000_000;
+        Some(if first.0 < DAY { first.1 } else { times.fold(first, Ord::min).1 })
+    }
+
+    /// A stream, in pieces of about `size` bytes.
+    pub fn pieces(
+        &self,
+        stream: Stream,
+        size: usize,
+    ) -> impl Iterator<Item = Result<Piece, ReadError>> {
+        let chunks: Box<dyn Iterator<Item = _>> = match &self.store {
+            Store::Extents(file, extents) => {
+                Box::new(pieces::of_extents(file, extents.get(&stream).map_or(&[], |it| it), size))
+            }
+            Store::Recording(reader) => match reader.again() {
+                Ok(reader) => Box::new(chunks(reader).filter_map(move |chunk| match chunk {
+                    Ok((of, piece)) => (of == stream).then_some(Ok(piece)),
+                    Err(error) => Some(Err(error)),
+                })),
+                Err(error) => Box::new(std::iter::once(Err(error))),
+            },
+        };
+        let losses = self.sideband.streams.get(&stream).map(|stream| stream.losses.clone());
+        Mending::new(chunks, losses.unwrap_or_default(), size)
+    }
+}
+
+/// The trace's `IA32_RTIT_CTL`.
+fn control(description: &Description) -> u64 {
+    let event = description.trace.as_ref().and_then(|trace| description.events.get(trace.event));
+    event.map_or(0, |event| event.config)
+}
+
+/// Whether records find their place in the trace by their times. Otherwise they do by their order
+/// in the file, which in our own files is exact.
+fn is_timed(description: &Description) -> bool {
+    const TSC: u64 = 1 << 10;
+    let has_clock = description.trace.as_ref().is_some_and(|trace| trace.clock.is_some());
+    has_clock && control(description) & TSC != 0 && !description.is_simulated()
+}
+
+/// The chunks of all streams. Damage ends them quietly, since the first pass has noted it.
+fn chunks(reader: Reader) -> impl Iterator<Item = Result<(Stream, Piece), ReadError>> {
+    reader.in_file_order().filter_map(|record| match record {
+        Ok(record) => {
+            let What::Trace(chunk) = &record.what else { return None };
+            let stream = Stream::of(chunk.start.cpu, &record);
+            let What::Trace(chunk) = record.what else { return None };
+            Some(Ok((stream, Piece::new(chunk.start.position, chunk.bytes))))
+        }
+        Err(error) => (!error.is_damage()).then_some(Err(error)),
+    })
+}
+
+fn sort_out(reader: &Reader) -> Result<Store, ReadError> {
+    let (mut file, mut offset) = (tempfile::tempfile()?, 0);
+    let mut extents: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for chunk in chunks(reader.again()?) {
+        let (stream, Piece { position, bytes, .. }) = chunk?;
+        file.write_all(&bytes)?;
+        let length = bytes.len() as u64;
+        extents.entry(stream).or_default().push(Extent { offset, position, length });
+        offset += length;
+    }
+    Ok(Store::Extents(Mutex::new(file), extents))
+}

@@ -1,0 +1,153 @@
+//! The code behind a stream: what the recording mapped, and the files that the user gives.
+
+use super::binary::{Binary, Segment};
+use super::sideband::{Moment, StreamFacts};
+use super::{Code, Image, Options, Stream, TraceFile, moments};
+use crate::{CodeBytes, Mapping, ReadError};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// Files of code. It starts with none, and finds those that a recording names by itself.
+#[derive(Default)]
+pub struct Program {
+    given: Vec<Segment>,
+    root: Option<PathBuf>,
+    recorded: RefCell<BTreeMap<PathBuf, Arc<Binary>>>,
+}
+
+/// Where the code of one stream is, at each of its positions.
+pub struct Layout {
+    image: Image,
+    given: Vec<Segment>,
+    /// The positions at which a mapping replaces another, in order.
+    replacements: Vec<u64>,
+    /// The mappings of each space, oldest first, each with the position from which it surely holds.
+    spaces: BTreeMap<u32, Vec<(Segment, Option<u64>)>>,
+}
+
+impl Program {
+    /// Looks for the files that a recording names below this directory, in place of `/`.
+    pub fn set_root(&mut self, directory: &Path) -> io::Result<()> {
+        directory.read_dir()?;
+        self.root = Some(std::path::absolute(directory)?);
+        Ok(())
+    }
+
+    /// Adds an ELF file, loaded `bias` bytes above the addresses for which it was linked. It also
+    /// stands in for any file of the same name that a recording maps.
+    pub fn add_elf(&mut self, path: &Path, bias: u64) -> io::Result<()> {
+        self.given.extend(Binary::elf(path, bias)?);
+        Ok(())
+    }
+
+    /// Adds a file's bytes, at an address.
+    pub fn add_raw(&mut self, path: &Path, address: u64) -> io::Result<()> {
+        self.given.push(Binary::raw(path, address)?);
+        Ok(())
+    }
+
+    /// The files that a trace has reached, but that are missing or not the ones that were recorded.
+    pub fn missing(&self) -> Vec<PathBuf> {
+        let recorded = self.recorded.borrow();
+        recorded.iter().filter(|(_, it)| it.was_missed()).map(|(path, _)| path.clone()).collect()
+    }
+
+    /// Puts together the code of a stream. Where the recording reuses addresses, or switches
+    /// between processes, this may read the stream to see where that happens.
+    pub fn layout(
+        &self,
+        file: &TraceFile,
+        stream: Stream,
+        options: &Options,
+    ) -> Result<Layout, ReadError> {
+        self.recorded.borrow().values().for_each(|binary| binary.release());
+        let nothing = StreamFacts::default();
+        let facts = file.sideband.streams.get(&stream).unwrap_or(&nothing);
+        // A recording that does not say what ran is taken to be about its last program.
+        let last = file.sideband.spaces.iter().rposition(|space| !space.is_empty());
+        let fallback = Vec::from_iter(last.map(|space| (0, space as u32)));
+        let switches = if facts.spaces.is_empty() { &fallback } else { &facts.spaces };
+
+        // A mapping needs its moment only if it replaces another. The rest hold from the start.
+        let mut moments: BTreeSet<Moment> = switches.iter().skip(1).map(|it| it.0).collect();
+        let mut spaces = BTreeMap::new();
+        for &(_, space) in switches {
+            spaces.entry(space).or_insert_with(|| {
+                let mut segments: Vec<(Segment, Option<Moment>)> = Vec::new();
+                for (moment, mapping) in &file.sideband.spaces[space as usize] {
+                    let segment = self.segment(file, mapping);
+                    let replaces =
+                        segments.iter().rev().any(|(older, _)| older.conflicts_with(&segment));
+                    moments.extend(replaces.then_some(moment));
+                    segments.push((segment, replaces.then_some(*moment)));
+                }
+                segments
+            });
+        }
+        let positions = moments::positions(file, stream, options, moments)?;
+        let position = |moment| positions.get(&moment).copied().unwrap_or(u64::MAX);
+
+        let mut image = Image::new();
+        for (index, &(moment, space)) in switches.iter().enumerate() {
+            image.switch_space(if index == 0 { 0 } else { position(moment) }, space);
+        }
+        for (&space, segments) in &mut spaces {
+            // Of two that are no versions the later one wins, and here that must be the older.
+            image.extend(segments.iter().rev().map(|(segment, _)| segment.code().in_space(space)));
+            for (segment, from) in segments {
+                *from = from.map(position);
+                image
+                    .extend(from.map(|from| segment.code().in_space(space).during(from..u64::MAX)));
+            }
+        }
+        image.extend(self.given.iter().map(Segment::code));
+        image.extend(facts.versions.iter().map(|version| {
+            let code = match &version.bytes {
+                CodeBytes::Kept(bytes) => Code::new(version.address, bytes.clone()),
+                CodeBytes::Lost(length) => Code::lost(version.address, *length),
+            };
+            code.during(version.positions.clone())
+        }));
+        let mut replacements: Vec<_> = spaces.values().flatten().filter_map(|it| it.1).collect();
+        replacements.sort_unstable();
+        Ok(Layout { image, given: self.given.clone(), replacements, spaces })
+    }
+
+    fn segment(&self, file: &TraceFile, Mapping { addresses, path, offset }: &Mapping) -> Segment {
+        let stand_in =
+            self.given.iter().rev().find(|it| it.binary.name.file_name() == path.file_name());
+        let binary = stand_in.map(|segment| segment.binary.clone()).unwrap_or_else(|| {
+            let rooted = self.root.as_ref().zip(path.strip_prefix("/").ok());
+            let name = rooted.map_or_else(|| path.clone(), |(root, path)| root.join(path));
+            let new = || Binary::recorded(name, file.sideband.build_ids.get(path).cloned());
+            self.recorded.borrow_mut().entry(path.clone()).or_insert_with(new).clone()
+        });
+        let length = addresses.end.saturating_sub(addresses.start);
+        Segment { address: addresses.start, length, offset: *offset, binary }
+    }
+}
+
+impl Layout {
+    /// What a decoder needs of it.
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
+    /// Positions with the same answer have the same mappings.
+    pub(super) fn version_at(&self, position: u64) -> (u32, usize) {
+        (self.image.space_at(position), self.replacements.partition_point(|&from| from <= position))
+    }
+
+    /// The part of a file that is mapped at an address.
+    pub(super) fn segment_at(&self, position: u64, address: u64) -> Option<&Segment> {
+        let covers = |segment: &&Segment| address.wrapping_sub(segment.address) < segment.length;
+        let mapped = self.spaces.get(&self.image.space_at(position)).map_or(&[][..], |it| it);
+        let holding =
+            mapped.iter().rev().filter(|(_, from)| from.is_some_and(|from| from <= position));
+        let replacing = holding.map(|(segment, _)| segment);
+        replacing.chain(self.given.iter().rev()).chain(mapped.iter().map(|it| &it.0)).find(covers)
+    }
+}

@@ -10,6 +10,7 @@ use super::{Driver, Pmu};
 use crate::error::Error;
 use crate::hardware::Hardware;
 use crate::memory::PinnedMemory;
+use crate::msr::global;
 use crate::options::Pmi;
 use crate::set_once::SetOnce;
 use crate::trace::{CodeChange, NoTrace, Support, Trace, TraceConfig, TraceMode};
@@ -195,6 +196,10 @@ impl<H: Hardware> Driver<'_, H> {
             Some(trace) if self.state.suspended => trace.unload(self.bank.hardware),
             Some(trace) => _ = trace.start(self.bank.hardware),
             None => {}
+        }
+        if self.state.suspended {
+            // Nobody serves it now, and it would give a spurious PMI when the entry is unmasked.
+            self.bank.acknowledge(global::TRACE_REGION_FULL);
         }
     }
 }

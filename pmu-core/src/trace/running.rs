@@ -142,7 +142,10 @@ impl Trace {
         let (buffer, mut position) = (&self.buffer, self.position.wrapping_add(distance));
         match core::mem::replace(&mut self.hold, Hold::Paused) {
             Hold::Circling { displaced } => {
-                let is_there = self.canary().is_some_and(|word| {
+                // New bytes that have reached it could be the same as its own.
+                let is_short =
+                    distance.wrapping_add(self.position % 8) <= buffer.size.get().wrapping_sub(8);
+                let is_there = self.canary().filter(|_| is_short).is_some_and(|word| {
                     word.compare_exchange(CANARY, displaced, Relaxed, Relaxed).is_ok()
                 });
                 position = position.wrapping_add(if is_there { 0 } else { buffer.size.get() });

@@ -2,6 +2,7 @@
 
 mod abuse;
 mod allocation;
+mod allocator;
 mod lbr;
 mod libipt;
 mod pebs;

@@ -1,0 +1,106 @@
+//! A stream's PMI: beside others, under a freeze, and at each access of the driver.
+
+use crate::bench::*;
+use crate::program::Program;
+use pmu_core::{CodeChange, Event, Options, Pmi, TraceConfig, TraceMode};
+use pmu_sim::{Hostility, Moment, Surprise};
+use pmu_tests::{Rig, machine};
+
+const STREAM: TraceConfig = TraceConfig::new(TraceMode::Stream).user_only();
+
+fn keep_up(rig: &Rig, program: &mut Program, stream: &mut Stream, instructions: usize) {
+    for _ in 0..instructions / 500 {
+        program.run(&rig.cpu, 500);
+        stream.drain();
+    }
+}
+
+#[test]
+fn a_streams_pmi_thaws_the_counters_and_shares_its_entry_with_theirs() {
+    for ((name, machine), pmi) in machines().zip([Pmi::Nmi, Pmi::Vector(0xF0)].into_iter().cycle())
+    {
+        for period in [None, Some(333)] {
+            let (rig, mut program) =
+                (Rig::with(machine.clone(), Options::new().pmi(pmi)), Program::user(1));
+            _ = rig.pmu.request_freeze(true);
+            let event = Event::INSTRUCTIONS.user_only();
+            let id = rig.open(period.map_or(event, |period| event.period(period)));
+            let mut stream = rig.start_stream(STREAM, 16 * KIB);
+            keep_up(&rig, &mut program, &mut stream, 50_000);
+            rig.stop();
+            assert_exact(&stream.decode(&image_of(&[&program])), &program.ran, name);
+            assert_eq!(rig.pmu.close(id).unwrap().count.raw(), 50_000, "{name}");
+            assert_eq!(rig.samples().len() as u64, period.map_or(0, |period| 50_000 / period));
+        }
+    }
+}
+
+#[test]
+fn a_region_that_fills_while_the_entry_is_masked_is_handed_over() {
+    // The kernel's own code is traced, and here some runs after each access of a foreign handler.
+    for access in 0..12 {
+        let (rig, mut program) = (Rig::new("icelake"), Program::user(2));
+        let mut stream = rig.start_stream(STREAM, 16 * KIB);
+        rig.cpu.write_msr(0x834, 0x1_0400).unwrap();
+        program.run(&rig.cpu, 12_000);
+        assert_eq!(stream.reader.waiting() / 4096, 0);
+        // The request was dropped, and its status bit shows in the middle of another PMI.
+        rig.cpu.write_msr(0x390, 1 << 55).unwrap();
+        rig.cpu.write_msr(0x834, 0x400).unwrap();
+        rig.cpu.surprise(Surprise::SpuriousPmi, Moment::AfterInstructions(0));
+        rig.cpu.surprise(Surprise::StatusBits(1 << 55), Moment::AfterAccesses(access));
+        let accesses = rig.accesses(|| program.run(&rig.cpu, 1));
+        stream.drain();
+        assert!(
+            stream.bytes.len() > 4096 || access >= accesses,
+            "at access {access} of {accesses}"
+        );
+    }
+}
+
+#[test]
+fn an_nmi_at_any_access_of_any_operation_loses_nothing() {
+    type Operation = fn(&Rig, &Program);
+    let operations: [Operation; 5] = [
+        |rig, _| rig.pmu.with_trace(|_| ()).unwrap(),
+        |rig, _| rig.pmu.start_trace(rig.stop()).unwrap(),
+        |rig, _| rig.pmu.suspend().and_then(|()| rig.pmu.resume()).unwrap(),
+        |rig, _| _ = rig.pmu.close(rig.open(Event::CYCLES)),
+        |rig, Program { base, code, .. }| {
+            rig.pmu.before_code_change(CodeChange::Load { address: *base, bytes: code }).unwrap()
+        },
+    ];
+    let surprises = [Surprise::PmiArrives, Surprise::ForeignNmi, Surprise::SpuriousPmi];
+    for (preset, freezes) in [("broadwell", false), ("icelake", true), ("goldmont", false)] {
+        for (index, surprise) in (0..operations.len()).flat_map(|at| surprises.map(|it| (at, it))) {
+            for access in 0.. {
+                let (rig, mut program) =
+                    (Rig::on(machine(preset)).skid(u32::MAX), Program::user(3));
+                rig.pmu.request_freeze(freezes).unwrap();
+                let mut stream = rig.start_stream(STREAM, 12 * KIB);
+                while rig.msr(0x38E) >> 55 & 1 == 0 {
+                    program.run(&rig.cpu, 20);
+                }
+                rig.cpu.set_hostility(Hostility::default());
+                rig.cpu.surprise(surprise, Moment::AfterAccesses(access));
+                let accesses = rig.accesses(|| operations[index](&rig, &program));
+                rig.cpu.surprise(Surprise::PmiArrives, Moment::AfterInstructions(0));
+                let before = stream.reader.waiting();
+                keep_up(&rig, &mut program, &mut stream, 14_000);
+
+                let case = (preset, index, surprise, access);
+                assert!(stream.bytes.len() as u64 > before + 2000, "{case:?}: no more PMIs");
+                rig.stop();
+                assert_exact(&stream.decode(&image_of(&[&program])), &program.ran, case);
+                assert!(
+                    rig.interrupts().iter().all(|(it, handled)| handled.is_ours() || !it.from_pmu),
+                    "{case:?}"
+                );
+                assert_eq!(rig.cpu.take_warnings(), [], "{case:?}");
+                if access >= accesses {
+                    break;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! What is written is read back, in every wrapping.
+
+use crate::{Shell, THREAD, described, event, in_turn, read, reader, sample, written};
+use pmu_trace::{
+    Branch, BranchFilter, Clock, CodeBytes, CodeVersion, DataSource, Description, EventInfo,
+    Fields, Mapping, Record, Thread, TraceChunk, TraceInfo, TracePlace, What,
+};
+use std::io::Write;
+
+fn mapping(path: &str) -> Mapping {
+    Mapping { addresses: 0x1000..0x3000, path: path.into(), offset: 0x4000 }
+}
+
+fn chunk(position: u64, bytes: &[u8]) -> What {
+    What::Trace(TraceChunk { start: TracePlace { cpu: None, position }, bytes: bytes.into() })
+}
+
+fn code(bytes: CodeBytes) -> What {
+    What::Code(CodeVersion { cpu: None, positions: 8..u64::MAX, address: 0x7000, bytes })
+}
+
+fn traced() -> Description {
+    let mut description = described([event("intel_pt//u", |event| event.config = 0x2401)]);
+    description.trace = Some(TraceInfo::default());
+    description
+}
+
+/// A recording with every field and every kind of record.
+pub(crate) fn everything() -> (Description, Vec<Record>) {
+    let precise = event("mem-loads:upp", |event| {
+        (event.config, event.config1, event.precision) = (0x1CD, 30, 2);
+        (event.excludes_kernel, event.is_modelled, event.has_stack) = (true, true, true);
+        (event.fields, event.registers) = (Fields::all(), EventInfo::GENERAL_REGISTERS);
+        event.branches = Some(BranchFilter::ANY | BranchFilter::USER);
+    });
+    let by_frequency = event("branches", |event| (event.config, event.by_frequency) = (4, true));
+    let mut description = described([precise, by_frequency, traced().events.remove(0)]);
+    (description.processor, description.cpuid) =
+        ("simulated x".into(), "GenuineIntel,6,85,4".into());
+    description.command_line = vec!["pmu".into(), "a b".into()];
+    let trace = description.trace.insert(TraceInfo::default());
+    (trace.event, trace.clock) = (2, Some(Clock::new(2_500_000_000, 1)));
+    (trace.tsc_to_crystal, trace.nominal_ratio) = ((200, 2), 25);
+    let full = sample(0x1100, |it| {
+        (it.is_exact, it.cpu, it.stack) = (true, Some(3), vec![0x1200, 0x1300]);
+        it.branches = vec![Branch { from: 0x1010, to: 0x1020, flags: 0x40_0071 }];
+        (it.address, it.weight, it.instruction_latency, it.transaction) = (0x5008, 90, 95, 0x22);
+        (it.data_source, it.registers) = (DataSource(0x106_6810_0842), (101..119).collect());
+        (it.data_page_size, it.code_page_size) = (2 << 20, 4096);
+    });
+    let records = in_turn([
+        What::Exec("program".into()),
+        What::Name("worker".into()),
+        What::Map(mapping("/no/such/program")),
+        What::MapData(Mapping { addresses: 0x5000..0x6000, ..mapping("[heap]") }),
+        What::MapKernel(Mapping { addresses: !0xFFF..!0xFF, ..mapping("[kernel.kallsyms]_text") }),
+        What::Fork(THREAD),
+        full,
+        sample(!0xFF0, |it| (it.event, it.in_kernel) = (1, true)),
+        What::Lost { event: 1, samples: 5 },
+        What::LostRecords(6),
+        code(CodeBytes::Kept(vec![0x90, 0xC3, 0xCC])),
+        code(CodeBytes::Lost(1 << 40)),
+        chunk(0, &[0; 16]),
+        What::TraceLoss(TracePlace { cpu: None, position: 16 }),
+        What::Exit,
+    ]);
+    (description, records)
+}
+
+/// As the file has them.
+fn rewritten(description: &Description, records: &[Record]) -> Vec<What> {
+    let reader = reader(&written(description, records)).unwrap();
+    reader.in_file_order().map(|record| record.unwrap().what).collect()
+}
+
+#[test]
+fn every_field_and_record_comes_back() {
+    let (description, records) = everything();
+    let read = read(&written(&description, &records));
+    assert!(read.error.is_none());
+    assert_eq!(read.description, description);
+    let whats: Vec<_> = records.iter().map(|record| record.what.clone()).collect();
+    assert_eq!(rewritten(&description, &records), whats);
+    let mut timed = records.iter().filter(|record| !matches!(record.what, What::Trace(_)));
+    assert!(timed.all(|record| read.records.contains(record)));
+}
+
+#[test]
+fn records_come_in_the_order_of_their_times_across_rounds() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let mut records = in_turn((1..=200_000).map(|ip| sample(ip, |_| {})));
+    let sorted = records.clone();
+    records.chunks_mut(30_011).for_each(|part| random.shuffle(part));
+    assert!(read(&written(&described([event("cycles", |_| {})]), &records)).records == sorted);
+}
+
+#[test]
+fn a_trace_that_is_cut_anywhere_gets_no_padding_inside() {
+    let stream: Vec<u8> = (0..3_000_005u32).map(|at| (at % 251 + 1) as u8).collect();
+    let (start, rest) = stream.split_at(20_011);
+    let pieces = start.chunks(13).zip((0..).step_by(13)).chain([(rest, 20_011)]);
+    let mut all = Vec::new();
+    for what in rewritten(&traced(), &in_turn(pieces.map(|(bytes, at)| chunk(at, bytes)))) {
+        let What::Trace(TraceChunk { start, bytes }) = what else { panic!("{what:?}") };
+        assert!(start.position == all.len() as u64 && bytes.len() <= 1 << 20);
+        all.extend(bytes);
+    }
+    assert!(all == [&stream[..], &[0; 3]].concat());
+}
+
+#[test]
+fn a_trace_keeps_its_place_before_code_that_replaces_other_code() {
+    let map = What::Map(mapping("/no/such/program"));
+    let records =
+        in_turn([chunk(0, &[1]), map.clone(), chunk(1, &[2]), map.clone(), chunk(2, &[3])]);
+    let expected = [
+        map.clone(),
+        chunk(0, &[1, 2, 0, 0, 0, 0, 0, 0]),
+        map,
+        chunk(2, &[3, 0, 0, 0, 0, 0, 0, 0]),
+    ];
+    assert_eq!(rewritten(&traced(), &records), expected);
+}
+
+#[test]
+fn a_long_version_of_code_comes_back_in_adjoining_parts() {
+    let bytes: Vec<u8> = (0..100_001u32).map(|at| (at % 253) as u8).collect();
+    let mut all = Vec::new();
+    for what in rewritten(&traced(), &in_turn([code(CodeBytes::Kept(bytes.clone()))])) {
+        let What::Code(CodeVersion { address, bytes: CodeBytes::Kept(part), .. }) = what else {
+            panic!()
+        };
+        assert_eq!(address, 0x7000 + all.len() as u64);
+        all.extend(part);
+    }
+    assert_eq!(all, bytes);
+}
+
+#[test]
+fn a_stream_for_each_cpu_knows_who_ran_there() {
+    let mut description = traced();
+    description.trace.as_mut().unwrap().per_cpu = true;
+    let start = TracePlace { cpu: Some(2), position: 64 };
+    let whats = [
+        What::RunsOn(2),
+        What::Trace(TraceChunk { start, bytes: vec![7; 8] }),
+        What::TraceLoss(start),
+    ];
+    let records = in_turn(whats.clone());
+    assert_eq!(rewritten(&description, &records), whats);
+    let reader = reader(&written(&description, &records)).unwrap();
+    let threads = reader.again().unwrap().without_trace_bytes().map(|it| it.unwrap().thread);
+    assert_eq!(threads.collect::<Vec<Thread>>(), [THREAD; 2]);
+    assert_eq!(reader.count(), 3);
+}
+
+pub(crate) fn gzipped(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn a_file_reads_the_same_compressed_and_through_a_pipe() {
+    let (description, records) = everything();
+    let (shell, plain) = (Shell::new(), written(&description, &records));
+    shell.write("perf.data", &plain).write("gz", gzipped(&plain));
+    shell.write("zst", zstd::encode_all(&plain[..], 3).unwrap());
+    let expected = shell.out("pmu report --stats");
+    assert!(expected.starts_with("samples: 2\nbranch entries: 1\nsamples with addr: 1\n"));
+    assert!(expected.contains("\nsamples of mem-loads/upp (modelled): 1\n"));
+    for file in ["perf.data", "gz", "zst"] {
+        for line in [
+            "pmu report --stats -i F",
+            "pmu report --stats -i - <F",
+            "cat F | pmu report --stats -",
+            "pmu report --stats <(cat F)",
+        ] {
+            assert_eq!(shell.out(&line.replace('F', file)), expected, "{line} {file}");
+        }
+    }
+    assert_eq!(shell.out("rm perf.data; cat gz | pmu report --stats"), expected);
+}
+
+#[test]
+fn a_recording_with_no_records_is_whole() {
+    let read = read(&written(&described([event("cycles", |_| {})]), &[]));
+    assert!(read.records.is_empty() && read.error.is_none(), "{:?}", read.error);
+}

@@ -1,0 +1,149 @@
+//! Reading and writing recordings, and `pmu report` and `pmu convert`.
+
+mod converting;
+mod damage;
+mod files;
+mod judges;
+mod linux;
+mod places;
+mod reporting;
+mod symbols;
+
+use pmu_trace::perf_data::{Reader, Writer};
+use pmu_trace::{Description, EventInfo, ReadError, Record, Recording, Sample, Thread, What};
+use std::io::{Cursor, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use tempfile::TempDir;
+
+const THREAD: Thread = Thread { pid: 70, tid: 70 };
+
+/// A directory to run shell commands in, with `pmu` on their path. It is also their home.
+struct Shell(TempDir);
+
+#[derive(Debug)]
+struct Ran {
+    is_success: bool,
+    out: String,
+    err: String,
+}
+
+impl Shell {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> &Self {
+        std::fs::write(self.path(name), bytes).unwrap();
+        self
+    }
+
+    fn run(&self, line: &str) -> Ran {
+        let pmu = Path::new(env!("CARGO_BIN_EXE_pmu")).parent().unwrap();
+        let output = Command::new("bash")
+            .args(["-o", "pipefail", "-c", line])
+            .current_dir(self.0.path())
+            .env("PATH", format!("{}:{}", pmu.display(), std::env::var("PATH").unwrap()))
+            .env("HOME", self.0.path())
+            .env("PROGRAMS", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reading/programs"))
+            .stdin(Stdio::null())
+            .output()
+            .unwrap();
+        let [out, err] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into());
+        Ran { is_success: output.status.success(), out, err }
+    }
+
+    /// The output of a command that must succeed.
+    #[track_caller]
+    fn out(&self, line: &str) -> String {
+        let ran = self.run(line);
+        assert!(ran.is_success, "{line}: {ran:?}");
+        ran.out
+    }
+
+    /// The same by lines, with single spaces, and without empty lines and comments.
+    #[track_caller]
+    fn rows(&self, line: &str) -> Vec<String> {
+        let out = self.out(line);
+        let rows = out.lines().map(|row| row.split_whitespace().collect::<Vec<_>>().join(" "));
+        rows.filter(|row| !row.is_empty() && !row.starts_with('#')).collect()
+    }
+
+    #[track_caller]
+    fn refuses(&self, line: &str, message: &str) {
+        let ran = self.run(line);
+        assert!(!ran.is_success && ran.err.contains(message), "{line}: {ran:?}");
+    }
+}
+
+fn event(name: &str, adjust: impl FnOnce(&mut EventInfo)) -> EventInfo {
+    let mut event = EventInfo::default();
+    (event.name, event.rate) = (name.into(), 100);
+    adjust(&mut event);
+    event
+}
+
+fn described(events: impl Into<Vec<EventInfo>>) -> Description {
+    let mut description = Description::default();
+    description.events = events.into();
+    description
+}
+
+/// Of the first event, with a period of 100.
+fn sample(ip: u64, adjust: impl FnOnce(&mut Sample)) -> What {
+    let mut sample = Sample::new(0, 100, Some(ip));
+    adjust(&mut sample);
+    What::Sample(sample)
+}
+
+/// In one thread, a microsecond apart.
+fn in_turn(all: impl IntoIterator<Item = What>) -> Vec<Record> {
+    let records = all.into_iter().zip(1..);
+    records.map(|(what, step)| Record { time: 1000 * step, thread: THREAD, what }).collect()
+}
+
+fn written(description: &Description, records: &[Record]) -> Vec<u8> {
+    let mut writer = Writer::new(Cursor::new(Vec::new()), description.clone()).unwrap();
+    records.iter().for_each(|record| writer.write(record).unwrap());
+    writer.finish().unwrap().into_inner()
+}
+
+fn reader(bytes: &[u8]) -> Result<Reader, ReadError> {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(bytes).unwrap();
+    Reader::new(file)
+}
+
+/// All that a file gives.
+struct Read {
+    description: Description,
+    records: Vec<Record>,
+    error: Option<ReadError>,
+}
+
+fn read(bytes: &[u8]) -> Read {
+    let mut read = Read { description: Description::default(), records: Vec::new(), error: None };
+    read.error = match reader(bytes) {
+        Ok(mut reader) => {
+            let error = reader.by_ref().find_map(|it| it.map(|it| read.records.push(it)).err());
+            assert!(reader.next().is_none());
+            read.description = reader.description().clone();
+            error
+        }
+        Err(error) => Some(error),
+    };
+    read
+}
+
+impl Read {
+    fn samples(&self) -> Vec<&Sample> {
+        let all = self.records.iter().map(|record| &record.what);
+        all.filter_map(|what| if let What::Sample(sample) = what { Some(sample) } else { None })
+            .collect()
+    }
+}

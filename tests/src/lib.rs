@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/driver.md")]
 #[doc = include_str!("../../docs/simulator.md")]
+#[doc = include_str!("../../docs/trace.md")]
 struct Manual;
 
 /// The top of the workspace.

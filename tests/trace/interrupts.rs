@@ -36,25 +36,18 @@ fn a_streams_pmi_thaws_the_counters_and_shares_its_entry_with_theirs() {
 }
 
 #[test]
-fn a_region_that_fills_while_the_entry_is_masked_is_handed_over() {
-    // The kernel's own code is traced, and here some runs after each access of a foreign handler.
-    for access in 0..12 {
+fn a_region_that_fills_during_another_pmi_is_handed_over() {
+    // An empty pass reads the status and the entry, and unmasks that.
+    const UP_TO_THE_UNMASK: u64 = 2;
+    // In a trace of the kernel, the handler's own branches can fill one while the entry is masked.
+    for access in 0..=UP_TO_THE_UNMASK {
         let (rig, mut program) = (Rig::new("icelake"), Program::user(2));
-        let mut stream = rig.start_stream(STREAM, 16 * KIB);
-        rig.cpu.write_msr(0x834, 0x1_0400).unwrap();
-        program.run(&rig.cpu, 12_000);
-        assert_eq!(stream.reader.waiting() / 4096, 0);
-        // The request was dropped, and its status bit shows in the middle of another PMI.
-        rig.cpu.write_msr(0x390, 1 << 55).unwrap();
-        rig.cpu.write_msr(0x834, 0x400).unwrap();
+        let stream = rig.start_stream(STREAM, 16 * KIB);
+        program.run(&rig.cpu, 1000);
         rig.cpu.surprise(Surprise::SpuriousPmi, Moment::AfterInstructions(0));
         rig.cpu.surprise(Surprise::StatusBits(1 << 55), Moment::AfterAccesses(access));
-        let accesses = rig.accesses(|| program.run(&rig.cpu, 1));
-        stream.drain();
-        assert!(
-            stream.bytes.len() > 4096 || access >= accesses,
-            "at access {access} of {accesses}"
-        );
+        rig.user(1);
+        assert!(stream.reader.waiting() > 0, "at access {access}");
     }
 }
 

@@ -34,11 +34,13 @@ fn two_tasks_at_the_same_addresses_each_get_their_own_trace() {
 }
 
 #[test]
-fn a_switch_costs_a_few_accesses_with_a_trace_and_none_without() {
+fn a_switch_or_a_pause_costs_a_few_accesses_and_none_without_a_trace() {
     let rig = Rig::new("icelake");
     let mut trace = rig.try_trace(TraceConfig::new(Ring), 16 * KIB).ok();
     assert_eq!(rig.accesses(|| rig.pmu.swap_trace(&mut None)), 0);
     assert_eq!([(); 2].map(|()| rig.accesses(|| rig.pmu.swap_trace(&mut trace))), [4, 3]);
+    rig.pmu.swap_trace(&mut trace).unwrap();
+    assert_eq!(rig.accesses(|| rig.pmu.with_trace(|_| ())), 5);
 }
 
 #[test]

@@ -181,7 +181,7 @@ impl<const EACH_INSTRUCTION: bool> Sink for Checksum<EACH_INSTRUCTION> {
             true => run.addresses().fold(self.sum, add),
             false => run.blocks().map(|block| block.start()).fold(self.sum, add),
         };
-        self.instructions += run.instructions();
+        self.instructions += run.instruction_count();
     }
 
     fn event(&mut self, event: &Event) {

@@ -80,15 +80,13 @@ impl Sink for Lines {
         if self.text.capacity() < BATCH {
             self.text.reserve(BATCH + BATCH / 8);
         }
-        for block in run.blocks() {
-            for &address in block.addresses() {
-                push_hex(&mut self.text, address);
-                if run.is_speculative() {
-                    self.text.extend(b" speculative");
-                }
-                self.text.push(b'\n');
+        run.addresses().for_each(|address| {
+            push_hex(&mut self.text, address);
+            if run.is_speculative() {
+                self.text.extend(b" speculative");
             }
-        }
+            self.text.push(b'\n');
+        });
     }
 
     fn event(&mut self, event: &Event) {

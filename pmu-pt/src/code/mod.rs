@@ -2,14 +2,16 @@
 
 mod blocks;
 mod instruction;
+mod route;
 mod routes;
 mod run;
 
 pub(crate) use blocks::{Blocks, Ending, Unreadable};
 pub(crate) use instruction::{Class, Mode};
-pub(crate) use routes::{Finish, LONGEST_ROUTE, Routes, Row};
-pub(crate) use run::Span;
+pub(crate) use route::{Finish, LONGEST_ROUTE, Route};
+pub(crate) use routes::{Routes, Row};
 pub use run::{Block, Exit, Run};
+pub(crate) use run::{Setting, Span};
 
 use crate::Image;
 use std::ops::Range;
@@ -49,7 +51,7 @@ impl<'a> Cache<'a> {
     /// Forgets everything if there is too much. Call it only while holding no index into the cache.
     pub(crate) fn trim(&mut self) {
         if self.is_full() {
-            self.routes = Routes::new();
+            self.routes.clear();
             if self.blocks.bytes() > BUDGET / 2 {
                 self.blocks.clear();
             }

@@ -1,6 +1,7 @@
 //! Executed instructions, as a sink sees them.
 
-use super::{Class, Mode};
+use super::route::Lists;
+use super::{Cache, Class, Mode, Route};
 
 /// How a [`Block`] ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +35,13 @@ pub(crate) struct Span {
     pub(crate) class: Class,
 }
 
+impl Span {
+    #[inline]
+    pub(crate) fn of(self, addresses: &[u64]) -> &[u64] {
+        &addresses[self.first as usize..][..self.instructions.into()]
+    }
+}
+
 /// Instructions that lie one after another and all ran. Only the last can be a branch.
 #[derive(Clone, Copy, Debug)]
 pub struct Block<'a> {
@@ -57,7 +65,7 @@ impl<'a> Block<'a> {
     /// The address of each instruction. There is at least one.
     #[inline]
     pub fn addresses(&self) -> &'a [u64] {
-        &self.addresses[self.span.first as usize..][..self.span.instructions.into()]
+        self.span.of(self.addresses)
     }
 
     /// What its last instruction is.
@@ -78,51 +86,103 @@ impl<'a> Block<'a> {
 
 /// Blocks that ran one after another, with no event between them. Where one run ends and the next
 /// begins means nothing.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Run<'a> {
-    pub(crate) spans: &'a [Span],
-    pub(crate) addresses: &'a [u64],
-    pub(crate) instructions: u32,
+    path: Path<'a>,
+    addresses: &'a [u64],
+    setting: &'a Setting,
+}
+
+/// A run holds only references, so that a sink pays for no more than it asks for.
+#[derive(Clone, Copy)]
+enum Path<'a> {
+    Route(&'a Route, &'a Lists),
+    Block(&'a Span),
+}
+
+/// What many runs have in common.
+pub(crate) struct Setting {
     pub(crate) position: u64,
     pub(crate) mode: Mode,
     pub(crate) is_speculative: bool,
 }
 
 impl<'a> Run<'a> {
+    #[inline(always)]
+    pub(crate) fn of_route(route: &'a Route, cache: &'a Cache, setting: &'a Setting) -> Self {
+        Self {
+            path: Path::Route(route, &cache.routes.lists),
+            addresses: cache.blocks.addresses(),
+            setting,
+        }
+    }
+
+    pub(crate) fn of_block(span: &'a Span, cache: &'a Cache, setting: &'a Setting) -> Self {
+        Self { path: Path::Block(span), addresses: cache.blocks.addresses(), setting }
+    }
+
     /// The blocks, in order.
-    #[inline]
-    pub fn blocks(&self) -> impl ExactSizeIterator<Item = Block<'a>> + use<'a> {
+    #[inline(always)]
+    pub fn blocks(&self) -> impl Iterator<Item = Block<'a>> + use<'a> {
+        let spans = match self.path {
+            Path::Route(route, lists) => lists.spans(route),
+            Path::Block(span) => std::slice::from_ref(span),
+        };
         let addresses = self.addresses;
-        self.spans.iter().map(move |&span| Block { span, addresses })
+        spans.iter().map(move |&span| Block { span, addresses })
     }
 
-    /// The address of each instruction, in order.
-    #[inline]
+    /// The address of each instruction, in order. It is fastest with `fold` or `for_each`.
+    #[inline(always)]
     pub fn addresses(&self) -> impl Iterator<Item = u64> + use<'a> {
-        self.blocks().flat_map(|block| block.addresses()).copied()
+        let ((start, distances), whole) = match self.path {
+            Path::Route(route, lists) => (lists.instructions(route), &[][..]),
+            Path::Block(span) => ((0, &[][..]), span.of(self.addresses)),
+        };
+        let near =
+            distances.iter().map(move |&distance| start.wrapping_add_signed(distance.into()));
+        near.chain(whole.iter().copied())
     }
 
-    /// The number of instructions in all its blocks.
-    #[inline]
-    pub fn instructions(&self) -> u64 {
-        self.instructions.into()
+    /// The number of its blocks.
+    #[inline(always)]
+    pub fn block_count(&self) -> u64 {
+        match self.path {
+            Path::Route(route, _) => route.blocks.into(),
+            Path::Block(_) => 1,
+        }
+    }
+
+    /// The number of its instructions.
+    #[inline(always)]
+    pub fn instruction_count(&self) -> u64 {
+        match self.path {
+            Path::Route(route, _) => route.instructions.into(),
+            Path::Block(span) => span.instructions.into(),
+        }
     }
 
     /// A position in the trace at which the image has this code.
     #[inline]
     pub fn position(&self) -> u64 {
-        self.position
+        self.setting.position
     }
 
     /// Whether it is 16-, 32- or 64-bit code.
     #[inline]
     pub fn bits(&self) -> u8 {
-        self.mode as u8
+        self.setting.mode as u8
     }
 
     /// Whether it ran inside a transaction, which may yet abort.
     #[inline]
     pub fn is_speculative(&self) -> bool {
-        self.is_speculative
+        self.setting.is_speculative
+    }
+}
+
+impl std::fmt::Debug for Run<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.blocks().map(|block| block.start()..block.end())).finish()
     }
 }

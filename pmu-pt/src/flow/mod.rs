@@ -14,6 +14,7 @@ mod bind;
 mod branch;
 mod event;
 mod express;
+mod lane;
 mod mend;
 mod returns;
 mod sink;

@@ -39,8 +39,8 @@ impl Count {
 impl Sink for Count {
     #[inline(always)]
     fn run(&mut self, run: Run<'_>) {
-        self.instructions += run.instructions();
-        self.blocks += run.blocks().len() as u64;
+        self.instructions += run.instruction_count();
+        self.blocks += run.block_count();
     }
 
     fn event(&mut self, event: &Event) {
@@ -84,7 +84,7 @@ impl Listing {
 
 impl Sink for Listing {
     fn run(&mut self, run: Run<'_>) {
-        run.blocks().for_each(|block| self.addresses.extend(block.addresses()));
+        self.addresses.extend(run.addresses());
     }
 
     fn event(&mut self, event: &Event) {

@@ -1,7 +1,7 @@
 //! Following the code, as far as that takes no packet.
 
-use super::{Engine, EventKind, Gap, Sink};
-use crate::code::{Class, Ending, Span, Unreadable};
+use super::{Engine, EventKind, Flow, Gap, Sink};
+use crate::code::{Class, Ending, Setting, Span, Unreadable};
 use crate::image::Missing;
 use crate::packet::Tnt;
 use crate::{Error, Run};
@@ -127,8 +127,7 @@ impl<S: Sink> Engine<'_, '_, S> {
                 Unreadable::Missing(Missing::Unmapped) => Failure::at(Error::NoCode, address),
                 Unreadable::Invalid => Failure::at(Error::BadInstruction, address),
             })?;
-        let addresses = self.cache.blocks.addresses();
-        let own = &addresses[span.first as usize..][..span.instructions.into()];
+        let own = span.of(self.cache.blocks.addresses());
         let stop = match goal {
             Goal::Address(goal) => own.iter().position(|&address| address == goal),
             Goal::Count(count) => Some((count - self.flow.since_anchor) as usize),
@@ -142,14 +141,9 @@ impl<S: Sink> Engine<'_, '_, S> {
             None => Place::After { last, bound: 0 },
         };
         self.flow.since_anchor += u64::from(span.instructions);
-        self.sink.run(Run {
-            spans: &[span],
-            addresses,
-            instructions: span.instructions.into(),
-            position: self.position,
-            mode: self.flow.mode,
-            is_speculative: self.flow.is_speculative,
-        });
+        let Flow { mode, is_speculative, .. } = *self.flow;
+        let setting = Setting { position: self.position, mode, is_speculative };
+        self.sink.run(Run::of_block(&span, self.cache, &setting));
         Ok(())
     }
 
@@ -198,8 +192,7 @@ impl<S: Sink> Engine<'_, '_, S> {
             let Ok((span, last)) = self.cache.blocks.at(address, self.flow.mode) else {
                 return address == goal;
             };
-            let own = &self.cache.blocks.addresses()[span.first as usize..];
-            if own[..span.instructions.into()].contains(&goal) {
+            if span.of(self.cache.blocks.addresses()).contains(&goal) {
                 return true;
             }
             next = Place::After { last, bound: 0 }.next();

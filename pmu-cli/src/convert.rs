@@ -1,13 +1,14 @@
 //! `pmu convert`.
 
 use crate::files::{self, Output};
-use crate::recording::{Input, Symbols};
+use crate::recording::{Input, Options};
 use crate::{note, printable};
 use anyhow::{Context, Result, bail, ensure};
 use pmu_trace::export::{Detail, Stacks, Timeline};
-use pmu_trace::{Record, Symbolizer, What, perf_data};
+use pmu_trace::report::Totals;
+use pmu_trace::{Mapping, Record, Symbolizer, What, perf_data};
 use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Seek};
+use std::io::{self, BufWriter, IsTerminal, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -33,7 +34,7 @@ pub(crate) struct Arguments {
     #[arg(long)]
     no_inline: bool,
     #[command(flatten)]
-    symbols: Symbols,
+    reading: Options,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -78,7 +79,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         "that format is not for a terminal; name a file with -o"
     );
     let read = if arguments.file == *"-" { Path::new("/dev/stdin") } else { &arguments.file };
-    let mut inputs = arguments.symbols.elf_files.iter().map(PathBuf::as_path).chain([read]);
+    let mut inputs = arguments.reading.elf_files.iter().map(PathBuf::as_path).chain([read]);
     ensure!(
         !path.is_file() || !inputs.any(|input| files::are_same(input, path)),
         "{name} is also an input; name another file"
@@ -89,9 +90,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     );
 
     let open = if format == Format::Perf { Input::open_to_copy } else { Input::open };
-    let input = open(&arguments.file)?;
+    let input = open(&arguments.file, &arguments.reading)?;
     let events = input.events(arguments.event.as_deref())?;
-    let symbolizer = arguments.symbols.symbolizer(!arguments.no_inline)?;
+    let symbolizer = arguments.reading.symbolizer(!arguments.no_inline)?;
     let unwritable = format!("cannot write {name}");
     let scratch = output.as_ref().map_or_else(tempfile::tempfile, Output::scratch);
     let mut scratch = scratch.context(unwritable.clone())?;
@@ -132,13 +133,22 @@ fn is_of(events: &[usize], record: &Record) -> bool {
     matches!(&record.what, What::Sample(sample) if events.binary_search(&sample.event).is_ok())
 }
 
+/// A mapping with the path of the `--elf` that stands for its file, so that perf finds that too.
+fn with_given_file(symbolizer: &Symbolizer, record: &Record) -> Option<Record> {
+    let What::Map(mapping) = &record.what else { return None };
+    let path = std::path::absolute(symbolizer.elf_for(&mapping.path)?).ok()?;
+    Some(Record { what: What::Map(Mapping { path, ..mapping.clone() }), ..*record })
+}
+
 impl Conversion {
     fn perf(mut self, out: BufWriter<&File>) -> Result<()> {
         let unwritable = || self.unwritable.clone();
         let description = self.input.description().clone();
-        let mut writer = perf_data::Writer::new(out, description).with_context(unwritable)?;
-        let totals = self.input.read(&mut self.symbolizer, |_, _, record| {
-            writer.write(record).with_context(unwritable)
+        let writer = perf_data::Writer::new(out, description).with_context(unwritable)?;
+        let mut writer = writer.without_reading_files();
+        let totals = self.input.read(&mut self.symbolizer, |symbolizer, _, record| {
+            let moved = with_given_file(symbolizer, record);
+            writer.write(moved.as_ref().unwrap_or(record)).with_context(unwritable)
         })?;
         self.input.note_gaps(&totals, true);
         writer.finish().map(drop).with_context(unwritable)
@@ -181,11 +191,11 @@ impl Conversion {
             Format::Folded => stacks.write_folded(symbolizer, events[0], &mut out),
             _ => stacks.write_flame_graph(symbolizer, description, events[0], &mut out),
         };
-        written.and_then(|()| io::Write::flush(&mut out)).context(self.unwritable)
+        written.and_then(|()| out.flush()).context(self.unwritable)
     }
 
     /// Those of the events that have samples, of which there is at least one.
-    fn sampled(&self, totals: &pmu_trace::report::Totals) -> Result<Vec<usize>> {
+    fn sampled(&self, totals: &Totals) -> Result<Vec<usize>> {
         self.input.note_gaps(totals, true);
         let events: Vec<_> =
             self.events.iter().copied().filter(|&it| totals.count_of(it) > 0).collect();

@@ -8,21 +8,24 @@ use pmu_trace::report::Totals;
 use pmu_trace::{Description, Record, Recording, Symbolizer, What};
 use std::path::{Path, PathBuf};
 
-/// Looking at the clock for the progress bar costs as much as a record does.
-const RECORDS_PER_UPDATE: u64 = 1024;
+/// How often the progress bar moves, and the memory in use is looked at.
+const RECORDS_PER_UPDATE: u64 = 512;
 
-/// Where to find symbols.
+/// How to read one.
 #[derive(clap::Args)]
-pub(crate) struct Symbols {
+pub(crate) struct Options {
     /// A program, a library or a kernel that is no longer where it was recorded. May be repeated
     #[arg(long = "elf", short = 'k', visible_alias = "vmlinux", value_name = "FILE")]
     pub(crate) elf_files: Vec<PathBuf>,
     /// Look for the recorded files, and their debugging information, below DIRECTORY
     #[arg(long, value_name = "DIRECTORY")]
     symfs: Option<PathBuf>,
+    /// Give up on a recording that needs more memory than this
+    #[arg(long, value_name = "MIB", default_value_t = 4096)]
+    max_memory: u64,
 }
 
-impl Symbols {
+impl Options {
     pub(crate) fn symbolizer(&self, wants_sources: bool) -> Result<Symbolizer> {
         let mut symbolizer = Symbolizer::default();
         if wants_sources {
@@ -41,28 +44,38 @@ impl Symbols {
     }
 }
 
+/// The pages that are resident, less those of mapped files.
+fn mebibytes_in_use() -> Option<u64> {
+    const PAGES_PER_MEBIBYTE: u64 = 256;
+    let text = std::fs::read_to_string("/proc/self/statm").ok()?;
+    let mut pages = text.split(' ').skip(1).map(|number| number.parse::<u64>().ok());
+    Some(pages.next()??.saturating_sub(pages.next()??) / PAGES_PER_MEBIBYTE)
+}
+
 /// A recording in any format.
 pub(crate) struct Input {
     pub(crate) name: String,
     recording: Box<dyn Recording>,
+    /// In MiB. A small compressed file can hold any number of distinct stacks or mappings.
+    max_memory: u64,
 }
 
 impl Input {
     /// `-` is standard input.
-    pub(crate) fn open(path: &Path) -> Result<Self> {
-        Self::with(path, |reader| reader)
+    pub(crate) fn open(path: &Path, options: &Options) -> Result<Self> {
+        Self::with(path, options, |reader| reader)
     }
 
     /// For writing it again. In our own traces, the order of the file says which code ran.
-    pub(crate) fn open_to_copy(path: &Path) -> Result<Self> {
-        Self::with(path, |reader| {
+    pub(crate) fn open_to_copy(path: &Path, options: &Options) -> Result<Self> {
+        Self::with(path, options, |reader| {
             let description = reader.description();
             let is_own_trace = description.trace.is_some() && description.is_simulated();
             if is_own_trace { reader.in_file_order() } else { reader }
         })
     }
 
-    fn with(path: &Path, adjust: fn(Reader) -> Reader) -> Result<Self> {
+    fn with(path: &Path, options: &Options, adjust: fn(Reader) -> Reader) -> Result<Self> {
         let name = files::name_of(path);
         let open = || match path != "-" && path.is_dir() {
             true => anyhow::Ok(Reader::open(path)?),
@@ -70,7 +83,7 @@ impl Input {
         };
         let recording =
             Box::new(open().map(adjust).with_context(|| format!("cannot read {name}"))?);
-        Ok(Self { name, recording })
+        Ok(Self { name, recording, max_memory: options.max_memory })
     }
 
     pub(crate) fn description(&self) -> &Description {
@@ -111,6 +124,12 @@ impl Input {
             };
             if records % RECORDS_PER_UPDATE == 0 || matches!(record.what, What::Trace(_)) {
                 bar.set_position(self.recording.progress().0);
+                ensure!(
+                    mebibytes_in_use().is_none_or(|used| used <= self.max_memory),
+                    "{} needs more than {} MiB of memory; raise --max-memory",
+                    self.name,
+                    self.max_memory
+                );
             }
             records += 1;
             totals.add(&record);
@@ -120,7 +139,7 @@ impl Input {
         drop(bar);
         if let Some(damage) = damage {
             let (name, samples) = (&self.name, totals.samples);
-            note(format_args!("{name}: {damage}; going on with its {samples} whole samples"));
+            note(format_args!("{name}: {damage}; whole samples: {samples}"));
         }
         symbolizer
             .check_elf_files()

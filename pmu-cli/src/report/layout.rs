@@ -47,7 +47,7 @@ impl Layout<'_> {
             let gap = if position > 0 { "\n" } else { "" };
             writeln!(
                 out,
-                "{gap}# {samples} samples of {name}{modelled}, for about {count} events"
+                "{gap}# Event: {name}{modelled}; samples: {samples}; count: about {count}"
             )?;
             for (view, table) in tables.iter().filter(|(view, _)| view.shows(event)) {
                 self.table(out, *view, table, index)?;

@@ -2,7 +2,7 @@
 
 mod layout;
 
-use crate::recording::{Input, Symbols};
+use crate::recording::{Input, Options};
 use crate::{note, printable};
 use anyhow::{Result, bail, ensure};
 use layout::Layout;
@@ -15,9 +15,9 @@ use std::process::ExitCode;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  pmu report\n  pmu report -b -i lbr.data\n  \
-    pmu report --mem-mode --sort mem,srcline\n  perf record -o - ls | pmu report")]
+    pmu report --mem-mode --sort mem,srcline\n  perf record -o - ls | pmu report -i -")]
 pub(crate) struct Arguments {
-    /// The recording, or - for standard input [default: perf.data, or a pipe on standard input]
+    /// The recording, or - for standard input [default: perf.data]
     #[arg(short, long, value_name = "FILE")]
     input: Option<PathBuf>,
     /// The same as -i FILE
@@ -53,7 +53,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "PERCENT", default_value_t = 0.0)]
     percent_limit: f64,
     #[command(flatten)]
-    symbols: Symbols,
+    reading: Options,
     // What these ask of perf is always so.
     #[arg(long, hide = true)]
     stdio: bool,
@@ -64,11 +64,11 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let mut input = Input::open(arguments.path())?;
+    let mut input = Input::open(arguments.path(), &arguments.reading)?;
     let events = input.events(arguments.event.as_deref())?;
     let mut tables = arguments.tables(&input)?;
     let mut columns = tables.iter().flat_map(|(_, table)| table.columns());
-    let mut symbolizer = arguments.symbols.symbolizer(columns.any(Column::needs_sources))?;
+    let mut symbolizer = arguments.reading.symbolizer(columns.any(Column::needs_sources))?;
     let totals = input.read(&mut symbolizer, |symbolizer, description, record| {
         tables.iter_mut().for_each(|(_, table)| table.add(symbolizer, description, record));
         Ok(())
@@ -88,17 +88,26 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         layout.print(&mut out, &totals, &events, &tables)?;
     }
     out.flush()?;
+    let has_input_waiting = || rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|bytes| bytes > 0);
+    if arguments.named().is_none() && is_piped() && has_input_waiting() {
+        note("this is the report of perf.data; for that of standard input, add `-i -`");
+    }
     Ok(ExitCode::SUCCESS)
 }
 
+fn is_piped() -> bool {
+    Path::new("/dev/stdin").metadata().is_ok_and(|it| it.file_type().is_fifo())
+}
+
 impl Arguments {
+    fn named(&self) -> Option<&Path> {
+        self.input.as_deref().or(self.file.as_deref())
+    }
+
+    /// perf waits on any pipe that is its standard input, but commands often just inherit one.
     fn path(&self) -> &Path {
-        // perf takes any pipe on standard input, but a script's commands often inherit one.
-        let is_piped =
-            || Path::new("/dev/stdin").metadata().is_ok_and(|it| it.file_type().is_fifo());
         let usual = Path::new("perf.data");
-        let named = self.input.as_deref().or(self.file.as_deref());
-        named.unwrap_or_else(|| if is_piped() && !usual.exists() { "-".as_ref() } else { usual })
+        self.named().unwrap_or(if is_piped() && !usual.exists() { "-".as_ref() } else { usual })
     }
 
     fn tables(&self, input: &Input) -> Result<Vec<(View, Table)>> {

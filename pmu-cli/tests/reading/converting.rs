@@ -161,3 +161,16 @@ fn a_recording_of_ours_converts_to_itself() {
     shell.write("perf.data", &file).out("pmu convert perf.data -o copy.data");
     assert_eq!(read(&std::fs::read(shell.path("copy.data")).unwrap()).records, read(&file).records);
 }
+
+#[test]
+fn a_copy_points_to_the_given_file_and_makes_up_no_build_id() {
+    let places = Places::new("");
+    let shell = places.record_stacks(&[]);
+    shell.out("mv places moved; pmu convert perf.data --elf moved -o copy.data");
+    assert_eq!(shell.rows("pmu report -i copy.data")[1], "100.00% 3 moved leaf");
+    places.record_stacks(&[]).out("mv moved places; pmu convert perf.data -o copy.data");
+    let records = read(&std::fs::read(shell.path("copy.data")).unwrap()).records;
+    let is_its_id =
+        |what: &What| matches!(what, What::BuildId { path, .. } if path.ends_with("places"));
+    assert!(!records.iter().any(|record| is_its_id(&record.what)));
+}

@@ -25,10 +25,7 @@ fn a_file_that_is_cut_anywhere_gives_its_whole_records_and_says_so() {
     }
     let ran = Shell::new().write("cut", &file[..400]).run("pmu report --stats -i cut");
     assert!(ran.is_success && ran.out.starts_with("samples: 3\n"), "{ran:?}");
-    assert_eq!(
-        ran.err,
-        "pmu: cut: it is cut short at byte 400; going on with its 3 whole samples\n"
-    );
+    assert_eq!(ran.err, "pmu: cut: it is cut short at byte 400; whole samples: 3\n");
 }
 
 #[test]
@@ -81,6 +78,19 @@ fn what_is_no_recording_is_refused_by_name() {
     ] {
         shell.refuses(&format!("pmu report -i {file}"), message);
     }
+}
+
+#[test]
+fn a_file_that_would_fill_the_memory_is_given_up() {
+    let deep = |first: u64| sample(1, |it| it.stack = (100 * first..100 * first + 100).collect());
+    let description = described([event("cycles", |it| it.has_stack = true)]);
+    let shell = Shell::new();
+    shell.write("deep", written(&description, &in_turn((0..2000).map(deep))));
+    shell.refuses(
+        "pmu convert deep -f folded --max-memory 20",
+        "deep needs more than 20 MiB of memory",
+    );
+    shell.out("pmu report deep --max-memory 20");
 }
 
 /// Sends what a file gives through everything that takes records.

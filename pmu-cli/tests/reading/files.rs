@@ -180,6 +180,8 @@ fn a_file_reads_the_same_compressed_and_through_a_pipe() {
             assert_eq!(shell.out(&line.replace('F', file)), expected, "{line} {file}");
         }
     }
+    let unread = shell.run("mkfifo pipe; exec <>pipe; echo more >pipe; pmu report --stats");
+    assert!(unread.out == expected && unread.err.contains("add `-i -`"), "{unread:?}");
     assert_eq!(shell.out("rm perf.data; cat gz | pmu report --stats"), expected);
 }
 

@@ -17,13 +17,13 @@ fn functions_are_ranked_by_their_periods_for_each_event() {
     let shell = places.record(&description, samples);
     let expected = "\
 # Processor: simulated icelake
-# 3 samples of instructions:u, for about 800 events
+# Event: instructions:u; samples: 3; count: about 800
 
 Overhead  Samples  File    Function
   75.00%        1  places  shape::area<int>
   25.00%        2  places  leaf
 
-# 1 samples of cycles:u (modelled), for about 7 events
+# Event: cycles:u (modelled); samples: 1; count: about 7
 
 Overhead  Samples  File    Function
  100.00%        1  places  hidden

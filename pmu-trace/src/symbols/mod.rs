@@ -7,6 +7,7 @@ mod location;
 mod search;
 mod spaces;
 mod table;
+mod threads;
 
 pub use location::{Frame, Location};
 pub(crate) use spaces::Spaces;
@@ -106,7 +107,13 @@ impl Symbolizer {
 
     /// What a thread is called.
     pub fn thread_name(&self, thread: Thread) -> Arc<str> {
-        self.spaces.name(thread)
+        self.spaces.threads.name(thread)
+    }
+
+    /// The file that was given to [`use_elf`](Self::use_elf) for the one last mapped from a path.
+    pub fn elf_for(&self, path: &Path) -> Option<&Path> {
+        let mapped = self.spaces.file(path)?;
+        Some(&self.loader.given.iter().find(|elf| mapped.is(elf))?.path)
     }
 
     /// The files that gave no names because they have changed since the recording.
@@ -230,7 +237,10 @@ impl Symbolizer {
     fn linked(&mut self, region: Option<Region>, address: u64) -> Option<(&Image, u64)> {
         let Self { spaces, loader, images, .. } = self;
         let Some(region) = region else {
-            let given = loader.given.iter().position(|elf| elf.contains(address))?;
+            // A file that can run anywhere was not where it was linked, if anything was mapped.
+            let is_there = |elf: &Elf| elf.is_fixed || spaces.mapped.is_empty();
+            let given =
+                loader.given.iter().position(|elf| is_there(elf) && elf.contains(address))?;
             let load = || Some(loader.at_linked_addresses(&loader.given[given], 0));
             return Some((
                 images.entry(Source::Given(given)).or_insert_with(load).as_ref()?,

@@ -1,7 +1,8 @@
-//! What each process has mapped, and what each thread is called, as the records go by.
+//! What each process has mapped, as the records go by.
 
 use super::image::{KERNEL, Kind, Mapped};
-use crate::record::{Mapping, Record, Thread, What};
+use super::threads::Threads;
+use crate::record::{Mapping, Record, What};
 use foldhash::HashMap;
 use rpds::RedBlackTreeMapSync;
 use std::ops::Range;
@@ -56,7 +57,7 @@ pub(crate) struct Spaces {
     processes: HashMap<u32, Space>,
     kernel: Space,
     changes: u64,
-    names: HashMap<u32, Arc<str>>,
+    pub(super) threads: Threads,
     pub(super) mapped: Vec<Mapped>,
     /// The newest of `mapped` for each path.
     by_path: HashMap<(Arc<Path>, Kind), u32>,
@@ -64,26 +65,22 @@ pub(crate) struct Spaces {
 }
 
 impl Spaces {
-    pub(crate) fn add(&mut self, Record { thread, what, .. }: &Record) {
+    pub(crate) fn add(&mut self, record @ Record { thread, what, .. }: &Record) {
+        if let Some(gone) = self.threads.add(record) {
+            self.processes.remove(&gone);
+        }
         match what {
-            What::Exec(name) | What::Name(name) => {
-                self.names.insert(thread.tid, name.to_string_lossy().into());
-                if matches!(what, What::Exec(_)) {
-                    self.processes.remove(&thread.pid);
-                }
-            }
+            What::Exec(_) => _ = self.processes.remove(&thread.pid),
             What::Fork(parent) => {
-                match self.names.get(&parent.tid).cloned() {
-                    Some(name) if thread.tid != 0 => self.names.insert(thread.tid, name),
-                    _ => self.names.remove(&thread.tid),
-                };
                 let space = self.processes.get(&parent.pid).cloned().unwrap_or_default();
                 self.processes.insert(thread.pid, space);
             }
             What::Map(mapping) => self.map(Some(thread.pid), mapping, true),
             What::MapData(mapping) => self.map(Some(thread.pid), mapping, false),
             What::MapKernel(mapping) => self.map(None, mapping, true),
-            What::BuildId { path, id } => self.identify(path, id),
+            What::BuildId { path, id } if id.iter().any(|&byte| byte != 0) => {
+                self.identify(path, id)
+            }
             _ => {}
         }
     }
@@ -162,11 +159,7 @@ impl Spaces {
         self.by_path.get(&(Path::new(KERNEL).into(), Kind::Kernel)).copied()
     }
 
-    pub(super) fn name(&self, thread: Thread) -> Arc<str> {
-        let name = self.names.get(&thread.tid).or_else(|| self.names.get(&thread.pid));
-        name.cloned().unwrap_or_else(|| match thread.tid as i32 {
-            0 => "swapper".into(),
-            tid => format!(":{tid}").into(),
-        })
+    pub(super) fn file(&self, path: &Path) -> Option<&Mapped> {
+        Some(&self.mapped[*self.by_path.get(&(path.into(), Kind::File))? as usize])
     }
 }

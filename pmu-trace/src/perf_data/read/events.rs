@@ -3,7 +3,7 @@
 use super::attr::Attr;
 use super::cursor::Cursor;
 use crate::description::Description;
-use crate::perf_data::format::{INTEL_PT, feature, modelled_remark};
+use crate::perf_data::format::{INTEL_PT, feature, flag, modelled_remark};
 use crate::recording::ReadError;
 use crate::trace::{Clock, TraceInfo};
 use std::collections::HashMap;
@@ -51,11 +51,12 @@ impl Events {
         let at = match (is_sample, first.id_in_sample(), first.id_in_stamp()) {
             _ if self.attrs.len() == 1 => return Some(0),
             (true, Some(word), _) => 8 * word,
-            (false, _, Some(word)) => body.len().checked_sub(8 * word)?,
+            (false, _, Some(word)) => body.len().saturating_sub(8 * word),
             _ => return Some(0),
         };
-        // A mapping is still of use when its event is not known.
-        self.with_id(Cursor(body.get(at..)?).u64()?).or((!is_sample).then_some(0))
+        // A mapping is of use whatever its event. An old file may not list all identifiers.
+        let is_lax = !is_sample || self.by_id.is_empty() || !first.flag(flag::SAMPLE_ID_ALL);
+        self.with_id(Cursor(body.get(at..)?).u64()?).or(is_lax.then_some(0))
     }
 
     pub(super) fn rename(&mut self, event: usize, mut name: String) {

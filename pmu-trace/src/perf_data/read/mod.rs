@@ -116,6 +116,9 @@ impl Reader {
         let mut parser = Parser::default();
         let header = header::read(&mut input, &mut parser.events, &mut parser.faults)?;
         header.build_ids.into_iter().for_each(|record| parser.order.push(record));
+        if header.has_siblings && others.is_empty() {
+            return Err(ReadError::Unsupported("its records are beside it; name the directory"));
+        }
         parser.has_rounds = !header.has_siblings;
         let others = others.into_iter().map(|input| Framer::new(input, None));
         let framers = std::iter::once(Framer::new(input, header.data_end)).chain(others);

@@ -16,7 +16,7 @@ pub(super) fn parse(
     mut emit: impl FnMut(Record),
 ) -> Option<()> {
     let event = events.owner(body, false)?;
-    let Stamp { mut thread, time, cpu } = events.attrs.get(event)?.stamp(body)?;
+    let Stamp { mut thread, time, cpu } = events.attrs.get(event)?.stamp(body).unwrap_or_default();
     let (mut at, has) = (Cursor(body), |flag| header.misc & flag != 0);
     let trace = events.description.trace.as_ref();
     let what = match header.kind {

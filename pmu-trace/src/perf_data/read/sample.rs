@@ -137,7 +137,8 @@ fn tail(attr: &Attr, at: &mut Cursor<'_>, sample: &mut Sample) -> Option<()> {
 fn callers(chain: impl Iterator<Item = u64>, sample: &Sample) -> Vec<u64> {
     let mut stack = Vec::with_capacity(chain.size_hint().0);
     let (mut is_first, mut in_user) = (true, !sample.in_kernel);
-    for word in chain {
+    // What follows that marker is no address.
+    for word in chain.take_while(|&word| word != context::DEFERRED) {
         if word >= context::LOWEST {
             in_user = matches!(word, context::USER | context::GUEST_USER);
         } else if !std::mem::take(&mut is_first) || in_user == sample.in_kernel {
@@ -151,7 +152,8 @@ fn branches(attr: &Attr, at: &mut Cursor<'_>) -> Option<Vec<Branch>> {
     const HARDWARE_INDEX: u64 = 1 << 17;
     const COUNTERS: u64 = 1 << 19;
     let count = at.u64()?;
-    at.u64_if(attr.branch_filter & HARDWARE_INDEX != 0)?;
+    // Linux leaves the index out of a sample that came with no branches.
+    at.u64_if(attr.branch_filter & HARDWARE_INDEX != 0 && !at.0.is_empty())?;
     let entries = at.bytes(count.checked_mul(24)?)?.as_chunks().0.as_chunks().0;
     if attr.branch_filter & COUNTERS != 0 {
         at.bytes(8 * count)?;

@@ -17,6 +17,8 @@ pub(super) struct Features {
     files: BTreeSet<PathBuf>,
     /// The ids that records gave, which hold over those of the files as they are now.
     build_ids: BTreeMap<PathBuf, Vec<u8>>,
+    /// Whether the files here may not be those that were recorded.
+    pub(super) is_copy: bool,
     highest_cpu: u32,
 }
 
@@ -24,7 +26,7 @@ impl Features {
     pub(super) fn note(&mut self, what: &What) {
         let mut cpu = None;
         match what {
-            What::Map(Mapping { path, .. }) => _ = self.files.insert(path.clone()),
+            What::Map(Mapping { path, .. }) if !self.is_copy => _ = self.files.insert(path.clone()),
             What::BuildId { path, id } => _ = self.build_ids.insert(path.clone(), id.clone()),
             What::Sample(sample) => cpu = sample.cpu,
             What::Trace(chunk) => cpu = chunk.start.cpu,

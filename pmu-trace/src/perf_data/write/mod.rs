@@ -57,6 +57,14 @@ impl<W: Write + Seek> Writer<W> {
         Ok(Self { data, description, round_start: 0, streams, features, encoded: start })
     }
 
+    /// Takes build ids only from [`What::BuildId`], and not also from the mapped files as they are
+    /// now. That is right for a recording that was made earlier or elsewhere.
+    #[must_use]
+    pub const fn without_reading_files(mut self) -> Self {
+        self.features.is_copy = true;
+        self
+    }
+
     /// Appends a record.
     pub fn write(&mut self, record: &Record) -> io::Result<()> {
         let trace = self.description.trace.as_ref();

@@ -13,6 +13,7 @@
 
 mod engine;
 mod in_process;
+mod kernel;
 mod maps;
 mod outcome;
 mod process;

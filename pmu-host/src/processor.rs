@@ -1,8 +1,9 @@
 //! The real driver on one simulated processor.
 
+use crate::outcome::Job;
 use crate::stack;
-use pmu_core::{Capabilities, EventId, Hardware, Options, Pmi, Pmu, Ring};
-use pmu_sim::{Machine, Simulator};
+use pmu_core::{Capabilities, Event, EventId, Hardware, Options, Pmi, Pmu, Ring};
+use pmu_sim::{Machine, Modelling, Simulator};
 use pmu_trace::{Record, Thread, What};
 use std::sync::Arc;
 
@@ -34,6 +35,20 @@ impl Processor {
             .unwinder(&stack::unwind);
         let capabilities = *driver.init(simulator.clone(), options)?;
         Ok(Self { simulator, driver, capabilities, tsc_hz })
+    }
+
+    /// No more of the model runs than the job needs.
+    pub(crate) fn modelling_for(&self, job: &Job) -> Modelling {
+        let needs_model = |event: &Event| {
+            let encoding = event.encoding(&self.capabilities);
+            event.counts_user()
+                && encoding.is_ok_and(|it| self.simulator.needs_model_for(it.config, it.config1))
+        };
+        if job.top_down || job.groups.iter().flatten().any(needs_model) {
+            Modelling::Everything
+        } else {
+            Modelling::Nothing
+        }
     }
 
     pub(crate) fn nanoseconds(&self, ticks: u64) -> u64 {

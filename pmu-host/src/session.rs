@@ -1,6 +1,7 @@
 //! Running programs on a simulated processor.
 
 use crate::engine::Engine;
+use crate::kernel::Kernel;
 use crate::outcome::{Error, Job, Outcome};
 use crate::processor::{Driver, Processor};
 use crate::run_loop::RunLoop;
@@ -56,7 +57,7 @@ impl Session {
 
     /// Says why the events of `job` cannot be opened, if they cannot.
     pub fn check(&self, job: &Job) -> Result<(), pmu_core::Error> {
-        RunLoop::new(&self.0, job, &mut |_| Ok(())).switch_to(Thread::default())
+        Kernel::new(&self.0, job, &mut |_| Ok(())).switch_to(Thread::default())
     }
 
     /// Runs a program until its first process ends, with address randomisation off. Its threads and
@@ -73,9 +74,9 @@ impl Session {
         mut on_record: impl FnMut(Record) -> io::Result<()> + Send,
     ) -> Result<Outcome, Error> {
         self.check(job)?;
-        let mut run_loop = RunLoop::new(&self.0, job, &mut on_record);
+        let mut run_loop = RunLoop::new(Kernel::new(&self.0, job, &mut on_record));
         let outcome = engine.run(program, arguments, &mut run_loop)?;
-        run_loop.finish(outcome)
+        run_loop.kernel.finish(outcome)
     }
 
     /// The driver's samples of the `sampled` events, as records of `thread`.

@@ -3,21 +3,24 @@
 //! It is one sparse file, so only the rings in use take memory. No descriptor stays open in QEMU,
 //! where the program could see it or close it.
 
+use crate::message::{Mark, Word};
 use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
 
 /// The most threads that can be alive at once. One more ends its process.
 pub(crate) const RINGS: usize = 1024;
 /// Room for about half a millisecond, which is longer than a reader's nap.
 pub(crate) const RING_WORDS: usize = 1 << 16;
+/// As many as a [`Mark`] can tell apart.
+pub(crate) const RING_ACCESSES: usize = 1 << 16;
 
 unsafe extern "C" {
-    fn mmap(
+    pub(crate) fn mmap(
         address: *mut c_void,
         length: usize,
         protection: c_int,
@@ -33,14 +36,14 @@ unsafe extern "C" {
 pub struct Detail {
     /// All those of calls and returns, which show the stack pointer.
     pub calls: bool,
-    /// All that matter to a cache. One within the same line as the last must hit, and is left out.
-    pub lines: bool,
+    /// Those of every instruction.
+    pub all: bool,
 }
 
 #[repr(C, align(4096))]
 pub(crate) struct Control {
     pub(crate) reports_calls: AtomicBool,
-    pub(crate) reports_lines: AtomicBool,
+    pub(crate) reports_all: AtomicBool,
     pub(crate) reader_pid: AtomicU32,
     /// Set once nobody reads any more.
     pub(crate) closed: AtomicBool,
@@ -53,19 +56,21 @@ pub(crate) struct Control {
 #[repr(align(128))]
 pub(crate) struct Apart<T>(pub(crate) T);
 
-/// It has a page to itself, which the plugin maps a second time.
+/// It fills a page, so that the plugin can map one ring a second time.
 #[repr(C, align(4096))]
 pub(crate) struct Header {
     /// The words ever written.
     pub(crate) head: AtomicU64,
     /// The head at which the writer must look at the tail again.
     pub(crate) limit: AtomicU64,
-    /// QEMU's translated code adds to this.
+    /// The accesses ever written, and the hazards ever passed: see [`Mark::HAZARD`]. QEMU's translated
+    /// code adds to this too.
     pub(crate) progress: AtomicU64,
-    /// The line in which the last access ended.
-    pub(crate) last_line: AtomicU64,
-    /// The words ever read.
+    /// The low bits of the progress at which the writer must look at the accesses' tail again.
+    pub(crate) access_limit: AtomicU16,
+    /// The words ever read, and the accesses.
     pub(crate) tail: Apart<AtomicU64>,
+    pub(crate) access_tail: AtomicU16,
     pub(crate) is_taken: AtomicBool,
 }
 
@@ -73,6 +78,9 @@ pub(crate) struct Header {
 pub(crate) struct Ring {
     pub(crate) header: Header,
     pub(crate) words: [AtomicU64; RING_WORDS],
+    /// Each has the address in bits 0 to 47, the instruction's index in its block in 48 to 56,
+    /// whether it is a store in 57, and the size's logarithm above.
+    pub(crate) accesses: [AtomicU64; RING_ACCESSES],
 }
 
 #[repr(C)]
@@ -90,7 +98,7 @@ impl Channel {
         file.set_len(size_of::<Shared>() as u64)?;
         let channel = Self::map(file)?;
         channel.shared().control.reports_calls.store(detail.calls, Relaxed);
-        channel.shared().control.reports_lines.store(detail.lines, Relaxed);
+        channel.shared().control.reports_all.store(detail.all, Relaxed);
         channel.shared().control.reader_pid.store(std::process::id(), Relaxed);
         Ok(channel)
     }
@@ -143,8 +151,8 @@ pub struct Reader<'a>(&'a Ring);
 
 impl<'a> Reader<'a> {
     /// The words that are waiting, up to the end of the ring. No message is cut by that.
-    pub fn waiting(&self) -> &'a [u64] {
-        let Ring { header, words } = self.0;
+    pub fn waiting(&self) -> &'a [Word] {
+        let Ring { header, words, .. } = self.0;
         let tail = header.tail.0.load(Relaxed);
         let start = tail as usize % RING_WORDS;
         let length =
@@ -162,15 +170,35 @@ impl<'a> Reader<'a> {
         tail.store(tail.load(Relaxed) + words as u64, Release);
     }
 
-    /// The progress of a process that has ended, which says how far its last block got.
-    pub fn progress(&self) -> u32 {
-        self.0.header.progress.load(Acquire) as u32
+    /// The accesses from one [`Mark`] to a later one, in two parts. The second is for the rest, where
+    /// the ring ends.
+    pub fn accesses(&self, from: u16, to: u16) -> [&'a [u64]; 2] {
+        let (start, count) = (usize::from(from), usize::from(to.wrapping_sub(from)));
+        let first = count.min(RING_ACCESSES - start);
+        [&self.0.accesses[start..][..first], &self.0.accesses[..count - first]].map(|part| {
+            // SAFETY: the writer leaves them alone until `consume_accesses`.
+            unsafe { std::slice::from_raw_parts(part.as_ptr().cast(), part.len()) }
+        })
+    }
+
+    /// Lets the writer reuse the accesses before a [`Mark`].
+    ///
+    /// # Safety
+    /// They must not be read afterwards.
+    pub unsafe fn consume_accesses(&self, to: u16) {
+        self.0.header.access_tail.store(to, Release);
+    }
+
+    /// The mark of a thread that has ended, which says how far its last block got.
+    pub fn last_mark(&self) -> Mark {
+        Mark::of_progress(self.0.header.progress.load(Acquire))
     }
 
     /// Frees the ring of a thread that has ended.
     pub fn release(self) {
         let header = &self.0.header;
         header.tail.0.store(header.head.load(Acquire), Relaxed);
+        header.access_tail.store(self.last_mark().accesses, Relaxed);
         header.is_taken.store(false, Release);
     }
 }

@@ -1,27 +1,27 @@
 //! The fast source of instructions: a plugin for QEMU's user mode, and the channel from it.
 //!
 //! The plugin does as little as it can. For each block of code that runs, it writes one word to a
-//! ring in shared memory, and on request one more for each access to memory. Another process reads
+//! ring in shared memory, and on request one for each access to memory to another. Another process reads
 //! the rings and runs the simulator, on another core. So nothing is lost when the program crashes,
 //! is killed, or calls exec, on none of which QEMU tells a plugin.
 //!
 //! This crate serves `pmu-host`, and its interface is not promised to anyone else.
 
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#![cfg_attr(
+    not(plugin),
+    allow(dead_code, reason = "outside the plugin, its half is compiled only to be checked")
+)]
 
 mod channel;
 mod launch;
 mod message;
 #[cfg(any(plugin, clippy, test))]
-#[cfg_attr(
-    not(plugin),
-    allow(dead_code, reason = "outside the plugin it is compiled only to be checked")
-)]
 mod plugin;
 
 pub use channel::{Channel, Detail, Reader};
 pub use launch::{Launch, Unfit};
-pub use message::{Message, Word};
+pub use message::{Hazard, Mark, Message, Word};
 
 /// The plugin, as a shared library.
 #[cfg(not(plugin))]

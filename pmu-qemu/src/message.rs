@@ -1,50 +1,85 @@
 //! What goes through a ring.
 
-/// One word of a ring.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Word {
-    /// An access to memory by the block that was last entered: the address in bits 0 to 47, the
-    /// instruction's index in 48 to 56, whether it is a store in 57, and the size's logarithm
-    /// above.
-    Access(u64),
-    /// A block is about to run.
-    Enter {
-        /// Its number.
-        block: u32,
-        /// The hazards that the process has passed so far. See [`Message::Block`].
-        progress: u32,
-    },
-    /// So many words follow, and are a [`Message`]. With none, this only fills the ring.
-    Message(usize),
+/// How far a thread has come. Both numbers wrap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mark {
+    /// The hazards that its process has passed. See [`Message::Block`].
+    pub hazards: u16,
+    /// The accesses that it has reported.
+    pub accesses: u16,
 }
 
-const ENTER: u64 = 0b10 << 62;
-const MESSAGE: u64 = 0b11 << 62;
+impl Mark {
+    /// In a thread's progress, the hazards are the top bits and the accesses are all the others.
+    pub(crate) const HAZARD: u64 = 1 << 48;
+
+    #[inline(always)]
+    pub(crate) const fn of_progress(progress: u64) -> Self {
+        Self::from_bits(progress.rotate_left(16) as u32)
+    }
+
+    #[inline(always)]
+    const fn from_bits(bits: u32) -> Self {
+        Self { hazards: bits as u16, accesses: (bits >> 16) as u16 }
+    }
+}
+
+/// One word of a ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Word(pub(crate) u64);
 
 impl Word {
     /// Block numbers are below this.
     pub const MOST_BLOCKS: u32 = 1 << 30;
 
-    /// Unpacks a word.
+    /// With the [`number`](Self::number) of a block, or else of words.
     #[inline(always)]
-    pub const fn from_bits(bits: u64) -> Self {
-        if bits < ENTER {
-            Self::Access(bits)
-        } else if bits < MESSAGE {
-            Self::Enter { block: (bits >> 32) as u32 % Self::MOST_BLOCKS, progress: bits as u32 }
-        } else {
-            Self::Message(bits as u32 as usize)
-        }
+    pub(crate) const fn new(number: u32, is_message: bool) -> Self {
+        Self(((number + is_message as u32 * Self::MOST_BLOCKS) as u64) << 32)
     }
 
-    /// Packs a word.
     #[inline(always)]
-    pub const fn bits(self) -> u64 {
-        match self {
-            Self::Access(bits) => bits,
-            Self::Enter { block, progress } => ENTER | (block as u64) << 32 | progress as u64,
-            Self::Message(words) => MESSAGE | words as u64,
-        }
+    pub(crate) const fn at(self, progress: u64) -> u64 {
+        self.0 | progress.rotate_left(16) as u32 as u64
+    }
+
+    /// The block that is about to run, if this is below [`MOST_BLOCKS`](Self::MOST_BLOCKS).
+    #[inline(always)]
+    pub const fn number(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    /// If it is no block: so many words follow, and are a [`Message`]. With none, this only fills
+    /// the ring.
+    pub const fn message_length(self) -> Option<u32> {
+        self.number().checked_sub(Self::MOST_BLOCKS)
+    }
+
+    /// How far the thread had come.
+    #[inline(always)]
+    pub const fn mark(self) -> Mark {
+        Mark::from_bits(self.0 as u32)
+    }
+}
+
+/// A place at which a block could fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hazard(u16);
+
+impl Hazard {
+    pub(crate) const fn new(instruction: usize, is_counted_late: bool) -> Self {
+        Self((instruction as u16) << 1 | is_counted_late as u16)
+    }
+
+    /// The index of the instruction that could.
+    pub const fn instruction(self) -> usize {
+        self.0 as usize >> 1
+    }
+
+    /// Whether it is counted at the start of the next instruction, and not by an access of its own.
+    pub const fn is_counted_late(self) -> bool {
+        self.0 & 1 == 1
     }
 }
 
@@ -68,10 +103,10 @@ pub enum Message {
         ip: u64,
         /// Its instructions.
         code: Vec<u8>,
-        /// The places at which it could fault, as indexes of instructions. Passing one adds 1 to
-        /// the progress, so the progress says how far a block got.
-        hazards: Vec<u16>,
-        /// Whether its last instruction could fault without that showing in the progress.
+        /// The places at which it could fault, in order. Passing one adds 1 to
+        /// the [`Mark`], which so says how far a block got.
+        hazards: Vec<Hazard>,
+        /// Whether its last instruction could fault without that showing in the mark.
         ends_in_hazard: bool,
     },
     /// Code is about to run from this mapping, given as a line of `/proc/self/maps`.
@@ -80,7 +115,7 @@ pub enum Message {
     Spawned {
         /// Its number.
         tid: u32,
-        /// Whether it is a thread of the same process. From then on, the progress means nothing.
+        /// Whether it is a thread of the same process. From then on, no hazards are counted.
         is_thread: bool,
     },
     /// The thread is about to run the program at this path. [`Start`](Self::Start) follows if the
@@ -94,7 +129,7 @@ pub enum Message {
 
 impl Message {
     /// Its words: a kind and three numbers, and the bytes with their length.
-    pub fn encode(&self) -> Vec<u64> {
+    pub fn encode(&self) -> Vec<Word> {
         let (numbers, bytes): ([u64; 4], Vec<u8>) = match self {
             &Self::Start { pid, tid, is_child } => {
                 ([0, pid.into(), tid.into(), is_child.into()], vec![])
@@ -103,7 +138,7 @@ impl Message {
                 let bytes = code
                     .iter()
                     .copied()
-                    .chain(hazards.iter().flat_map(|index| index.to_le_bytes()));
+                    .chain(hazards.iter().flat_map(|hazard| hazard.0.to_le_bytes()));
                 (
                     [1, (*id).into(), *ip, (code.len() as u64) << 1 | u64::from(*ends_in_hazard)],
                     bytes.collect(),
@@ -117,14 +152,17 @@ impl Message {
         };
         let word =
             |chunk: &[u8]| chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-        numbers.into_iter().chain([bytes.len() as u64]).chain(bytes.chunks(8).map(word)).collect()
+        let head = numbers.into_iter().chain([bytes.len() as u64]);
+        head.chain(bytes.chunks(8).map(word)).map(Word).collect()
     }
 
     /// `None` if the words are no message, as when the program has written over the ring.
-    pub fn decode(words: &[u64]) -> Option<Self> {
-        let &[kind, a, b, c, length, ref rest @ ..] = words else { return None };
+    pub fn decode(words: &[Word]) -> Option<Self> {
+        let &[Word(kind), Word(a), Word(b), Word(c), Word(length), ref rest @ ..] = words else {
+            return None;
+        };
         let mut bytes: Vec<u8> =
-            rest.iter().flat_map(|word| word.to_le_bytes()).take(length as usize).collect();
+            rest.iter().flat_map(|word| word.0.to_le_bytes()).take(length as usize).collect();
         Some(match kind {
             0 => Self::Start { pid: a as u32, tid: b as u32, is_child: c != 0 },
             1 => {
@@ -134,7 +172,7 @@ impl Message {
                     .as_chunks()
                     .0
                     .iter()
-                    .map(|pair| u16::from_le_bytes(*pair))
+                    .map(|pair| Hazard(u16::from_le_bytes(*pair)))
                     .collect();
                 bytes.truncate(code_length);
                 Self::Block {
@@ -165,7 +203,7 @@ mod tests {
             id: 7,
             ip: 1 << 40,
             code: (1..12).collect(),
-            hazards: vec![0, 300, 300],
+            hazards: vec![Hazard::new(0, true), Hazard::new(300, false)],
             ends_in_hazard: true,
         };
         let words = block.encode();

@@ -43,6 +43,14 @@ impl Access {
         (self.0 >> 48 & 0x1FF) as usize
     }
 
+    /// Takes from the front of a block's `accesses` those of the instructions up to `index`.
+    pub fn take_up_to<'a>(accesses: &mut &'a [Self], index: usize) -> &'a [Self] {
+        let count = accesses.iter().take_while(|access| access.instruction() <= index).count();
+        let taken;
+        (taken, *accesses) = accesses.split_at(count);
+        taken
+    }
+
     #[inline]
     pub(crate) const fn is_store(self) -> bool {
         self.0 >> 57 & 1 == 1
@@ -50,7 +58,16 @@ impl Access {
 
     #[inline]
     pub(crate) const fn is_within_a_line(self) -> bool {
-        self.0 % Geometry::LINE + (1 << (self.0 >> 58 & 7)) <= Geometry::LINE
+        // By the bits above the store's, which a table reads faster than a shift.
+        const SIZES: [u8; 64] = {
+            let (mut sizes, mut index) = ([0; 64], 0);
+            while index < 64 {
+                sizes[index] = 1 << (index % 8);
+                index += 1;
+            }
+            sizes
+        };
+        self.0 as u8 % Geometry::LINE as u8 + SIZES[(self.0 >> 58) as usize] <= Geometry::LINE as u8
     }
 
     #[inline]

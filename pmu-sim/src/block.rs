@@ -10,16 +10,74 @@ use pmu_core::Ring;
 #[derive(Clone, Debug)]
 #[repr(C)] // What each run reads comes first.
 pub struct Block {
-    /// Its instructions, loads, stores and branches, in 16 bits each.
-    pub(crate) needs: u64,
-    /// One, its instructions that load or store, and its heavy ones, in 16 bits each.
-    pub(crate) extras: u64,
+    pub(crate) counts: Counts,
     ip: u64,
-    bytes: u32,
-    last_offset: u16,
-    branch: Option<Branch>,
+    last_ip: u64,
+    end_ip: u64,
+    /// See [`plain_page`](crate::model::plain_page).
+    pub(crate) plain_page: u64,
+    /// How it branches if it falls through, and if it does not.
+    branches: [Option<Branch>; 2],
     ends_in_repeat: bool,
+    /// Whether an earlier instruction branches all the same, so that each must be retired singly.
+    pub(crate) branches_early: bool,
+    /// Where its last instruction leads, if that is a direct branch and is taken.
+    target: u64,
     entries: Box<[Entry]>,
+}
+
+/// The instructions of some blocks, and how many of them do what. Each has a lane of bits, so that
+/// two additions add them all.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counts([u64; 2]);
+
+impl Counts {
+    const LANE: usize = 21;
+    /// So many blocks cannot overflow a lane.
+    pub(crate) const MOST_BLOCKS: usize = (1 << Self::LANE) / Block::MOST_INSTRUCTIONS - 1;
+
+    #[cfg(feature = "decode")]
+    fn of(&Entry { loads, stores, is_heavy, branch, .. }: &Entry) -> Self {
+        let pack = |[a, b, c]: [bool; 3]| {
+            u64::from(a) | u64::from(b) << Self::LANE | u64::from(c) << (2 * Self::LANE)
+        };
+        Self([[true, loads, stores], [loads || stores, is_heavy, branch.is_some()]].map(pack))
+    }
+
+    #[inline]
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self([self.0[0] + other.0[0], self.0[1] + other.0[1]])
+    }
+
+    #[inline]
+    fn lane(self, number: usize) -> u64 {
+        self.0[number / 3] >> (number % 3 * Self::LANE) & ((1 << Self::LANE) - 1)
+    }
+
+    #[inline]
+    pub(crate) fn instructions(self) -> u64 {
+        self.lane(0)
+    }
+
+    pub(crate) fn loads(self) -> u64 {
+        self.lane(1)
+    }
+
+    pub(crate) fn stores(self) -> u64 {
+        self.lane(2)
+    }
+
+    pub(crate) fn loads_or_stores(self) -> u64 {
+        self.lane(3)
+    }
+
+    pub(crate) fn heavy(self) -> u64 {
+        self.lane(4)
+    }
+
+    pub(crate) fn branches(self) -> u64 {
+        self.lane(5)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +92,8 @@ struct Entry {
 
 #[expect(clippy::len_without_is_empty, reason = "a block is never empty")]
 impl Block {
+    const MOST_INSTRUCTIONS: usize = 512;
+
     /// Decodes all of `code`, which is at `ip`. From the first byte that is no instruction, the
     /// rest is one plain instruction.
     ///
@@ -44,36 +104,47 @@ impl Block {
     pub fn decode(ip: u64, code: &[u8]) -> Self {
         use crate::decode::{classify, repeats};
         let mut factory = iced_x86::InstructionInfoFactory::new();
-        let mut entries = alloc::vec::Vec::new();
-        let (mut needs, mut extras, mut ends_in_repeat) = (0, 1, false);
+        let (mut entries, mut last) = (alloc::vec::Vec::new(), iced_x86::Instruction::new());
         for decoded in iced_x86::Decoder::with_ip(64, code, ip, iced_x86::DecoderOptions::NONE) {
             let Instruction { length, branch, loads, stores, is_heavy, .. } =
                 classify(&mut factory, &decoded, Ring::User);
             let offset = decoded.ip().wrapping_sub(ip) as u16;
             entries.push(Entry { offset, length, branch, loads, stores, is_heavy });
-            needs += 1 | u64::from(loads) << 16 | u64::from(stores) << 32;
-            extras += u64::from(loads || stores) << 16 | u64::from(is_heavy) << 32;
-            ends_in_repeat = repeats(&decoded);
+            last = decoded;
             if decoded.is_invalid() {
                 break;
             }
         }
-        assert!((1..=512).contains(&entries.len()), "a block of {} instructions", entries.len());
-        let (others, last) = (&entries[..entries.len() - 1], entries[entries.len() - 1]);
-        // A branch in the middle asks for more than any budget has, and so is retired singly.
-        let branches = match others.iter().any(|entry| entry.branch.is_some()) {
-            true => 0x8000,
-            false => u64::from(last.branch.is_some()),
-        };
+        let count = entries.len();
+        assert!((1..=Self::MOST_INSTRUCTIONS).contains(&count), "a block of {count} instructions");
+        let branch = entries[count - 1].branch;
         Self {
-            needs: needs | branches << 48,
-            extras,
+            counts: entries.iter().map(Counts::of).fold(Counts::default(), Counts::plus),
             ip,
-            bytes: code.len() as u32,
-            last_offset: last.offset,
-            branch: last.branch,
-            ends_in_repeat,
+            last_ip: last.ip(),
+            end_ip: ip.wrapping_add(code.len() as u64),
+            plain_page: crate::model::plain_page(ip, last.ip()),
+            branches: [
+                branch,
+                branch.map(|it| if it == Branch::NotTaken { Branch::Taken } else { it }),
+            ],
+            ends_in_repeat: repeats(&last),
+            branches_early: entries[..count - 1].iter().any(|entry| entry.branch.is_some()),
+            target: last.near_branch_target(),
             entries: entries.into(),
+        }
+    }
+
+    /// How many bytes at the start of `code` are whole instructions, valid or not.
+    #[cfg(feature = "decode")]
+    pub fn whole_bytes(code: &[u8]) -> usize {
+        let mut decoder = iced_x86::Decoder::new(64, code, iced_x86::DecoderOptions::NONE);
+        loop {
+            let start = decoder.position();
+            if decoder.decode().is_invalid() {
+                let is_cut = decoder.last_error() == iced_x86::DecoderError::NoMoreBytes;
+                return if is_cut { start } else { code.len() };
+            }
         }
     }
 
@@ -86,13 +157,13 @@ impl Block {
     /// The address after its last byte.
     #[inline]
     pub fn end_ip(&self) -> u64 {
-        self.ip.wrapping_add(self.bytes.into())
+        self.end_ip
     }
 
     /// How many instructions it has.
     #[inline]
     pub fn len(&self) -> usize {
-        usize::from(self.needs as u16)
+        self.counts.instructions() as usize
     }
 
     /// The address of the instruction at `index`, which must exist.
@@ -104,7 +175,7 @@ impl Block {
     /// How its last instruction branches. A conditional jump is [`Branch::NotTaken`].
     #[inline]
     pub fn branch(&self) -> Option<Branch> {
-        self.branch
+        self.branches[0]
     }
 
     /// Whether its last instruction is a repeated string instruction.
@@ -113,11 +184,12 @@ impl Block {
         self.ends_in_repeat
     }
 
-    /// The instruction at `index`, which must exist, in a run of the block that led to `next_ip`.
+    /// The instruction at `index`, which must exist, in a run of the block after which the code at
+    /// `next_ip` ran.
     pub fn instruction(&self, index: usize, next_ip: u64) -> Instruction {
         let Entry { length, branch, loads, stores, is_heavy, .. } = self.entries[index];
         let (branch, next_ip) = match index + 1 == self.len() {
-            true => (self.branch_to(next_ip), next_ip),
+            true => (self.branch_to(next_ip), self.successor(self.branch_to(next_ip), next_ip)),
             false => (branch, self.ip_of(index + 1)),
         };
         let plain = Instruction::at(self.ip_of(index), Ring::User);
@@ -126,26 +198,55 @@ impl Block {
 
     #[inline]
     pub(crate) fn branch_to(&self, next_ip: u64) -> Option<Branch> {
-        let is_taken = (self.branch == Some(Branch::NotTaken)) & (next_ip != self.end_ip());
-        core::hint::select_unpredictable(is_taken, Some(Branch::Taken), self.branch)
+        self.branches[usize::from(next_ip != self.end_ip)]
     }
 
     #[inline]
     pub(crate) fn last_ip(&self) -> u64 {
-        self.ip.wrapping_add(self.last_offset.into())
+        self.last_ip
     }
 
+    /// Where its `branch` led, if the code at `next_ip` ran next. The two differ when a signal came between
+    /// them. A conditional jump is then held to have been taken.
     #[inline]
-    pub(crate) fn heavy(&self) -> u64 {
-        self.extras >> 32
-    }
-
-    pub(crate) fn loads_at(&self, index: usize) -> bool {
-        self.entries.get(index).is_some_and(|entry| entry.loads)
+    pub(crate) fn successor(&self, branch: Option<Branch>, next_ip: u64) -> u64 {
+        use core::hint::select_unpredictable as select;
+        let is_direct = matches!(branch, Some(Branch::Taken | Branch::Jump | Branch::Call));
+        select(is_direct, self.target, select(branch.is_some(), next_ip, self.end_ip))
     }
 
     /// How many of its instructions start below `ip`.
     pub(crate) fn count_below(&self, ip: u64) -> usize {
         self.entries.partition_point(|entry| self.ip.wrapping_add(entry.offset.into()) < ip)
+    }
+}
+
+/// One run of a whole block.
+#[derive(Clone, Copy, Debug)]
+pub struct Run<'a> {
+    pub(crate) block: &'a Block,
+    pub(crate) next_ip: u64,
+    pub(crate) end_of_accesses: u32,
+    pub(crate) branch: Option<Branch>,
+}
+
+impl<'a> Run<'a> {
+    /// After it the code at `next_ip` ran. In the list of accesses that goes with the runs, its own
+    /// reach from where those of the run before it end to `end_of_accesses`.
+    #[inline]
+    pub fn new(block: &'a Block, next_ip: u64, end_of_accesses: u32) -> Self {
+        Self { block, next_ip, end_of_accesses, branch: block.branch_to(next_ip) }
+    }
+
+    /// What ran.
+    #[inline]
+    pub fn block(&self) -> &'a Block {
+        self.block
+    }
+
+    /// Where its accesses end.
+    #[inline]
+    pub fn end_of_accesses(&self) -> usize {
+        self.end_of_accesses as usize
     }
 }

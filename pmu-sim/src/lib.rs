@@ -54,14 +54,15 @@ mod text;
 pub mod trap;
 
 pub use access::Access;
-pub use block::Block;
+pub use block::{Block, Run};
 pub use cpu::{Interrupt, Retired, Truth};
 pub use data::{Level, RegisterFile};
 pub use fault::{Fault, Warning};
 pub use hostility::{Hostility, Moment, Surprise};
 pub use instruction::{Branch, Instruction, Slots};
 pub use machine::{Caches, DumpError, Geometry, Machine, MsrLie};
-pub use pipeline::Pipeline;
+pub use model::Modelling;
+pub use pipeline::{Pipeline, Watcher};
 pub use signal::Fidelity;
 pub use simulator::Simulator;
 #[cfg(feature = "decode")]

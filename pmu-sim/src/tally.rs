@@ -1,6 +1,32 @@
 //! What some real code did. Every signal is a sum over this, so tallies can be cut anywhere.
 
-use crate::instruction::Instruction;
+use crate::block::{Counts, Run};
+use crate::instruction::{Branch, Instruction};
+
+/// The kinds of [`Branch`], and none.
+const KINDS: usize = 9;
+
+#[inline]
+pub(crate) fn number_of(branch: Option<Branch>) -> usize {
+    branch.map_or(KINDS - 1, |kind| kind as usize)
+}
+
+/// Branches by their kind. Each has a lane of 16 bits, so that counting one needs no jump.
+#[derive(Clone, Copy, Default)]
+struct ByKind(u128);
+
+impl ByKind {
+    #[inline]
+    fn plus(self, branch: Option<Branch>) -> Self {
+        const ONE: [u128; KINDS] =
+            [1, 1 << 16, 1 << 32, 1 << 48, 1 << 64, 1 << 80, 1 << 96, 1 << 112, 0];
+        Self(self.0 + ONE[number_of(branch)])
+    }
+
+    fn counts(self) -> [u64; 8] {
+        core::array::from_fn(|kind| u64::from((self.0 >> (16 * kind)) as u16))
+    }
+}
 
 /// Who asked for a line or a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +85,27 @@ impl Tally {
             tally.branches[kind as usize] = 1;
         }
         tally
+    }
+
+    /// Of at most [`Counts::MOST_BLOCKS`] runs; `None` if one of them branches early.
+    pub(crate) fn of_runs(runs: &[Run<'_>]) -> Option<Self> {
+        let (counts, kinds) = runs.iter().fold(Default::default(), |(counts, kinds), run| {
+            (Counts::plus(counts, run.block.counts), ByKind::plus(kinds, run.branch))
+        });
+        let branches = kinds.counts();
+        (counts.branches() == branches.iter().sum()).then(|| Self {
+            instructions: counts.instructions(),
+            loads: counts.loads(),
+            stores: counts.stores(),
+            loads_or_stores: counts.loads_or_stores(),
+            heavy: counts.heavy(),
+            branches,
+            ..Self::default()
+        })
+    }
+
+    pub(crate) fn count_misprediction(&mut self, branch: Option<Branch>) {
+        branch.into_iter().for_each(|kind| self.mispredicted[kind as usize] += 1);
     }
 
     /// Times it as a script would be: each instruction retires one slot of its own cycle.

@@ -2,10 +2,12 @@
 
 use pmu_core::{Breakdown, Event, Ring, TopDown, builtin, syntax};
 use pmu_sim::{
-    Access, Block, Branch, Machine, Moment, Pipeline, Simulator, Stepper, Surprise, Truth,
+    Access, Block, Branch, Instruction, Machine, Modelling, Moment, Pipeline, Run, Simulator,
+    Stepper, Surprise, Truth, Watcher,
 };
 use pmu_tests::{Rig, WORKING_PRESETS, machine, shared};
 use proptest::prelude::*;
+use std::convert::Infallible;
 
 const NOP: &[u8] = &[0x90];
 const LOAD: &[u8] = &[0x48, 0x8B, 0x03];
@@ -33,12 +35,7 @@ fn a_vector_operand_that_comes_in_pieces_misses_once() {
         let rig = Rig::new("icelake");
         let id = rig.open(Event::named(builtin::find("L1D.REPLACEMENT").unwrap()));
         let accesses = addresses.map(|address| access(0, address, false));
-        run(
-            &mut Pipeline::new(&rig.cpu, true),
-            &Block::decode(0x40_0000, LOAD),
-            0x40_0003,
-            &accesses,
-        );
+        run(&mut modelled(&rig), &Block::decode(0x40_0000, LOAD), 0x40_0003, &accesses);
         assert_eq!(rig.exact(id), misses);
     }
 }
@@ -50,13 +47,47 @@ fn singly(pipeline: &mut Pipeline, block: &Block, next_ip: u64, accesses: &[Acce
     }
 }
 
+fn modelled(rig: &Rig) -> Pipeline {
+    Pipeline::new(&rig.cpu, Modelling::Everything)
+}
+
+/// Counts the blocks that run quietly.
+#[derive(Default)]
+struct Quiet(usize);
+
+impl Watcher for Quiet {
+    type Error = Infallible;
+
+    fn patience(&self) -> u64 {
+        u64::MAX
+    }
+
+    fn quiet(&mut self, runs: &[Run<'_>], _: &[Access], _: u64) {
+        self.0 += runs.len();
+    }
+
+    fn single(
+        &mut self,
+        _: &Instruction,
+        _: u64,
+        _: &[Access],
+        retire: impl FnOnce(),
+    ) -> Result<(), Infallible> {
+        retire();
+        Ok(())
+    }
+}
+
+/// Returns how many blocks ran quietly.
+fn run_all(pipeline: &mut Pipeline, runs: &[Run<'_>], accesses: &[Access]) -> usize {
+    let mut quiet = Quiet::default();
+    let Ok(()) = pipeline.run(runs, accesses, &mut quiet);
+    quiet.0
+}
+
 /// Returns whether the block ran quietly.
 fn run(pipeline: &mut Pipeline, block: &Block, next_ip: u64, accesses: &[Access]) -> bool {
-    let was_quiet = pipeline.run_quietly(block, next_ip, accesses);
-    if !was_quiet {
-        singly(pipeline, block, next_ip, accesses);
-    }
-    was_quiet
+    run_all(pipeline, &[Run::new(block, next_ip, accesses.len() as u32)], accesses) == 1
 }
 
 fn random_block(random: &mut fastrand::Rng) -> Block {
@@ -71,8 +102,8 @@ fn random_block(random: &mut fastrand::Rng) -> Block {
 fn random_program(seed: u64, pipeline: &mut Pipeline, quietly: bool) -> usize {
     let mut random = fastrand::Rng::with_seed(seed);
     let blocks: Vec<_> = (0..30).map(|_| random_block(&mut random)).collect();
-    let mut quiet = 0;
-    for _ in 0..1500 {
+    let (mut quiet, mut runs, mut all_accesses) = (0, Vec::new(), Vec::new());
+    for left in (0..1500).rev() {
         let block = &blocks[random.usize(..blocks.len())];
         let mut address = || match random.u8(..8) {
             0 => random.u64(..30) << 16 | random.u64(..200),
@@ -86,13 +117,18 @@ fn random_program(seed: u64, pipeline: &mut Pipeline, quietly: bool) -> usize {
             accesses.extend(made.map(|(_, is_store)| access(index, address(), is_store)));
         }
         let next_ip = block.end_ip() + 16 * u64::from(random.u8(..4) == 0);
-        if quietly {
-            quiet += usize::from(run(pipeline, block, next_ip, &accesses));
-        } else {
+        let ends_batch = random.u8(..60) == 0 || left == 0 || runs.len() + 1 == Pipeline::MOST_RUNS;
+        if !quietly {
             singly(pipeline, block, next_ip, &accesses);
+            continue;
+        }
+        all_accesses.extend(accesses);
+        runs.push(Run::new(block, next_ip, all_accesses.len() as u32));
+        if ends_batch {
+            quiet +=
+                run_all(pipeline, &std::mem::take(&mut runs), &std::mem::take(&mut all_accesses));
         }
     }
-    pipeline.flush();
     quiet
 }
 
@@ -103,13 +139,16 @@ const CODES: [u64; 28] = [
     0x0E49, 0x0E85, 0x00C5, 0x01C5,
 ];
 
+const MODELLINGS: [Modelling; 4] =
+    [Modelling::Nothing, Modelling::Branches, Modelling::Everything, Modelling::Everything];
+
 proptest! {
     #![proptest_config(crate::seeded(150))]
 
     #[test]
     fn quiet_blocks_give_the_counts_and_samples_of_single_instructions(
         seed: u64,
-        with_model: bool,
+        modelling in prop::sample::select(&MODELLINGS[..]),
         skid in 0..20u32,
         events in prop::collection::vec((prop::sample::select(&CODES[..]), 0..400u64), 1..4),
     ) {
@@ -123,11 +162,11 @@ proptest! {
                 rig.pmu.open(if period < 20 { event } else { event.period(period * scale) })
             };
             let ids: Vec<_> = events.iter().map(|event| open(event).unwrap()).collect();
-            let quiet = random_program(seed, &mut Pipeline::new(&rig.cpu, with_model), quietly);
+            let quiet = random_program(seed, &mut Pipeline::new(&rig.cpu, modelling), quietly);
             assert!(!quietly || quiet > 100, "only {quiet} blocks ran quietly");
             let counts = ids.iter().map(|id| rig.pmu.read(*id).unwrap()).collect();
             let samples = rig.pmu.drain().map(|it| (it.time, it.count, it.interrupted));
-(counts, samples.collect(), rig.cpu.truth())
+            (counts, samples.collect(), rig.cpu.truth())
         };
         prop_assert_eq!(outcome(true), outcome(false));
     }
@@ -139,7 +178,7 @@ fn sampling_leaves_nearly_every_block_quiet() {
     for event in [Event::INSTRUCTIONS, Event::BRANCHES, Event::CYCLES] {
         let rig = Rig::new("icelake");
         rig.pmu.open(event.user_only().period(10_000)).unwrap();
-        let mut pipeline = Pipeline::new(&rig.cpu, true);
+        let mut pipeline = modelled(&rig);
         let accesses = [access(0, 0x8000, false), access(3, 0x9000, true)];
         let loud = (0..50_000).filter(|_| !run(&mut pipeline, &block, 0x1000, &accesses)).count();
         let samples = rig.pmu.drain().count();
@@ -152,7 +191,7 @@ fn count(preset: &str, event: &str, work: impl Fn(&mut Pipeline)) -> u64 {
     let rig = Rig::new(preset);
     let id =
         rig.pmu.open(syntax::parse_one(event, &builtin::find).unwrap().event.user_only()).unwrap();
-    work(&mut Pipeline::new(&rig.cpu, true));
+    work(&mut modelled(&rig));
     rig.pmu.read(id).unwrap().exact().unwrap()
 }
 
@@ -203,11 +242,10 @@ fn the_turns_of_a_repeat_are_counted_even_across_an_overflow() {
         let rig = Rig::new("skylake");
         let event = Event::CYCLES.user_only();
         let id = rig.pmu.open(period.map_or(event, |period| event.period(period))).unwrap();
-        let (mut pipeline, block) = (Pipeline::new(&rig.cpu, true), Block::decode(0x40, REP_MOVSQ));
+        let (mut pipeline, block) = (modelled(&rig), Block::decode(0x40, REP_MOVSQ));
         (0..100).for_each(|turn| pipeline.touch(&[Access::new(turn << 12, 8, false)]));
         assert_eq!(rig.cpu.truth().pmis, 0);
         run(&mut pipeline, &block, block.end_ip(), &[]);
-        pipeline.flush();
         (rig.pmu.read(id).unwrap().exact().unwrap(), rig.cpu.truth().last_overflow_ip)
     };
     let (counted, _) = cycles(None);
@@ -237,7 +275,7 @@ fn top_down_names_the_bottleneck_on_every_family() {
         let analyse = |work: &dyn Fn(&mut Pipeline)| -> Breakdown {
             let rig = Rig::new(preset);
             let analysis = TopDown::open(&rig.pmu, Event::user_only).unwrap();
-            work(&mut Pipeline::new(&rig.cpu, true));
+            work(&mut modelled(&rig));
             let found = analysis.close(&rig.pmu).unwrap().unwrap();
             let sum =
                 found.retiring + found.bad_speculation + found.frontend_bound + found.backend_bound;
@@ -288,9 +326,9 @@ fn a_block_has_the_instructions_that_single_steps_give() {
     let code = [LOAD, ADD_TO_MEMORY, DIVIDE, LONG_MOVE, JNE];
     let block = Block::decode(0x1000, &code.concat());
     for (index, bytes) in code.iter().enumerate() {
-        let next_ip = if index == 4 { 0x5000 } else { block.ip_of(index + 1) };
+        let next_ip = if index == 4 { 0x1025 } else { block.ip_of(index + 1) };
         let stepped = stopped_at(block.ip_of(index), bytes).retired(next_ip);
-        assert_eq!(Some(block.instruction(index, 0x5000)), stepped);
+        assert_eq!(Some(block.instruction(index, 0x1025)), stepped);
     }
     assert_eq!((block.len(), block.end_ip(), block.branch()), (5, 0x1015, Some(Branch::NotTaken)));
     let broken = Block::decode(0, &[0x90, 0x06, 0xC3, 0xC3]);

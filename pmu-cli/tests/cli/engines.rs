@@ -49,11 +49,18 @@ fn the_engines_agree_exactly() {
         .build("signals.s", &[])
         .build("faults.s", &[])
         .build("family.s", &[])
+        .build("pages.s", &[])
         .build("echo.s", &[]);
     let kinds = "instructions,branches,BR_INST_RETIRED.NEAR_CALL,BR_INST_RETIRED.COND_TAKEN,BR_INST_RETIRED.FAR_BRANCH";
-    for program in
-        ["./loop", "./signals", "./faults", "./family ./loop", "./family ./signals", "./echo"]
-    {
+    for program in [
+        "./loop",
+        "./signals",
+        "./faults",
+        "./family ./loop",
+        "./family ./signals",
+        "./echo",
+        "./pages",
+    ] {
         for events in
             [kinds, "instructions,branches,L1-dcache-loads,L1-dcache-stores,branches,cycles"]
         {

@@ -184,7 +184,7 @@ impl Tracer<'_, '_> {
         }
         let may_have_mapped = stepper.is_at_syscall() && MAPS_CODE.contains(rax);
         let following_ip = stepper.pending().map_or(0, |pending| pending.next_ip);
-        self.into.switch_to(thread)?;
+        self.into.kernel.switch_to(thread)?;
         match stepper.retired(ip) {
             Some(instruction) => self.into.instruction(instruction, following_ip, accesses)?,
             None if stepped => self.into.touch(accesses),
@@ -239,8 +239,8 @@ impl Tracer<'_, '_> {
         let thread = Thread { pid: pid as u32, tid: pid as u32 };
         let mut name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         name.pop_if(|last| *last == b'\n');
-        self.into.switch_to(thread)?;
-        self.into.exec(OsString::from_vec(name))?;
+        self.into.kernel.switch_to(thread)?;
+        self.into.kernel.exec(OsString::from_vec(name))?;
         self.code.remove(&thread.pid);
         self.report_code(thread)
     }
@@ -251,12 +251,12 @@ impl Tracer<'_, '_> {
         };
         let asked_to_end =
             stepper.is_at_syscall() && [libc::SYS_exit, libc::SYS_exit_group].contains(&rax);
-        self.into.switch_to(thread)?;
+        self.into.kernel.switch_to(thread)?;
         if let Some(syscall) = stepper.pending().filter(|_| asked_to_end) {
             self.into.instruction(syscall, syscall.next_ip, &[])?;
         }
         self.code.remove(&thread.tid);
-        self.into.exit()
+        self.into.kernel.exit()
     }
 
     /// The thread's state, which is made and announced if it is new.
@@ -267,8 +267,8 @@ impl Tracer<'_, '_> {
             let is_process = thread.pid == thread.tid;
             let parent =
                 if is_process { status_field(tid, "PPid:").unwrap_or(0) } else { thread.pid };
-            self.into.switch_to(Thread { pid: parent, tid: parent })?;
-            self.into.spawn(thread)?;
+            self.into.kernel.switch_to(Thread { pid: parent, tid: parent })?;
+            self.into.kernel.spawn(thread)?;
             if is_process {
                 // Its parent may have mapped other code since, or be gone.
                 self.report_code(thread)?;
@@ -282,7 +282,7 @@ impl Tracer<'_, '_> {
         let now = maps::mappings(thread.tid).unwrap_or_default();
         let before = self.code.insert(thread.pid, now.clone()).unwrap_or_default();
         let mut new = now.into_iter().filter(|mapping| !before.contains(mapping));
-        new.try_for_each(|mapping| self.into.record(thread, What::Map(mapping)))
+        new.try_for_each(|mapping| self.into.kernel.record(thread, What::Map(mapping)))
     }
 
     /// Lets the threads that outlive the first process run on, and returns their processes.

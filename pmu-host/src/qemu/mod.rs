@@ -2,6 +2,7 @@
 //! to this process.
 
 mod find;
+mod flow;
 mod stream;
 
 pub use find::NoQemu;
@@ -41,7 +42,7 @@ impl Source for Qemu {
         let cannot_start = |source| Error::Start { program: program.into(), source };
         let path = search_path(program)
             .ok_or_else(|| cannot_start(io::Error::from_raw_os_error(libc::ENOENT)))?;
-        let detail = Detail { calls: into.has_stacks, lines: into.has_model };
+        let detail = Detail { calls: into.kernel.has_stacks, all: into.has_caches };
         let memory = SharedFile::new(c"pmu-channel").map_err(Error::Trace)?;
         let channel = Channel::create(&memory.file, detail).map_err(Error::Trace)?;
 
@@ -151,7 +152,7 @@ impl Follower<'_> {
             let taken = if words.is_empty() {
                 0
             } else {
-                stream.read(words, TURN, &mut self.world, into)?
+                stream.read(reader, words, TURN, &mut self.world, into)?
             };
             let is_over = stream.has_exited || is_dead && words.is_empty();
             // SAFETY: `words` is not used again.
@@ -176,10 +177,10 @@ impl Follower<'_> {
     ) -> Result<(), Error> {
         if let Some(mut stream @ Stream { thread: Some(thread), .. }) = self.streams.remove(&number)
         {
-            into.switch_to(thread)?;
-            stream.retire_last(Some(reader.progress()), &self.world, into)?;
+            into.kernel.switch_to(thread)?;
+            stream.retire_last(reader, reader.last_mark(), &mut self.world, into)?;
             self.outcome.not_followed.extend(stream.exec);
-            into.exit()?;
+            into.kernel.exit()?;
         }
         reader.release();
         Ok(())

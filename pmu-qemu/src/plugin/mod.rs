@@ -1,7 +1,7 @@
 //! What runs inside QEMU.
 
-mod hazard;
 mod qemu;
+mod risk;
 mod syscalls;
 mod translate;
 mod writer;
@@ -92,7 +92,7 @@ unsafe extern "C" fn install(
         library,
         channel,
     });
-    Writer::start_process(0, value("ring=").parse().ok(), false);
+    Writer::start_process(value("ring=").parse().ok(), false);
     register(id);
     0
 }

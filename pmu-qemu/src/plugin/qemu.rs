@@ -7,7 +7,8 @@ pub(super) type Block = *mut c_void;
 pub(super) type Instruction = *mut c_void;
 
 pub(super) const NO_REGISTERS: c_int = 0;
-pub(super) const READS_AND_WRITES: c_int = 3;
+/// Reads and writes.
+pub(super) const BOTH: c_int = 3;
 pub(super) const ADD: c_int = 0;
 
 type OnSyscall = extern "C" fn(Id, c_uint, i64, u64, u64, u64, u64, u64, u64, u64, u64);

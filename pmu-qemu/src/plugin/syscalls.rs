@@ -28,6 +28,8 @@ const LONGEST_PATH: usize = 4096;
 thread_local! {
     /// Whether the clone in progress makes a thread. QEMU makes a process for vfork.
     static MAKES_THREAD: Cell<bool> = const { Cell::new(false) };
+    /// Whether that is the second of the process.
+    static STARTS_COMPANY: Cell<bool> = const { Cell::new(false) };
 }
 
 #[allow(clippy::too_many_arguments, reason = "QEMU passes them")]
@@ -47,28 +49,39 @@ pub(super) extern "C" fn on_syscall(
     let writer = Writer::adopt(vcpu);
     match number {
         MMAP if c & PROT_EXEC != 0 => MAPPINGS_CHANGED.store(true, Relaxed),
-        CLONE => MAKES_THREAD.set(a & (CLONE_VM | CLONE_VFORK) == CLONE_VM),
+        CLONE => {
+            MAKES_THREAD.set(a & (CLONE_VM | CLONE_VFORK) == CLONE_VM);
+            // The new thread may start a third before this call has returned.
+            if MAKES_THREAD.get() && !HAS_THREADS.swap(true, Relaxed) {
+                STARTS_COMPANY.set(true);
+                writer.count_hazards(vcpu, false);
+            }
+        }
         FORK | VFORK => MAKES_THREAD.set(false),
         EXECVE => exec(writer, a, b, c),
         EXECVEAT => writer.send(&Message::Exec(
             Memory::open().and_then(|memory| memory.path(b)).unwrap_or_default(),
         )),
         // QEMU may put the call off, to deliver a signal first. The thread then takes a new ring.
-        EXIT | EXIT_GROUP => writer.finish(),
+        EXIT | EXIT_GROUP => writer.finish(vcpu),
         _ => {}
     }
 }
 
 pub(super) extern "C" fn on_return(id: Id, vcpu: c_uint, number: i64, result: i64) {
     match (number, result) {
-        (CLONE | FORK | VFORK, 0) => Writer::start_process(vcpu, None, true),
+        (CLONE | FORK | VFORK, 0) => Writer::start_process(None, true),
         (CLONE | FORK | VFORK, 1..) => {
             let is_thread = MAKES_THREAD.get();
             Writer::adopt(vcpu).send(&Message::Spawned { tid: result as u32, is_thread });
-            if is_thread && !HAS_THREADS.swap(true, Relaxed) {
+            if STARTS_COMPANY.take() {
                 // Throws away the code that keeps the progress.
                 qemu_plugin_reset(id, register);
             }
+        }
+        (CLONE, _) if STARTS_COMPANY.take() => {
+            HAS_THREADS.store(false, Relaxed);
+            Writer::adopt(vcpu).count_hazards(vcpu, true);
         }
         (EXECVE | EXECVEAT, _) => Writer::adopt(vcpu).send(&Message::ExecFailed),
         _ => {}
@@ -77,7 +90,7 @@ pub(super) extern "C" fn on_return(id: Id, vcpu: c_uint, number: i64, result: i6
 
 /// Execs a new QEMU for the program. If this returns, QEMU goes on to exec the program natively,
 /// which gives it the right error too.
-fn exec(writer: &Writer, path: u64, arguments: u64, environment: u64) {
+fn exec(writer: Writer, path: u64, arguments: u64, environment: u64) {
     let memory = Memory::open();
     let mut path = memory.as_ref().and_then(|memory| memory.path(path)).unwrap_or_default();
     if path == b"/proc/self/exe" {

@@ -1,16 +1,16 @@
 //! Instrumenting a block, once, when QEMU translates it.
 
-use super::hazard::{self, Hazard};
 use super::qemu::{self, *};
+use super::risk::{self, Risk};
 use super::writer::{Writer, progress_address};
 use super::{fail, plugin};
 
-use crate::message::{Message, Word};
+use crate::message::{Hazard, Mark, Message, Word};
 
 use std::ffi::c_uint;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, PoisonError};
 
 /// What QEMU adds to the program's addresses to get its own.
@@ -21,8 +21,10 @@ pub(super) static HAS_THREADS: AtomicBool = AtomicBool::new(false);
 pub(super) static MAPPINGS_CHANGED: AtomicBool = AtomicBool::new(false);
 /// The mappings that the reader has been told of. QEMU translates under a lock that fork takes too.
 static KNOWN_MAPPINGS: Mutex<Vec<Range<u64>>> = Mutex::new(Vec::new());
-/// The size and direction for each of QEMU's descriptions of an access, with bit 7 set once known.
-static ACCESS_KINDS: [AtomicU8; 1 << 18] = [const { AtomicU8::new(0) }; 1 << 18];
+/// For each of QEMU's descriptions of an access, its size and direction as a ring has them, and
+/// [`IS_KNOWN`].
+static ACCESS_KINDS: [AtomicU64; 1 << 18] = [const { AtomicU64::new(0) }; 1 << 18];
+const IS_KNOWN: u64 = 1 << 61;
 
 pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
     let control = &plugin().shared.control;
@@ -49,7 +51,7 @@ pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
     let writer = Writer::of_this_thread();
     if host_address != 0 {
         GUEST_BASE.store(host_address.wrapping_sub(ip), Relaxed);
-        report_mapping(&writer, host_address);
+        report_mapping(writer, host_address);
     }
     let id = control.next_block.fetch_add(1, Relaxed);
     if id >= Word::MOST_BLOCKS {
@@ -58,43 +60,48 @@ pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
 
     let (mut hazards, mut ends_in_hazard) = (Vec::new(), false);
     let keeps_progress = !HAS_THREADS.load(Relaxed);
-    let (calls, lines) = (control.reports_calls.load(Relaxed), control.reports_lines.load(Relaxed));
+    let (calls, all) = (control.reports_calls.load(Relaxed), control.reports_all.load(Relaxed));
     for (index, &(instruction, bytes)) in instructions.iter().enumerate() {
-        let hazard = hazard::of(bytes);
-        let reporter: Option<extern "C" fn(_, _, _, _)> = match hazard {
-            Hazard::None | Hazard::Branch(0) => None,
-            Hazard::Branch(_) if calls => Some(on_access::<true>),
-            Hazard::Branch(_) | Hazard::Other => lines.then_some(on_access::<false>),
+        let (risk, next) = (risk::of(bytes), instructions.get(index + 1));
+        let is_reported = match risk {
+            Risk::None | Risk::Branch(0) => continue,
+            Risk::Branch(_) => calls || all,
+            Risk::Accesses(_) | Risk::Other => all,
         };
+        // Whether its accesses show that it has retired. Reporting one counts it for free.
+        let counted = match risk {
+            Risk::Branch(accesses) => accesses,
+            Risk::Accesses(accesses) if is_reported => accesses,
+            _ => 0,
+        };
+        ends_in_hazard = counted == 0 && next.is_none();
+        if keeps_progress {
+            hazards.extend(
+                (0..counted.max(next.is_some().into())).map(|_| Hazard::new(index, counted == 0)),
+            );
+        }
+        let (progress, place) = (progress_address(), (index as u64) << 48 | IS_KNOWN);
         // SAFETY: the handles are valid, and the progress is in a static.
         unsafe {
-            match (hazard, instructions.get(index + 1)) {
-                (Hazard::Other, None) => ends_in_hazard = true,
-                // The start of the next instruction proves that this one is done.
-                (Hazard::Other, Some(&(next, _))) if keeps_progress => {
-                    qemu_plugin_register_vcpu_insn_exec_inline(next, ADD, progress_address(), 1);
-                    hazards.push(index as u16);
-                }
-                (Hazard::Branch(accesses @ 1..), _) if keeps_progress => {
-                    qemu_plugin_register_vcpu_mem_inline(
-                        instruction,
-                        READS_AND_WRITES,
-                        ADD,
-                        progress_address(),
-                        1,
-                    );
-                    hazards.extend((0..accesses).map(|_| index as u16));
-                }
-                _ => {}
+            if is_reported {
+                let counts = keeps_progress && counted > 0;
+                let callback = if counts { on_access::<true> } else { on_access::<false> };
+                qemu_plugin_register_vcpu_mem_cb(instruction, callback, NO_REGISTERS, BOTH, place);
             }
-            if let Some(reporter) = reporter {
-                qemu_plugin_register_vcpu_mem_cb(
+            match (counted, next) {
+                _ if !keeps_progress => {}
+                // The start of the next instruction proves that this one is done.
+                (0, Some(&(next, _))) => {
+                    qemu_plugin_register_vcpu_insn_exec_inline(next, ADD, progress, Mark::HAZARD)
+                }
+                (1.., _) if !is_reported => qemu_plugin_register_vcpu_mem_inline(
                     instruction,
-                    reporter,
-                    NO_REGISTERS,
-                    READS_AND_WRITES,
-                    (index as u64) << 48,
-                );
+                    BOTH,
+                    ADD,
+                    progress,
+                    Mark::HAZARD,
+                ),
+                _ => {}
             }
         }
     }
@@ -102,51 +109,37 @@ pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
     writer.send(&Message::Block { id, ip, code, hazards, ends_in_hazard });
     // SAFETY: the handle is valid.
     unsafe {
-        qemu_plugin_register_vcpu_tb_exec_cb(
-            block,
-            on_entry,
-            NO_REGISTERS,
-            Word::Enter { block: id, progress: 0 }.bits(),
-        )
+        qemu_plugin_register_vcpu_tb_exec_cb(block, on_entry, NO_REGISTERS, Word::new(id, false).0)
     };
 }
 
 extern "C" fn on_entry(vcpu: c_uint, entry: u64) {
-    #[cold]
-    #[inline(never)]
-    extern "C" fn in_new_thread(vcpu: c_uint, entry: u64) {
-        Writer::adopt(vcpu).enter(entry);
-    }
-    let writer = Writer::of(vcpu);
-    if writer.has_ring() { writer.enter(entry) } else { in_new_thread(vcpu, entry) }
+    Writer::enter(vcpu, Word(entry));
 }
 
-extern "C" fn on_access<const ALWAYS: bool>(vcpu: c_uint, info: u32, address: u64, index: u64) {
-    const LINE_BITS: u32 = 6;
-    let kind = ACCESS_KINDS[info as usize % ACCESS_KINDS.len()].load(Relaxed);
-    if kind == 0 {
-        return on_new_kind_of_access::<ALWAYS>(vcpu, info, address, index);
+/// `place` has the instruction's index, and [`IS_KNOWN`] to cancel that of the kind.
+extern "C" fn on_access<const IS_HAZARD: bool>(vcpu: c_uint, info: u32, address: u64, place: u64) {
+    match ACCESS_KINDS[info as usize % ACCESS_KINDS.len()].load(Relaxed) {
+        0 => on_new_kind_of_access::<IS_HAZARD>(vcpu, info, address, place),
+        kind => Writer::access::<IS_HAZARD>(vcpu, kind ^ place | address & 0xFFFF_FFFF_FFFF),
     }
-    let word = u64::from(kind & 0xF) << 57 | index | address & 0xFFFF_FFFF_FFFF;
-    let last = address.wrapping_add((1 << (kind >> 1 & 7)) - 1);
-    Writer::of(vcpu).access(word, address >> LINE_BITS, last >> LINE_BITS, ALWAYS);
 }
 
 #[cold]
 #[inline(never)]
-extern "C" fn on_new_kind_of_access<const ALWAYS: bool>(
+extern "C" fn on_new_kind_of_access<const IS_HAZARD: bool>(
     vcpu: c_uint,
     info: u32,
     address: u64,
-    index: u64,
+    place: u64,
 ) {
-    let size = qemu_plugin_mem_size_shift(info) as u8 & 7;
-    let kind = 0x80 | size << 1 | u8::from(qemu_plugin_mem_is_store(info));
+    let size = u64::from(qemu_plugin_mem_size_shift(info) & 7);
+    let kind = IS_KNOWN | size << 58 | u64::from(qemu_plugin_mem_is_store(info)) << 57;
     ACCESS_KINDS[info as usize % ACCESS_KINDS.len()].store(kind, Relaxed);
-    on_access::<ALWAYS>(vcpu, info, address, index);
+    on_access::<IS_HAZARD>(vcpu, info, address, place);
 }
 
-fn report_mapping(writer: &Writer, host_address: u64) {
+fn report_mapping(writer: Writer, host_address: u64) {
     let mut known = KNOWN_MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner);
     if MAPPINGS_CHANGED.swap(false, Relaxed) {
         known.clear();

@@ -6,28 +6,28 @@ use alloc::boxed::Box;
 use alloc::vec;
 
 const SLOTS: usize = Geometry::MOST_IN_FIRST_LEVEL;
-const HINTS: usize = 4096;
+const HINTS: usize = 1 << 16;
 
 /// A first level. A hit searches and moves nothing, whichever way it is in.
+#[repr(C)]
 pub(super) struct Inner {
-    /// Where a key with these low bits was last found.
+    keys: [u64; SLOTS],
+    /// A host takes a load for one of what it has just stored, if the two are whole pages apart.
+    stagger: [u8; 2048 + 512],
+    used_at: [u64; SLOTS],
+    /// The slot in which a key with these low bits was last found.
     hints: [u16; HINTS],
-    slots: [Slot; SLOTS],
     ways: usize,
     set_mask: usize,
-}
-
-#[derive(Clone, Copy)]
-struct Slot {
-    key: u64,
-    used_at: u64,
 }
 
 impl Inner {
     pub(super) fn new(geometry: Geometry) -> Box<Self> {
         Box::new(Self {
+            keys: [u64::MAX; SLOTS],
+            stagger: [0; _],
+            used_at: [0; SLOTS],
             hints: [0; HINTS],
-            slots: [Slot { key: u64::MAX, used_at: 0 }; SLOTS],
             ways: geometry.ways as usize,
             set_mask: geometry.sets as usize - 1,
         })
@@ -36,10 +36,12 @@ impl Inner {
     /// Uses `key` if it is where it was last found. If not, nothing changes, and it may be present.
     #[inline]
     pub(super) fn hits_at_once(&mut self, key: u64, now: u64) -> bool {
-        let slot = &mut self.slots[usize::from(self.hints[key as usize % HINTS]) % SLOTS];
-        let is_there = slot.key == key;
+        let slot = usize::from(self.hints[key as usize % HINTS]);
+        // SAFETY: only `search` writes a hint, after it has used that as an index.
+        unsafe { core::hint::assert_unchecked(slot < SLOTS) };
+        let is_there = self.keys[slot] == key;
         if is_there {
-            slot.used_at = now;
+            self.used_at[slot] = now;
         }
         is_there
     }
@@ -50,27 +52,38 @@ impl Inner {
         self.hits_at_once(key, now) || self.search(key, now)
     }
 
-    pub(super) fn holds(&self, key: u64) -> bool {
-        self.slots[usize::from(self.hints[key as usize % HINTS]) % SLOTS].key == key
-            || self.slots[self.first_of_set(key)..][..self.ways].iter().any(|slot| slot.key == key)
-    }
-
+    #[inline(never)]
     fn search(&mut self, key: u64, now: u64) -> bool {
-        let first = self.first_of_set(key);
-        // One minimum, free of branches, finds the key or else the oldest way.
-        let rank = |(way, slot): (usize, &Slot)| {
-            let age = core::hint::select_unpredictable(slot.key == key, 0, slot.used_at + 1);
-            age * SLOTS as u64 + way as u64
-        };
-        let best = self.slots[first..][..self.ways].iter().enumerate().map(rank).min().unwrap_or(0);
-        let index = first + best as usize % SLOTS;
-        self.hints[key as usize % HINTS] = index as u16;
-        core::mem::replace(&mut self.slots[index], Slot { key, used_at: now }).key == key
+        let (first, hint) = ((key as usize & self.set_mask) * self.ways, key as usize % HINTS);
+        // A key is hidden only by a later one with its hint, and so of its set, which outlives it.
+        let may_be_hidden = self.keys[usize::from(self.hints[hint])] as usize % HINTS == hint;
+        let keys = &self.keys[first..][..self.ways];
+        let found = may_be_hidden.then(|| keys.iter().position(|&held| held == key)).flatten();
+        let used_at = &self.used_at[first..][..self.ways];
+        // The usual numbers of ways get code of their own.
+        let way = found.unwrap_or_else(|| match self.ways {
+            4 => oldest(&used_at[..4]),
+            8 => oldest(&used_at[..8]),
+            12 => oldest(&used_at[..12]),
+            _ => oldest(used_at),
+        });
+        (self.keys[first + way], self.used_at[first + way]) = (key, now);
+        self.hints[hint] = (first + way) as u16;
+        found.is_some()
     }
+}
 
-    fn first_of_set(&self, key: u64) -> usize {
-        (key as usize & self.set_mask) * self.ways
+/// One minimum, free of branches, finds the way. Positive floats are in the order of their bits, and
+/// unlike integers have a quick minimum on every x86-64.
+#[inline(always)]
+fn oldest(used_at: &[u64]) -> usize {
+    let rank = |way: usize| f64::from_bits(used_at[way] * SLOTS as u64 + (1 << 52 | way as u64));
+    let lesser = |a: f64, b: f64| if a < b { a } else { b };
+    let mut least = [rank(used_at.len() - 1); 2];
+    for pair in 0..used_at.len() / 2 {
+        least = [lesser(least[0], rank(2 * pair)), lesser(least[1], rank(2 * pair + 1))];
     }
+    lesser(least[0], least[1]).to_bits() as usize % SLOTS
 }
 
 /// A later level. Each set is in order of use.
@@ -113,8 +126,8 @@ mod tests {
             let key = random.u64(..8) + random.u64(..3) * HINTS as u64;
             let rivals = history.iter().rev().filter(|&old| old % 4 == key % 4);
             let expected = rivals.take(3).any(|&old| old == key);
-            let found = [inner.holds(key), inner.hits(key, now), outer.hits(key)];
-            assert_eq!(found, [expected; 3], "access {now}");
+            let found = [inner.hits(key, now), outer.hits(key)];
+            assert_eq!(found, [expected; 2], "access {now}");
             history.retain(|&old| old != key);
             history.push(key);
         }

@@ -1,207 +1,193 @@
 //! A small model of a core: its caches, TLBs and branch predictors, and the time that they cost.
 //!
-//! A block leaves it in the same state as its instructions would, one by one.
+//! Nothing that the PMU does changes the model. So the model runs ahead through a whole batch of
+//! blocks, and notes what went wrong where. Any part of the batch can then be accounted for exactly.
+//! A batch leaves the model in the same state as its instructions would, one by one.
 
 mod cache;
 mod memory;
+mod mishap;
 mod predictor;
 mod timing;
 
+#[cfg(feature = "decode")]
+pub(crate) use memory::plain_page;
+pub(crate) use mishap::{Mishap, Place, Supplier, Translator};
+
 use crate::access::Access;
-use crate::block::Block;
+use crate::block::{Counts, Run};
 use crate::instruction::{Branch, Instruction};
 use crate::machine::Caches;
 use crate::machine::designs::Design;
-use crate::tally::{Room, Source, Tally};
+use crate::tally::{Source, Tally};
 use alloc::boxed::Box;
-use core::hint::select_unpredictable;
 use core::ops::Range;
-use memory::{LINE_BITS, Memory, Supplier};
+use memory::Memory;
+use mishap::Losses;
 use predictor::{Predictor, Transfer};
 use timing::Timing;
 
+/// The most runs in a batch. So many, and all that is made of them, stay in the host's first cache.
+pub(crate) const BATCH: usize = 512;
+const _: () = assert!(BATCH <= Counts::MOST_BLOCKS);
+
+/// How much of a core a [`Pipeline`](crate::Pipeline) models.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Modelling {
+    /// Each instruction takes one cycle, and nothing misses or is mispredicted.
+    Nothing,
+    /// The branch predictor alone, which needs no accesses to memory. It costs no cycles.
+    Branches,
+    /// The predictor, the caches and TLBs, and the time that they cost.
+    Everything,
+}
+
 pub(crate) struct Model {
-    memory: Memory,
-    predictor: Box<Predictor>,
+    predictor: Option<Box<Predictor>>,
+    memory: Option<Memory>,
     timing: Timing,
-    mispredicted: [u64; 8],
-    /// What is left of the [`Room`]. Only what was found to fit may rely on them.
-    slots_left: u64,
-    mishaps_left: u64,
+    /// The numbers of the batch's runs whose branch was mispredicted, and how many they are.
+    mispredicted: Box<[u16; BATCH]>,
+    mispredictions: usize,
+    /// What has gone wrong for no retired instruction, and is counted with the next.
+    owed: Losses,
+}
+
+/// What some code takes of a [`Room`](crate::tally::Room), beyond its instructions.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cost {
+    pub(crate) slots: u64,
+    pub(crate) mishaps: u64,
 }
 
 impl Model {
-    pub(crate) fn new(design: Design, caches: &Caches) -> Self {
+    pub(crate) fn new(design: Design, caches: &Caches, modelling: Modelling) -> Self {
         Self {
-            memory: Memory::new(caches),
-            predictor: Predictor::new(design),
+            predictor: (modelling >= Modelling::Branches).then(|| Predictor::new(design)),
+            memory: (modelling == Modelling::Everything).then(|| Memory::new(caches)),
             timing: Timing::new(design.width().into()),
-            mispredicted: [0; 8],
-            slots_left: 0,
-            mishaps_left: 0,
+            mispredicted: Box::new([0; BATCH]),
+            mispredictions: 0,
+            owed: Losses::default(),
         }
     }
 
-    pub(crate) fn allow(&mut self, room: &Room) {
-        (self.slots_left, self.mishaps_left) = (room.slots, room.mishaps);
-    }
-
-    /// Whether the block fits even if everything in it goes wrong.
-    #[inline]
-    pub(crate) fn surely_fits(&self, block: &Block, accesses: &[Access]) -> bool {
-        // Two more lines than whole ones, and the branch, which costs less than a miss.
-        let lines = block.last_ip().wrapping_sub(block.ip()) >> LINE_BITS;
-        self.has_room(self.least_slots(block), accesses.len() as u64 + lines + 3)
-    }
-
-    /// Like [`surely_fits`](Self::surely_fits), but looks at what would hit. Without this, all of
-    /// the last thousand cycles of each period would be retired singly.
-    pub(crate) fn fits(&self, block: &Block, next_ip: u64, accesses: &[Access]) -> bool {
-        // After one miss, what is present now may have been evicted.
-        let misses = lines(block).skip_while(|&line| self.memory.fetch_would_hit(line)).count()
-            + accesses.iter().skip_while(|&&access| self.memory.access_would_hit(access)).count();
-        let wrong = transfer(block, next_ip).is_some_and(|it| self.predictor.would_miss(it));
-        let slots = self.least_slots(block) + u64::from(wrong) * self.timing.misprediction;
-        self.has_room(slots, misses as u64) && misses as u64 + u64::from(wrong) <= self.mishaps_left
-    }
-
-    #[inline]
-    pub(crate) fn has_room(&self, slots: u64, misses: u64) -> bool {
-        slots + misses * self.timing.worst_miss <= self.slots_left && misses <= self.mishaps_left
-    }
-
-    /// What the block takes of the room if nothing goes wrong. It is charged for a taken branch.
-    #[inline]
-    fn least_slots(&self, block: &Block) -> u64 {
-        block.len() as u64 * self.timing.instruction
-            + block.heavy() * self.timing.heavy
-            + self.timing.taken_branch
-    }
-
-    /// Runs a block that fits.
-    #[inline]
-    pub(crate) fn run(&mut self, block: &Block, next_ip: u64, accesses: &[Access]) {
-        self.slots_left -= self.least_slots(block);
-        let mut accesses = accesses;
-        if !self.memory.fetches_at_once(block.ip() >> LINE_BITS, block.last_ip() >> LINE_BITS) {
-            accesses = self.fetch_in_order(block, accesses);
+    /// Runs a batch.
+    pub(crate) fn run(&mut self, runs: &[Run<'_>], accesses: &[Access]) {
+        if let Some(predictor) = &mut self.predictor {
+            self.mispredictions = predictor.run(runs, &mut self.mispredicted);
         }
-        let rest = self.memory.access_at_once(accesses);
-        if !rest.is_empty() {
-            self.access_in(block, rest);
+        if let Some(memory) = &mut self.memory {
+            memory.run(runs, accesses);
         }
-        // What is hard to guess for the model is as hard for the host, so no jump depends on it.
-        let wrong = if block.branch() == Some(Branch::NotTaken) {
-            let is_taken = next_ip != block.end_ip();
-            let wrong = self.predictor.misses_condition(block.last_ip(), is_taken);
-            let kind = select_unpredictable(is_taken, Branch::Taken, Branch::NotTaken);
-            self.mispredicted[kind as usize] += u64::from(wrong);
-            wrong
-        } else {
-            transfer(block, next_ip).is_some_and(|transfer| self.predict(transfer))
-        };
-        self.slots_left -= select_unpredictable(wrong, self.timing.misprediction, 0);
-        self.mishaps_left -= u64::from(wrong);
     }
 
-    /// Runs one instruction, whether or not it fits.
+    /// Runs one instruction, as the first of a batch.
     pub(crate) fn step(&mut self, instruction: &Instruction, accesses: &[Access]) {
-        let Instruction { ip, next_ip, length, loads, .. } = *instruction;
-        self.memory.fetch(ip >> LINE_BITS);
-        self.access(accesses, |_| loads.then_some(0));
-        if let Some(kind) = instruction.branch {
-            self.predict(Transfer { kind, ip, end_ip: ip.wrapping_add(length.into()), next_ip });
+        let Instruction { ip, next_ip, length, branch, .. } = *instruction;
+        let end_ip = ip.wrapping_add(length.into());
+        if let Some(predictor) = &mut self.predictor {
+            let misses = |kind| predictor.misses(Transfer { kind, ip, end_ip, next_ip });
+            (self.mispredicted[0], self.mispredictions) = (0, branch.is_some_and(misses).into());
+        }
+        if let Some(memory) = &mut self.memory {
+            memory.step(ip, accesses);
         }
     }
 
-    /// Makes accesses that belong to no retired instruction, whether or not they fit.
-    #[inline]
+    /// Makes accesses that belong to no retired instruction.
     pub(crate) fn touch(&mut self, accesses: &[Access]) {
-        let rest = self.memory.access_at_once(accesses);
-        if !rest.is_empty() {
-            self.access(rest, |_| None);
+        if let Some(memory) = &mut self.memory {
+            memory.touch(accesses);
+            self.owed.add(&memory.mishaps);
         }
     }
 
-    /// Adds what went wrong since the last call to a tally of what ran, and times it.
-    pub(crate) fn complete(&mut self, tally: &mut Tally) {
-        tally.misses = core::mem::take(&mut self.memory.misses);
-        tally.mispredicted = core::mem::take(&mut self.mispredicted);
-        self.timing.time(tally, core::mem::take(&mut self.memory.stalls));
+    /// What the next instruction has to pay for besides itself.
+    pub(crate) fn owed(&self) -> Cost {
+        let stalls = self.owed.stalls;
+        Cost { slots: (stalls.fetch + stalls.data) * self.timing.width, mishaps: self.owed.count }
     }
 
+    /// Those among some runs of the batch whose branch was mispredicted.
+    pub(crate) fn mispredicted(&self, runs: Range<usize>) -> &[u16] {
+        let all = &self.mispredicted[..self.mispredictions];
+        between(all, runs, |&run, limit| usize::from(run) < limit)
+    }
+
+    /// Those of the batch, at these places.
+    pub(crate) fn mishaps(&self, places: Range<Place>) -> &[Mishap] {
+        between(self.memory.as_ref().map_or(&[], |it| &it.mishaps), places, Mishap::is_before)
+    }
+
+    /// What each run of the batch costs, from number `first` on, and whether it was mispredicted.
     #[inline]
-    fn predict(&mut self, transfer: Transfer) -> bool {
-        let wrong = self.predictor.misses(transfer);
-        self.mispredicted[transfer.kind as usize] += u64::from(wrong);
-        wrong
-    }
-
-    /// Fetches a block. Code and data share the later levels, so before a line that misses, the
-    /// accesses of earlier instructions are made. Returns the other accesses.
-    #[inline(never)]
-    fn fetch_in_order<'a>(&mut self, block: &Block, mut accesses: &'a [Access]) -> &'a [Access] {
-        for line in lines(block) {
-            if self.memory.fetches_at_once(line, line) {
-                continue;
+    pub(crate) fn costs(
+        &self,
+        runs: &[Run<'_>],
+        first: usize,
+    ) -> impl Iterator<Item = (Cost, bool)> {
+        let Timing { width, instruction, heavy, taken_branch, misprediction, .. } = self.timing;
+        let mut mishaps = self.mishaps(Place::of(runs, first)..Place::END);
+        let mut mispredicted = self.mispredicted(first..runs.len());
+        (first..).zip(&runs[first..]).map(move |(number, run)| {
+            let is_wrong = mispredicted.first() == Some(&(number as u16));
+            mispredicted = &mispredicted[usize::from(is_wrong)..];
+            let (counts, wrong) = (run.block.counts, u64::from(is_wrong));
+            if self.memory.is_none() {
+                return (Cost { slots: counts.instructions() * width, mishaps: wrong }, is_wrong);
             }
-            let earlier = block.count_below(line << LINE_BITS);
-            let made = accesses.iter().take_while(|access| access.instruction() < earlier).count();
-            self.access_in(block, &accesses[..made]);
-            accesses = &accesses[made..];
-            let lost = self.memory.fetch(line);
-            self.spend(lost);
-        }
-        accesses
-    }
-
-    #[inline(never)]
-    fn access_in(&mut self, block: &Block, accesses: &[Access]) {
-        self.access(accesses, |access| {
-            Some(access.instruction()).filter(|&index| block.loads_at(index))
-        });
-    }
-
-    /// `loader` tells apart the instructions that retire as loads.
-    fn access(&mut self, mut accesses: &[Access], loader: impl Fn(Access) -> Option<usize>) {
-        let (mut last_to_miss, mut missed) = (None, None);
-        while let &[access, ref rest @ ..] = accesses {
-            let has_missed = missed.is_some_and(|first| is_piece_of(first, access));
-            let (lost, supplier) = self.memory.access(access, has_missed);
-            missed = if supplier == Supplier::L1 { missed } else { Some(access) };
-            self.spend(lost);
-            if supplier != Supplier::L1
-                && !access.is_store()
-                && let Some(loader) = loader(access)
-                && last_to_miss.replace(loader) != Some(loader)
+            let is_taken = run.branch.is_some_and(|kind| kind != Branch::NotTaken);
+            let mut cost = Cost { slots: wrong * misprediction, mishaps: wrong };
+            cost.slots += counts.instructions() * instruction + counts.heavy() * heavy;
+            cost.slots += u64::from(is_taken) * taken_branch;
+            while let [mishap, rest @ ..] = mishaps
+                && mishap.is_before(Place::of(runs, number + 1))
             {
-                self.memory.record(Source::RetiredLoad, supplier);
+                cost.slots += u64::from(mishap.lost_cycles) * width;
+                (cost.mishaps, mishaps) = (cost.mishaps + 1, rest);
             }
-            accesses = self.memory.access_at_once(rest);
+            (cost, is_wrong)
+        })
+    }
+
+    /// Completes the tally of what ran at some places of the batch, but for its cycles. Its
+    /// mispredictions are in it already.
+    pub(crate) fn assess(&self, tally: &mut Tally, places: Range<Place>) -> Cost {
+        let mut losses = self.owed;
+        match &self.memory {
+            None => tally.take_a_cycle_each(self.timing.width),
+            Some(memory) => {
+                losses.add(self.mishaps(places));
+                tally.misses = losses.misses(memory.has_l3());
+                // Loading a segment register reads memory, but is no load.
+                let retired = &mut tally.misses[Source::RetiredLoad as usize];
+                *retired = retired.map(|misses| misses.min(tally.loads));
+                self.timing.fill_slots(tally, losses.stalls);
+            }
+        }
+        let mishaps = losses.count + tally.mispredicted.iter().sum::<u64>();
+        Cost { slots: tally.slots[..4].iter().sum(), mishaps }
+    }
+
+    /// The cycles that so many more slots complete.
+    #[inline]
+    pub(crate) fn cycles_in(&self, slots: u64) -> u64 {
+        (self.timing.spare + slots) / self.timing.width
+    }
+
+    /// Lets the time of an assessed tally pass.
+    pub(crate) fn settle(&mut self, tally: &mut Tally) {
+        if self.memory.is_some() {
+            self.owed = Losses::default();
+            self.timing.fill_cycles(tally);
         }
     }
-
-    /// Every miss costs at least a cycle.
-    fn spend(&mut self, cycles: u64) {
-        self.slots_left = self.slots_left.saturating_sub(cycles * self.timing.width);
-        self.mishaps_left = self.mishaps_left.saturating_sub(u64::from(cycles != 0));
-    }
 }
 
-/// QEMU reports a vector operand as several accesses of 8 bytes.
-fn is_piece_of(first: Access, later: Access) -> bool {
-    const WIDEST_OPERAND: u64 = 32;
-    (first.instruction(), first.is_store()) == (later.instruction(), later.is_store())
-        && later.address().wrapping_sub(first.address()) < WIDEST_OPERAND
-}
-
-/// The lines in which the block's instructions start.
-fn lines(block: &Block) -> Range<u64> {
-    block.ip() >> LINE_BITS..(block.last_ip() >> LINE_BITS) + 1
-}
-
-#[inline]
-fn transfer(block: &Block, next_ip: u64) -> Option<Transfer> {
-    let kind = block.branch_to(next_ip)?;
-    Some(Transfer { kind, ip: block.last_ip(), end_ip: block.end_ip(), next_ip })
+/// The part of a sorted list from one limit to another.
+fn between<T, L: Copy>(all: &[T], limits: Range<L>, is_before: impl Fn(&T, L) -> bool) -> &[T] {
+    let rest = &all[all.partition_point(|item| is_before(item, limits.start))..];
+    &rest[..rest.partition_point(|item| is_before(item, limits.end))]
 }

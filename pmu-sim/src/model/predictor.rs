@@ -1,5 +1,7 @@
 //! Guessing where branches go.
 
+use super::BATCH;
+use crate::block::Run;
 use crate::instruction::Branch;
 use crate::machine::designs::Design::{self, *};
 use alloc::boxed::Box;
@@ -20,9 +22,9 @@ pub(super) struct Transfer {
 pub(super) struct Predictor {
     /// Saturating counters of two bits, of which the higher says "taken".
     counters: [u8; MOST_COUNTERS],
-    counter_mask: u64,
-    /// The latest conditional outcomes, the newest in bit 0.
-    outcomes: u64,
+    counter_mask: u16,
+    /// Whether the latest conditional jumps fell through, with the newest in bit 0.
+    outcomes: u16,
     /// The low halves of indirect targets.
     targets: [u32; TARGETS],
     /// A hash of the latest indirect targets.
@@ -41,8 +43,8 @@ impl Predictor {
         };
         Box::new(Self {
             counters: [1; MOST_COUNTERS],
-            counter_mask: (1 << index_bits) - 1,
-            outcomes: 0,
+            counter_mask: u16::MAX >> (16 - index_bits),
+            outcomes: u16::MAX,
             targets: [0; TARGETS],
             path: 0,
             returns: [0; MOST_RETURNS],
@@ -51,25 +53,43 @@ impl Predictor {
         })
     }
 
-    pub(super) fn would_miss(&self, Transfer { kind, ip, next_ip, .. }: Transfer) -> bool {
-        match kind {
-            Branch::Taken | Branch::NotTaken => {
-                (self.counters[self.counter(ip)] >= 2) != (kind == Branch::Taken)
-            }
-            Branch::IndirectJump | Branch::IndirectCall => {
-                self.targets[self.target(ip)] != next_ip as u32
-            }
-            Branch::Return => self.returns[self.top()] != next_ip,
-            Branch::Jump | Branch::Call | Branch::Far => false,
+    /// Learns from the branches of `runs`, and lists the numbers of those that were mispredicted.
+    #[inline(never)]
+    pub(super) fn run(&mut self, runs: &[Run<'_>], mispredicted: &mut [u16; BATCH]) -> usize {
+        let (mut outcomes, mask, mut count) = (self.outcomes, self.counter_mask, 0);
+        for (number, &Run { block, next_ip, branch, .. }) in runs.iter().enumerate() {
+            let ip = block.last_ip();
+            let is_wrong = match branch {
+                Some(kind @ (Branch::Taken | Branch::NotTaken)) => {
+                    self.misses_condition(&mut outcomes, mask, ip, kind)
+                }
+                _ => {
+                    core::hint::cold_path();
+                    let transfer = |kind| Transfer { kind, ip, end_ip: block.end_ip(), next_ip };
+                    block.branch().is_some_and(|kind| self.misses_target(transfer(kind)))
+                }
+            };
+            // What is hard to guess for the model is as hard for the host, so no jump depends on it.
+            mispredicted[count % BATCH] = number as u16;
+            count += usize::from(is_wrong);
         }
+        self.outcomes = outcomes;
+        count
     }
 
     /// Learns from a branch, and returns whether it was mispredicted.
-    #[inline]
-    pub(super) fn misses(&mut self, Transfer { kind, ip, end_ip, next_ip }: Transfer) -> bool {
-        if matches!(kind, Branch::Taken | Branch::NotTaken) {
-            return self.misses_condition(ip, kind == Branch::Taken);
+    pub(super) fn misses(&mut self, transfer @ Transfer { kind, ip, .. }: Transfer) -> bool {
+        if !matches!(kind, Branch::Taken | Branch::NotTaken) {
+            return self.misses_target(transfer);
         }
+        let mut outcomes = self.outcomes;
+        let is_wrong = self.misses_condition(&mut outcomes, self.counter_mask, ip, kind);
+        self.outcomes = outcomes;
+        is_wrong
+    }
+
+    #[inline(always)]
+    fn misses_target(&mut self, Transfer { kind, ip, end_ip, next_ip }: Transfer) -> bool {
         if kind == Branch::Return {
             let missed = self.returns[self.top()] != next_ip;
             self.depth = self.depth.wrapping_sub(1);
@@ -87,20 +107,17 @@ impl Predictor {
         guess != next_ip as u32
     }
 
-    /// Like [`misses`](Self::misses), for a conditional jump.
-    #[inline]
-    pub(super) fn misses_condition(&mut self, ip: u64, is_taken: bool) -> bool {
-        const NEXT: [u8; 8] = [0, 1, 0, 2, 1, 3, 2, 3];
-        let counter = &mut self.counters[self.counter(ip)];
-        let old =
-            core::mem::replace(counter, NEXT[usize::from(*counter << 1 | u8::from(is_taken)) % 8]);
-        self.outcomes = self.outcomes << 1 | u64::from(is_taken);
-        (old >= 2) != is_taken
-    }
-
-    #[inline]
-    fn counter(&self, ip: u64) -> usize {
-        ((ip ^ self.outcomes) & self.counter_mask) as usize % MOST_COUNTERS
+    /// The caller holds the `outcomes` and the `mask`, so that a loop keeps them in registers.
+    #[inline(always)]
+    fn misses_condition(&mut self, outcomes: &mut u16, mask: u16, ip: u64, kind: Branch) -> bool {
+        // By the counter, and then by whether the jump fell through.
+        const NEXT: [u8; 8] = [1, 0, 2, 0, 3, 1, 3, 2];
+        const IS_WRONG: [bool; 8] = [true, false, true, false, false, true, false, true];
+        let fell_through = u8::from(kind == Branch::NotTaken);
+        let counter = &mut self.counters[usize::from((ip as u16 ^ *outcomes) & mask)];
+        let case = usize::from(*counter * 2 + fell_through) % 8;
+        (*counter, *outcomes) = (NEXT[case], *outcomes << 1 | u16::from(fell_through));
+        IS_WRONG[case]
     }
 
     #[inline]

@@ -18,7 +18,7 @@ const HEAVY_SLOTS: u64 = 4;
 const HEAVY_CYCLES: u64 = 12;
 
 /// Cycles lost to misses.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Stalls {
     pub(super) fetch: u64,
     pub(super) data: u64,
@@ -31,9 +31,8 @@ pub(super) struct Timing {
     pub(super) heavy: u64,
     pub(super) taken_branch: u64,
     pub(super) misprediction: u64,
-    pub(super) worst_miss: u64,
     /// The slots that have not yet made up a cycle: of all, and of the front end's.
-    spare: u64,
+    pub(super) spare: u64,
     spare_frontend: u64,
 }
 
@@ -46,14 +45,13 @@ impl Timing {
             heavy: HEAVY_SLOTS - 1 + HEAVY_CYCLES * width,
             taken_branch: width / 2,
             misprediction: MISPREDICTION * width,
-            worst_miss: (FROM_MEMORY + FROM_PAGE_TABLES) * width,
             spare: 0,
             spare_frontend: 0,
         }
     }
 
-    /// Fills in the slots and the cycles.
-    pub(super) fn time(&mut self, tally: &mut Tally, stalls: Stalls) {
+    /// Fills in the slots.
+    pub(super) fn fill_slots(&self, tally: &mut Tally, stalls: Stalls) {
         let taken = tally.branches.iter().sum::<u64>() - tally.branches[Branch::NotTaken as usize];
         tally.recovery_cycles = tally.mispredicted.iter().sum::<u64>() * MISPREDICTION;
         let heavy = tally.heavy * HEAVY_SLOTS;
@@ -63,13 +61,16 @@ impl Timing {
         let frontend = fetch + taken * self.taken_branch;
         let core = tally.instructions * self.instruction + tally.heavy * self.heavy - retiring;
         tally.slots = [retiring, wasted, frontend, core + memory, heavy, wasted, fetch, memory];
+    }
 
+    /// Lets a tally's slots pass, and fills in the cycles that they complete.
+    pub(super) fn fill_cycles(&mut self, tally: &mut Tally) {
         let whole_cycles = |spare: &mut u64, slots: u64| {
             let slots = *spare + slots;
             *spare = slots % self.width;
             slots / self.width
         };
         tally.cycles = whole_cycles(&mut self.spare, tally.slots[..4].iter().sum());
-        tally.empty_cycles = whole_cycles(&mut self.spare_frontend, frontend);
+        tally.empty_cycles = whole_cycles(&mut self.spare_frontend, tally.slots[2]);
     }
 }

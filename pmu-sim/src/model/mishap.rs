@@ -1,0 +1,136 @@
+//! What went wrong in the caches and TLBs.
+
+use super::timing::*;
+use crate::access::Access;
+use crate::block::Run;
+use crate::tally::{Miss, Misses, Source};
+
+/// The furthest place from which a request needed a line.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Supplier {
+    L1,
+    L2,
+    L3,
+    Memory,
+}
+
+impl Supplier {
+    /// The cycles that are lost by waiting for it.
+    pub(super) fn wait(self) -> u64 {
+        [0, FROM_L2, FROM_L3, FROM_MEMORY][self as usize]
+    }
+}
+
+/// Where a request found its page.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Translator {
+    FirstTlb,
+    SecondTlb,
+    PageTables,
+}
+
+impl Translator {
+    /// The cycles that are lost by waiting for it.
+    pub(crate) fn wait(self) -> u64 {
+        [0, FROM_SECOND_TLB, FROM_PAGE_TABLES][self as usize]
+    }
+}
+
+/// The start of an instruction in a batch.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Place {
+    run: u16,
+    instruction: u16,
+    /// How many accesses come before it.
+    pub(crate) access: u32,
+}
+
+impl Place {
+    /// After all of a batch.
+    pub(crate) const END: Self = Self { run: u16::MAX, instruction: 0, access: u32::MAX };
+
+    /// The start of the run with this number, or the end of the one before.
+    #[inline]
+    pub(crate) fn of(runs: &[Run<'_>], run: usize) -> Self {
+        let access = run.checked_sub(1).map_or(0, |before| runs[before].end_of_accesses);
+        Self { run: run as u16, instruction: 0, access }
+    }
+
+    pub(super) fn of_access(number: usize) -> Self {
+        Self { access: number as u32, ..Self::default() }
+    }
+
+    pub(crate) fn within(runs: &[Run<'_>], run: usize, instruction: usize, all: &[Access]) -> Self {
+        let start = Self::of(runs, run);
+        let own = all[start.access as usize..runs[run].end_of_accesses as usize].iter();
+        let made = own.take_while(|access| access.instruction() < instruction).count();
+        Self { instruction: instruction as u16, access: start.access + made as u32, ..start }
+    }
+}
+
+/// A fetch or an access that was no plain hit.
+#[derive(Clone, Copy)]
+pub(crate) struct Mishap {
+    /// For an access only its number is known, since finding its run would take time.
+    pub(crate) place: Place,
+    pub(crate) source: Source,
+    pub(crate) supplier: Supplier,
+    pub(crate) translator: Translator,
+    /// Whether it also counts as a [`Source::RetiredLoad`].
+    pub(crate) is_retired_load: bool,
+    pub(crate) lost_cycles: u32,
+}
+
+impl Mishap {
+    #[inline]
+    pub(super) fn is_before(&self, place: Place) -> bool {
+        match self.source {
+            Source::Fetch => {
+                (self.place.run, self.place.instruction) < (place.run, place.instruction)
+            }
+            _ => self.place.access < place.access,
+        }
+    }
+}
+
+/// The sum of some mishaps.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Losses {
+    pub(super) count: u64,
+    pub(super) stalls: Stalls,
+    /// By source, and then by supplier or translator.
+    supplied: [[u64; 4]; 4],
+    translated: [[u64; 3]; 4],
+}
+
+impl Losses {
+    pub(super) fn add(&mut self, mishaps: &[Mishap]) {
+        let (mut all, mut fetch) = (0, 0);
+        for &Mishap { source, supplier, translator, is_retired_load, lost_cycles, .. } in mishaps {
+            self.supplied[source as usize][supplier as usize] += 1;
+            self.translated[source as usize][translator as usize] += 1;
+            self.supplied[Source::RetiredLoad as usize][supplier as usize] +=
+                u64::from(is_retired_load);
+            all += u64::from(lost_cycles);
+            fetch += u64::from(lost_cycles) * u64::from(source == Source::Fetch);
+        }
+        self.count += mishaps.len() as u64;
+        self.stalls.fetch += fetch;
+        self.stalls.data += all - fetch;
+    }
+
+    pub(super) fn misses(&self, has_l3: bool) -> Misses {
+        core::array::from_fn(|source| {
+            let [_, l2, l3, memory] = self.supplied[source];
+            let [_, second_tlb, walks] = self.translated[source];
+            let mut misses = [0; _];
+            misses[Miss::L1 as usize] = l2 + l3 + memory;
+            misses[Miss::L2 as usize] = l3 + memory;
+            misses[Miss::Inner as usize] = memory + if has_l3 { l3 } else { l2 };
+            misses[Miss::LastLevel as usize] = memory;
+            misses[Miss::FirstTlb as usize] = second_tlb + walks;
+            misses[Miss::EveryTlb as usize] = walks;
+            misses
+        })
+    }
+}

@@ -10,7 +10,7 @@ use crate::registers::LbrPart;
 use pmu_core::Ring;
 
 pub(super) const LBRS_FROZEN: u64 = 1 << 58;
-const MOST_ENTRIES: usize = 64;
+pub(super) const MOST_ENTRIES: usize = 64;
 
 /// For each kind of branch: the bit of LBR_SELECT that suppresses it, the bit of LBR_CTL that
 /// records it, and its architectural type.

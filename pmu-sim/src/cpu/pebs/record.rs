@@ -1,6 +1,7 @@
 //! The bytes of a PEBS record, in formats 0 to 6.
 
 use super::{Cpu, bits};
+use crate::cpu::lbr::MOST_ENTRIES;
 use crate::fault::Warning;
 use crate::instruction::Instruction;
 use crate::machine::designs::Design;
@@ -8,8 +9,8 @@ use crate::machine::precise::MemoryFields;
 use crate::registers::FIXED;
 use crate::signal::Signal;
 
-/// Every group, with 256 branches and every counter.
-const MOST_WORDS: usize = 4 + 4 + 18 + 32 + 3 * 256 + 2 + 24 + 2;
+/// Every group, with every branch and every counter.
+const MOST_WORDS: usize = 4 + 4 + 18 + 32 + 3 * MOST_ENTRIES + 2 + 24 + 2;
 /// In the fields that an event leaves undefined. Each would pass for a real value.
 const JUNK: [u64; 4] = [0x0BAD_0BAD_0BA0, 0x3B, 0x0BAD_0000_0BAD, 0xFF_0000_0BAD];
 /// The fixed formats' order of RAX to RDI, by the processor's.
@@ -105,7 +106,8 @@ impl Cpu {
             record.push(self.register_file.xmm.iter().flat_map(halves));
         }
         if has(3) {
-            record.push((0..=(config >> 24) as u8).flat_map(|age| self.lbr.newest(age.into())));
+            let entries = MOST_ENTRIES.min(usize::from((config >> 24) as u8) + 1);
+            record.push((0..entries).flat_map(|age| self.lbr.newest(age)));
         }
         if has(4) {
             let (general, fixed) = (config >> 32 & 0xFFFF, config >> 48 & 0xFF);

@@ -3,6 +3,7 @@
 mod abuse;
 mod allocation;
 mod allocator;
+mod batches;
 mod lbr;
 mod libipt;
 mod pebs;

@@ -73,6 +73,12 @@ impl Program {
         self.base..self.base + self.code.len() as u64
     }
 
+    /// The bytes of the instructions from the one at `first` to the one at `last`.
+    pub(crate) fn code_between(&self, first: u64, last: u64) -> &[u8] {
+        let (.., length) = self.operations.iter().find(|(_, ip, _)| *ip == last).unwrap();
+        &self.code[(first - self.base) as usize..(last - self.base) as usize + usize::from(*length)]
+    }
+
     pub(crate) fn run(&mut self, cpu: &Simulator, instructions: usize) {
         (0..instructions).for_each(|_| cpu.execute(self.step()));
     }

@@ -14,4 +14,5 @@ mod allocator;
 #[expect(dead_code, reason = "the simulator's tests use the rest")]
 mod libipt;
 #[path = "../recorders/program.rs"]
+#[expect(dead_code, reason = "the simulator's tests use the rest")]
 mod program;

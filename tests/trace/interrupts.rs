@@ -37,17 +37,19 @@ fn a_streams_pmi_thaws_the_counters_and_shares_its_entry_with_theirs() {
 
 #[test]
 fn a_region_that_fills_during_another_pmi_is_handed_over() {
-    // An empty pass reads the status and the entry, and unmasks that.
-    const UP_TO_THE_UNMASK: u64 = 2;
     // In a trace of the kernel, the handler's own branches can fill one while the entry is masked.
-    for access in 0..=UP_TO_THE_UNMASK {
+    let serve = |access| {
         let (rig, mut program) = (Rig::new("icelake"), Program::user(2));
         let stream = rig.start_stream(STREAM, 16 * KIB);
         program.run(&rig.cpu, 1000);
         rig.cpu.surprise(Surprise::SpuriousPmi, Moment::AfterInstructions(0));
         rig.cpu.surprise(Surprise::StatusBits(1 << 55), Moment::AfterAccesses(access));
-        rig.user(1);
-        assert!(stream.reader.waiting() > 0, "at access {access}");
+        (rig.accesses(|| rig.user(1)), stream.reader.waiting())
+    };
+    let (accesses, waiting) = serve(u64::MAX);
+    assert_eq!(waiting, 0);
+    for access in 0..accesses {
+        assert!(serve(access).1 > 0, "at access {access} of {accesses}");
     }
 }
 

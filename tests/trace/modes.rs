@@ -60,6 +60,18 @@ fn a_snapshot_of_a_ring_ends_with_the_last_instruction_after_any_number_of_laps(
 }
 
 #[test]
+fn a_ring_that_has_wrapped_before_its_first_pause_is_whole() {
+    for (name, machine) in machines() {
+        let (rig, mut program) = (Rig::on(machine), Program::user(3));
+        rig.start(TraceConfig::new(Ring), 8 * KIB);
+        program.run(&rig.cpu, 30_000);
+        let trace = rig.stop();
+        assert_eq!(trace.bytes().len(), 8 * KIB);
+        assert_ends(&decode(&trace, &[&program]), &program.ran, 10_000, name);
+    }
+}
+
+#[test]
 fn a_ring_that_stops_just_short_of_a_lap_keeps_its_last_bytes() {
     let config = TraceConfig::new(Ring).branches(false).ptwrite(false).tsc(false);
     let write = Instruction::at(Simulator::USER_IP, pmu_core::Ring::User);

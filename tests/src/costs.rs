@@ -2,7 +2,10 @@
 //! VM exit. RDPMC and the LVT entry are included.
 
 use crate::Rig;
-use pmu_core::{Event, Task};
+use pmu_core::{BranchFilter, Event, Precision, Task};
+
+const LATE_UNMASK: &str = "GLOBAL_STATUS, read again after the late unmask: a counter that runs in \
+                           the handler can overflow while the LVT entry is masked, and lose its PMI";
 
 /// What one operation takes.
 pub struct Cost {
@@ -29,13 +32,18 @@ pub fn all() -> Vec<Cost> {
         cost("read a counter", read(), 1, Some(1)),
         cost("PMI, user-only event", pmi(user, false), 7, Some(8)),
         Cost {
-            extras: &[
-                "GLOBAL_STATUS, read again after the late unmask: a counter that runs in the \
-                       handler can overflow while the LVT entry is masked, and lose its PMI",
-            ],
+            extras: &[LATE_UNMASK],
             ..cost("PMI, event that counts in ring 0", pmi(Event::INSTRUCTIONS, false), 7, Some(8))
         },
         cost("PMI with freeze-on-PMI", pmi(Event::INSTRUCTIONS, true), 5, None),
+        cost("PMI, large PEBS", large_pebs(false), 5, Some(7)),
+        cost("PMI, large PEBS with freeze-on-PMI", large_pebs(true), 3, None),
+        cost("PMI with 32 branches, user-only event", branches(user), 104, Some(105)),
+        Cost {
+            extras: &[LATE_UNMASK],
+            ..cost("PMI with 32 branches, in ring 0 too", branches(Event::INSTRUCTIONS), 104, Some(105))
+        },
+        cost("LBR snapshot, 32 entries", snapshot(), 100, Some(104)),
         cost("switch, 4 events out and 4 in", switch(&four(1), &four(5)), 14, Some(21)),
         cost("switch, the same 4 events", switch(&four(1), &four(1)), 10, None),
         cost("switch, no events", switch(&[], &[]), 0, None),
@@ -55,6 +63,32 @@ fn pmi(event: Event, freeze: bool) -> u64 {
     let accesses = rig.accesses(|| rig.user(1000));
     assert_eq!(rig.samples().len(), 1);
     accesses
+}
+
+fn large_pebs(freeze: bool) -> u64 {
+    let rig = Rig::new("icelake");
+    rig.enable_pebs(64 << 10);
+    rig.pmu.request_freeze(freeze).expect("Ice Lake can freeze");
+    rig.open(Event::INSTRUCTIONS.period(1000).precise(Precision::ExactIp));
+    let accesses = rig.accesses(|| rig.user(128_000));
+    assert_eq!((rig.samples().len(), rig.interrupts().len()), (128, 1));
+    accesses
+}
+
+fn branches(event: Event) -> u64 {
+    let rig = Rig::new("icelake");
+    rig.pmu.enable_lbr().expect("Ice Lake has LBR");
+    rig.open(event.period(1000).with_branches(BranchFilter::ANY));
+    let accesses = rig.accesses(|| rig.branches(1000));
+    assert!(matches!(&rig.detailed()[..], [(_, details)] if details.branches().len() == 32));
+    accesses
+}
+
+fn snapshot() -> u64 {
+    let rig = Rig::new("icelake");
+    rig.pmu.record_branches(Some(BranchFilter::ANY)).expect("Ice Lake has LBR");
+    rig.branches(100);
+    rig.accesses(|| assert_eq!(rig.pmu.snapshot_branches().map(|it| it.entries().len()), Some(32)))
 }
 
 fn switch(outgoing: &[Event], incoming: &[Event]) -> u64 {

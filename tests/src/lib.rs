@@ -1,9 +1,11 @@
 //! What the tests and benchmarks share.
 
 pub mod costs;
+mod paging;
 mod rig;
 
-pub use rig::{Driver, Rig, WORKING_PRESETS, machine, with_version};
+pub use paging::AddressSpace;
+pub use rig::{Driver, Rig, WORKING_PRESETS, machine, with_lbr_format, with_pebs_format, with_version};
 
 use std::path::{Path, PathBuf};
 

@@ -1,10 +1,11 @@
 //! The driver on a simulated processor.
 
-use pmu_core::{Error, Event, EventId, Handled, Options, Pmi, Pmu, Refusal, Ring, Sample};
+use pmu_core::{DebugStore, Details, Error, Event, EventId, Handled, Options, Pmi, Pmu};
+use pmu_core::{Refusal, Ring, Sample};
 use pmu_sim::{Branch, Hostility, Instruction, Interrupt, Machine, Simulator};
 use std::sync::{Arc, Mutex};
 
-/// The driver of a [`Rig`].
+/// The driver of a usual [`Rig`].
 pub type Driver = Pmu<Simulator, 16, 256>;
 
 /// The presets that have a PMU.
@@ -37,11 +38,11 @@ pub fn with_version(version: u32) -> Machine {
 }
 
 /// A driver wired to its processor. When it is dropped, the processor must have no warning.
-pub struct Rig {
+pub struct Rig<const SAMPLES: usize = 256> {
     /// The processor.
     pub cpu: Simulator,
     /// The driver.
-    pub pmu: Arc<Driver>,
+    pub pmu: Arc<Pmu<Simulator, 16, SAMPLES>>,
     interrupts: Arc<Mutex<Vec<(Interrupt, Handled)>>>,
 }
 
@@ -63,6 +64,13 @@ impl Rig {
 
     /// A machine, with any options.
     pub fn with(machine: Machine, options: Options) -> Self {
+        Self::sized(machine, options)
+    }
+}
+
+impl<const SAMPLES: usize> Rig<SAMPLES> {
+    /// A machine, with any options and a ring of any size.
+    pub fn sized(machine: Machine, options: Options) -> Self {
         let rig =
             Self { cpu: Simulator::new(machine), pmu: Arc::default(), interrupts: Arc::default() };
         let log = rig.interrupts.clone();
@@ -78,6 +86,14 @@ impl Rig {
     pub fn skid(self, instructions: u32) -> Self {
         self.cpu.set_hostility(Hostility::default().skid(instructions..=instructions));
         self
+    }
+
+    /// Turns PEBS on with a debug store of so many bytes, which must succeed.
+    #[track_caller]
+    pub fn enable_pebs(&self, bytes: usize) -> DebugStore {
+        let store = self.cpu.pin(bytes).into();
+        self.pmu.enable_pebs(store).expect("there is no PEBS");
+        store
     }
 
     /// Opens an event, which must succeed.
@@ -123,6 +139,14 @@ impl Rig {
         self.pmu.drain().collect()
     }
 
+    /// Drains the debug store and the ring, with each sample's details.
+    pub fn detailed(&self) -> Vec<(Sample, Details)> {
+        self.pmu.flush().expect("the driver is busy");
+        let mut details = Details::new();
+        std::iter::from_fn(|| Some((self.pmu.next_detailed(&mut details)?, details.clone())))
+            .collect()
+    }
+
     /// The interrupts since the last call, each with the driver's answer.
     pub fn interrupts(&self) -> Vec<(Interrupt, Handled)> {
         std::mem::take(&mut self.interrupts.lock().expect("a handler panicked"))
@@ -147,10 +171,37 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl<const SAMPLES: usize> Drop for Rig<SAMPLES> {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             assert_eq!(self.cpu.take_warnings(), [], "the simulator warned");
         }
+    }
+}
+
+/// A machine with PEBS records of this format, from 0 to 6.
+pub fn with_pebs_format(format: u8) -> Machine {
+    match format {
+        0 => machine("nehalem").with_cpuid(1, 0, |leaf| leaf.eax = 0x10676),
+        1 => machine("nehalem"),
+        2 => machine("haswell"),
+        3 => machine("skylake"),
+        4 => machine("icelake"),
+        5 => machine("graniterapids"),
+        _ => machine("graniterapids").with_cpuid(0x1A, 0, |leaf| leaf.eax = 0x4000_0003),
+    }
+}
+
+/// A machine with legacy LBR of this format, from 0 to 7, or with none of architectural LBR.
+pub fn with_lbr_format(format: Option<u8>) -> Machine {
+    let model = |signature| machine("goldmont").with_cpuid(1, 0, move |leaf| leaf.eax = signature);
+    match format {
+        Some(old @ 0..=2) => with_pebs_format(0).with_perf_capabilities(0xC0 | u64::from(old)),
+        Some(3) => machine("nehalem"),
+        Some(4) => machine("haswell"),
+        Some(5) => machine("skylake"),
+        Some(6) => machine("goldmont"),
+        Some(_) => model(0x706A1),
+        None => machine("sapphirerapids"),
     }
 }

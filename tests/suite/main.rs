@@ -1,5 +1,8 @@
 //! The driver against the simulator, and both against outside judges.
 
+mod branch_sampling;
+mod branch_snapshots;
+mod call_stacks;
 mod counting;
 mod discovery;
 mod freeze;
@@ -7,7 +10,12 @@ mod interrupts;
 mod kernels;
 mod model;
 mod nmi_sweep;
+mod page_sizes;
+mod precise_batches;
+mod precise_memory;
+mod precise_records;
 mod random_operations;
+mod random_recorders;
 mod real_cpus;
 mod real_instructions;
 mod scheduling;

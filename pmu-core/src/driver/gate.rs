@@ -59,7 +59,8 @@ impl<H: Hardware> Installed<H> {
         let capabilities = &self.setup.capabilities;
         // SAFETY: the register exists from version 2 on.
         let status = || unsafe { self.hardware.rdmsr(msr::GLOBAL_STATUS) };
-        let buffers = global::PEBS_THRESHOLD | global::TRACE_REGION_FULL;
+        let buffers =
+            (global::PEBS_THRESHOLD | global::TRACE_REGION_FULL) & !self.units.foreign_status();
         let causes = capabilities.usable_counters().global_bits() | buffers;
         capabilities.version() >= 2 && status() & causes != 0
     }

@@ -152,7 +152,7 @@ impl<H: Hardware> Driver<'_, H> {
     /// The bit of a counter that writes PEBS records only says that it is armed. Old records are
     /// told apart by such bits, so they are neither served nor cleared.
     fn status(&self) -> u64 {
-        self.bank.status() & !self.state.pebs.counters()
+        self.bank.status() & !self.state.pebs.counters() & !self.units.foreign_status()
     }
 
     fn can_overflow_in_handler(&self) -> bool {

@@ -51,6 +51,14 @@ impl<H> Units<H> {
     pub(super) const fn new() -> Self {
         Self { pebs: SetOnce::new(), lbr: SetOnce::new(), trace: SetOnce::new() }
     }
+
+    /// The status bits of the features that the driver has not taken over. They are someone else's.
+    pub(super) fn foreign_status(&self) -> u64 {
+        let unless = |is_ours: bool, bit: u64| if is_ours { 0 } else { bit };
+        unless(self.pebs.get().is_some(), global::PEBS_THRESHOLD)
+            | unless(self.lbr.get().is_some(), global::LBRS_FROZEN)
+            | unless(self.trace.get().is_some(), global::TRACE_REGION_FULL)
+    }
 }
 
 impl<'a, H: Hardware> Driver<'a, H> {

@@ -111,12 +111,8 @@ impl CodeLog {
             Some(Entry { kind, first: address, last, position: kept.end, expires })
         };
         if let Some(taken) = entry(Kind::TAKEN | Kind::HAS_BYTES, old.len(), kept.end) {
-            let has_it = |it: &Entry| it.kind.contains(Kind::HAS_BYTES) && it.covers(&taken);
-            let is_known = self.entries().any(|(_, it)| it.is_in_place() && has_it(&it));
+            self.add_unknown_parts(taken, old, kept.start);
             self.expire_within(&taken);
-            if !is_known {
-                self.add(taken, old, kept.start);
-            }
         }
         let put = match change {
             CodeChange::LivePatch { .. } => entry(Kind::PUT, old.len(), u64::MAX),
@@ -147,6 +143,25 @@ impl CodeLog {
 
     pub(super) const fn clear(&mut self) {
         self.used = 0;
+    }
+
+    /// Adds the parts of what is `taken` that the log has not seen put in place. The others say
+    /// nothing of the time before that.
+    fn add_unknown_parts(&mut self, taken: Entry, bytes: &[u8], oldest: u64) {
+        let mut next = Some(taken.first);
+        while let Some(first) = next.filter(|&first| first <= taken.last) {
+            let ahead = self.entries().filter(|(_, it)| it.is_in_place() && it.last >= first);
+            let last = match ahead.map(|(_, it)| it).min_by_key(|it| it.first) {
+                Some(known) if known.first <= first => known.last,
+                known => {
+                    let last = known.map_or(u64::MAX, |it| it.first.wrapping_sub(1)).min(taken.last);
+                    let bytes = bytes.get(first.wrapping_sub(taken.first) as usize..);
+                    self.add(Entry { first, last, ..taken }, bytes.unwrap_or_default(), oldest);
+                    last
+                }
+            };
+            next = last.checked_add(1);
+        }
     }
 
     /// Notes the end of what was in place wholly within the `change`.

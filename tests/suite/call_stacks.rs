@@ -97,7 +97,7 @@ fn format_4_without_tsx_takes_back_a_stack_in_the_upper_half() {
 fn the_stack_is_kept_up_while_its_event_waits_for_a_counter() {
     let rig = Rig::with(machine("goldmont"), Rig::options().multiplex(true));
     rig.pmu.enable_lbr().unwrap();
-    let rivals = rig.pmu.open_group(&[Event::INSTRUCTIONS.pinned(); 5]).unwrap();
+    let rivals = rig.pmu.open_group(&[Event::INSTRUCTIONS; 5]).unwrap();
     let id = rig.open(EVENT);
     assert_eq!(rig.pmu.counter(id), Ok(None));
     call(&rig, [0x1000, 0x2000]);

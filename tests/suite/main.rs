@@ -8,6 +8,7 @@ mod discovery;
 mod freeze;
 mod interrupts;
 mod kernels;
+mod machine_code;
 mod model;
 mod nmi_sweep;
 mod page_sizes;

@@ -25,9 +25,18 @@ fn totals_are_exact_at_every_point_of_a_period() {
             rig.samples();
         }
         let samples = rig.pmu.close(id).unwrap().samples;
-        // A read in the last events of a period puts its record off by a few.
-        assert!((total / 140..=total / 131).contains(&samples.kept) && samples.lost == 0, "{samples:?}");
+        assert_eq!((samples.kept, samples.lost), (total / 131, 0), "format {format}");
     }
+}
+
+#[test]
+fn a_period_that_broadwell_cannot_reload_is_rounded_up_and_nothing_is_lost() {
+    let rig = Rig::new("broadwell");
+    rig.enable_pebs(4096);
+    let id = rig.open(Event::INSTRUCTIONS.period(130).precise(Precision::ExactIp));
+    rig.user(192 * 50);
+    assert!(rig.samples().iter().map(|sample| sample.period).eq([192; 50]));
+    assert_eq!(rig.pmu.close(id).unwrap().samples.lost, 0);
 }
 
 #[test]
@@ -185,7 +194,7 @@ fn a_storm_of_records_is_throttled_and_recovers() {
     assert!((4..=6).contains(&rig.samples().len()));
     let totals = rig.pmu.close(id).unwrap();
     assert_eq!((totals.count.exact(), totals.samples.throttled), (Some(900_250), 1));
-    assert!(totals.samples.overflows.abs_diff(900_250 / 50) <= 2, "{totals:?}");
+    assert!(totals.samples.overflows.abs_diff(900_250 / 50) <= 1, "{totals:?}");
 }
 
 #[test]

@@ -29,8 +29,9 @@ fn rig(machine: Machine, event: Event) -> Rig {
 /// The access in the one sample that a period of these instructions gives.
 fn sampled(rig: &Rig, instruction: Instruction) -> Option<MemoryAccess> {
     (0..PERIOD).for_each(|_| rig.cpu.execute(instruction));
-    let [(sample, _)] = &rig.detailed()[..] else { panic!("there is not just one sample") };
-    sample.access
+    let samples = rig.detailed();
+    assert_eq!(samples.len(), 1, "on {:?}", rig.pmu.capabilities().unwrap().microarch);
+    samples[0].0.access
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `pmu-bare`'s real instructions, trapped and answered by the simulator.
 
 use pmu_bare::{Apic, Processor};
-use pmu_core::{Error, Event, NoFreeze, NoPmu, Options, Pmi, Pmu, Ring};
+use pmu_core::{BranchFilter, Error, Event, NoFreeze, NoPmu, Options, Pmi, Pmu, Ring};
 use pmu_sim::{Hostility, Simulator};
 use pmu_tests::{WORKING_PRESETS, machine};
 use std::arch::asm;
@@ -27,6 +27,7 @@ fn with_driver<R>(
 }
 
 /// Two instructions for each turn. Returns the loop's address.
+#[inline(always)]
 fn spin(turns: u64) -> u64 {
     let start;
     // SAFETY: it changes only its own registers.
@@ -83,4 +84,22 @@ fn the_grant_of_rdpmc_reaches_cr4() {
         })
     });
     assert_eq!(allowed, Ok([true, false]));
+}
+
+#[test]
+fn the_newest_entry_of_a_snapshot_is_the_callers_last_branch() {
+    for preset in ["nehalem", "skylake", "sapphirerapids", "goldmont"] {
+        let cpu = Simulator::new(machine(preset));
+        let (target, snapshot) = with_driver(&cpu, Apic::X2Apic, Pmi::None, |pmu| {
+            pmu.record_branches(Some(BranchFilter::ANY)).unwrap();
+            pmu_host::step(&cpu, Ring::Kernel, || {
+                let start = spin(50);
+                (start, pmu.snapshot_branches().unwrap())
+            })
+        })
+        .unwrap();
+        let entries = snapshot.entries();
+        assert!(entries.len() >= 16, "{preset}");
+        assert!(entries.iter().all(|entry| entry.to == target), "{preset}: {entries:x?}");
+    }
 }

@@ -140,22 +140,25 @@ impl Sampler {
         sampled.then_some(due)
     }
 
-    /// Like [`take_due`](Self::take_due), for a PEBS record that was written at this `count`.
-    /// Returns its period. The processor has reloaded the counter, so the next one starts here.
+    /// Like [`take_due`](Self::take_due), for a PEBS record that was written at this `count`, which
+    /// is a sample whatever the throttle says. Returns its period.
     pub(super) fn take_record(&mut self, sampling: Sampling, count: &Count, setup: &Setup) -> u64 {
-        let mut events = count.value.saturating_sub(self.sampled_at);
-        if let Sampling::Frequency(hz) = sampling {
-            self.aim_at(hz, count, setup);
-        } else {
-            events = count.value.saturating_sub(self.due_at.saturating_sub(self.period));
-            let skipped = events.checked_div(self.period).unwrap_or(0).saturating_sub(1);
-            self.lose(skipped);
-            events = events.saturating_sub(skipped.saturating_mul(self.period));
-            self.due_at = count.value.saturating_add(self.period);
-        }
-        self.sampled_at = count.value;
-        self.totals.overflows = self.totals.overflows.wrapping_add(1);
-        events
+        self.due_at = self.due_at.min(count.value);
+        let backoff = core::mem::take(&mut self.backoff);
+        let due = self.take_due(sampling, count, setup);
+        self.backoff = backoff;
+        due.map_or(self.period, |due| due.period)
+    }
+
+    /// The events by which it has passed its due total.
+    pub(super) const fn overdue_by(&self, count: &Count) -> u64 {
+        count.value.saturating_sub(self.due_at)
+    }
+
+    /// Makes a fixed period longer, from the present one on.
+    pub(super) const fn lengthen(&mut self, period: u64) {
+        self.due_at = self.due_at.saturating_add(period.saturating_sub(self.period));
+        self.period = period;
     }
 
     /// Accounts for the periods that have passed with no PEBS record.
@@ -165,9 +168,10 @@ impl Sampler {
         }
     }
 
-    pub(super) fn lose(&mut self, periods: u64) {
-        self.totals.overflows = self.totals.overflows.wrapping_add(periods);
-        self.totals.lost = self.totals.lost.wrapping_add(periods);
+    /// Accounts for a PEBS record that cannot be read.
+    pub(super) const fn lose_record(&mut self) {
+        self.totals.overflows = self.totals.overflows.wrapping_add(1);
+        self.totals.lost = self.totals.lost.wrapping_add(1);
     }
 
     /// Whether the next interrupt is too far off: the throttle's time is up, or an event that is

@@ -115,12 +115,9 @@ impl Precise {
         })
     }
 
-    /// The events to the overflow of `counter`, if its next record is to come after `events`.
-    pub(crate) fn run_for(&self, events: u64, counter: Counter) -> u64 {
-        match self.lag(counter) {
-            0 if self.is_even => events.max(SHORTEST_EVEN_PERIOD),
-            lag => events.saturating_sub(lag),
-        }
+    /// The fewest events from one record of `counter` to the next that its way of sampling allows.
+    pub(crate) fn shortest_stride(&self, counter: Counter) -> u64 {
+        if self.is_even && self.at_once.contains(counter) { SHORTEST_EVEN_PERIOD } else { 0 }
     }
 
     /// The events from the overflow of `counter` to its record.

@@ -7,16 +7,16 @@
 #![no_main]
 
 use core::hint::black_box;
-use pmu_bare::{Apic, Processor};
-use pmu_core::{
-    Capabilities, Counters, Error, Event, Interrupted, Options, Pmu, Task, TopDown, builtin, syntax,
-};
+use pmu_bare::{Apic, PageTables, Processor};
+use pmu_core::{Capabilities, Counters, Details, Error, Event, Interrupted, Options, Pmu, Task};
+use pmu_core::{CodeChange, DebugStore, PhysicalAddress, PinnedMemory, TraceConfig, TraceMode};
+use pmu_core::{TopDown, builtin, syntax};
 
 static PMU: Pmu<Processor, 16, 64> = Pmu::new();
 
 #[unsafe(no_mangle)]
 extern "C" fn kernel_main() -> ! {
-    kernel::exit(use_everything().is_ok())
+    kernel::exit(use_everything().and_then(|()| use_recorders()).is_ok())
 }
 
 /// Makes a result count as used.
@@ -51,10 +51,9 @@ fn use_everything() -> Result<(), Error> {
     ));
     keep(pmu.handle_pmi(black_box(Interrupted::from_frame(0, 0, 0))));
     pmu.drain().for_each(keep);
-    keep(pmu.next_sample(black_box(&mut [0; 4])));
     keep((pmu.tick(), pmu.suspend(), pmu.resume()));
 
-    let [mut from, mut to] = black_box([Task::<4>::new(1), Task::new(2)]);
+    let [mut from, mut to] = black_box([Task::<4, 32>::new(1), Task::new(2)]);
     keep(pmu.open_for(&mut to, events));
     keep(pmu.switch(black_box(Some(&mut from)), black_box(Some(&mut to))));
     keep((from.totals(id), from.close(id)));
@@ -71,6 +70,37 @@ fn use_everything() -> Result<(), Error> {
     #[cfg(feature = "planted-panic")]
     keep(events[black_box(0)]);
     Ok(())
+}
+
+/// PEBS, LBR and Intel PT.
+fn use_recorders() -> Result<(), Error> {
+    let pmu = black_box(&PMU);
+    // SAFETY: this is never run.
+    let memory = || unsafe { PinnedMemory::new(black_box(&[]), black_box(PhysicalAddress(0))) };
+    // SAFETY: as above.
+    keep(unsafe { black_box(PageTables::live()).page_size_at_offset(black_box(0), black_box(0)) });
+
+    let store = black_box(DebugStore::from(memory()));
+    keep((pmu.enable_pebs(store), pmu.before_unmap(store), pmu.flush()));
+    let mut details = Details::new();
+    keep(black_box(pmu.next_detailed(&mut details)).and_then(|it| it.access).map(|it| it.source()));
+    let details = black_box(&details);
+    keep((details.stack(), details.registers(), details.xmm()));
+    details.branches().for_each(keep);
+
+    keep((pmu.enable_lbr(), pmu.record_branches(black_box(None))));
+    keep(black_box(pmu.snapshot_branches()).as_ref().map(|snapshot| snapshot.entries()));
+
+    let config = black_box(TraceConfig::new(TraceMode::Ring)).only_in(black_box(0..=0));
+    keep(config.memory_for(black_box(0)));
+    pmu.start_trace(pmu.new_trace(black_box(config), memory())?)?;
+    pmu.before_code_change(black_box(CodeChange::Load { address: 0, bytes: &[] }))?;
+    pmu.with_trace(|trace| keep(trace.bytes().copy_to(black_box(&mut []))))?;
+    let mut trace = black_box(pmu.stop_trace()?);
+    trace.code_versions().for_each(keep);
+    trace.ranges().for_each(keep);
+    keep(black_box(trace.take_reader()).and_then(|mut it| it.read(black_box(&mut []))));
+    pmu.swap_trace(black_box(&mut Some(trace)))
 }
 
 #[panic_handler]

@@ -12,9 +12,13 @@ use super::units::PebsUnit;
 use super::{Driver, Pmu, Setup};
 use crate::bits::ones;
 use crate::error::{Error, Refusal};
+use crate::event::Sampling;
 use crate::hardware::{Hardware, Interrupted};
 use crate::msr;
 use crate::pebs::{DebugStore, Groups, NoPebs, Pebs, Precise};
+
+/// The most events that any core wants between the loading of a counter and its overflow.
+const LONGEST_DELAY: u64 = 128;
 
 pub(super) struct PebsSetup {
     pebs: Pebs,
@@ -120,6 +124,13 @@ fn resolve(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
     let mut needs = slot.needs.ok_or(Refusal::NotOnThisCore)?;
     slot.precise = Some(Precise::of(&slot.event, &mut needs, pebs, &setup.capabilities)?);
     slot.needs = Some(needs);
+    // No overshoot can come off a period that the processor reloads, so it must be a legal one.
+    if let Sampling::Period(period) = &mut slot.event.sampling
+        && needs.has_coarse_periods(&setup.capabilities)
+    {
+        *period = period.saturating_add(63) & !63;
+        slot.sampler.lengthen(*period);
+    }
     Ok(())
 }
 
@@ -127,8 +138,14 @@ impl Slot {
     /// What its counter must hold for a record to come after so many events.
     fn value_before(&self, events: u64, setup: &Setup) -> Option<u64> {
         let (counter, precise) = self.precise_counter()?;
-        let run = precise.run_for(events, counter);
+        let run = events.saturating_sub(precise.lag(counter));
         Some(start_value(run, counter, self.needs.as_ref()?, &setup.capabilities))
+    }
+
+    /// What the processor should load into its counter after each record.
+    fn wanted_reload(&self, setup: &Setup) -> Option<u64> {
+        let (counter, precise) = self.precise_counter()?;
+        self.value_before(self.sampler.stride().max(precise.shortest_stride(counter)), setup)
     }
 }
 
@@ -138,7 +155,7 @@ impl<H: Hardware> Driver<'_, H> {
             return;
         };
         let first = slot.value_before(slot.sampler.distance(&slot.count), self.setup);
-        let later = slot.value_before(slot.sampler.stride(), self.setup);
+        let later = slot.wanted_reload(self.setup);
         if let (Some(counter), Some(first), Some(later)) = (slot.counter(), first, later) {
             (slot.raw, slot.reload) = (first, later);
             setup.store.set_reload(counter, later, &setup.pebs);
@@ -170,7 +187,9 @@ impl<H: Hardware> Driver<'_, H> {
         if raw <= mask >> 1 {
             self.bank.acknowledge(counter.only().global_bits());
         }
-        if self.state.pebs.has_lost_records || slot.sampler.is_throttled() {
+        // A record is a little late if its counter was loaded close to it, and then stays due.
+        let is_missed = slot.sampler.overdue_by(&slot.count) > LONGEST_DELAY;
+        if is_missed || self.state.pebs.has_lost_records || slot.sampler.is_throttled() {
             slot.sampler.lose_overdue(slot.event.sampling, &slot.count, self.setup);
         }
     }
@@ -194,7 +213,7 @@ impl<H: Hardware> Driver<'_, H> {
         let Some(setup) = self.setup.pebs.get() else { return };
         self.take_records(None);
         let is_stale = |slot: &Slot| {
-            let reload = slot.value_before(slot.sampler.stride(), self.setup);
+            let reload = slot.wanted_reload(self.setup);
             reload.is_some_and(|it| it != slot.reload || self.state.pebs.has_lost_records)
         };
         for index in ones(those(self.slots, is_stale)).map(|index| index as usize) {

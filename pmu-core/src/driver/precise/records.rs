@@ -47,7 +47,7 @@ impl<H: Hardware> Driver<'_, H> {
         for index in ones(self.events_on(self.state.pebs.counters)) {
             if let Some(slot) = self.slots.get_mut(index as usize) {
                 slot.count.is_approximate = true;
-                slot.sampler.lose(1);
+                slot.sampler.lose_record();
             }
         }
     }

@@ -1,0 +1,69 @@
+//! What the driver's calls cost, read off the release builds of the example kernels.
+
+use crate::kernels::build;
+use iced_x86::{Decoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
+use object::{Object, ObjectSection, ObjectSymbol};
+use pmu_tests::workspace;
+
+/// A kernel's instructions from a function on, or with none all of them.
+fn instructions(profile: &str, kernel: &str, function: Option<&str>) -> Vec<Instruction> {
+    assert_eq!(build(&["--profile", profile, "--bin", kernel]), Ok(()));
+    let path = workspace().join("examples/kernel/target").join(profile).join(kernel);
+    let image = std::fs::read(path).unwrap();
+    let elf = object::File::parse(&*image).unwrap();
+    let text = elf.section_by_name(".text").unwrap();
+    let start = function.map_or(text.address(), |it| elf.symbol_by_name(it).unwrap().address());
+    let code = &text.data().unwrap()[(start - text.address()) as usize..];
+    Decoder::with_ip(64, code, start, 0).into_iter().collect()
+}
+
+/// What runs if no conditional jump is taken, up to the first instruction that is `last` or that
+/// leaves the straight line.
+fn straight_line(profile: &str, function: &str, last: Mnemonic) -> Vec<Instruction> {
+    let mut line = instructions(profile, "hooks", Some(function));
+    let goes_on = |it: &Instruction| {
+        matches!(it.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch)
+    };
+    line.truncate(1 + line.iter().position(|it| it.mnemonic() == last || !goes_on(it)).unwrap());
+    assert_eq!(line.last().unwrap().mnemonic(), last, "{function} in {profile}: {line:#x?}");
+    line
+}
+
+#[test]
+fn no_branch_is_taken_between_a_snapshots_call_and_the_write_that_stops_the_lbr() {
+    for profile in ["release", "checked"] {
+        let line = straight_line(profile, "tracepoint", Mnemonic::Wrmsr);
+        let end = line.last().unwrap().ip();
+        // Each conditional jump leads away from the write, and so is not on the way to it.
+        assert!(line.iter().all(|it| !it.is_jcc_short_or_near() || it.near_branch64() > end));
+        assert_eq!(line.iter().filter(|it| it.mnemonic() == Mnemonic::Rdmsr).count(), 1);
+    }
+}
+
+#[test]
+fn with_nothing_to_do_the_hooks_for_pages_and_code_are_one_load_and_one_branch() {
+    let mut factory = InstructionInfoFactory::new();
+    for function in ["unmap_page", "free_code"] {
+        let line = straight_line("release", function, Mnemonic::Ret);
+        let off_the_stack = |it: &&Instruction| {
+            factory.info(it).used_memory().iter().any(|memory| memory.base() != Register::RSP)
+        };
+        let accesses = line.iter().filter(off_the_stack).count();
+        let branches = line.iter().filter(|it| it.is_jcc_short_or_near()).count();
+        assert_eq!((accesses, branches), (1, 1), "{function}");
+    }
+}
+
+#[test]
+fn a_kernel_that_uses_no_pebs_lbr_or_trace_has_none_of_their_code() {
+    // MSR_PEBS_DATA_CFG, IA32_LBR_DEPTH and IA32_RTIT_OUTPUT_MASK_PTRS.
+    let registers = [0x3F2, 0x14CF, 0x561];
+    let named_in = |profile, kernel| {
+        let all = instructions(profile, kernel, None);
+        let numbers = all.iter().filter(|it| it.mnemonic() == Mnemonic::Mov);
+        let numbers: Vec<u64> = numbers.filter_map(|it| it.try_immediate(1).ok()).collect();
+        registers.map(|register| numbers.contains(&register))
+    };
+    assert_eq!(named_in("release", "sample"), [false; 3]);
+    assert_eq!(named_in("checked", "no-panic"), [true; 3]);
+}

@@ -37,6 +37,7 @@ mod data;
 #[cfg(feature = "decode")]
 mod decode;
 mod fault;
+mod hardware;
 mod hostility;
 mod instruction;
 mod machine;

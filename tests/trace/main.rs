@@ -11,7 +11,6 @@ mod sharing;
 #[path = "../recorders/allocator.rs"]
 mod allocator;
 #[path = "../recorders/libipt.rs"]
-#[expect(dead_code, reason = "the simulator's tests use the rest")]
 mod libipt;
 #[path = "../recorders/program.rs"]
 #[expect(dead_code, reason = "the simulator's tests use the rest")]

@@ -163,7 +163,7 @@ impl Cpu {
             least = least.max(design.least_distributed_period());
         }
         let period = (all - (value & all)).saturating_add(1);
-        if period.saturating_add(lag) < least || period % step != 0 {
+        if period.saturating_add(lag) < least || !period.is_multiple_of(step) {
             self.warn(Warning::BadPeriod { counter, period, least, step });
         }
         if sum > all.into()

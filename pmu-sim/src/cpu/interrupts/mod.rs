@@ -1,20 +1,20 @@
 //! The way of an interrupt: a request, its skid, the LVT entry, and the processor's NMI latch.
 
+mod arrivals;
+
+pub(super) use arrivals::SMM_CODE;
+
 use super::Cpu;
 use super::counting::COUNTERS_FROZEN;
 use super::lbr::LBRS_FROZEN;
 use crate::Simulator;
 use crate::fault::Warning;
-use crate::hostility::{Moment, Surprise};
-use crate::instruction::Instruction;
+use crate::hostility::Moment;
 use alloc::vec::Vec;
-use core::ops::Range;
+use arrivals::{Arrival, MOST_PLANNED};
 use pmu_core::{Interrupted, Ring};
 
 const MASKED: u32 = 1 << 16;
-const MOST_PLANNED: usize = 32;
-/// Where firmware's code runs.
-pub(super) const SMM_CODE: Range<u64> = 0x3_8000..0xA_0000;
 const HANDLER: Interrupted = Interrupted::at(Simulator::DRIVER_IP, Ring::Kernel);
 
 /// An interrupt that the processor takes.
@@ -34,13 +34,6 @@ pub struct Interrupt {
 impl Interrupt {
     /// The vector of the NMI.
     pub const NMI: u8 = 2;
-}
-
-#[derive(Clone, Copy)]
-enum Arrival {
-    Pmi,
-    TraceResumes,
-    Surprise(Surprise),
 }
 
 pub(super) struct Lines {
@@ -153,100 +146,6 @@ impl Cpu {
         self.lines.lvt & MASKED == 0 || self.registers.debug_control >> 11 & 0b11 != 0
     }
 
-    pub(crate) fn plan_surprise(&mut self, moment: Moment, surprise: Surprise) {
-        self.plan(moment, Arrival::Surprise(surprise));
-    }
-
-    fn plan(&mut self, moment: Moment, arrival: Arrival) {
-        let is_full = self.lines.planned.len() >= MOST_PLANNED;
-        match (moment, arrival) {
-            (Moment::AfterInstructions(0), _) => self.arrive(arrival),
-            // It merges with one of the many that are on their way.
-            (_, Arrival::Pmi) if is_full => {}
-            _ => self.lines.planned.push((moment, arrival)),
-        }
-    }
-
-    pub(super) fn instructions_to_next_arrival(&self) -> u64 {
-        let instructions = |(moment, _): &(Moment, Arrival)| match moment {
-            Moment::AfterInstructions(left) => Some(*left),
-            Moment::AfterAccesses(_) => None,
-        };
-        self.lines.planned.iter().filter_map(instructions).min().unwrap_or(u64::MAX).max(1)
-    }
-
-    pub(super) fn pass_instructions(&mut self, instructions: u64) {
-        for (moment, _) in &mut self.lines.planned {
-            if let Moment::AfterInstructions(left) = moment {
-                *left = left.saturating_sub(instructions);
-            }
-        }
-        self.arrive_if(|moment, _| moment == Moment::AfterInstructions(0));
-    }
-
-    /// Lets happen what was planned, or is drawn, for just before a register access.
-    pub(crate) fn approach_access(&mut self) {
-        self.arrive_if(|moment, _| moment == Moment::AfterAccesses(0));
-        for (moment, _) in &mut self.lines.planned {
-            if let Moment::AfterAccesses(left) = moment {
-                *left = left.saturating_sub(1);
-            }
-        }
-        self.draw_surprise();
-    }
-
-    /// Handlers are spared, or a high rate would keep the processor in them for ever.
-    pub(crate) fn draw_surprise(&mut self) {
-        let one_in = self.hostility.surprises_one_in;
-        if one_in != 0 && !self.lines.nmis_blocked && self.random.u32(..one_in) == 0 {
-            let choices = [
-                Surprise::ForeignNmi,
-                Surprise::SpuriousPmi,
-                Surprise::PmiArrives,
-                Surprise::StatusBits(1 << 63),
-            ];
-            let surprise = choices[self.random.u32(..choices.len() as u32) as usize];
-            self.arrive(Arrival::Surprise(surprise));
-        }
-    }
-
-    fn arrive_if(&mut self, is_due: impl Fn(Moment, Arrival) -> bool) {
-        while let Some(index) =
-            self.lines.planned.iter().position(|&(moment, arrival)| is_due(moment, arrival))
-        {
-            let (_, arrival) = self.lines.planned.remove(index);
-            self.arrive(arrival);
-        }
-    }
-
-    fn arrive(&mut self, arrival: Arrival) {
-        match arrival {
-            Arrival::Pmi | Arrival::Surprise(Surprise::SpuriousPmi) => self.deliver_pmi(),
-            Arrival::Surprise(Surprise::ForeignNmi) => self.lines.nmi_foreign = true,
-            Arrival::Surprise(Surprise::PmiArrives) => {
-                self.arrive_if(|_, arrival| matches!(arrival, Arrival::Pmi))
-            }
-            Arrival::Surprise(Surprise::StatusBits(bits)) => {
-                self.registers.status |= bits;
-                self.running_is_stale = true;
-            }
-            Arrival::Surprise(Surprise::StuckStatusBits(bits)) => self.lines.stuck_status |= bits,
-            Arrival::Surprise(Surprise::Smi(instructions)) => {
-                self.run_firmware(instructions.into())
-            }
-            Arrival::Surprise(Surprise::DamagedRecord { offset, value }) => {
-                self.pebs.damage = Some((offset, value))
-            }
-            Arrival::Surprise(Surprise::MovedPebsIndex(bytes)) => self.move_pebs_index(bytes),
-            Arrival::Surprise(Surprise::TraceOverflow(instructions)) => {
-                self.begin_trace_overflow();
-                self.plan(Moment::AfterInstructions(instructions.into()), Arrival::TraceResumes);
-            }
-            Arrival::TraceResumes => self.end_trace_overflow(),
-            Arrival::Surprise(Surprise::TraceError) => self.fail_trace(),
-        }
-    }
-
     fn deliver_pmi(&mut self) {
         let lines = &mut self.lines;
         if lines.lvt & MASKED != 0 {
@@ -258,24 +157,6 @@ impl Cpu {
         match lines.lvt >> 8 & 7 {
             0 => lines.vector = Some(lines.lvt as u8),
             _ => lines.nmi_from_pmu = true,
-        }
-    }
-
-    fn run_firmware(&mut self, instructions: u64) {
-        if self.registers.debug_control >> 14 & 1 == 1 {
-            // Intel's manual has RSM set the enable bits, not restore them.
-            self.registers.control |= self.profile.counters;
-            self.running_is_stale = true;
-            self.time_stamp = self.time_stamp.wrapping_add(instructions);
-        } else {
-            self.retire_uninterrupted(&Instruction::at(SMM_CODE.start, Ring::Kernel), instructions);
-        }
-    }
-
-    pub(crate) fn retire_uninterrupted(&mut self, first: &Instruction, times: u64) {
-        let mut done = 0;
-        while done < times {
-            done += self.retire(&first.advanced(done), times - done);
         }
     }
 

@@ -1,0 +1,88 @@
+//! The simulator as the [`Hardware`] of a driver that calls it directly.
+
+use crate::Simulator;
+use crate::cpu::Cpu;
+use crate::fault::Fault;
+use crate::instruction::{Branch, Instruction};
+use pmu_core::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
+
+impl Simulator {
+    /// Interrupts can come before an access.
+    fn access<R>(&self, f: impl FnOnce(&mut Cpu) -> R) -> R {
+        let (cost, branches) = self.with(|cpu| {
+            cpu.approach_access();
+            (cpu.hostility.access_cost, cpu.hostility.access_branches)
+        });
+        let plain = Instruction::at(Self::DRIVER_IP, Ring::Kernel);
+        self.repeat(plain, cost.into());
+        if branches != 0 {
+            self.repeat(plain.branch(Branch::Taken, Self::DRIVER_IP), branches.into());
+        }
+        self.with(f)
+    }
+
+    fn access_lvt<R>(&self, f: impl FnOnce(&mut Cpu) -> R) -> R {
+        self.access(|cpu| {
+            cpu.truth.accesses += 1;
+            cpu.truth.pmu_accesses += 1;
+            f(cpu)
+        })
+    }
+}
+
+#[track_caller]
+fn unhandled<T>(result: Result<T, Fault>) -> T {
+    result.unwrap_or_else(|fault| panic!("#GP {fault}"))
+}
+
+// SAFETY: all handles lead to one simulated processor, no access has any effect outside it, the
+// fallible ones return their faults, and the lock is never held while a handler runs.
+unsafe impl Hardware for Simulator {
+    fn cpuid(&self, leaf: u32, subleaf: u32) -> Cpuid {
+        self.with(|cpu| cpu.machine.cpuid(leaf, subleaf))
+    }
+
+    unsafe fn rdmsr(&self, msr: u32) -> u64 {
+        unhandled(self.access(|cpu| cpu.rdmsr(msr)))
+    }
+
+    unsafe fn wrmsr(&self, msr: u32, value: u64) {
+        unhandled(self.access(|cpu| cpu.wrmsr(msr, value)));
+    }
+
+    unsafe fn rdpmc(&self, index: u32) -> u64 {
+        unhandled(self.access(|cpu| cpu.rdpmc(index, Ring::Kernel)))
+    }
+
+    unsafe fn try_rdmsr(&self, msr: u32) -> Result<u64, MsrFault> {
+        self.access(|cpu| cpu.rdmsr(msr)).map_err(|_| MsrFault)
+    }
+
+    unsafe fn try_wrmsr(&self, msr: u32, value: u64) -> Result<(), MsrFault> {
+        self.access(|cpu| cpu.wrmsr(msr, value)).map_err(|_| MsrFault)
+    }
+
+    fn read_lvt(&self) -> u32 {
+        self.access_lvt(|cpu| cpu.lvt())
+    }
+
+    unsafe fn write_lvt(&self, entry: u32) {
+        self.access_lvt(|cpu| cpu.set_lvt(entry));
+    }
+
+    fn allow_user_rdpmc(&self, allowed: bool) {
+        self.with(|cpu| *cpu.cr4_pce() = allowed);
+    }
+
+    fn timestamp(&self) -> u64 {
+        self.with(|cpu| cpu.time_stamp)
+    }
+
+    fn without_interrupts<R>(&self, f: impl FnOnce() -> R) -> R {
+        let were_enabled = self.with(|cpu| core::mem::take(cpu.interrupts_enabled()));
+        let result = f();
+        self.with(|cpu| *cpu.interrupts_enabled() = were_enabled);
+        self.deliver(Interrupted::at(Self::DRIVER_IP, Ring::Kernel));
+        result
+    }
+}

@@ -17,6 +17,7 @@ mod report;
 mod stat;
 
 use clap::Parser;
+use pmu_trace::printable;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -75,11 +76,4 @@ fn main() -> ExitCode {
 /// Tells the user something. Unlike `eprintln!`, it does not panic if nobody is listening.
 fn note(message: impl std::fmt::Display) {
     _ = writeln!(io::stderr(), "pmu: {message}");
-}
-
-/// Text from a file or an argument, with nothing left that a terminal would act on.
-fn printable(text: &str) -> String {
-    text.chars()
-        .flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] })
-        .collect()
 }

@@ -22,6 +22,7 @@ mod recording;
 pub mod report;
 mod sample;
 mod symbols;
+mod text;
 mod trace;
 
 pub use branch::{Branch, BranchFilter};
@@ -32,4 +33,5 @@ pub use record::{Mapping, Record, Thread, What};
 pub use recording::{ReadError, Recording};
 pub use sample::Sample;
 pub use symbols::{Frame, Location, Symbolizer, WrongElf};
+pub use text::printable;
 pub use trace::{Clock, CodeBytes, CodeVersion, TraceChunk, TraceInfo, TracePlace};

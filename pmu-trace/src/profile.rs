@@ -61,7 +61,7 @@ impl fmt::Display for Profile {
                 "{:7.2}%  {:7}  {}",
                 row.share * 100.0,
                 row.samples,
-                row.function.escape_debug()
+                crate::printable(&row.function)
             )?;
         }
         Ok(())

@@ -23,7 +23,7 @@ fn a_caller_has_the_line_of_its_call() {
     let places = Places::new("");
     let shell = places.record_stacks(&[]);
     let lines =
-        "places;main (places.c:30);outer (places.c:16);inlined (places.c:12);leaf (places.c:9) 300";
+        "places;main (places.c:33);outer (places.c:16);inlined (places.c:12);leaf (places.c:9) 300";
     assert_eq!(shell.rows(&format!("{FOLD} --lines")), [lines]);
     assert_eq!(shell.rows(&format!("{FOLD} --no-inline")), ["places;main;outer;leaf 300"]);
 }
@@ -31,11 +31,11 @@ fn a_caller_has_the_line_of_its_call() {
 #[test]
 fn a_stripped_file_takes_its_names_from_its_debugging_file() {
     let places = Places::new("");
-    let shell = places.record_stacks(&["hidden"]);
+    let shell = places.record_stacks(&["hidden", "label"]);
     shell.out("objcopy --only-keep-debug places names && strip places");
     let nameless = shell.rows(FOLD);
     assert!(nameless.iter().all(|line| line.starts_with("places;places+0x")), "{nameless:?}");
-    let named = ["places;main;hidden 100", DEEP];
+    let named = ["places;main;hidden 100", "places;main;label 100", DEEP];
     assert_eq!(shell.rows(&format!("{FOLD} --elf names")), named);
     let by_id = "id=$(readelf -n places | sed -n 's/.*Build ID: //p'); at=root/usr/lib/debug/.build-id/${id:0:2}";
     shell.out(&format!(

@@ -3,6 +3,7 @@
 use super::{Stacks, counts_nanoseconds, label};
 use crate::description::Description;
 use crate::symbols::Symbolizer;
+use crate::text::printable;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
@@ -44,13 +45,12 @@ impl Stacks {
         let lines: Vec<_> = folded.text(1 + (total >> 62) as u64).collect();
         let mut options = flamegraph::Options::default();
         if let Some(event) = description.events.get(event) {
-            options.title = plain(&label(event));
+            options.title = printable(&label(event));
             options.count_name = if counts_nanoseconds(event) { "ns" } else { "events" }.into();
         }
-        options.subtitle = Some(plain(&description.processor)).filter(|text| !text.is_empty());
+        options.subtitle = Some(printable(&description.processor)).filter(|text| !text.is_empty());
         options.deterministic = true;
         options.min_width = 0.05;
-        options.text_truncate_direction = flamegraph::TextTruncateDirection::Left;
         flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
     }
 
@@ -93,18 +93,9 @@ impl Folded {
     }
 }
 
-/// With no character that ends a line, or that XML does not allow.
-fn plain(text: &str) -> String {
-    let is_unsafe =
-        |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | '\u{FFFE}' | '\u{FFFF}');
-    text.chars()
-        .flat_map(|c| if is_unsafe(c) { c.escape_default().collect() } else { vec![c] })
-        .collect()
-}
-
 /// A name that readers of the format take for one frame and nothing more.
 fn frame(name: &str) -> String {
-    let name = plain(name.trim()).replace(';', ":");
+    let name = printable(name.trim()).replace(';', ":");
     match name.rsplit_once(' ') {
         _ if name.is_empty() => "[unknown]".into(),
         // A number at the end would be read as a second count.

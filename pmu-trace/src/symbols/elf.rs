@@ -2,9 +2,10 @@
 
 use super::table::{Symbol, Table};
 use addr2line::gimli::{self, UnwindSection};
+use object::elf::SHF_EXECINSTR;
 use object::{
     Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable, ReadCache,
-    RelocationTarget, SectionKind, SymbolKind,
+    RelocationTarget, SectionFlags, SymbolKind,
 };
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -126,13 +127,15 @@ fn symbols(elf: &Parsed<'_>, sized: &mut Vec<Symbol>, labels: &mut Vec<Symbol>) 
         let name = name.split('@').next().filter(|name| !name.is_empty());
         let (Some(section), Some(name)) = (section, name) else { continue };
         let (start, size) = (symbol.address(), symbol.size());
+        // The flag, since a file of debugging information has the section without its contents.
+        let is_code = matches!(section.flags(), SectionFlags::Elf { sh_flags, .. } if sh_flags.contains(SHF_EXECINSTR));
         match symbol.kind() {
-            _ if section.address() == 0 && section.kind() != SectionKind::Text => {}
+            _ if section.address() == 0 && !is_code => {}
             SymbolKind::Text | SymbolKind::Data | SymbolKind::Unknown if size > 0 => {
                 sized.push(Symbol::new(start..start.saturating_add(size), name, ""));
             }
             SymbolKind::Text | SymbolKind::Label | SymbolKind::Unknown
-                if symbol.kind() == SymbolKind::Text || section.kind() == SectionKind::Text =>
+                if symbol.kind() == SymbolKind::Text || is_code =>
             {
                 let end = section.address().saturating_add(section.size());
                 labels.push(Symbol::new(start..end, name, ""));

@@ -24,6 +24,9 @@ void cxx(void) { table[1]++; }
 void rust(void) __asm__("_ZN45_$LT$$u5b$u8$u3b$$u20$4$u5d$$u20$as$u20$T$GT$1f17h0123456789abcdefE");
 void rust(void) { table[2]++; }
 
+__asm__(".text\nlabel: nop");
+void label(void);
+
 int main(void) {
     unsigned long stub;
     char line[4096];
@@ -32,6 +35,7 @@ int main(void) {
     SHOW("stub", stub);
     SHOW("leaf", leaf);
     SHOW("hidden", hidden);
+    SHOW("label", label);
     SHOW("cxx", cxx);
     SHOW("rust", rust);
     SHOW("table", &table[5]);

@@ -22,17 +22,23 @@
 #![cfg(target_arch = "x86_64")]
 
 mod apic;
+mod frames;
 mod guarded;
 mod paging;
 
 pub use apic::Apic;
+pub use frames::{interrupted_frame_pointer, walk_frames};
 pub use guarded::recover;
 pub use paging::PageTables;
 
-use core::arch::asm;
+use core::arch::{asm, naked_asm};
 use pmu_core::{Cpuid, Hardware, MsrFault};
 use x86::bits64::rflags::RFlags;
 use x86::controlregs::Cr4;
+
+/// A whole kernel's profiler and flight recorder, on up to `CPUS` real processors.
+pub type Profiler<const CPUS: usize = 1, const SAMPLES: usize = 4096> =
+    pmu_core::Profiler<Processor, CPUS, SAMPLES>;
 
 /// The logical processor that the code is running on.
 #[derive(Debug)]
@@ -144,6 +150,15 @@ unsafe impl Hardware for Processor {
     fn timestamp(&self) -> u64 {
         // SAFETY: every x86-64 processor has the instruction, and it has no effect.
         unsafe { x86::time::rdtsc() }
+    }
+
+    #[inline(always)]
+    fn spin(&self, turns: u64) {
+        #[unsafe(naked)]
+        extern "sysv64" fn spin(turns: u64) {
+            naked_asm!("2: dec rdi", "jnz 2b", "ret")
+        }
+        spin(turns.max(1));
     }
 
     #[inline(always)]

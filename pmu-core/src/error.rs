@@ -4,6 +4,7 @@ use crate::discovery::NoPmu;
 use crate::event::NamedEvent;
 use crate::lbr::NoLbr;
 use crate::pebs::NoPebs;
+use crate::self_test::Unsound;
 use crate::trace::NoTrace;
 use core::fmt;
 
@@ -61,6 +62,15 @@ pub enum Error {
     /// Last branch records cannot be had.
     #[error("no last branch records: {0}")]
     NoLbr(NoLbr),
+    /// The PMU does not do what CPUID promises.
+    #[error("the PMU has failed its self-test: {0}")]
+    Unsound(Unsound),
+    /// A profiler was given the number of a CPU for which it has no room.
+    #[error("the profiler has room for {cpus} CPUs, numbered from 0; raise `CPUS`")]
+    NoSuchCpu {
+        /// Its `CPUS`.
+        cpus: usize,
+    },
     /// A trace cannot be made, started or found.
     #[error("no trace: {0}")]
     NoTrace(NoTrace),
@@ -163,14 +173,16 @@ pub enum Refusal {
     /// The event asks for branches, and the driver has not taken over the LBR.
     #[error("branches need LBR; call `enable_lbr` first")]
     NeedsLbr,
-    /// The filter names no kind of branch, or a call stack together with a kind or with ring 0.
-    #[error("its branch filter must name some kinds, or else a call stack of user code alone")]
+    /// The filter names no kind of branch, or a call stack together with a kind.
+    #[error("its branch filter must name either some kinds or a call stack")]
     BadBranchFilter,
     /// The LBR has no call-stack mode.
     #[error("this core's LBR has no call-stack mode, which began with Haswell and Goldmont")]
     NoCallStack,
     /// A task's call stack would be lost at each switch.
-    #[error("its task has no room for an LBR call stack; raise the task's `CALLS` to 32")]
+    #[error(
+        "a task's LBR call stack must be of user code, and needs room: raise its `CALLS` to 32"
+    )]
     NeedsCallRoom,
     /// The kinds of branches are known here only from their code.
     #[error("this core's LBR does not tell those kinds of branch; give `Options::code_reader`")]

@@ -34,18 +34,25 @@ pub struct Interrupted {
     pub sp: Option<u64>,
     /// The privilege level.
     pub ring: Ring,
+    /// RBP, if the kernel gave it. It is for an unwinder, and no sample keeps it.
+    pub frame_pointer: Option<u64>,
 }
 
 impl Interrupted {
     /// Code that was stopped before the instruction at `ip`.
     pub const fn at(ip: u64, ring: Ring) -> Self {
-        Self { ip, sp: None, ring }
+        Self { ip, sp: None, ring, frame_pointer: None }
     }
 
     /// Takes the state from the RIP, CS and RSP that the processor pushed.
     pub const fn from_frame(rip: u64, cs: u64, rsp: u64) -> Self {
         let ring = if cs & 3 == 0 { Ring::Kernel } else { Ring::User };
-        Self { ip: rip, sp: Some(rsp), ring }
+        Self { sp: Some(rsp), ..Self::at(rip, ring) }
+    }
+
+    /// Adds the RBP of the interrupted code, from which its stack can be walked.
+    pub const fn with_frame_pointer(self, rbp: u64) -> Self {
+        Self { frame_pointer: Some(rbp), ..self }
     }
 }
 
@@ -107,6 +114,10 @@ pub unsafe trait Hardware {
 
     /// Reads the time-stamp counter.
     fn timestamp(&self) -> u64;
+
+    /// Calls a function that is nothing but a loop of so many turns, at least one. Each is two
+    /// instructions, of which one is a conditional jump, within 16 bytes of the function's start.
+    fn spin(&self, _turns: u64) {}
 
     /// Runs `f` with maskable interrupts off. An NMI can still come.
     fn without_interrupts<R>(&self, f: impl FnOnce() -> R) -> R;

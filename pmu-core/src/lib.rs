@@ -3,7 +3,7 @@
 //! It needs no `std`, never allocates, has no path that panics, and never waits. It reaches the
 //! processor through the [`Hardware`] trait, which `pmu-bare` implements on silicon and `pmu-sim`
 //! in software. Start at [`Pmu`]: one for each CPU, in a `static`. Where size matters and
-//! counting is enough, use [`Counters`].
+//! counting is enough, use [`Counters`]. For a flame graph of a whole kernel, use [`Profiler`].
 //!
 //! ```
 //! use pmu_core::{Error, Event, Hardware, Options, Pmu};
@@ -39,14 +39,17 @@ mod error;
 mod event;
 mod hardware;
 mod lbr;
+mod log;
 mod memory;
 mod model;
 mod msr;
 mod options;
 mod pebs;
+mod profiler;
 mod ring;
 mod sample;
 mod schedule;
+mod self_test;
 mod set_once;
 mod stop;
 mod top_down;
@@ -64,11 +67,14 @@ pub use event::{
 pub use event::{builtin, syntax};
 pub use hardware::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
 pub use lbr::{BranchEntry, BranchFilter, BranchKind, Lbr, NoLbr};
+pub use log::{Image, LogFormat};
 pub use memory::{PhysicalAddress, PinnedMemory};
 pub use model::Microarch;
 pub use options::{Options, Pmi};
 pub use pebs::{DataSource, DebugStore, Level, MemoryAccess, NoPebs, Pebs, Snoop};
+pub use profiler::{Profiler, ProfilerConfig, Started};
 pub use sample::{Details, Registers, Sample, SampleFlags};
+pub use self_test::Unsound;
 pub use stop::{Progress, Stop};
 pub use top_down::{Breakdown, Level2, TopDown};
 pub use trace::{Bytes, CodeChange, CodeVersion, NoTrace, Trace, TraceChunk, TraceConfig};

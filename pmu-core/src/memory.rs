@@ -27,6 +27,15 @@ impl PinnedMemory {
         Self { words, physical }
     }
 
+    /// Takes so many bytes off its end, or all that it has.
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        let kept = self.words.len().saturating_sub(bytes.div_ceil(8));
+        let (first, words) = self.words.split_at_checked(kept).unwrap_or((self.words, &[]));
+        self.words = first;
+        let physical = PhysicalAddress(self.physical.0.wrapping_add(size_of_val(first) as u64));
+        Self { words, physical }
+    }
+
     /// Its contents.
     pub const fn words(&self) -> &'static [AtomicU64] {
         self.words

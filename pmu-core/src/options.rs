@@ -29,7 +29,7 @@ impl Pmi {
     }
 }
 
-type Unwind = dyn Fn(&Interrupted, &mut dyn FnMut(u64) -> bool) + Sync;
+pub(crate) type Unwind = dyn Fn(&Interrupted, &mut dyn FnMut(u64) -> bool) + Sync;
 type FindPageSize = dyn Fn(u64) -> Option<u64> + Sync;
 pub(crate) type ReadCode = dyn Fn(u64, &mut [u8]) -> usize + Sync;
 

@@ -172,7 +172,7 @@ const HAS_XMM: u64 = 1 << 14;
 
 /// Packs an interrupted state as flags, instruction pointer and stack pointer. `None` is zeros.
 pub(crate) fn pack_state(state: Option<Interrupted>) -> [u64; 3] {
-    let Some(Interrupted { ip, sp, ring }) = state else { return [0; 3] };
+    let Some(Interrupted { ip, sp, ring, .. }) = state else { return [0; 3] };
     let kernel = if ring == Ring::Kernel { IN_KERNEL } else { 0 };
     [HAS_STATE | kernel | sp.map_or(0, |_| HAS_SP), ip, sp.unwrap_or(0)]
 }
@@ -180,7 +180,7 @@ pub(crate) fn pack_state(state: Option<Interrupted>) -> [u64; 3] {
 pub(crate) fn unpack_state([flags, ip, sp]: [u64; 3]) -> Option<Interrupted> {
     let ring = if flags & IN_KERNEL != 0 { Ring::Kernel } else { Ring::User };
     let sp = (flags & HAS_SP != 0).then_some(sp);
-    (flags & HAS_STATE != 0).then_some(Interrupted { ip, sp, ring })
+    (flags & HAS_STATE != 0).then_some(Interrupted { sp, ..Interrupted::at(ip, ring) })
 }
 
 impl Sample {

@@ -167,14 +167,17 @@ impl TopDown {
     }
 
     /// Like [`read`](Self::read), for the events of a task that is switched out.
-    pub fn read_task<const N: usize>(&self, task: &Task<N>) -> Result<Option<Breakdown>, Error> {
+    pub fn read_task<const N: usize, const CALLS: usize>(
+        &self,
+        task: &Task<N, CALLS>,
+    ) -> Result<Option<Breakdown>, Error> {
         self.breakdown(&|id| Ok(task.totals(id)?.count))
     }
 
     /// Like [`close`](Self::close), for the events of a task that is switched out.
-    pub fn close_task<const N: usize>(
+    pub fn close_task<const N: usize, const CALLS: usize>(
         &self,
-        task: &mut Task<N>,
+        task: &mut Task<N, CALLS>,
     ) -> Result<Option<Breakdown>, Error> {
         let found = self.read_task(task)?;
         self.ids.iter().try_for_each(|id| task.close(*id).map(drop))?;

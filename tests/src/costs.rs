@@ -41,7 +41,12 @@ pub fn all() -> Vec<Cost> {
         cost("PMI with 32 branches, user-only event", branches(user), 104, Some(105)),
         Cost {
             extras: &[LATE_UNMASK],
-            ..cost("PMI with 32 branches, in ring 0 too", branches(Event::INSTRUCTIONS), 104, Some(105))
+            ..cost(
+                "PMI with 32 branches, in ring 0 too",
+                branches(Event::INSTRUCTIONS),
+                104,
+                Some(105),
+            )
         },
         cost("LBR snapshot, 32 entries", snapshot(), 100, Some(104)),
         cost("switch, 4 events out and 4 in", switch(&four(1), &four(5)), 14, Some(21)),

@@ -5,7 +5,9 @@ mod paging;
 mod rig;
 
 pub use paging::AddressSpace;
-pub use rig::{Driver, Rig, WORKING_PRESETS, machine, with_lbr_format, with_pebs_format, with_version};
+pub use rig::{
+    Driver, Rig, WORKING_PRESETS, machine, with_lbr_format, with_pebs_format, with_version,
+};
 
 use std::path::{Path, PathBuf};
 

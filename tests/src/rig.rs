@@ -188,7 +188,11 @@ pub fn with_pebs_format(format: u8) -> Machine {
         3 => machine("skylake"),
         4 => machine("icelake"),
         5 => machine("graniterapids"),
-        _ => machine("graniterapids").with_cpuid(1, 0, |leaf| leaf.eax = 0xC0662).with_cpuid(0x1A, 0, |leaf| leaf.eax = 0x4000_0003),
+        _ => machine("graniterapids").with_cpuid(1, 0, |leaf| leaf.eax = 0xC0662).with_cpuid(
+            0x1A,
+            0,
+            |leaf| leaf.eax = 0x4000_0003,
+        ),
     }
 }
 

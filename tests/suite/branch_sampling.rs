@@ -85,10 +85,13 @@ fn mispredictions_and_cycles_are_given_where_the_format_has_them() {
         rig.user(6);
         rig.cpu.execute(jump(0x3000));
         let entries = next_branches(&rig, Ring::User);
-        let (has_flag, has_cycles) = (format.is_none_or(|it| it >= 3), format.is_none_or(|it| it >= 5));
-        let expected = [(0x3000, false, 7), (0x2000, true, 21)]
-            .map(|(from, wrong, cycles)| (from, has_flag.then_some(wrong), has_cycles.then_some(cycles)));
-        let found: Vec<_> = entries.iter().map(|it| (it.from, it.is_mispredicted, it.cycles)).collect();
+        let (has_flag, has_cycles) =
+            (format.is_none_or(|it| it >= 3), format.is_none_or(|it| it >= 5));
+        let expected = [(0x3000, false, 7), (0x2000, true, 21)].map(|(from, wrong, cycles)| {
+            (from, has_flag.then_some(wrong), has_cycles.then_some(cycles))
+        });
+        let found: Vec<_> =
+            entries.iter().map(|it| (it.from, it.is_mispredicted, it.cycles)).collect();
         assert_eq!(found[..2], expected, "{format:?}");
         assert!(entries.iter().all(|it| it.to == 0x9000 && !it.in_transaction && !it.is_abort));
     }
@@ -99,7 +102,12 @@ fn neither_the_skid_nor_the_handler_pushes_a_samples_branches_out() {
     for (format, freeze) in FORMATS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
         let rig = rig(with_lbr_format(format));
         rig.pmu.request_freeze(freeze).unwrap();
-        rig.open(EVENT.user_only().privileged().with_branches(Filter::ANY | Filter::USER | Filter::KERNEL));
+        rig.open(
+            EVENT
+                .user_only()
+                .privileged()
+                .with_branches(Filter::ANY | Filter::USER | Filter::KERNEL),
+        );
         rig.cpu.set_hostility(Hostility::default().skid(40..=40).access_branches(3));
         // Each sample also shows that the one before it has let the LBR go on.
         for round in 1..4 {
@@ -156,7 +164,8 @@ fn a_filter_that_takes_code_to_apply_is_refused_without_a_reader() {
     let calls = EVENT.with_branches(Filter::CALL);
     for (format, refusal) in [(Some(1), true), (Some(3), true), (Some(5), false), (None, false)] {
         let opened = rig(with_lbr_format(format)).pmu.open(calls);
-        let is_refused = matches!(opened, Err(Error::Refused { reason: Refusal::NeedsCodeReader, .. }));
+        let is_refused =
+            matches!(opened, Err(Error::Refused { reason: Refusal::NeedsCodeReader, .. }));
         assert_eq!((is_refused, opened.is_ok()), (refusal, !refusal), "{format:?}");
     }
 }
@@ -167,7 +176,9 @@ fn a_user_only_event_sees_no_kernel_address_on_the_way_into_the_kernel_or_out() 
         for (skid, sees) in [(Skid::Scrub, false), (Skid::Keep, format.is_some())] {
             let rig = rig(with_lbr_format(format));
             rig.open(EVENT.user_only().privileged().on_skid(skid).with_branches(Filter::ANY));
-            let far = |from, ring, to, next| Instruction::at(from, ring).branch(Branch::Far, to).entering(next);
+            let far = |from, ring, to, next| {
+                Instruction::at(from, ring).branch(Branch::Far, to).entering(next)
+            };
             rig.cpu.execute(far(0x1000, Ring::User, KERNEL, Ring::Kernel));
             rig.cpu.execute(far(KERNEL + 8, Ring::Kernel, 0x1004, Ring::User));
             jump(&rig, Ring::User, [0x2000]);

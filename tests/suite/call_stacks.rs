@@ -108,7 +108,7 @@ fn the_stack_is_kept_up_while_its_event_waits_for_a_counter() {
 #[test]
 fn only_the_one_legal_filter_is_taken_and_only_with_room_to_save_it() {
     let rig = rig(machine("skylake"));
-    for filter in [Filter::CALL_STACK | Filter::JUMP, Filter::CALL_STACK | Filter::KERNEL, Filter::USER] {
+    for filter in [Filter::CALL_STACK | Filter::JUMP, Filter::USER] {
         assert_eq!(rig.refusal(EVENT.with_branches(filter)), Refusal::BadBranchFilter);
     }
     let opened = rig.pmu.open_for(&mut Task::<1>::new(1), &[EVENT]);

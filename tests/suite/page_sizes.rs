@@ -105,7 +105,10 @@ fn with_the_hook_every_size_is_right_under_large_pebs() {
         let kernel = Kernel::new(preset);
         let id = kernel.sample_loads();
         for (size, samples) in SIZES.repeat(4).into_iter().zip([700, 30, 1000, 450].repeat(3)) {
-            assert_eq!(kernel.use_page(DATA, size, samples, true), vec![(size, size); samples as usize]);
+            assert_eq!(
+                kernel.use_page(DATA, size, samples, true),
+                vec![(size, size); samples as usize]
+            );
         }
         let (totals, truth) = (kernel.rig.pmu.close(id).unwrap().samples, kernel.rig.cpu.truth());
         assert_eq!((totals.kept, totals.unknown_page_sizes), (6540, 0));
@@ -144,7 +147,8 @@ fn a_sample_with_no_data_address_has_only_the_size_of_its_code() {
     let event = Event::INSTRUCTIONS.period(100).with_code_page_size();
     let ids = [event, event.with_data_page_size()].map(|event| kernel.rig.open(event));
     kernel.rig.user(100);
-    let sizes = kernel.rig.detailed().into_iter().map(|(it, _)| (it.data_page_size, it.code_page_size));
+    let sizes =
+        kernel.rig.detailed().into_iter().map(|(it, _)| (it.data_page_size, it.code_page_size));
     assert!(sizes.eq([(0, 2 << 20); 2]));
     assert_eq!(ids.map(|id| kernel.rig.pmu.close(id).unwrap().samples.unknown_page_sizes), [0, 0]);
 }

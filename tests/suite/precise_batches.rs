@@ -152,7 +152,10 @@ fn two_tasks_at_the_same_addresses_each_get_their_own_records() {
             rig.pmu.switch(Some(&mut *two), Some(&mut *one)).unwrap();
             assert!(rig.samples().iter().map(|it| it.task).eq([Some(2)]), "format {format}");
         }
-        assert_eq!((rig.exact(ids[0]), two.totals(ids[1]).unwrap().count.exact()), (6000, Some(2000)));
+        assert_eq!(
+            (rig.exact(ids[0]), two.totals(ids[1]).unwrap().count.exact()),
+            (6000, Some(2000))
+        );
     }
 }
 

@@ -121,7 +121,10 @@ fn records_of_several_sizes_share_the_buffer_and_each_event_gets_only_its_own_pa
             assert_eq!(own.len(), number);
             for (_, details) in own {
                 assert_eq!(details.registers().is_some(), has_registers);
-                assert_eq!(details.xmm().map(|xmm| xmm[5]), has_xmm.then_some(0x3005 << 64 | 0x2005));
+                assert_eq!(
+                    details.xmm().map(|xmm| xmm[5]),
+                    has_xmm.then_some(0x3005 << 64 | 0x2005)
+                );
             }
         }
     }
@@ -131,7 +134,8 @@ fn records_of_several_sizes_share_the_buffer_and_each_event_gets_only_its_own_pa
 fn one_record_for_two_counters_goes_to_both_or_in_old_formats_is_a_collision() {
     for (format, kept, collisions) in [(1, 0, 5), (2, 0, 5), (3, 5, 0), (4, 5, 0)] {
         let rig = rig(format);
-        let ids = [(); 2].map(|()| rig.open(Event::BRANCHES.period(200).precise(Precision::Record)));
+        let ids =
+            [(); 2].map(|()| rig.open(Event::BRANCHES.period(200).precise(Precision::Record)));
         rig.branches(1010);
         for id in ids {
             let totals = rig.pmu.close(id).unwrap();
@@ -218,7 +222,9 @@ fn a_precise_sample_has_the_stack_of_its_interrupt_and_not_of_its_record() {
     rig.open(Event::INSTRUCTIONS.period(200).with_registers().with_stack());
     rig.user(450);
     let found: Vec<_> = (rig.detailed().iter())
-        .map(|(it, details)| (it.flags.contains(SampleFlags::STACK_CUT_SHORT), details.stack().to_vec()))
+        .map(|(it, details)| {
+            (it.flags.contains(SampleFlags::STACK_CUT_SHORT), details.stack().to_vec())
+        })
         .collect();
     assert_eq!(found, [(true, vec![]), (false, vec![IP + 4 * 450])]);
 }
@@ -234,7 +240,11 @@ fn what_a_core_cannot_record_is_refused_by_name() {
         (3, precise(Event::BRANCHES).with_xmm(), Refusal::NotInRecords),
         (3, precise(Event::BRANCHES).period(2), Refusal::PeriodTooShort(3)),
         (1, precise(Event::BRANCHES).period(1 << 31), Refusal::PeriodTooLong((1 << 31) - 1)),
-        (5, Event::INSTRUCTIONS.period(99).precise(Precision::LeastSkid), Refusal::PeriodTooShort(128)),
+        (
+            5,
+            Event::INSTRUCTIONS.period(99).precise(Precision::LeastSkid),
+            Refusal::PeriodTooShort(128),
+        ),
         (4, precise(Event::BRANCHES).with_code_page_size(), Refusal::NeedsPageSizes),
     ] {
         assert_eq!(rig(format).refusal(event), refusal, "{event:?}");
@@ -243,9 +253,11 @@ fn what_a_core_cannot_record_is_refused_by_name() {
 
 #[test]
 fn as_precise_as_possible_falls_back_to_an_interrupt() {
-    for (has_pebs, event, is_precise) in
-        [(true, Event::BRANCHES, true), (false, Event::BRANCHES, false), (true, Event::REF_CYCLES, false)]
-    {
+    for (has_pebs, event, is_precise) in [
+        (true, Event::BRANCHES, true),
+        (false, Event::BRANCHES, false),
+        (true, Event::REF_CYCLES, false),
+    ] {
         let rig = if has_pebs { rig(3) } else { Rig::new("skylake") };
         rig.open(event.period(100).precise(Precision::IfPossible));
         rig.branches(100);
@@ -270,7 +282,11 @@ fn where_there_is_no_usable_pebs_the_driver_says_why() {
     for (machine, bytes, why) in [
         (machine("kvm-v2"), 4096, NoPebs::NotOffered),
         (machine("skylake").with_misc_enable(0x1089), 4096, NoPebs::NotOffered),
-        (machine("icelake").with_lying_msr(0x600, pmu_sim::MsrLie::ReadsZero), 4096, NoPebs::NotOffered),
+        (
+            machine("icelake").with_lying_msr(0x600, pmu_sim::MsrLie::ReadsZero),
+            4096,
+            NoPebs::NotOffered,
+        ),
         (machine("icelake").with_perf_capabilities(0x67C5), 4096, NoPebs::UnknownFormat(7)),
         (model(0x6F6), 4096, NoPebs::Broken),
         (model(0x206A7).with_microcode(0x27), 4096, NoPebs::OldMicrocode),

@@ -67,7 +67,10 @@ fn run(seed: u64) {
         let totals = rig.pmu.close(open[index].id).unwrap();
         check_samples(&rig, open);
         let (event, samples) = (open.remove(index), totals.samples);
-        assert_eq!((samples.kept, samples.kept + samples.dropped + samples.lost), (event.samples, samples.overflows));
+        assert_eq!(
+            (samples.kept, samples.kept + samples.dropped + samples.lost),
+            (event.samples, samples.overflows)
+        );
         let is_stranded = totals.count.time_running() != totals.count.time_enabled();
         if samples.collisions == 0 && !is_stranded {
             assert_eq!(totals.count.raw(), event.expected);
@@ -81,17 +84,26 @@ fn run(seed: u64) {
                 let (is_loads, is_per_task) = (random.bool(), is_running && random.bool());
                 let event = event(&mut random, is_loads);
                 if let Ok(id) = rig.pmu.open(if is_per_task { event.per_task() } else { event }) {
-                    open.push(Open { id, is_loads, is_per_task, is_enabled: true, expected: 0, samples: 0 });
+                    open.push(Open {
+                        id,
+                        is_loads,
+                        is_per_task,
+                        is_enabled: true,
+                        expected: 0,
+                        samples: 0,
+                    });
                 }
             }
             (2, Some(index)) => close(&mut open, index),
             (3, Some(index)) => {
                 let event = &mut open[index];
                 event.is_enabled ^= true;
-                if event.is_enabled { rig.pmu.enable(event.id) } else { rig.pmu.disable(event.id) }.unwrap();
+                if event.is_enabled { rig.pmu.enable(event.id) } else { rig.pmu.disable(event.id) }
+                    .unwrap();
             }
             (4, _) => {
-                let (from, to) = if is_running { (Some(&mut task), None) } else { (None, Some(&mut task)) };
+                let (from, to) =
+                    if is_running { (Some(&mut task), None) } else { (None, Some(&mut task)) };
                 rig.pmu.switch(from, to).unwrap();
                 is_running ^= true;
             }
@@ -106,7 +118,9 @@ fn run(seed: u64) {
                     let jump = Instruction::at(BRANCH_IP, Ring::User);
                     rig.cpu.repeat(jump.branch(Branch::Taken, Simulator::USER_IP), times);
                 }
-                let counting = open.iter_mut().filter(|it| here(it) && it.is_enabled && it.is_loads == is_loads);
+                let counting = open
+                    .iter_mut()
+                    .filter(|it| here(it) && it.is_enabled && it.is_loads == is_loads);
                 counting.for_each(|event| event.expected += times);
             }
         }

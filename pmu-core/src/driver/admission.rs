@@ -9,6 +9,7 @@ use crate::discovery::SLOTS_COUNTER;
 use crate::error::{Error, Refusal};
 use crate::event::needs::{Needs, Source};
 use crate::event::{Event, EventId, Flags, Precision, Sampling};
+use crate::lbr::BranchFilter;
 use crate::options::Pmi;
 use crate::pebs::Precise;
 use crate::schedule::{Blocked, Place, Plan};
@@ -58,19 +59,24 @@ pub(super) fn admit(
     setup: &Setup,
     lbr: Claim,
 ) -> Result<Group, Error> {
-    let wants_calls = |event: &&Event| event.branches.is_some_and(|filter| filter.is_call_stack());
-    if let (Some(event), Some(Owner { keeps_calls: false, .. })) =
-        (events.iter().find(wants_calls), owner)
-    {
+    // In ring 0 the stack would hold the calls of the switch itself.
+    let cannot_be_saved = |event: &&Event| {
+        let stack = event.wanted_branches().filter(|filter| filter.is_call_stack());
+        stack
+            .zip(owner)
+            .is_some_and(|(it, owner)| it.contains(BranchFilter::KERNEL) || !owner.keeps_calls)
+    };
+    if let Some(event) = events.iter().find(cannot_be_saved) {
         return Err(Error::Refused { event: event.label(), reason: Refusal::NeedsCallRoom });
     }
     let task = owner.map(|owner| owner.id);
     let (before, len) = (slots.len(), events.len() as u64);
     let group = Group { first: EventId(NEXT_ID.fetch_add(len, Ordering::Relaxed)), len };
     let pinned = !setup.options.multiplex || events.iter().any(|event| event.has(Flags::PINNED));
+    let enabled = !events.iter().any(|event| event.has(Flags::DISABLED));
     let appended = events.iter().zip(group.ids()).all(|(event, id)| {
         let slot = Slot::new(id, group.first, *event, setup.capabilities.microarch);
-        slots.push(Slot { task, pinned, ..slot }).is_ok()
+        slots.push(Slot { task, pinned, enabled, ..slot }).is_ok()
     });
     let capacity = slots.capacity();
     let checked = match slots.split_at_mut_checked(before) {

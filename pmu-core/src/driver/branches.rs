@@ -8,7 +8,7 @@ use super::slot::Slot;
 use super::units::{LbrUnit, Recorded};
 use super::{Driver, Pmu, Setup};
 use crate::error::{Error, Refusal};
-use crate::event::{Event, Flags};
+use crate::event::Flags;
 use crate::hardware::Hardware;
 use crate::lbr::{BranchEntry, BranchFilter, Call, Lbr, LbrRegisters, Sieve};
 use crate::options::Pmi;
@@ -85,6 +85,10 @@ impl LbrState {
         self.is_sampled
     }
 
+    fn is_call_stack(&self) -> bool {
+        self.running.is_some_and(BranchFilter::is_call_stack)
+    }
+
     /// Whether the handler's own branches would go into it.
     fn follows_handler(&self) -> bool {
         !self.freezes && self.running.is_some_and(|it| it.contains(BranchFilter::KERNEL))
@@ -92,7 +96,7 @@ impl LbrState {
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
-    /// Takes over the last branch records, for events [`with_branches`](Event::with_branches) and
+    /// Takes over the last branch records, for events [`with_branches`](crate::Event::with_branches) and
     /// for [`record_branches`](Self::record_branches), or says why it cannot. They stay off until
     /// one of those wants them. A kernel that does not call it has none of the code.
     pub fn enable_lbr(&self) -> Result<Lbr, Error> {
@@ -105,6 +109,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             driver.setup.lbr.set(LbrSetup { lbr, resolve });
             driver.units.lbr.set(LbrUnit {
                 commit: |driver| driver.program_lbr(None),
+                run: |registers, filter| registers.run(filter),
                 switch: |driver, leaving, coming| driver.switch_lbr(leaving, coming),
                 hold: |driver| driver.hold_lbr(),
                 release: |driver, had_pmi| driver.release_lbr(had_pmi),
@@ -140,7 +145,8 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 
 fn resolve(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
     let lbr = &setup.lbr.get().ok_or(Refusal::NeedsLbr)?.lbr;
-    let (event, wanted) = (&slot.event, wanted_by(&slot.event));
+    let (event, wanted) =
+        (&slot.event, slot.event.wanted_branches().ok_or(Refusal::BadBranchFilter)?);
     if wanted.contains(BranchFilter::KERNEL)
         && !event.counts_kernel()
         && !event.has(Flags::PRIVILEGED)
@@ -149,14 +155,6 @@ fn resolve(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
     }
     slot.lbr = Some(lbr.recorded_for(wanted, &setup.options)?);
     Ok(())
-}
-
-/// An event's filter, with its rings.
-fn wanted_by(event: &Event) -> BranchFilter {
-    let mut rings = BranchFilter::empty();
-    rings.set(BranchFilter::USER, event.counts_user());
-    rings.set(BranchFilter::KERNEL, event.counts_kernel());
-    event.branches.unwrap_or(BranchFilter::empty()).or_rings(rings)
 }
 
 impl<'a, H: Hardware> Driver<'a, H> {
@@ -209,7 +207,7 @@ impl<'a, H: Hardware> Driver<'a, H> {
                     registers.select(filter);
                 }
                 registers.clear();
-                if let Some(calls) = calls.filter(|_| filter.is_call_stack()) {
+                if let Some(calls) = calls.filter(|_| filter == BranchFilter::USER_CALLS) {
                     registers.restore(calls);
                 }
                 self.snapshots.run(&registers, wanted);
@@ -220,7 +218,7 @@ impl<'a, H: Hardware> Driver<'a, H> {
 
     fn switch_lbr(&mut self, leaving: &mut [Call], coming: &[Call]) {
         let Some(registers) = self.lbr_registers() else { return };
-        if self.state.lbr.running.is_some_and(BranchFilter::is_call_stack) {
+        if self.state.lbr.is_call_stack() && !self.state.lbr.follows_handler() {
             registers.save(leaving);
         }
         self.program_lbr(Some(coming));
@@ -228,7 +226,8 @@ impl<'a, H: Hardware> Driver<'a, H> {
 
     /// Where a PMI does not stop the LBR, the handler does, first of all.
     fn hold_lbr(&mut self) {
-        self.state.lbr.is_held = self.state.lbr.follows_handler();
+        let state = &mut self.state.lbr;
+        state.is_held = state.follows_handler() && !state.is_call_stack();
         if let Some(registers) = self.lbr_registers().filter(|_| self.state.lbr.is_held) {
             self.snapshots.run(&registers, None);
         }
@@ -239,7 +238,8 @@ impl<'a, H: Hardware> Driver<'a, H> {
     fn release_lbr(&mut self, had_pmi: bool) {
         let state = &mut self.state.lbr;
         let was_cleared = had_pmi && state.freezes && self.setup.capabilities.version() < 4;
-        let (was_held, running) = (core::mem::take(&mut state.is_held), state.running);
+        let running = state.running.filter(|filter| !filter.is_call_stack());
+        let was_held = core::mem::take(&mut state.is_held);
         if let Some(registers) = self.lbr_registers().filter(|_| running.is_some())
             && (was_held || was_cleared || self.snapshots.is_under_way())
         {
@@ -249,7 +249,7 @@ impl<'a, H: Hardware> Driver<'a, H> {
 
     fn attach(&self, slot: &Slot, recorded: Option<Recorded<'_>>, draft: &mut Draft<'_>) -> bool {
         let (Some(filter), Some(registers)) = (slot.lbr, self.lbr_registers()) else { return true };
-        let wanted = wanted_by(&slot.event);
+        let wanted = slot.event.wanted_branches().unwrap_or(filter);
         let may_see_kernel = slot.event.may_see_kernel() || wanted.contains(BranchFilter::KERNEL);
         let sieve =
             Sieve { wanted, recorded: filter, may_see_kernel, options: &self.setup.options };
@@ -258,9 +258,11 @@ impl<'a, H: Hardware> Driver<'a, H> {
             seen = seen.wrapping_add(1);
             all_fit = all_fit && sieve.pass(entry).is_none_or(|entry| draft.add_branch(&entry));
         };
+        let state = &self.state.lbr;
+        let is_moving = state.follows_handler() && !state.is_held && !self.snapshots.is_under_way();
         match recorded {
             Some(entries) => entries.filter_map(|raw| registers.lbr.decode(raw)).for_each(add),
-            None if self.state.lbr.follows_handler() && !self.state.lbr.is_held => {}
+            None if is_moving => return !filter.is_call_stack(),
             None => registers.entries().for_each(&mut add),
         }
         // A stack that is full has perhaps lost its oldest calls.

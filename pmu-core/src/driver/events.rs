@@ -66,7 +66,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     /// Reads an event's count, with one RDPMC and no lock. It may be called from an NMI or an
     /// overflow callback. Only precise events, and those from PERF_METRICS, need the gate.
     pub fn read(&self, id: EventId) -> Result<Count, Error> {
-        let hardware = &self.installed.get().ok_or(Error::NotInitialised)?.hardware;
+        let hardware = self.hardware()?;
         let posting = posting::find(&self.postings, id).ok_or(Error::NotOpen)?;
         match posting.read(id, hardware) {
             Reading::Done(count) => Ok(count),
@@ -109,6 +109,13 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
                 .map(|slot| slot.counter())
                 .ok_or(Error::NotOpen)
         })
+    }
+
+    /// Whether the handler has settled an overflow of an event.
+    pub(crate) fn has_overflowed(&self, id: EventId) -> bool {
+        let has =
+            |slot: &slot::Slot| slot.id == id && slot.sampler.has_overflowed(slot.event.sampling);
+        self.locked(|driver| Ok(driver.slots.iter().any(has))) == Ok(true)
     }
 
     /// Lets events that share counters take turns, ends throttles whose time is up, adjusts periods,

@@ -5,7 +5,7 @@
 //! the counters, serves every overflow, and unmasks on each way out.
 
 use super::slot::those;
-use super::{Driver, Pmu};
+use super::{Driver, Installed, Pmu};
 use crate::bits::{bit, ones};
 use crate::event::Flags;
 use crate::event::needs::Source;
@@ -41,6 +41,15 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         let Some(installed) = self.installed.get().filter(|_| self.gate.is_listening()) else {
             return Handled::NotOurs;
         };
+        let stopped = self.snapshots.stop_for_handler(&installed.hardware);
+        let handled = self.serve_or_defer(installed, interrupted);
+        if let Some(stopped) = stopped {
+            self.snapshots.resume(installed, stopped);
+        }
+        handled
+    }
+
+    fn serve_or_defer(&self, installed: &Installed<H>, interrupted: Interrupted) -> Handled {
         let mut handled = Handled::NotOurs;
         let entered = self.enter(installed, &mut |driver| {
             // The holder may have left the gate, and not yet come back for its mark.

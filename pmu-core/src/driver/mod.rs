@@ -143,22 +143,47 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     /// Finds out what the processor offers, and takes over the counters that nobody else is using.
     /// With no usable PMU it says why, and has changed nothing.
     pub fn init(&self, hardware: H, options: Options) -> Result<&Capabilities, Error> {
-        if self.installed.get().is_some() {
-            return Err(Error::AlreadyInitialised);
-        } else if let Pmi::Vector(vector @ ..32) = options.pmi {
-            return Err(Error::ReservedVector(vector));
-        }
-        let capabilities = Capabilities::claim(&hardware, &options)?;
-        check_apic(&hardware, options.pmi)?;
+        self.init_or_give_back(hardware, options).map_err(|(why, _)| why)?;
+        self.capabilities()
+    }
+
+    /// A processor that the driver has not taken comes back with the error.
+    #[allow(clippy::result_large_err, reason = "it is called once")]
+    pub(crate) fn init_or_give_back(
+        &self,
+        hardware: H,
+        options: Options,
+    ) -> Result<(), (Error, Option<H>)> {
+        let check = || {
+            if self.installed.get().is_some() {
+                return Err(Error::AlreadyInitialised);
+            } else if let Pmi::Vector(vector @ ..32) = options.pmi {
+                return Err(Error::ReservedVector(vector));
+            }
+            let capabilities = Capabilities::claim(&hardware, &options)?;
+            check_apic(&hardware, options.pmi).map(|()| capabilities)
+        };
+        let capabilities = match check() {
+            Ok(capabilities) => capabilities,
+            Err(why) => return Err((why, Some(hardware))),
+        };
         let setup = Setup { capabilities, options, pebs: SetOnce::new(), lbr: SetOnce::new() };
         if !self.installed.set(Installed { hardware, setup, units: Units::new() }) {
-            return Err(Error::AlreadyInitialised);
+            return Err((Error::AlreadyInitialised, None));
         }
-        self.locked(|driver| {
+        let taken = self.locked(|driver| {
             driver.take_over();
             Ok(())
-        })?;
-        self.capabilities()
+        });
+        taken.map_err(|why| (why, None))
+    }
+
+    pub(crate) fn hardware(&self) -> Result<&H, Error> {
+        Ok(&self.installed.get().ok_or(Error::NotInitialised)?.hardware)
+    }
+
+    pub(crate) fn has_pmi(&self) -> bool {
+        self.installed.get().is_some_and(|installed| installed.setup.options.pmi != Pmi::None)
     }
 
     /// What [`init`](Self::init) found.

@@ -1,11 +1,11 @@
 //! From an overflow to a sample: the skid policy, page sizes, the ring and the callback.
 
-use super::Driver;
 use super::slot::Slot;
-use crate::event::{Event, Flags, Sampling, Skid};
+use super::{Driver, Pmu};
+use crate::event::{Event, EventId, Flags, Sampling, Skid};
 use crate::hardware::{Hardware, Interrupted, Ring};
 use crate::options::Options;
-use crate::ring::Draft;
+use crate::ring::{Draft, SampleRing};
 use crate::sample::{Sample, SampleFlags};
 
 /// Adds a sample's registers and branches. Returns whether none can be missing from a call stack.
@@ -20,7 +20,7 @@ impl<H: Hardware> Driver<'_, H> {
         };
         let mut sample = Sample {
             overshoot: due.overshoot.try_into().unwrap_or(u32::MAX),
-            interrupted,
+            interrupted: interrupted.map(|state| Interrupted { frame_pointer: None, ..state }),
             flags: if interrupted.is_none() { SampleFlags::LATE } else { SampleFlags::empty() },
             ..slot.sample(self.now, due.period)
         };
@@ -58,7 +58,9 @@ impl<H: Hardware> Driver<'_, H> {
             let mut is_whole = add_details(self, slot, &mut draft);
             if event.has_stack() && sample.interrupted.is_some() {
                 let state = interrupted.filter(|_| self.can_unwind);
-                is_whole &= state.is_some_and(|state| unwind(&state, &event, options, &mut draft));
+                is_whole &= state.is_some_and(|state| {
+                    unwind(&state, event.may_see_kernel(), options, &mut draft)
+                });
             }
             sample.flags.set(SampleFlags::STACK_CUT_SHORT, !is_whole);
             draft.finish(&sample)
@@ -79,15 +81,54 @@ impl<H: Hardware> Driver<'_, H> {
     }
 }
 
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
+    /// Puts the sample of a timer's tick into the ring, whether or not there is a PMU. Returns
+    /// whether it was kept.
+    pub(crate) fn sample_tick(
+        &self,
+        state: Interrupted,
+        time: u64,
+        count: u64,
+        options: &Options,
+    ) -> bool {
+        let (ring, mut is_kept): (&SampleRing, _) = (&self.ring, false);
+        let mut push = || {
+            is_kept = ring.begin(None).is_some_and(|mut draft| {
+                let is_whole =
+                    options.unwinder.is_none() || unwind(&state, true, options, &mut draft);
+                let mut sample = Sample {
+                    interrupted: Some(state),
+                    ..Sample::of(EventId::TIMER, time, 1, count)
+                };
+                sample.flags.set(SampleFlags::STACK_CUT_SHORT, !is_whole);
+                draft.finish(&sample)
+            });
+        };
+        // The ring has one writer: whoever holds the lock. With no PMU, nothing is deferred behind it.
+        match self.installed.get() {
+            Some(installed) => _ = self.enter(installed, &mut |_| push()),
+            None => self.guarded.try_lock().into_iter().for_each(|_lock| push()),
+        }
+        is_kept
+    }
+}
+
 impl Slot {
-    /// A sample of its present total, with nothing yet of where it was taken.
+    /// A sample of its present total.
     pub(super) fn sample(&self, time: u64, period: u64) -> Sample {
-        Sample {
-            event: self.id,
-            task: self.task,
+        Sample { task: self.task, ..Sample::of(self.id, time, period, self.count.value) }
+    }
+}
+
+impl Sample {
+    /// With nothing yet of where it was taken.
+    const fn of(event: EventId, time: u64, period: u64, count: u64) -> Self {
+        Self {
+            event,
+            task: None,
             time,
             period,
-            count: self.count.value,
+            count,
             overshoot: 0,
             interrupted: None,
             flags: SampleFlags::empty(),
@@ -96,9 +137,7 @@ impl Slot {
             code_page_size: 0,
         }
     }
-}
 
-impl Sample {
     /// Notes that some part of it is the kernel's, and returns whether that part has to go.
     pub(super) fn meets_kernel(&mut self, event: &Event) -> bool {
         if !event.counts_kernel() {
@@ -147,8 +186,12 @@ fn find_page_sizes(sample: &mut Sample, event: &Event, options: &Options) -> u64
 }
 
 /// Lets the kernel's unwinder add frames to `draft`. Returns whether all were taken.
-fn unwind(state: &Interrupted, event: &Event, options: &Options, draft: &mut Draft<'_>) -> bool {
-    let may_see_kernel = event.may_see_kernel();
+fn unwind(
+    state: &Interrupted,
+    may_see_kernel: bool,
+    options: &Options,
+    draft: &mut Draft<'_>,
+) -> bool {
     // A precise sample is the user's even if its interrupt has landed in the kernel.
     let unwinder = options.unwinder.filter(|_| may_see_kernel || !options.shows_kernel(state));
     let Some(unwinder) = unwinder else { return false };

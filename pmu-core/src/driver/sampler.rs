@@ -70,6 +70,10 @@ impl Sampler {
         self.period.max(self.backoff)
     }
 
+    pub(super) const fn has_overflowed(&self, sampling: Sampling) -> bool {
+        self.totals.overflows > 0 || matches!(sampling, Sampling::Once(_)) && self.due_at == NEVER
+    }
+
     pub(super) const fn is_throttled(&self) -> bool {
         self.backoff != 0
     }

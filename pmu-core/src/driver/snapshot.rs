@@ -27,6 +27,8 @@ impl BranchSnapshot {
 pub(super) struct Snapshots {
     /// The register whose bit 0 makes the LBR record; 0 while it is off.
     control: AtomicU32,
+    /// The same while it keeps a call stack of ring 0, which the handler must stop; else 0.
+    control_in_handler: AtomicU32,
     /// What it records in the upper half, and what a snapshot shows of that in the lower.
     filters: AtomicU32,
     /// How many are being taken. An NMI can take one in the middle of another.
@@ -35,12 +37,23 @@ pub(super) struct Snapshots {
     postponed: AtomicU32,
 }
 
+/// An LBR that has been stopped, and the value that its control register had.
+pub(super) struct Stopped {
+    control: u32,
+    found: u64,
+}
+
 const CHANGED: u32 = 1 << 16;
+
+const fn filter_of(bits: u32) -> BranchFilter {
+    BranchFilter::from_bits_retain(bits as u16)
+}
 
 impl Snapshots {
     pub(super) const fn new() -> Self {
         Self {
             control: AtomicU32::new(0),
+            control_in_handler: AtomicU32::new(0),
             filters: AtomicU32::new(0),
             under_way: AtomicU32::new(0),
             postponed: AtomicU32::new(0),
@@ -54,6 +67,45 @@ impl Snapshots {
         let wanted = if wanted.is_empty() { recorded } else { wanted };
         self.filters.store(u32::from(recorded.bits()) << 16 | u32::from(wanted.bits()), Relaxed);
         self.control.store(control, Relaxed);
+        let is_kernel_stack = recorded.contains(BranchFilter::CALL_STACK | BranchFilter::KERNEL);
+        self.control_in_handler.store(if is_kernel_stack { control } else { 0 }, Relaxed);
+    }
+
+    /// Stops the LBR for the handler if its calls would go into it. Returns what to resume with.
+    #[inline(always)]
+    pub(super) fn stop_for_handler<H: Hardware>(&self, hardware: &H) -> Option<Stopped> {
+        self.stop(hardware, self.control_in_handler.load(Relaxed))
+    }
+
+    /// It must be [resumed](Self::resume) in the same function. A call stack would otherwise keep
+    /// calls that have returned, or lose some that have not.
+    #[inline(always)]
+    fn stop<H: Hardware>(&self, hardware: &H, control: u32) -> Option<Stopped> {
+        if control == 0 {
+            core::hint::cold_path();
+            return None;
+        }
+        self.under_way.fetch_add(1, SeqCst);
+        // SAFETY: the driver has been recording through this register.
+        let found = unsafe { hardware.rdmsr(control) };
+        // SAFETY: as above, and only its enable bit changes.
+        unsafe { hardware.wrmsr(control, found & !1) };
+        Some(Stopped { control, found })
+    }
+
+    #[inline(always)]
+    pub(super) fn resume<H: Hardware>(&self, installed: &Installed<H>, stopped: Stopped) {
+        if self.postponed.load(SeqCst) == 0 {
+            // SAFETY: the register had this value a moment ago.
+            unsafe { installed.hardware.wrmsr(stopped.control, stopped.found) };
+        }
+        if self.under_way.fetch_sub(1, SeqCst) == 1
+            && let postponed @ CHANGED.. = self.postponed.swap(0, SeqCst)
+            && let Some((unit, setup)) = installed.units.lbr.get().zip(installed.setup.lbr.get())
+        {
+            let filter = Some(filter_of(postponed)).filter(|filter| !filter.is_empty());
+            (unit.run)(&LbrRegisters { hardware: &installed.hardware, lbr: &setup.lbr }, filter);
+        }
     }
 
     pub(super) fn is_under_way(&self) -> bool {
@@ -88,49 +140,25 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         hardware.without_interrupts(
             #[inline(always)]
             || {
-                let control = self.snapshots.control.load(Relaxed);
-                if control == 0 {
-                    core::hint::cold_path();
-                    return None;
-                }
-                self.snapshots.under_way.fetch_add(1, SeqCst);
-                // SAFETY: the driver has been recording through this register, and only its enable
-                // bit changes.
-                let found = unsafe { hardware.rdmsr(control) };
-                // SAFETY: as above.
-                unsafe { hardware.wrmsr(control, found & !1) };
-                finish(installed, &self.snapshots, control, found)
+                let stopped =
+                    self.snapshots.stop(hardware, self.snapshots.control.load(Relaxed))?;
+                let snapshot = read(installed, self.snapshots.filters.load(Relaxed));
+                self.snapshots.resume(installed, stopped);
+                snapshot
             },
         )
     }
 }
 
-/// Reads the stopped LBR, and puts back the value that was `found` in its `control` register.
 #[inline(never)]
-fn finish<H: Hardware>(
-    Installed { hardware, setup, .. }: &Installed<H>,
-    snapshots: &Snapshots,
-    control: u32,
-    found: u64,
-) -> Option<BranchSnapshot> {
+fn read<H: Hardware>(installed: &Installed<H>, filters: u32) -> Option<BranchSnapshot> {
+    let Installed { hardware, setup, .. } = installed;
     let registers = LbrRegisters { hardware, lbr: &setup.lbr.get()?.lbr };
-    let filter = |bits: u32| BranchFilter::from_bits_retain(bits as u16);
-    let filters = snapshots.filters.load(Relaxed);
-    let (wanted, recorded) = (filter(filters), filter(filters >> 16));
+    let (wanted, recorded) = (filter_of(filters), filter_of(filters >> 16));
     let sieve = Sieve { wanted, recorded, may_see_kernel: true, options: &setup.options };
 
     let mut snapshot = BranchSnapshot { entries: [BranchEntry::new(0, 0); _], len: 0 };
     let entries = registers.entries().filter_map(|entry| sieve.pass(entry));
     snapshot.len = snapshot.entries.iter_mut().zip(entries).map(|(to, from)| *to = from).count();
-
-    if snapshots.postponed.load(SeqCst) == 0 {
-        // SAFETY: the register had this value a moment ago.
-        unsafe { hardware.wrmsr(control, found) };
-    }
-    if snapshots.under_way.fetch_sub(1, SeqCst) == 1
-        && let postponed @ CHANGED.. = snapshots.postponed.swap(0, SeqCst)
-    {
-        registers.run(Some(filter(postponed)).filter(|filter| !filter.is_empty()));
-    }
     Some(snapshot)
 }

@@ -6,7 +6,7 @@
 use super::Driver;
 use super::slot::Slot;
 use crate::hardware::{Hardware, Interrupted};
-use crate::lbr::Call;
+use crate::lbr::{BranchFilter, Call, LbrRegisters};
 use crate::msr::global;
 use crate::ring::Draft;
 use crate::set_once::SetOnce;
@@ -28,6 +28,7 @@ pub(super) struct PebsUnit<H> {
 
 pub(super) struct LbrUnit<H> {
     pub(super) commit: fn(&mut Driver<'_, H>),
+    pub(super) run: fn(&LbrRegisters<'_, H>, Option<BranchFilter>),
     /// Takes the call stacks of the task that leaves, and of the one that comes.
     pub(super) switch: fn(&mut Driver<'_, H>, &mut [Call], &[Call]),
     /// At the start of the handler.

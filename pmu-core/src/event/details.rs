@@ -64,6 +64,31 @@ impl Event {
         self.has(Flags::STACK)
     }
 
+    /// Whether it asks for memory accesses.
+    pub const fn has_memory(&self) -> bool {
+        self.has(Flags::MEMORY)
+    }
+
+    /// Whether it asks for the general registers.
+    pub const fn has_registers(&self) -> bool {
+        self.has(Flags::REGISTERS)
+    }
+
+    /// Whether it asks for the XMM registers.
+    pub const fn has_xmm(&self) -> bool {
+        self.has(Flags::XMM)
+    }
+
+    /// Whether it asks for the sizes of data pages.
+    pub const fn has_data_page_size(&self) -> bool {
+        self.has(Flags::DATA_PAGE_SIZE)
+    }
+
+    /// Whether it asks for the sizes of code pages.
+    pub const fn has_code_page_size(&self) -> bool {
+        self.has(Flags::CODE_PAGE_SIZE)
+    }
+
     /// The branches that its samples have, as they were asked for.
     pub const fn branch_filter(&self) -> Option<BranchFilter> {
         self.branches
@@ -72,6 +97,14 @@ impl Event {
     /// How precise it is asked to be.
     pub const fn precision(&self) -> Precision {
         self.precision
+    }
+
+    /// Its branch filter, with its rings.
+    pub(crate) fn wanted_branches(&self) -> Option<BranchFilter> {
+        let mut rings = BranchFilter::empty();
+        rings.set(BranchFilter::USER, self.counts_user());
+        rings.set(BranchFilter::KERNEL, self.counts_kernel());
+        Some(self.branches?.or_rings(rings))
     }
 
     const fn with_record(self, flags: Flags) -> Self {

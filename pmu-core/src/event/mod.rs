@@ -83,6 +83,7 @@ bitflags::bitflags! {
         const DATA_PAGE_SIZE = 1 << 10;
         const CODE_PAGE_SIZE = 1 << 11;
         const UNTIMED = 1 << 12;
+        const DISABLED = 1 << 13;
     }
 }
 
@@ -193,6 +194,11 @@ impl Event {
         self.with(Flags::PER_TASK)
     }
 
+    /// Opens it stopped, with the rest of its group, until [`enable`](crate::Pmu::enable).
+    pub const fn disabled(self) -> Self {
+        self.with(Flags::DISABLED)
+    }
+
     /// States that the event's owner may learn about other code, which [`Skid::Keep`] and the
     /// any-thread bit need. No event syntax sets this.
     pub const fn privileged(self) -> Self {
@@ -268,6 +274,10 @@ impl Event {
         Some(encoding)
     }
 
+    pub(crate) const fn once_after(self, events: u64) -> Self {
+        Self { sampling: Sampling::Once(events), ..self }
+    }
+
     const fn replaces_config1(&self) -> bool {
         self.config1 != 0 || self.replaced.has_extra()
     }
@@ -292,3 +302,8 @@ impl Event {
 /// Names an open event. No two events get the same one, on any CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EventId(pub(crate) u64);
+
+impl EventId {
+    /// That of the samples which a timer takes.
+    pub(crate) const TIMER: Self = Self(u64::MAX);
+}

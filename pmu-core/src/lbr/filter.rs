@@ -37,7 +37,8 @@ bitflags::bitflags! {
         const ANY_CALL = Self::CALL.bits() | Self::INDIRECT_CALL.bits();
         /// Every kind.
         const ANY = 0x7F;
-        /// The calls of user code that have not returned yet. It goes with no kind.
+        /// The calls that have not returned yet. It goes with no kind, and with no ring is for user
+        /// code. In ring 0, the newest are those from the kernel's interrupt entry to the driver.
         const CALL_STACK = 1 << 7;
         /// Branches that end in rings 1 to 3.
         const USER = 1 << 8;
@@ -50,12 +51,13 @@ bitflags::bitflags! {
 
 impl BranchFilter {
     pub(crate) const RINGS: Self = Self::USER.union(Self::KERNEL);
+    pub(crate) const USER_CALLS: Self = Self::CALL_STACK.union(Self::USER);
 
     pub(crate) const fn is_call_stack(self) -> bool {
         self.contains(Self::CALL_STACK)
     }
 
-    /// With these rings, unless it names its own. A call stack is always user code's.
+    /// With these rings, unless it names its own. A call stack is then user code's.
     pub(crate) fn or_rings(self, rings: Self) -> Self {
         match self {
             _ if self.intersects(Self::RINGS) => self,
@@ -78,11 +80,10 @@ impl Lbr {
     ) -> Result<BranchFilter, Refusal> {
         let (kinds, rings) = (wanted & BranchFilter::ANY, wanted & BranchFilter::RINGS);
         if wanted.is_call_stack() {
-            // In ring 0, the handler's own calls would disturb the stack that it is to read.
-            return match kinds.is_empty() && rings == BranchFilter::USER {
+            return match kinds.is_empty() {
                 false => Err(Refusal::BadBranchFilter),
                 true if !self.has_call_stack => Err(Refusal::NoCallStack),
-                true => Ok(BranchFilter::CALL_STACK | BranchFilter::USER),
+                true => Ok(BranchFilter::CALL_STACK | rings),
             };
         } else if kinds.is_empty() {
             return Err(Refusal::BadBranchFilter);

@@ -154,7 +154,8 @@ impl CodeLog {
             let last = match ahead.map(|(_, it)| it).min_by_key(|it| it.first) {
                 Some(known) if known.first <= first => known.last,
                 known => {
-                    let last = known.map_or(u64::MAX, |it| it.first.wrapping_sub(1)).min(taken.last);
+                    let last =
+                        known.map_or(u64::MAX, |it| it.first.wrapping_sub(1)).min(taken.last);
                     let bytes = bytes.get(first.wrapping_sub(taken.first) as usize..);
                     self.add(Entry { first, last, ..taken }, bytes.unwrap_or_default(), oldest);
                     last

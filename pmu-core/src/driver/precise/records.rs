@@ -154,7 +154,7 @@ impl<H: Hardware> Driver<'_, H> {
         sample.access.iter_mut().for_each(|access| access.address = address);
         let in_kernel = options.is_kernel(ip) || !event.counts_user();
         let ring = if in_kernel { Ring::Kernel } else { Ring::User };
-        let state = Interrupted { ip, sp: registers.map(|it| it.sp()), ring };
+        let state = Interrupted { sp: registers.map(|it| it.sp()), ..Interrupted::at(ip, ring) };
         sample.interrupted = (!is_hidden).then_some(state);
         registers
     }

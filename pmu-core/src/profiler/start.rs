@@ -1,0 +1,182 @@
+//! Starting the profiler on one CPU: the best that it can have, and why not better.
+
+use super::config::{MOST_EVENTS, ProfilerConfig};
+use super::{Cpu, Running};
+use crate::discovery::Enumeration;
+use crate::error::{Error, Refusal};
+use crate::event::{Event, Precision, Sampling};
+use crate::hardware::Hardware;
+use crate::lbr::{BranchFilter, BranchKind};
+use crate::memory::PinnedMemory;
+use crate::sample::Details;
+use crate::trace::{NoTrace, TraceConfig, TraceMode};
+use core::fmt;
+use heapless::Vec;
+
+const DEBUG_STORE: usize = 64 << 10;
+const CALL_STACK: BranchFilter = BranchFilter::CALL_STACK.union(BranchFilter::RINGS);
+
+/// What a CPU has got from [`Profiler::start`](super::Profiler::start). It shows as a line for the
+/// kernel's log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Started {
+    /// Why the PMU is of no use, so that samples come from the kernel's timer. They then miss all
+    /// code that runs with interrupts off.
+    pub why_timer: Option<Error>,
+    /// Whether call stacks come from the LBR.
+    pub has_lbr_stacks: bool,
+    /// Whether the flight recorder has the last branches.
+    pub has_branches: bool,
+    /// Whether it has a trace.
+    pub has_trace: bool,
+}
+
+impl fmt::Display for Started {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(why) = self.why_timer {
+            return write!(f, "sampling by timer, which misses code with interrupts off: {why}");
+        }
+        f.write_str("sampling by PMI")?;
+        let parts = [
+            (self.has_lbr_stacks, ", with stacks from the LBR"),
+            (self.has_branches, ", keeping the last branches"),
+            (self.has_trace, ", keeping a trace"),
+        ];
+        parts.iter().filter(|(has, _)| *has).try_for_each(|(_, text)| f.write_str(text))
+    }
+}
+
+impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
+    pub(super) fn start(
+        &self,
+        hardware: H,
+        config: &ProfilerConfig,
+        memory: Option<PinnedMemory>,
+    ) -> Result<Started, Error> {
+        if self.running.get().is_some() {
+            return Err(Error::AlreadyInitialised);
+        } else if config.given_events().len() > MOST_EVENTS {
+            return Err(Error::TooManyEvents { capacity: MOST_EVENTS });
+        }
+        let mut running = Running {
+            cpuid: Enumeration::read(&|leaf, subleaf| hardware.cpuid(leaf, subleaf)),
+            started_at: hardware.timestamp(),
+            config: config.clone(),
+            clock: None,
+            why_timer: None,
+            events: Vec::new(),
+            handler_calls: None,
+            missing: [None; 2],
+        };
+        running.why_timer = match self.pmu.init_or_give_back(hardware, config.options.clone()) {
+            Ok(()) => self.pmu.self_test().err(),
+            Err((why, hardware)) => {
+                running.clock = hardware;
+                Some(why)
+            }
+        };
+        match running.why_timer {
+            // These are the kernel's mistakes, and not the machine's limits.
+            Some(why @ (Error::ReservedVector(_) | Error::AlreadyInitialised)) => return Err(why),
+            Some(_) => {}
+            None => self.open_all(&mut running, memory)?,
+        }
+        let has = |missing: Option<Error>| {
+            config.has_flight_recorder && running.why_timer.is_none() && missing.is_none()
+        };
+        let [has_branches, has_trace] = running.missing.map(has);
+        let (why_timer, has_lbr_stacks) = (running.why_timer, running.handler_calls.is_some());
+        let group = running.events.clone();
+        self.running.set(running);
+        // A sample that came before this would belong to no event that the log knows.
+        group.iter().try_for_each(|(id, _)| self.pmu.enable(*id))?;
+        Ok(Started { why_timer, has_lbr_stacks, has_branches, has_trace })
+    }
+
+    fn open_all(
+        &self,
+        running: &mut Running<H>,
+        mut memory: Option<PinnedMemory>,
+    ) -> Result<(), Error> {
+        let config = &running.config;
+        let events = config.given_events();
+        if events.iter().any(|event| event.precision() != Precision::None)
+            && let Some(store) = memory.as_mut().map(|memory| memory.split_off(DEBUG_STORE))
+        {
+            // An event that demands PEBS is refused below, and one that only prefers it does without.
+            let demands = events.iter().any(|event| event.precision() > Precision::IfPossible);
+            self.pmu
+                .enable_pebs(store)
+                .map(drop)
+                .or_else(|why| if demands { Err(why) } else { Ok(()) })?;
+        }
+        if events.iter().any(|event| event.branch_filter().is_some()) {
+            self.pmu.enable_lbr()?;
+        } else if config.stacks_by_lbr {
+            running.handler_calls = self.count_handler_calls();
+        }
+        for &event in events {
+            let event = match (event.sampling(), running.handler_calls) {
+                (Sampling::Off, _) => event,
+                (_, Some(_)) => event.with_branches(CALL_STACK),
+                (_, None) if config.options.unwinder.is_some() => event.with_stack(),
+                (_, None) => event,
+            };
+            match self.pmu.open(event.disabled()) {
+                Ok(id) => _ = running.events.push((id, event)),
+                Err(why) => {
+                    running.events.iter().for_each(|(id, _)| _ = self.pmu.close(*id));
+                    return Err(why);
+                }
+            }
+        }
+        if config.has_flight_recorder {
+            running.missing = self.start_flight_recorder(&running.events, memory);
+        }
+        Ok(())
+    }
+
+    /// In ring 0, an LBR call stack ends with the calls from the kernel's interrupt entry to the
+    /// driver. They are the same each time, so one sample in a known function tells their number.
+    fn count_handler_calls(&self) -> Option<usize> {
+        self.pmu.enable_lbr().ok()?;
+        let event = Event::INSTRUCTIONS.period(1500).with_branches(CALL_STACK);
+        self.pmu.await_interrupt(event).ok()?;
+        let (mut details, mut found) = (Details::new(), None);
+        while let Some(sample) = self.pmu.next_detailed(&mut details) {
+            let ip = sample.interrupted.map_or(0, |state| state.ip);
+            let is_call =
+                |kind| matches!(kind, None | Some(BranchKind::Call | BranchKind::IndirectCall));
+            let leads_there = |to: u64| ip.wrapping_sub(to) < 16;
+            found =
+                found.or(details.branches().position(|it| is_call(it.kind) && leads_there(it.to)));
+        }
+        found
+    }
+
+    /// Returns why it has no branches, and why no trace. Where a core cannot have both, the trace
+    /// tells more, unless events need the LBR.
+    fn start_flight_recorder(
+        &self,
+        events: &[(crate::EventId, Event)],
+        memory: Option<PinnedMemory>,
+    ) -> [Option<Error>; 2] {
+        let is_sampled = events.iter().any(|(_, event)| event.branch_filter().is_some());
+        let is_shared =
+            self.pmu.capabilities().is_ok_and(|it| it.microarch.shares_lbr_with_trace());
+        let config = TraceConfig::new(TraceMode::Ring);
+        let trace = match memory {
+            _ if is_sampled && is_shared => Err(Error::NoTrace(NoTrace::LbrIsOn)),
+            Some(memory) => self.pmu.new_trace(config, memory),
+            None => Err(Error::NoTrace(NoTrace::MemoryTooSmall(config.memory_for(4096)))),
+        };
+        let trace = trace.and_then(|trace| self.pmu.start_trace(trace));
+        let branches = match self.pmu.record_branches(Some(BranchFilter::ANY)) {
+            // A snapshot then shows what the events record.
+            Err(Error::BranchesRefused(Refusal::OtherBranchFilter)) => Ok(()),
+            recorded => recorded,
+        };
+        [branches.err(), trace.err()]
+    }
+}

@@ -36,7 +36,7 @@ fn observe(machine: &Machine, config: u64, extra: Option<(u32, u64)>) -> u64 {
         cpu.write_msr(selector, config | 0x41_0000).unwrap();
     }
     // What prepares the caches runs in the kernel, where it is not counted.
-    let mut pipeline = Pipeline::new(&cpu, true);
+    let mut pipeline = Pipeline::new(&cpu, pmu_sim::Modelling::Everything);
     let mut request = |kind, address, ring| {
         let here = Instruction::at(0, ring);
         if kind < 2 {

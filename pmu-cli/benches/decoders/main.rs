@@ -174,6 +174,8 @@ struct Checksum<const EACH_INSTRUCTION: bool> {
 }
 
 impl<const EACH_INSTRUCTION: bool> Sink for Checksum<EACH_INSTRUCTION> {
+    const READS_ADDRESSES: bool = EACH_INSTRUCTION;
+
     #[inline]
     fn run(&mut self, run: Run<'_>) {
         let add = |sum: u64, address: u64| sum.rotate_left(5).wrapping_add(address);

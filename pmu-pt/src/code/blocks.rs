@@ -1,4 +1,4 @@
-//! Blocks, each decoded once and dropped when its bytes change.
+//! Blocks: each decoded once into a flat array, linked by index, and emptied when its bytes change.
 
 use super::instruction::{Instructions, LONGEST, Undecodable};
 use super::{Class, Mode, Span};
@@ -8,10 +8,11 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 
 /// So many bytes are read for a block. Longer code without a branch makes several.
-const WINDOW: usize = 192;
+const WINDOW: usize = 160;
 
-/// An address, in a space and a mode.
-type Key = (u64, u32, Mode);
+/// The index of a block. It stands for an address in a space and a mode, whatever code is there.
+pub(crate) type Id = u32;
+const UNLINKED: Id = Id::MAX;
 
 /// The last instruction of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,24 +31,54 @@ pub(crate) enum Unreadable {
     Invalid,
 }
 
+#[derive(Clone, Copy)]
+struct Node {
+    start: u64,
+    /// It has no instructions until it is decoded.
+    span: Span,
+    /// The blocks at its `next` and at its `target`.
+    links: [Id; 2],
+    /// From `next` to `target`.
+    displacement: i32,
+    bytes: u8,
+    last_bytes: u8,
+}
+
+impl Node {
+    fn empty(start: u64) -> Self {
+        let span = Span { first: 0, instructions: 0, class: Class::Plain };
+        Self { start, span, links: [UNLINKED; 2], displacement: 0, bytes: 0, last_bytes: 0 }
+    }
+}
+
 pub(crate) struct Blocks<'a> {
     image: &'a Image,
     position: u64,
     space: u32,
-    /// Each block with the target of its last instruction.
-    known: FxHashMap<Key, (Span, u64)>,
-    /// The same keys in order, if the image has changes that they must be found for.
-    ordered: Option<BTreeSet<Key>>,
+    nodes: Vec<Node>,
+    /// By space and mode, and then by address.
+    ids: Vec<FxHashMap<u64, Id>>,
+    settings: FxHashMap<(u32, Mode), usize>,
+    /// The mode in use, and its index in `ids`.
+    mode: Mode,
+    setting: usize,
+    /// The decoded blocks by address, if the image has changes that they must be found for.
+    ordered: Option<BTreeSet<(u64, Id)>>,
     addresses: Vec<u64>,
 }
 
 impl<'a> Blocks<'a> {
-    pub(super) fn new(image: &'a Image) -> Self {
+    pub(super) fn new(image: &'a Image, position: u64, mode: Mode) -> Self {
+        let space = image.space_at(position);
         Self {
             image,
-            position: 0,
-            space: image.space_at(0),
-            known: FxHashMap::default(),
+            position,
+            space,
+            nodes: Vec::new(),
+            ids: vec![FxHashMap::default()],
+            settings: FxHashMap::from_iter([((space, mode), 0)]),
+            mode,
+            setting: 0,
             ordered: (!image.index().changes().is_empty()).then(BTreeSet::new),
             addresses: Vec::new(),
         }
@@ -57,8 +88,9 @@ impl<'a> Blocks<'a> {
         self.image
     }
 
-    pub(super) fn space(&self) -> u32 {
-        self.space
+    /// A number for the address space and the mode in use.
+    pub(super) fn setting(&self) -> usize {
+        self.setting
     }
 
     /// What a [`Span`] points into.
@@ -69,82 +101,114 @@ impl<'a> Blocks<'a> {
 
     /// Roughly how much memory it takes.
     pub(super) fn bytes(&self) -> usize {
-        self.known.len() * 80 + self.addresses.len() * 8
+        self.nodes.len() * 80 + self.addresses.len() * 8
     }
 
     pub(super) fn clear(&mut self) {
-        *self = Self { position: self.position, space: self.space, ..Self::new(self.image) };
+        *self = Self::new(self.image, self.position, self.mode);
     }
 
-    /// Drops the blocks that may differ at another position, and says whether there were any.
-    pub(super) fn move_to(&mut self, position: u64) -> bool {
+    /// Empties the blocks that may differ at another position, and says whether there were any.
+    pub(super) fn move_to(&mut self, position: u64, mode: Mode) -> bool {
         let changes = self.image.index().changes();
         let past = |position| changes.partition_point(|(at, _)| *at <= position);
         let between = past(position.min(self.position))..past(position.max(self.position));
-        (self.position, self.space) = (position, self.image.space_at(position));
+        (self.position, self.space, self.mode) = (position, self.image.space_at(position), mode);
+        self.setting = *self.settings.entry((self.space, mode)).or_insert_with(|| {
+            self.ids.push(FxHashMap::default());
+            self.ids.len() - 1
+        });
 
         let Some(ordered) = &mut self.ordered else { return false };
-        let before = self.known.len();
+        let before = ordered.len();
         for (_, changed) in &changes[between] {
-            let lowest = (changed.start().saturating_sub(WINDOW as u64), 0, Mode::Bits16);
-            let nearby = lowest..=(*changed.end(), u32::MAX, Mode::Bits64);
-            let is_stale = |key: &Key| {
-                let (span, _) = self.known[key];
-                let end = self.addresses[span.first as usize + usize::from(span.instructions)];
+            let nearby =
+                (changed.start().saturating_sub(WINDOW as u64), 0)..=(*changed.end(), Id::MAX);
+            let empty_if_stale = |&(start, id): &(u64, Id)| {
+                let node = &mut self.nodes[id as usize];
                 // A block without a branch may have ended for what came after it.
-                let looked_ahead = if span.class == Class::Plain { LONGEST as u64 } else { 0 };
-                end <= key.0 || end.saturating_add(looked_ahead) > *changed.start()
+                let looked_ahead = if node.span.class == Class::Plain { LONGEST as u64 } else { 0 };
+                let is_stale = start.saturating_add(u64::from(node.bytes) - 1 + looked_ahead)
+                    >= *changed.start();
+                if is_stale {
+                    *node = Node::empty(start);
+                }
+                is_stale
             };
-            for key in ordered.extract_if(nearby, is_stale).collect::<Vec<_>>() {
-                self.known.remove(&key);
-            }
+            ordered.extract_if(nearby, empty_if_stale).for_each(drop);
         }
-        self.known.len() < before
+        ordered.len() < before
     }
 
     #[inline]
-    pub(crate) fn at(&mut self, address: u64, mode: Mode) -> Result<(Span, Ending), Unreadable> {
-        let key = (address, self.space, mode);
-        let (span, target) = match self.known.get(&key) {
-            Some(&known) => known,
-            None => self.decode(key)?,
-        };
-        let end = span.first as usize + usize::from(span.instructions);
-        let (address, next) = (self.addresses[end - 1], self.addresses[end]);
+    pub(super) fn id_at(&mut self, address: u64) -> Id {
+        *self.ids[self.setting].entry(address).or_insert_with(|| {
+            self.nodes.push(Node::empty(address));
+            self.nodes.len() as Id - 1
+        })
+    }
+
+    pub(super) fn start_of(&self, id: Id) -> u64 {
+        self.nodes[id as usize].start
+    }
+
+    /// The block that follows one: at the target of its last instruction, or else right after it.
+    #[inline]
+    pub(super) fn after(&mut self, id: Id, last: &Ending, at_target: bool) -> Id {
+        let mut next = self.nodes[id as usize].links[usize::from(at_target)];
+        if next == UNLINKED {
+            next = self.id_at(if at_target { last.target } else { last.next });
+            self.nodes[id as usize].links[usize::from(at_target)] = next;
+        }
+        next
+    }
+
+    #[inline]
+    pub(crate) fn at(&mut self, address: u64) -> Result<(Span, Ending), Unreadable> {
+        let id = self.id_at(address);
+        self.get(id)
+    }
+
+    #[inline]
+    pub(super) fn get(&mut self, id: Id) -> Result<(Span, Ending), Unreadable> {
+        if self.nodes[id as usize].span.instructions == 0 {
+            self.decode(id)?;
+        }
+        let Node { start, span, displacement, bytes, last_bytes, .. } = self.nodes[id as usize];
+        let next = self.mode.wrap(start.wrapping_add(bytes.into()));
+        let address = start + u64::from(bytes - last_bytes);
+        let target = self.mode.wrap(next.wrapping_add_signed(displacement.into()));
         Ok((span, Ending { class: span.class, address, next, target }))
     }
 
-    #[cold]
-    fn decode(&mut self, key @ (start, space, mode): Key) -> Result<(Span, u64), Unreadable> {
+    #[inline(never)]
+    fn decode(&mut self, id: Id) -> Result<(), Unreadable> {
+        let mut node = self.nodes[id as usize];
         let mut window = [0; WINDOW];
-        let read = self.image.index().read(space, self.position, start, &mut window);
+        let read = self.image.index().read(self.space, self.position, node.start, &mut window);
         let (readable, missing) = read.err().unwrap_or((WINDOW, Missing::Unmapped));
-        let mut instructions = Instructions::new(&window[..readable], mode);
+        let mut instructions = Instructions::new(&window[..readable], self.mode);
 
-        let mut span =
-            Span { first: self.addresses.len() as u32, instructions: 0, class: Class::Plain };
-        let (mut offset, mut displacement) = (0, 0);
-        while span.class == Class::Plain && offset + LONGEST <= WINDOW {
-            let decoded = match instructions.at(offset) {
+        node.span.first = self.addresses.len() as u32;
+        while node.span.class == Class::Plain && usize::from(node.bytes) + LONGEST <= WINDOW {
+            let decoded = match instructions.at(node.bytes.into()) {
                 Ok(decoded) => decoded,
                 // It is an error only if the trace gets that far.
-                Err(_) if offset > 0 => break,
+                Err(_) if node.bytes > 0 => break,
                 Err(Undecodable::NeedsMoreBytes) => return Err(Unreadable::Missing(missing)),
                 Err(Undecodable::Invalid) => return Err(Unreadable::Invalid),
             };
-            self.addresses.push(start + offset as u64);
-            offset += decoded.length;
-            span.instructions += 1;
-            (span.class, displacement) = (decoded.class, decoded.displacement);
+            self.addresses.push(node.start + u64::from(node.bytes));
+            node.last_bytes = decoded.length as u8;
+            node.bytes += node.last_bytes;
+            node.span.instructions += 1;
+            (node.span.class, node.displacement) = (decoded.class, decoded.displacement);
         }
-        let next = mode.wrap(start.wrapping_add(offset as u64));
-        self.addresses.push(next);
-
-        let block = (span, mode.wrap(next.wrapping_add_signed(displacement)));
-        self.known.insert(key, block);
+        self.addresses.push(self.mode.wrap(node.start.wrapping_add(node.bytes.into())));
+        self.nodes[id as usize] = node;
         if let Some(ordered) = &mut self.ordered {
-            ordered.insert(key);
+            ordered.insert((node.start, id));
         }
-        Ok(block)
+        Ok(())
     }
 }

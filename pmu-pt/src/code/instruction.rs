@@ -6,7 +6,7 @@ use iced_x86::{
 
 pub(super) const LONGEST: usize = 15;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Mode {
     Bits16 = 16,
     Bits32 = 32,
@@ -60,7 +60,7 @@ pub(super) struct Decoded {
     pub(super) length: usize,
     pub(super) class: Class,
     /// From the next instruction to the target of a direct or conditional branch. Else 0.
-    pub(super) displacement: i64,
+    pub(super) displacement: i32,
 }
 
 pub(super) enum Undecodable {
@@ -110,8 +110,8 @@ fn classify(instruction: &Instruction) -> Decoded {
     let length = instruction.len();
     let distance = instruction.near_branch_target().wrapping_sub(length as u64);
     let relative = match instruction.op0_kind() {
-        OpKind::NearBranch16 => Some(i64::from(distance as i16)),
-        OpKind::NearBranch32 | OpKind::NearBranch64 => Some(i64::from(distance as i32)),
+        OpKind::NearBranch16 => Some(i32::from(distance as i16)),
+        OpKind::NearBranch32 | OpKind::NearBranch64 => Some(distance as i32),
         _ => None,
     };
     let code = instruction.code();

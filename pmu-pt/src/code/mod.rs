@@ -23,21 +23,28 @@ const BUDGET: usize = 32 << 20;
 pub(crate) struct Cache<'a> {
     pub(crate) blocks: Blocks<'a>,
     pub(crate) routes: Routes,
-    /// The positions for which the cache is right.
+    /// The positions and the mode for which the cache is set.
     steady: Range<u64>,
+    mode: Mode,
 }
 
 impl<'a> Cache<'a> {
     pub(crate) fn new(image: &'a Image) -> Self {
-        Self { blocks: Blocks::new(image), routes: Routes::new(), steady: image.steady_around(0) }
+        let mode = Mode::Bits64;
+        Self {
+            blocks: Blocks::new(image, 0, mode),
+            routes: Routes::new(),
+            steady: image.steady_around(0),
+            mode,
+        }
     }
 
-    /// Makes the cache right for a position, and gives the next one for which it may not be.
+    /// Sets the cache for a position and a mode. It gives the next position at which code changes.
     #[inline]
-    pub(crate) fn move_to(&mut self, position: u64) -> u64 {
-        if !self.steady.contains(&position) {
-            self.steady = self.blocks.image().steady_around(position);
-            if self.blocks.move_to(position) {
+    pub(crate) fn move_to(&mut self, position: u64, mode: Mode) -> u64 {
+        if !self.steady.contains(&position) || mode != self.mode {
+            (self.steady, self.mode) = (self.blocks.image().steady_around(position), mode);
+            if self.blocks.move_to(position, mode) {
                 self.routes.clear();
             }
         }
@@ -51,7 +58,7 @@ impl<'a> Cache<'a> {
     /// Forgets everything if there is too much. Call it only while holding no index into the cache.
     pub(crate) fn trim(&mut self) {
         if self.is_full() {
-            self.routes.clear();
+            self.routes = Routes::new();
             if self.blocks.bytes() > BUDGET / 2 {
                 self.blocks.clear();
             }

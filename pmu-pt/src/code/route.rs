@@ -1,6 +1,7 @@
 //! One route: the blocks that run from an address, for up to six outcomes of branches.
 
-use super::{Blocks, Class, Mode, Row, Span};
+use super::blocks::Id;
+use super::{Blocks, Class, Row, Span};
 use crate::packet::Tnt;
 
 /// The most blocks in a route, and so the most calls.
@@ -25,8 +26,8 @@ pub(crate) struct Route {
     /// The return address of the first call that it leaves open.
     pub(crate) first_call: u64,
     next_first: u32,
-    /// The number of the row that it is in.
-    pub(super) row: u32,
+    /// Its first block, which is that of its row.
+    pub(super) start: Id,
     /// Where its parts of the [`Lists`] start.
     first_span: u32,
     first_word: u32,
@@ -44,11 +45,11 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    pub(super) const fn vacant(row: u32) -> Self {
+    pub(super) const fn vacant(start: Id) -> Self {
         Self {
             first_call: 0,
             next_first: u32::MAX,
-            row,
+            start,
             first_span: 0,
             first_word: 0,
             instructions: 0,
@@ -79,13 +80,20 @@ impl Route {
 #[derive(Debug, Default)]
 pub(crate) struct Lists {
     spans: Vec<Span>,
-    /// For each route: its address, in two words; then as distances from that, its instructions and
-    /// the return addresses of its open calls. One loop over these mispredicts less than one for
-    /// each block.
+    /// For each route: its address, in two words; then as distances from that, its instructions if
+    /// they are listed, and the return addresses of its open calls.
     words: Vec<i32>,
+    /// One loop over a route's instructions mispredicts less than one for each block, but the lists
+    /// take time to make.
+    pub(super) has_instructions: bool,
 }
 
 impl Lists {
+    pub(super) fn clear(&mut self) {
+        self.spans.clear();
+        self.words.clear();
+    }
+
     pub(super) fn bytes(&self) -> usize {
         size_of_val(&*self.spans) + size_of_val(&*self.words)
     }
@@ -95,10 +103,11 @@ impl Lists {
         &self.spans[route.first_span as usize..][..route.blocks.into()]
     }
 
-    /// An address, and the distances of a route's instructions from it.
+    /// An address, and the distances from it of a route's instructions, if they are listed.
     #[inline(always)]
     pub(super) fn instructions(&self, route: &Route) -> (u64, &[i32]) {
-        let words = &self.words[route.first_word as usize..][..2 + usize::from(route.instructions)];
+        let count = if self.has_instructions { route.instructions.into() } else { 0 };
+        let words = &self.words[route.first_word as usize..][..2 + count];
         ((words[1] as u64) << 32 | u64::from(words[0] as u32), &words[2..])
     }
 
@@ -112,73 +121,75 @@ impl Lists {
         }
     }
 
-    /// Works out a route of a row. If it is to be linked, it also gives the address that it leads to.
+    /// Works out a route. If it is to be linked, it also gives the block that it leads to.
     pub(super) fn explore(
         &mut self,
-        row: u32,
-        address: u64,
+        start: Id,
         outcomes: u8,
         blocks: &mut Blocks,
-        mode: Mode,
-    ) -> (Route, Option<u64>) {
+    ) -> (Route, Option<Id>) {
         let (first_span, first_word) = (self.spans.len() as u32, self.words.len() as u32);
-        let impassable = Route { outcomes, first_span, first_word, ..Route::vacant(row) };
-        self.follow(impassable, address, blocks, mode).unwrap_or_else(|| {
+        let impassable = Route { outcomes, first_span, first_word, ..Route::vacant(start) };
+        self.follow(impassable, blocks).unwrap_or_else(|| {
             self.spans.truncate(first_span as usize);
             self.words.truncate(first_word as usize);
             (impassable, None)
         })
     }
 
-    fn follow(
-        &mut self,
-        mut route: Route,
-        start: u64,
-        blocks: &mut Blocks,
-        mode: Mode,
-    ) -> Option<(Route, Option<u64>)> {
+    fn follow(&mut self, mut route: Route, blocks: &mut Blocks) -> Option<(Route, Option<Id>)> {
+        let start = blocks.start_of(route.start);
         let distance = |address: u64| address.wrapping_sub(start) as i32;
         let is_near = |address: u64| i32::try_from(address.wrapping_sub(start) as i64).is_ok();
         self.words.extend([start as i32, (start >> 32) as i32]);
-        let (mut address, mut outcomes) = (start, Tnt(route.outcomes.into()));
+        let (mut id, mut outcomes) = (route.start, Tnt(route.outcomes.into()));
+        // The blocks that end in the open calls.
         let mut calls = [0; LONGEST_ROUTE];
         route.finish = loop {
-            let (span, last) = blocks.at(address, mode).ok()?;
+            let (span, last) = blocks.get(id).ok()?;
             if usize::from(route.blocks) == LONGEST_ROUTE
-                || !is_near(address)
+                || !is_near(blocks.start_of(id))
                 || !is_near(last.next)
             {
                 return None;
             }
             self.spans.push(span);
-            self.words.extend(span.of(blocks.addresses()).iter().copied().map(distance));
+            if self.has_instructions {
+                self.words.extend(span.of(blocks.addresses()).iter().copied().map(distance));
+            }
             route.blocks += 1;
             route.instructions += span.instructions;
             if matches!(last.class, Class::Call | Class::IndirectCall) {
-                calls[route.calls as usize] = last.next;
+                calls[route.calls as usize] = id;
                 route.calls += 1;
             }
-            address = match last.class {
-                Class::Conditional if outcomes.next()? => last.target,
-                Class::Conditional => last.next,
+            id = match last.class {
+                Class::Conditional => blocks.after(id, &last, outcomes.next()?),
                 Class::Return => {
                     route.calls -= 1;
-                    match (outcomes.next(), usize::try_from(route.calls)) {
+                    let caller = match (outcomes.next(), usize::try_from(route.calls)) {
                         (None, _) => break Finish::Tip,
                         (Some(false), _) => return None,
-                        (Some(true), Ok(caller)) => calls[caller],
+                        (Some(true), Ok(depth)) => calls[depth],
                         (Some(true), Err(_)) => break Finish::Return,
-                    }
+                    };
+                    let (_, call) = blocks.get(caller).ok()?;
+                    blocks.after(caller, &call, false)
                 }
                 class if class.needs_packet() => break Finish::Tip,
-                _ => last.target,
+                _ => blocks.after(id, &last, true),
             };
             if last.class.needs_packet() && outcomes == Tnt::NONE {
                 break Finish::Linked;
             }
         };
-        (route.rest, route.first_call) = (outcomes.0 as u8, calls[0]);
-        self.words.extend(calls[..route.calls.max(0) as usize].iter().copied().map(distance));
-        Some((route, (route.finish == Finish::Linked).then_some(address)))
+        route.rest = outcomes.0 as u8;
+        for &caller in &calls[..route.calls.max(0) as usize] {
+            self.words.push(distance(blocks.get(caller).ok()?.1.next));
+        }
+        if route.calls > 0 {
+            route.first_call = blocks.get(calls[0]).ok()?.1.next;
+        }
+        Some((route, (route.finish == Finish::Linked).then_some(id)))
     }
 }

@@ -9,11 +9,14 @@
 //! caches. So a row starts with one slot, and moves to a larger place when two routes collide. The
 //! old place stays right but incomplete, and a link to it is mended when that first matters.
 
+use super::Blocks;
+use super::blocks::Id;
 use super::route::{Lists, Route};
-use super::{Blocks, Mode};
 use rustc_hash::FxHashMap;
 
 const RECENT: usize = 1 << 13;
+/// Room that is asked for at once, since growing the table means copying it.
+const ROOM: usize = 1 << 18;
 
 /// The place of a row in the table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,27 +44,27 @@ struct Recent {
 pub(crate) struct Routes {
     table: Vec<Route>,
     pub(crate) lists: Lists,
-    /// The address and the present place of each row, by its number.
-    rows: Vec<(u64, Row)>,
-    /// By address and stamp.
-    numbers: FxHashMap<(u64, u16), u32>,
-    /// A direct-mapped cache of those two.
+    /// The present place of the row at each block that has one.
+    rows: Vec<Option<Row>>,
+    /// Those blocks.
+    with_rows: Vec<Id>,
+    /// A direct-mapped cache of the rows by address.
     recent: Box<[Recent; RECENT]>,
     /// The address space and the mode in use, and the number that stands for them. After `clear`
     /// they get a new number, which spares clearing `recent`.
-    setting: Option<(u32, Mode)>,
+    setting: Option<usize>,
     stamp: u16,
-    stamps: FxHashMap<(u32, Mode), u16>,
+    stamps: FxHashMap<usize, u16>,
     last_stamp: u16,
 }
 
 impl Routes {
     pub(super) fn new() -> Self {
         Self {
-            table: Vec::new(),
+            table: Vec::with_capacity(ROOM),
             lists: Lists::default(),
             rows: Vec::new(),
-            numbers: FxHashMap::default(),
+            with_rows: Vec::new(),
             recent: vec![Recent::default(); RECENT].try_into().expect("the length is the same"),
             setting: None,
             stamp: 0,
@@ -70,26 +73,32 @@ impl Routes {
         }
     }
 
+    /// Its time depends only on what was added since it was last called.
     pub(super) fn clear(&mut self) {
-        (self.table, self.lists, self.rows) = Default::default();
-        (self.numbers, self.stamps, self.setting) = Default::default();
+        self.table.clear();
+        self.lists.clear();
+        self.with_rows.drain(..).for_each(|id| self.rows[id as usize] = None);
+        (self.stamps, self.setting) = Default::default();
     }
 
     /// Roughly how much memory it takes.
     pub(super) fn bytes(&self) -> usize {
-        self.table.len() * size_of::<Route>() + self.rows.len() * 64 + self.lists.bytes()
+        size_of_val(&*self.table) + size_of_val(&*self.rows) + self.lists.bytes()
     }
 
-    /// Chooses the address space and the mode of the rows to come.
+    /// Takes the address space and the mode of `blocks` for the rows to come.
     #[inline]
-    pub(crate) fn select(&mut self, blocks: &Blocks, mode: Mode) {
-        let setting = (blocks.space(), mode);
-        if self.setting != Some(setting) {
-            if self.last_stamp == u16::MAX {
-                *self = Self::new();
-            }
-            self.setting = Some(setting);
-            self.stamp = *self.stamps.entry(setting).or_insert_with(|| {
+    pub(crate) fn select(&mut self, blocks: &Blocks, lists_instructions: bool) {
+        if self.setting != Some(blocks.setting()) && self.last_stamp >= u16::MAX - 1 {
+            *self = Self::new();
+        }
+        if lists_instructions && !self.lists.has_instructions {
+            self.clear();
+            self.lists.has_instructions = true;
+        }
+        if self.setting != Some(blocks.setting()) {
+            self.setting = Some(blocks.setting());
+            self.stamp = *self.stamps.entry(blocks.setting()).or_insert_with(|| {
                 self.last_stamp += 1;
                 self.last_stamp
             });
@@ -108,9 +117,9 @@ impl Routes {
     }
 
     #[inline]
-    pub(crate) fn row_at(&mut self, address: u64) -> Row {
+    pub(crate) fn row_at(&mut self, address: u64, blocks: &mut Blocks) -> Row {
         self.recent_row_at(address).unwrap_or_else(|| {
-            let row = self.find_row(address);
+            let row = self.row_of(blocks.id_at(address));
             self.remember(address, row);
             row
         })
@@ -120,18 +129,19 @@ impl Routes {
         self.recent[recent_index(address)] = Recent { address, first, mask, stamp: self.stamp };
     }
 
-    fn find_row(&mut self, address: u64) -> Row {
-        let number = *self.numbers.entry((address, self.stamp)).or_insert_with(|| {
-            let number = self.rows.len() as u32;
-            self.rows.push((address, Row { first: self.table.len() as u32, mask: 0 }));
-            self.table.push(Route::vacant(number));
-            number
-        });
-        self.rows[number as usize].1
+    fn row_of(&mut self, id: Id) -> Row {
+        if self.rows.len() <= id as usize {
+            self.rows.resize(id as usize + 1, None);
+        }
+        *self.rows[id as usize].get_or_insert_with(|| {
+            self.with_rows.push(id);
+            self.table.push(Route::vacant(id));
+            Row { first: self.table.len() as u32 - 1, mask: 0 }
+        })
     }
 
-    pub(crate) fn address_of(&self, row: Row) -> u64 {
-        self.rows[self.table[row.first as usize].row as usize].0
+    pub(crate) fn address_of(&self, row: Row, blocks: &Blocks) -> u64 {
+        blocks.start_of(self.table[row.first as usize].start)
     }
 
     /// Sees to it that a row has a route for some outcomes, and gives the row's present place. The
@@ -142,21 +152,20 @@ impl Routes {
         outcomes: u8,
         previous: usize,
         blocks: &mut Blocks,
-        mode: Mode,
     ) -> Row {
-        let number = self.table[old.first as usize].row;
-        let (address, mut row) = self.rows[number as usize];
+        let start = self.table[old.first as usize].start;
+        let mut row = self.row_of(start);
         if self.table[row.slot(outcomes)].outcomes != outcomes {
-            let (mut route, next) = self.lists.explore(number, address, outcomes, blocks, mode);
+            let (mut route, next) = self.lists.explore(start, outcomes, blocks);
             if let Some(next) = next {
-                route.link(self.find_row(next));
+                route.link(self.row_of(next));
             }
             row = self.make_room(row, outcomes);
-            self.rows[number as usize].1 = row;
+            self.rows[start as usize] = Some(row);
             self.table[row.slot(outcomes)] = route;
         }
         if row != old {
-            self.remember(address, row);
+            self.remember(blocks.start_of(start), row);
             if let Some(previous) = self.table.get_mut(previous).filter(|route| route.next() == old)
             {
                 previous.link(row);
@@ -174,7 +183,7 @@ impl Routes {
         // As many bits as tell the two apart.
         let difference = rival.outcomes ^ outcomes;
         let row = Row { first: self.table.len() as u32, mask: difference ^ (difference - 1) };
-        self.table.resize(row.slot(u8::MAX) + 1, Route::vacant(rival.row));
+        self.table.resize(row.slot(u8::MAX) + 1, Route::vacant(rival.start));
         for slot in old.slot(0)..=old.slot(u8::MAX) {
             let route = self.table[slot];
             if !route.is_vacant() {

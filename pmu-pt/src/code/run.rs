@@ -121,27 +121,34 @@ impl<'a> Run<'a> {
         Self { path: Path::Block(span), addresses: cache.blocks.addresses(), setting }
     }
 
+    #[inline(always)]
+    fn spans(&self) -> &'a [Span] {
+        match self.path {
+            Path::Route(route, lists) => lists.spans(route),
+            Path::Block(span) => std::slice::from_ref(span),
+        }
+    }
+
     /// The blocks, in order.
     #[inline(always)]
     pub fn blocks(&self) -> impl Iterator<Item = Block<'a>> + use<'a> {
-        let spans = match self.path {
-            Path::Route(route, lists) => lists.spans(route),
-            Path::Block(span) => std::slice::from_ref(span),
-        };
         let addresses = self.addresses;
-        spans.iter().map(move |&span| Block { span, addresses })
+        self.spans().iter().map(move |&span| Block { span, addresses })
     }
 
     /// The address of each instruction, in order. It is fastest with `fold` or `for_each`.
     #[inline(always)]
     pub fn addresses(&self) -> impl Iterator<Item = u64> + use<'a> {
-        let ((start, distances), whole) = match self.path {
-            Path::Route(route, lists) => (lists.instructions(route), &[][..]),
-            Path::Block(span) => ((0, &[][..]), span.of(self.addresses)),
+        let ((start, distances), unlisted) = match self.path {
+            Path::Route(route, lists) if lists.has_instructions => {
+                (lists.instructions(route), &[][..])
+            }
+            _ => ((0, &[][..]), self.spans()),
         };
+        let addresses = self.addresses;
         let near =
             distances.iter().map(move |&distance| start.wrapping_add_signed(distance.into()));
-        near.chain(whole.iter().copied())
+        near.chain(unlisted.iter().flat_map(move |span| span.of(addresses)).copied())
     }
 
     /// The number of its blocks.

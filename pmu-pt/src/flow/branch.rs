@@ -171,7 +171,7 @@ impl<S: Sink> Engine<'_, '_, S> {
     }
 
     fn is_vm_entry(&mut self, address: u64) -> bool {
-        let block = self.cache.blocks.at(address, self.flow.mode);
+        let block = self.cache.blocks.at(address);
         block.is_ok_and(|(_, last)| last.class == Class::VmEntry && last.address == address)
     }
 }

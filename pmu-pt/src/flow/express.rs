@@ -29,17 +29,18 @@ impl<S: Sink> Skimmer for Engine<'_, '_, S> {
         if !self.flow.mender.is_idle() || !self.flow.pending.is_empty() || self.owes_tick() {
             return 0;
         }
-        let steady = self.cache.move_to(position).saturating_sub(position);
+        let steady = self.cache.move_to(position, self.flow.mode).saturating_sub(position);
         let bytes = &bytes[..bytes.len().min(steady.try_into().unwrap_or(usize::MAX))];
         self.cache.trim();
-        self.cache.routes.select(&self.cache.blocks, self.flow.mode);
+        self.cache.routes.select(&self.cache.blocks, S::READS_ADDRESSES);
 
-        let mut lane = Lane::new(self.cache.routes.row_at(address), context.last_ip);
+        let mut lane =
+            Lane::new(self.cache.routes.row_at(address, &mut self.cache.blocks), context.last_ip);
         let later = self.express(&mut lane, position, bytes);
         context.last_ip = lane.last_ip;
         if let Some(last_at) = lane.last_at() {
             self.position = position.wrapping_add(last_at as u64);
-            self.anchor(self.cache.routes.address_of(lane.row));
+            self.anchor(self.cache.routes.address_of(lane.row, &self.cache.blocks));
             self.flow.outcomes = join(lane.outcomes, later);
             self.follow_outcomes().unwrap_or_else(|failure| self.fail(failure));
         }
@@ -58,11 +59,10 @@ impl<S: Sink> Engine<'_, '_, S> {
             // The rest of a long TNT comes before the next packet.
             let visible = if later == Tnt::NONE { bytes } else { &[] };
             match lane.run(visible, cache, &setting, &mut flow.returns, *sink) {
-                Halt::NoRow(address) => lane.row = cache.routes.row_at(address),
+                Halt::NoRow(address) => lane.row = cache.routes.row_at(address, &mut cache.blocks),
                 Halt::NoRoute if !cache.is_full() => {
                     let Lane { row, outcomes, previous, .. } = *lane;
-                    lane.row =
-                        cache.routes.provide(row, outcomes, previous, &mut cache.blocks, flow.mode);
+                    lane.row = cache.routes.provide(row, outcomes, previous, &mut cache.blocks);
                 }
                 Halt::NoRoute | Halt::Unusual => return later,
                 Halt::OtherPacket if later != Tnt::NONE => {

@@ -5,6 +5,9 @@ use crate::Run;
 
 /// Takes what a trace says, in order.
 pub trait Sink {
+    /// Whether it uses [`Run::addresses`]. This is a hint, which changes only the speed.
+    const READS_ADDRESSES: bool = true;
+
     /// Instructions that ran.
     fn run(&mut self, run: Run<'_>);
 
@@ -37,6 +40,8 @@ impl Count {
 }
 
 impl Sink for Count {
+    const READS_ADDRESSES: bool = false;
+
     #[inline(always)]
     fn run(&mut self, run: Run<'_>) {
         self.instructions += run.instruction_count();

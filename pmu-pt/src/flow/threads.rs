@@ -199,6 +199,8 @@ impl<B: Batch, E> Batching<'_, B, E> {
 }
 
 impl<B: Batch, E> Sink for Batching<'_, B, E> {
+    const READS_ADDRESSES: bool = B::READS_ADDRESSES;
+
     #[inline(always)]
     fn run(&mut self, run: Run<'_>) {
         self.batch.run(run);

@@ -89,7 +89,7 @@ impl Circling {
 impl<S: Sink> Engine<'_, '_, S> {
     /// Reports the instructions on the way to a goal. From a place that is not known, there are none.
     pub(super) fn walk(&mut self, goal: Goal) -> Result<(), Failure> {
-        self.cache.move_to(self.position);
+        self.cache.move_to(self.position, self.flow.mode);
         let mut circling = Circling::default();
         loop {
             let address = match (self.flow.place, goal) {
@@ -119,14 +119,11 @@ impl<S: Sink> Engine<'_, '_, S> {
     /// Reports the block at an address, or the part of it before the goal.
     fn run_block(&mut self, address: u64, goal: Goal) -> Result<(), Failure> {
         self.cache.trim();
-        let (mut span, last) =
-            self.cache.blocks.at(address, self.flow.mode).map_err(|why| match why {
-                Unreadable::Missing(Missing::Lost) => {
-                    Failure(EventKind::Gap(Gap::Code), Some(address))
-                }
-                Unreadable::Missing(Missing::Unmapped) => Failure::at(Error::NoCode, address),
-                Unreadable::Invalid => Failure::at(Error::BadInstruction, address),
-            })?;
+        let (mut span, last) = self.cache.blocks.at(address).map_err(|why| match why {
+            Unreadable::Missing(Missing::Lost) => Failure(EventKind::Gap(Gap::Code), Some(address)),
+            Unreadable::Missing(Missing::Unmapped) => Failure::at(Error::NoCode, address),
+            Unreadable::Invalid => Failure::at(Error::BadInstruction, address),
+        })?;
         let own = span.of(self.cache.blocks.addresses());
         let stop = match goal {
             Goal::Address(goal) => own.iter().position(|&address| address == goal),
@@ -185,11 +182,11 @@ impl<S: Sink> Engine<'_, '_, S> {
 
     /// Whether the code leads from here to an address without a packet. It reports nothing.
     pub(super) fn leads_to(&mut self, goal: u64) -> bool {
-        self.cache.move_to(self.position);
+        self.cache.move_to(self.position, self.flow.mode);
         let (mut next, mut circling) = (self.flow.place.next(), Circling::default());
         while let Some(address) = next.filter(|&address| !circling.is_back_at(address)) {
             self.cache.trim();
-            let Ok((span, last)) = self.cache.blocks.at(address, self.flow.mode) else {
+            let Ok((span, last)) = self.cache.blocks.at(address) else {
                 return address == goal;
             };
             if span.of(self.cache.blocks.addresses()).contains(&goal) {

@@ -52,6 +52,7 @@ struct Site {
 /// Sites of about one size, by address. Those that reach an address start at most `reach` before it.
 #[derive(Clone, Debug, Default)]
 struct Shelf {
+    space: Option<u32>,
     reach: u64,
     sites: Vec<Site>,
 }
@@ -59,8 +60,8 @@ struct Shelf {
 #[derive(Clone, Debug)]
 pub(crate) struct Index {
     code: Vec<Code>,
-    /// By address space, then by the logarithm of the size.
-    shelves: BTreeMap<(Option<u32>, u32), Shelf>,
+    /// In the order of their spaces.
+    shelves: Vec<Shelf>,
     /// By position: the addresses whose bytes may change there.
     changes: Vec<(u64, RangeInclusive<u64>)>,
 }
@@ -77,17 +78,17 @@ impl Index {
             }
         }
 
-        let mut index = Self { code: code.to_vec(), shelves: BTreeMap::new(), changes: Vec::new() };
+        let (mut shelves, mut changes) = (BTreeMap::<_, Shelf>::new(), Vec::new());
         for ((space, first, last), claims) in sites {
             let timeline = timeline(claims);
-            let changes = timeline.iter().filter(|(position, _)| *position > 0);
-            index.changes.extend(changes.map(|&(position, _)| (position, first..=last)));
-            let shelf = index.shelves.entry((space, (last - first).leading_zeros())).or_default();
-            shelf.reach = shelf.reach.max(last - first);
+            let later = timeline.iter().filter(|(position, _)| *position > 0);
+            changes.extend(later.map(|&(position, _)| (position, first..=last)));
+            let shelf = shelves.entry((space, (last - first).leading_zeros())).or_default();
+            (shelf.space, shelf.reach) = (space, shelf.reach.max(last - first));
             shelf.sites.push(Site { first, last, timeline });
         }
-        index.changes.sort_by_key(|(position, _)| *position);
-        index
+        changes.sort_by_key(|(position, _)| *position);
+        Self { code: code.to_vec(), shelves: shelves.into_values().collect(), changes }
     }
 
     pub(crate) fn changes(&self) -> &[(u64, RangeInclusive<u64>)] {
@@ -128,8 +129,11 @@ impl Index {
     ) -> Option<(&Code, u64)> {
         let (address, mut last) = wanted.into_inner();
         let mut best: Option<(Rank, u64)> = None;
-        let shelves_of = |space| self.shelves.range((space, 0)..=(space, u32::MAX));
-        for (_, shelf) in shelves_of(None).chain(shelves_of(Some(space))) {
+        let shelves_of = |space| {
+            let first = self.shelves.partition_point(|shelf| shelf.space < space);
+            self.shelves[first..].iter().take_while(move |shelf| shelf.space == space)
+        };
+        for shelf in shelves_of(None).chain(shelves_of(Some(space))) {
             let lowest = address.saturating_sub(shelf.reach);
             for site in &shelf.sites[shelf.sites.partition_point(|site| site.first < lowest)..] {
                 if site.first > last {

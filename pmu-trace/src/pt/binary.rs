@@ -1,8 +1,8 @@
 //! Files of code, read a page at a time as the trace reaches them.
 
 use super::Code;
+use foldhash::HashMap;
 use object::{Object, ObjectSegment, ReadCache};
-use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};

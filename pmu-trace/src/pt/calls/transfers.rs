@@ -34,6 +34,8 @@ impl Transfers {
 }
 
 impl Sink for Transfers {
+    const READS_ADDRESSES: bool = false;
+
     #[inline]
     fn run(&mut self, run: Run<'_>) {
         self.count.run(run);

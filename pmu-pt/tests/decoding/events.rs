@@ -1,0 +1,123 @@
+//! Events, time and errata. Intel's vectors check far more of these, where they are at hand.
+
+use crate::stream::Stream;
+use crate::{BASE, decode, decode_with, image, story};
+use pmu_pt::packet::Packet;
+use pmu_pt::{Clock, Errata, Options};
+
+const NOPS: [u8; 8] = [0x90; 8];
+
+fn on(model: &str) -> Options {
+    let mut options = Options::default();
+    options.errata = Errata::of(model.parse().unwrap());
+    options
+}
+
+#[test]
+fn the_last_address_outlives_an_overflow_and_the_calls_do_not() {
+    // call 5 + 1; nop; jz next; ret
+    let base = 0x7F12_3456_0000;
+    let code = pmu_pt::Code::new(base, [0xE8, 1, 0, 0, 0, 0x90, 0x74, 0, 0xC3]);
+    let listing = decode(
+        &[code].into_iter().collect(),
+        Stream::at(base).tnt("N").overflow().fup(base + 8).tnt("T"),
+    );
+    assert_eq!(listing.addresses, [base, base + 6, base + 8]);
+    let kinds: Vec<_> = listing.events.iter().map(|(_, event)| event.to_string()).collect();
+    assert!(kinds[0] == "overflow" && kinds[1].starts_with("error retstack_empty"), "{kinds:?}");
+}
+
+#[test]
+fn a_psb_empties_the_return_stack() {
+    let image = image(&[0xE8, 1, 0, 0, 0, 0x90, 0xC3]);
+    assert_eq!(
+        story(&decode(&image, Stream::at(BASE).status(Some(BASE + 6)).tnt("T"))),
+        "0 6 retstack_empty"
+    );
+}
+
+#[test]
+fn a_conditional_branch_may_end_tracing_without_an_address() {
+    assert_eq!(
+        story(&decode(&image(&[0x90, 0x74, 0x40]), Stream::at(BASE).disable())),
+        "0 1 disabled"
+    );
+}
+
+#[test]
+fn a_write_to_cr3_that_sent_a_pip_does_not_end_tracing() {
+    // mov cr3, rax; nop; sysret
+    let image = image(&[0x0F, 0x22, 0xD8, 0x90, 0x0F, 0x07]);
+    let listing = decode(&image, Stream::at(BASE).raw(&[0x02, 0x43, 0, 2, 0, 0, 0, 0]).disable());
+    assert_eq!(story(&listing), "0 paging 3 4 disabled");
+}
+
+#[test]
+fn the_fup_of_a_pebs_block_starts_no_branch() {
+    let mut trace = Stream::at(BASE);
+    trace.raw(&[0x02, 0x63, 0x84, 0x0C, 1, 2, 3, 4, 0x02, 0xB3]).fup(BASE + 1).stop_at(BASE + 2);
+    assert_eq!(story(&decode(&image(&NOPS), &trace)), "0 1 disabled");
+}
+
+#[test]
+fn a_ptwrite_comes_after_its_instruction_with_or_without_a_fup() {
+    let image = image(&[[0x90].as_slice(), &[0xF3, 0x0F, 0xAE, 0xE0].repeat(2), &NOPS].concat());
+    let mut trace = Stream::at(BASE);
+    trace
+        .raw(&[0x02, 0x12, 7, 0, 0, 0])
+        .raw(&[0x02, 0x92, 8, 0, 0, 0])
+        .fup(BASE + 5)
+        .stop_at(BASE + 10);
+    let listing = decode(&image, &trace);
+    assert_eq!(story(&listing), "0 1 ptwrite 5 ptwrite 9 disabled");
+    assert_eq!(listing.events[1].1.to_string(), "ptwrite bytes=4 payload=0x8 ip=0x1005");
+}
+
+#[test]
+fn each_erratum_is_worked_around_on_its_processors_alone() {
+    let start = || Stream::at(BASE);
+    let cases = [
+        ("6/61", start().enable(BASE + 2).clone(), "enabled 2 disabled"),
+        (
+            "6/92",
+            start().overflow().disable().enable(BASE + 2).clone(),
+            "overflow enabled 2 disabled",
+        ),
+        (
+            "6/92",
+            start().overflow().fup(BASE).enable(BASE + 2).clone(),
+            "overflow enabled 2 disabled",
+        ),
+        ("6/78", start().overflow().tnt("TN").tip(BASE + 2).clone(), "overflow 2 disabled"),
+        (
+            "6/78",
+            start().overflow().tnt("T").fup(BASE).tip(BASE + 2).clone(),
+            "overflow async_branch 2 disabled",
+        ),
+        (
+            "6/78",
+            start().overflow().tnt("T").raw(&[0x99, 0x21]).fup(BASE + 2).clone(),
+            "overflow tsx_begin 2 disabled",
+        ),
+        ("6/78", start().raw(&[0xF7]).overflow().fup(BASE + 2).clone(), "overflow 2 disabled"),
+        ("6/0x55/4", start().raw(&[0x02, 0x73, 1, 1, 1, 1, 0, 0xFF]).clone(), "0 1 2 disabled"),
+    ];
+    for (model, mut trace, expected) in cases {
+        trace.stop_at(BASE + 3);
+        assert_eq!(story(&decode_with(&image(&NOPS), &on(model), &trace)), expected, "{model}");
+        assert_ne!(story(&decode_with(&image(&NOPS), &on("6/15"), &trace)), expected, "{model}");
+    }
+}
+
+#[test]
+fn time_does_not_drift_when_a_crystal_tick_is_no_whole_number_of_tsc_ticks() {
+    let mut options = Options::default();
+    (options.timing.cpuid_15_ebx, options.timing.cpuid_15_eax) = (250, 3);
+    options.timing.mtc_frequency = 3;
+    let mut clock = Clock::new(&options);
+    clock.advance(&Packet::Tsc(1_000_000));
+    clock.advance(&Packet::Tma { ctc: 0xFFF8, fast_counter: 10 });
+    // The counter wraps many times, and two of three packets are dropped.
+    (3..=3000).step_by(3).for_each(|periods| clock.advance(&Packet::Mtc((periods - 1) as u8)));
+    assert_eq!(clock.now(), Some(1_000_000 - 10 + 3000 * 8 * 250 / 3));
+}

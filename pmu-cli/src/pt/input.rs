@@ -10,7 +10,7 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 /// The bytes in a piece whose output is small.
-pub(super) const LARGE_PIECE: usize = 1 << 19;
+pub(super) const LARGE_PIECE: usize = 1 << 20;
 
 pub(super) struct Input {
     pub(super) file: TraceFile,

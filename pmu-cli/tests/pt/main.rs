@@ -1,9 +1,12 @@
 //! `pmu pt`, run as its users run it.
 
+mod calls;
+mod raw;
+mod recordings;
 mod vectors;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
@@ -57,4 +60,45 @@ impl Desk {
         assert_eq!(ran.status, 0, "{line}: {ran:?}");
         ran.out
     }
+
+    #[track_caller]
+    fn fail(&self, line: &str, message: &str) {
+        let ran = self.feed(line, b"");
+        assert!(
+            ran.status != 0 && ran.out.is_empty() && ran.err.contains(message),
+            "{line}: {ran:?}"
+        );
+    }
+
+    /// Builds a file of `programs` with the C compiler that Rust links with.
+    fn build(&self, source: &str, flags: &str) -> &Self {
+        let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pt/programs").join(source);
+        self.write(source, std::fs::read(&from).unwrap());
+        self.out(&format!("cc {flags} -o {} {source}", from.file_stem().unwrap().display()));
+        self
+    }
 }
+
+/// A PSB+ of 64-bit code, while tracing is off.
+fn psb() -> Vec<u8> {
+    [&[0x02, 0x82].repeat(8)[..], &[0x99, 0x01, 0x02, 0x23]].concat()
+}
+
+const TIP: u8 = 0x0D;
+const PGE: u8 = 0x11;
+const FUP: u8 = 0x1D;
+const PGD: u8 = 0x01;
+
+/// A packet with an address of 32 bits.
+fn packet(opcode: u8, address: u32) -> Vec<u8> {
+    [&[0x40 | opcode][..], &address.to_le_bytes()].concat()
+}
+
+/// Code at 0x1000 runs up to its system call.
+fn pass() -> Vec<u8> {
+    [packet(PGE, 0x1000), vec![PGD]].concat()
+}
+
+/// Two pieces of code for the same trace: three short nops or a long one, and a system call.
+const SHORT: [u8; 5] = [0x90, 0x90, 0x90, 0x0F, 0x05];
+const LONG: [u8; 5] = [0x0F, 0x1F, 0x00, 0x0F, 0x05];

@@ -16,7 +16,9 @@ use std::{mem, thread};
 /// So many full batches of one piece can wait for their turn. Then its worker waits too.
 const BACKLOG: usize = 24;
 /// A worker starts at least this many bytes before its piece, for the state to settle.
-const RUN_UP: usize = 512;
+const RUN_UP: usize = 4 << 10;
+/// It looks about this far back for a PSB.
+const HISTORY: usize = 256 << 10;
 
 /// A part of a stream, cut anywhere.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +48,7 @@ pub trait Batch: Sink + Clone + Send + Sync {
 /// Decodes a stream on `threads` threads. Clones of `empty` take the output, and `merge` is given
 /// them in order, on the calling thread.
 ///
-/// A thread takes a piece at a time. Pieces should hold several PSBs, and fill at most 24 batches.
+/// A thread takes a piece at a time. Pieces should be large, but fill at most 24 batches.
 ///
 /// # Errors
 ///
@@ -75,7 +77,7 @@ pub fn decode_pieces<B: Batch, E>(
     thread::scope(|scope| {
         // Dropping these ends the workers, so they must not outlive this closure.
         let (jobs, mut under_way) = (jobs, VecDeque::new());
-        let mut previous: Option<Arc<Piece>> = None;
+        let mut history = History::default();
         let mut workers = 0;
         loop {
             while under_way.len() < threads.get() + 2
@@ -89,7 +91,8 @@ pub fn decode_pieces<B: Batch, E>(
                     workers +=
                         usize::from(thread::Builder::new().spawn_scoped(scope, work).is_ok());
                 }
-                let job = Job { previous: previous.replace(piece.clone()), piece, reports };
+                let job = Job { history: history.clone(), piece: piece.clone(), reports };
+                history.push(piece);
                 if workers > 0 {
                     _ = jobs.send(job);
                 }
@@ -111,8 +114,49 @@ pub fn decode_pieces<B: Batch, E>(
     })
 }
 
+/// The latest pieces, oldest first.
+#[derive(Clone, Default)]
+struct History {
+    pieces: VecDeque<Arc<Piece>>,
+    /// Whether the stream has had others before them.
+    is_partial: bool,
+}
+
+impl History {
+    fn push(&mut self, piece: Arc<Piece>) {
+        self.pieces.push_back(piece);
+        // Tiny pieces count for more than their bytes, so that there are never many.
+        let weight = |piece: &Arc<Piece>| piece.bytes.len() + 1024;
+        while self.pieces.iter().skip(1).map(weight).sum::<usize>() > HISTORY {
+            self.pieces.pop_front();
+            self.is_partial = true;
+        }
+    }
+
+    /// Takes a fresh decoder through the end of these pieces, if they have a place to start.
+    fn run_up(&self, decoder: &mut Decoder) -> Result<(), ()> {
+        let mut too_late = RUN_UP;
+        let psb = self.pieces.iter().enumerate().rev().find_map(|(index, piece)| {
+            let early = &piece.bytes[..piece.bytes.len().saturating_sub(too_late)];
+            too_late = too_late.saturating_sub(piece.bytes.len());
+            Some((index, early.array_windows().rposition(|bytes| *bytes == PSB)?))
+        });
+        let (index, start) = psb.or((!self.is_partial).then_some((0, 0))).ok_or(())?;
+        let (mut pieces, unwanted) = (self.pieces.range(index..), &mut Count::default());
+        if let Some(first) = pieces.next() {
+            decoder.feed(
+                first.position.wrapping_add(start as u64),
+                &first.bytes[start..],
+                unwanted,
+            );
+        }
+        pieces.for_each(|piece| decoder.take(piece, unwanted));
+        Ok(())
+    }
+}
+
 struct Job<B> {
-    previous: Option<Arc<Piece>>,
+    history: History,
     piece: Arc<Piece>,
     reports: SyncSender<Report<B>>,
 }
@@ -135,20 +179,7 @@ impl<B: Batch> Job<B> {
     fn run(self, decoder: &mut Decoder, empty: &B) -> Result<(), ()> {
         let send = |report| self.reports.send(report).map_err(drop);
         decoder.state = State::new(&decoder.options);
-        if let Some(Piece { position, bytes, .. }) = self.previous.as_deref() {
-            let early = &bytes[..bytes.len().saturating_sub(RUN_UP)];
-            let mut psbs = early.array_windows().enumerate().rev().filter(|(_, it)| **it == PSB);
-            let last = psbs.next().ok_or(())?.0;
-            // The length of a cycle may have been measured between the last two.
-            let has_cycles =
-                decoder.options.timing.nominal_ratio == 0 && !decoder.options.timing.ignore_cycles;
-            let start = has_cycles.then(|| psbs.next()).flatten().map_or(last, |(index, _)| index);
-            decoder.feed(
-                position.wrapping_add(start as u64),
-                &bytes[start..],
-                &mut Count::default(),
-            );
-        }
+        self.history.run_up(decoder)?;
         send(Report::Guess(Box::new(decoder.state.clone())))?;
         in_batches(
             empty,

@@ -53,7 +53,7 @@ impl Batch for Witness<'_> {
 }
 
 #[test]
-fn workers_decode_nearly_all_of_a_sound_trace_and_decode_it_once() {
+fn workers_decode_nearly_all_of_a_sound_trace() {
     for seed in 0..6 {
         let Recording { trace, image, truth } = record(seed, 500_000);
         let size = 24 << 10;

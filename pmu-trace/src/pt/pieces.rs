@@ -53,6 +53,11 @@ fn end_of(piece: &Piece) -> u64 {
     piece.position.wrapping_add(piece.bytes.len() as u64)
 }
 
+fn possible_padding(piece: &Piece) -> usize {
+    piece.bytes.iter().rev().take(PADDING).take_while(|&&byte| byte == 0).count()
+}
+
+/// An iterator of pieces, over one of chunks.
 pub(super) struct Mending<I> {
     chunks: std::iter::Fuse<I>,
     losses: BTreeSet<u64>,
@@ -94,13 +99,13 @@ impl<I: Iterator<Item = Result<Piece, ReadError>>> Mending<I> {
 
     /// Makes a chunk that starts too early continue the open one, if it can.
     fn drop_repeat(open: &mut Piece, chunk: &mut Piece) {
-        let zeros = open.bytes.iter().rev().take(PADDING).take_while(|&&byte| byte == 0).count();
         let overlap = usize::try_from(end_of(open) - chunk.position).unwrap_or(usize::MAX);
         // Snapshots of a ring overlap. The last zeros may be padding, so the newer chunk has the say.
-        let dropped = zeros.min(overlap);
+        let dropped = possible_padding(open).min(overlap);
         let (kept, repeated) = (open.bytes.len() - dropped, overlap - dropped);
         let compared = repeated.min(kept).min(WITNESS);
-        match chunk.bytes.get(repeated - compared..repeated) {
+        let certain = &chunk.bytes[..chunk.bytes.len() - possible_padding(chunk)];
+        match certain.get(repeated - compared..repeated) {
             Some(bytes) if *bytes != open.bytes[kept - compared..kept] => {}
             Some(_) => {
                 open.bytes.truncate(kept);

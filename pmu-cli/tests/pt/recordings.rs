@@ -1,0 +1,196 @@
+//! Traces in a perf.data: their streams, and the code of each moment.
+
+use crate::{Desk, LONG, SHORT, pass, psb};
+use pmu_trace::perf_data::Writer;
+use pmu_trace::{
+    Clock, CodeBytes, CodeVersion, Description, EventInfo, Mapping, Record, Thread, TraceChunk,
+    TraceInfo, TracePlace, What,
+};
+use std::collections::HashMap;
+use std::fs::{self, File};
+
+struct Recording {
+    desk: Desk,
+    writer: Writer<File>,
+    time: u64,
+    cpu: Option<u32>,
+    positions: HashMap<u32, u64>,
+}
+
+impl Recording {
+    fn new(choose: impl FnOnce(&mut TraceInfo)) -> Self {
+        let (mut event, mut trace, mut description) =
+            <(EventInfo, TraceInfo, Description)>::default();
+        (event.name, event.config, event.rate) = ("intel_pt//u".into(), 0x2400, 1);
+        choose(&mut trace);
+        let cpu = trace.per_cpu.then_some(0);
+        (description.events, description.trace) = (vec![event], Some(trace));
+        description.cpuid = "GenuineIntel,6,92,9".into();
+        let desk = Desk::new();
+        desk.write("short", SHORT).write("long", LONG);
+        let writer =
+            Writer::new(File::create(desk.path("perf.data")).unwrap(), description).unwrap();
+        Self { desk, writer, time: 0, cpu, positions: HashMap::new() }
+    }
+
+    /// Records are 100 ns apart.
+    fn add(&mut self, pid: u32, what: What) -> &mut Self {
+        self.time += 100;
+        self.writer
+            .write(&Record { time: self.time, thread: Thread { pid, tid: pid }, what })
+            .unwrap();
+        self
+    }
+
+    fn map(&mut self, pid: u32, name: &str) -> &mut Self {
+        self.add(
+            pid,
+            What::Map(Mapping { addresses: 0x1000..0x2000, path: self.desk.path(name), offset: 0 }),
+        )
+    }
+
+    fn position(&mut self, pid: u32) -> &mut u64 {
+        self.positions.entry(self.cpu.unwrap_or(pid)).or_default()
+    }
+
+    fn trace(&mut self, pid: u32, bytes: &[u8]) -> &mut Self {
+        let start = TracePlace { cpu: self.cpu, position: *self.position(pid) };
+        *self.position(pid) += bytes.len() as u64;
+        self.add(pid, What::Trace(TraceChunk { start, bytes: bytes.into() }))
+    }
+
+    fn finish(self) -> Desk {
+        self.writer.finish().unwrap();
+        self.desk
+    }
+}
+
+/// What `flow` prints, with a word for each pass through known code.
+fn story(desk: &Desk, flags: &str) -> String {
+    let out = desk.out(&format!("pmu pt flow perf.data {flags}"));
+    let is_told = |line: &&str| !line.starts_with("[enabled") && !line.starts_with("[disabled");
+    let lines = out.lines().filter(is_told).map(|line| line.split(" offset").next().unwrap());
+    let story = lines.collect::<Vec<_>>().join(" ").replace(['[', ']'], "");
+    story.replace("1000 1001 1002 1003", "short").replace("1000 1003", "long")
+}
+
+fn start() -> Vec<u8> {
+    [psb(), pass()].concat()
+}
+
+#[test]
+fn a_mapping_holds_until_another_or_an_exec_replaces_it_and_a_child_inherits_it() {
+    let mut file = Recording::new(|_| {});
+    file.map(1, "short").trace(1, &start()).map(1, "long").trace(1, &pass());
+    file.add(2, What::Fork(Thread { pid: 1, tid: 1 })).trace(2, &start());
+    file.add(1, What::Exec("new".into())).map(1, "short").trace(1, &pass()).trace(2, &pass());
+    let desk = file.finish();
+    assert_eq!(story(&desk, ""), "thread 1 short long short thread 2 long long");
+    assert_eq!(story(&desk, "--tid 2"), "thread 2 long long");
+    assert_eq!(desk.out("pmu pt flow perf.data --count"), "14\n");
+    // The file's padding takes no positions, and is packets only at the end of a stream.
+    assert_eq!(desk.out("pmu pt dump perf.data --tid 1").matches("pad").count(), 2);
+}
+
+#[test]
+fn in_a_trace_of_a_cpu_the_times_say_which_process_runs() {
+    let mut file = Recording::new(|trace| {
+        (trace.per_cpu, trace.clock) = (true, Some(Clock::new(1_000_000_000, 0)))
+    });
+    file.map(1, "short").map(2, "long");
+    // As Linux does it: the records first, and then the trace of all that time.
+    file.add(1, What::RunsOn(0)).add(2, What::RunsOn(0)).add(1, What::RunsOn(0)).map(1, "long");
+    let at = |time: u64| [&[0x19][..], &time.to_le_bytes()[..7], &pass()].concat();
+    file.trace(1, &[psb(), at(350), at(450), at(460), at(550), at(650)].concat());
+    assert_eq!(story(&file.finish(), ""), "short long long short long");
+}
+
+#[test]
+fn versions_of_code_hide_the_mapping_and_losses_are_gaps() {
+    let mut file = Recording::new(|_| {});
+    file.map(1, "short").trace(1, &start());
+    for bytes in [CodeBytes::Kept(LONG.into()), CodeBytes::Lost(5)] {
+        let positions = *file.position(1)..u64::MAX;
+        file.add(1, What::Code(CodeVersion { cpu: None, positions, address: 0x1000, bytes }))
+            .trace(1, &pass());
+    }
+    for next in [[pass(), psb()].concat(), Vec::new()] {
+        let position = *file.trace(1, &[0x19, 1]).position(1);
+        file.add(1, What::TraceLoss(TracePlace { cpu: None, position })).trace(1, &next);
+    }
+    assert_eq!(story(&file.finish(), ""), "short long gap lost_code gap lost_trace gap lost_trace");
+}
+
+#[test]
+fn snapshots_that_overlap_give_each_instruction_once() {
+    let ring = start().repeat(6);
+    let mut file = Recording::new(|trace| trace.is_snapshot = true);
+    file.map(1, "long");
+    for part in [3..52, 30..49, 30..78, 100..156] {
+        *file.position(1) = part.start as u64;
+        file.trace(1, &ring[part]);
+    }
+    assert_eq!(story(&file.finish(), ""), "long long gap lost_trace long long");
+}
+
+#[test]
+fn many_streams_come_out_one_after_another() {
+    let mut file = Recording::new(|_| {});
+    let name = |pid: u32| if pid.is_multiple_of(3) { "long" } else { "short" };
+    (1..30).for_each(|pid| _ = file.map(pid, name(pid)));
+    // Long enough for the writer to pass each on, and cut inside a packet.
+    let trace = [psb(), vec![0; 4074], pass(), pass()].concat();
+    for part in trace.chunks(4096) {
+        (1..30).for_each(|pid| _ = file.trace(pid, part));
+    }
+    let expected: Vec<_> = (1..30).map(|pid| format!("thread {pid} {0} {0}", name(pid))).collect();
+    assert_eq!(story(&file.finish(), ""), expected.join(" "));
+}
+
+#[test]
+fn the_errata_are_those_of_the_recorded_processor_unless_another_is_named() {
+    let mut file = Recording::new(|_| {});
+    file.map(1, "long").trace(1, &[start(), vec![0x02, 0xF3, crate::PGD], pass()].concat());
+    let desk = file.finish();
+    assert_eq!(story(&desk, ""), "long overflow long");
+    assert_eq!(story(&desk, "--model 6/61/0"), "long overflow error bad_context");
+}
+
+#[test]
+fn a_file_that_has_moved_is_named_and_can_be_found_again() {
+    let mut file = Recording::new(|_| {});
+    file.map(1, "long").trace(1, &start());
+    let desk = file.finish();
+    let moved = desk.path("root").join(desk.path("long").strip_prefix("/").unwrap());
+    fs::create_dir_all(moved.parent().unwrap()).unwrap();
+    fs::rename(desk.path("long"), moved).unwrap();
+    let ran = desk.feed("pmu pt flow perf.data", b"");
+    assert!(ran.out.contains("nomap") && ran.err.contains("/long is missing"), "{ran:?}");
+    assert_eq!(story(&desk, "--symfs root"), "long");
+}
+
+#[test]
+fn a_recording_that_is_cut_or_corrupt_never_panics() {
+    let mut file = Recording::new(|_| {});
+    file.map(1, "short").trace(1, &start().repeat(4)).map(1, "long").trace(1, &start());
+    let (desk, mut random) = (file.finish(), fastrand::Rng::with_seed(1));
+    let whole = fs::read(desk.path("perf.data")).unwrap();
+    let mut decoded = 0;
+    for round in 0..150 {
+        let mut bytes = whole.clone();
+        let at = random.usize(..bytes.len() / 8) * 8;
+        match round % 3 {
+            0 => bytes.truncate(at + 3),
+            1 => bytes[at..][..8].fill(0xFF),
+            _ => bytes[at + random.usize(..8)] = random.u8(..),
+        }
+        let command = random.choice(["dump", "flow", "calls"]).unwrap();
+        let ran = desk.write("bad", bytes).feed(&format!("pmu pt {command} bad"), b"");
+        assert!(
+            ran.status == 0 || ran.err.starts_with("pmu: ") && !ran.err.contains("panicked"),
+            "{ran:?}"
+        );
+        decoded += usize::from(!ran.out.is_empty());
+    }
+    assert!(decoded > 50);
+}

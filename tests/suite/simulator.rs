@@ -98,6 +98,18 @@ fn the_unfriendly_machines_behave_as_their_hypervisors_do() {
 }
 
 #[test]
+fn the_broken_machines_accept_everything_and_count_or_interrupt_wrongly() {
+    let setup = "wrmsr 0x834 0x400\n wrmsr 0x186 0x5100c0\n wrmsr 0x4c1 0xfffffffffff0\n";
+    for (preset, outcome) in [
+        ("never-counts", "run 20\n rdpmc 0 => 0xfffffffffff0\n rdmsr 0x38e => 0x0"),
+        ("miscounts", "run 8 => ok .. came as an NMI\n run 1\n rdpmc 0 => 0x2"),
+        ("never-interrupts", "run 20\n rdpmc 0 => 0x4\n rdmsr 0x38e => 0x1\n rdmsr 0x834 => 0x400"),
+    ] {
+        check(machine(preset), &format!("{setup}{outcome}"));
+    }
+}
+
+#[test]
 fn a_counter_needs_both_enables_and_its_ring_and_overflows_with_or_without_int() {
     check(
         machine("icelake"),

@@ -5,27 +5,22 @@ use crate::program::Program;
 use pmu_core::{CodeVersion, Error, NoTrace, PinnedMemory, Trace, TraceConfig, TraceReader};
 use pmu_pt::{Code, Decoder, EventKind, Gap, Image, Listing, Options};
 use pmu_sim::Machine;
-use pmu_tests::{Rig, machine};
+use pmu_tests::{Rig, WORKING_PRESETS, machine};
 use std::fmt::Debug;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) const KIB: usize = 1024;
-pub(crate) const PRESETS: [&str; 9] = [
-    "broadwell",
-    "skylake",
-    "icelake",
-    "sapphirerapids",
-    "graniterapids",
-    "alderlake-p",
-    "alderlake-e",
-    "goldmont",
-    "firmware-owned",
-];
 
 /// Every preset with Intel PT, and a newer core that has only one-entry ToPA.
 pub(crate) fn machines() -> impl Iterator<Item = (&'static str, Machine)> {
     let one_entry = machine("icelake").with_cpuid(0x14, 0, |leaf| leaf.ecx = 1);
-    PRESETS.into_iter().map(|name| (name, machine(name))).chain([("one-entry", one_entry)])
+    let presets =
+        ["broadwell"].into_iter().chain(WORKING_PRESETS).map(|name| (name, machine(name)));
+    presets
+        .filter(|(_, machine)| {
+            machine.cpuid(7, 0).ebx >> 25 & 1 == 1 && machine.cpuid(0, 0).eax >= 0x14
+        })
+        .chain([("one-entry", one_entry)])
 }
 
 /// Memory as a kernel's allocator leaves it.

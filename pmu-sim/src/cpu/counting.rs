@@ -192,7 +192,7 @@ impl Cpu {
             0 => events,
             _ => holds.into(),
         };
-        Some((added.into(), holds))
+        Some((u64::from(added) * self.machine.gain, holds))
     }
 
     fn occurrences(&self, signal: Signal, instruction: &Instruction) -> u8 {

@@ -36,6 +36,7 @@ impl Cpu {
             let value = self.registers.counters[running.bit as usize].value;
             let is_armed = self.pebs.is_armed(running.bit);
             let left = if is_armed { 0 } else { ones(self.profile.width(running.bit)) - value };
+            let left = left / self.machine.gain.max(1);
             let limit = |room: &mut u64, most: u64| *room = most.min(*room);
             match signal {
                 Signal::Instructions => limit(&mut room.instructions, left),
@@ -95,6 +96,7 @@ impl Cpu {
             if !running.is_a_sum() {
                 added = self.cycles_that_count(&running, added, tally.cycles);
             }
+            let added = added * self.machine.gain;
             requesting |= self.add(&running, added.into(), |class| tally.slots[class]);
         }
         let retired = self.truth.ring(ring);

@@ -61,6 +61,9 @@ pub struct Machine {
     pub(crate) firmware_keeps_counters: bool,
     pub(crate) sibling_counts: bool,
     pub(crate) apic_is_disabled: bool,
+    /// What a counter adds for each event. On a working PMU, 1.
+    pub(crate) gain: u64,
+    pub(crate) sends_pmis: bool,
 }
 
 impl Machine {
@@ -80,6 +83,8 @@ impl Machine {
             firmware_keeps_counters: false,
             sibling_counts: false,
             apic_is_disabled: false,
+            gain: 1,
+            sends_pmis: true,
         }
     }
 

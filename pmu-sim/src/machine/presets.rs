@@ -195,7 +195,7 @@ impl Facts {
 }
 
 impl Machine {
-    /// The names that [`preset`](Self::preset) knows. The last four are unfriendly:
+    /// The names that [`preset`](Self::preset) knows. The last seven are unfriendly:
     ///
     /// | Name | Machine |
     /// |---|---|
@@ -203,6 +203,9 @@ impl Machine {
     /// | `qemu-tcg` | QEMU with no KVM. PMU registers read as zero, and RDPMC faults. |
     /// | `kvm-v2` | KVM's virtual PMU: version 2, no extra registers, and freeze-on-PMI faults. |
     /// | `firmware-owned` | Ice Lake, with general counter 0 and fixed counter 1 in firmware's use. |
+    /// | `never-counts` | Ice Lake's registers, as an emulator has them: no counter ever moves. |
+    /// | `miscounts` | Ice Lake, where each event counts twice. |
+    /// | `never-interrupts` | Ice Lake, where an overflow sets its status bit and sends no PMI. |
     pub const PRESETS: &[&str] = &[
         "nehalem",
         "haswell",
@@ -218,6 +221,9 @@ impl Machine {
         "qemu-tcg",
         "kvm-v2",
         "firmware-owned",
+        "never-counts",
+        "miscounts",
+        "never-interrupts",
     ];
 
     /// The processor with one of the names in [`PRESETS`](Self::PRESETS), in any letter case.
@@ -245,6 +251,9 @@ impl Machine {
                 .with_boot_write(0x186, 0x43_003C)
                 .with_boot_write(0x38D, 0x30)
                 .with_boot_write(0x38F, 0x2_0000_00FF),
+            "never-counts" => Self { gain: 0, ..ICE_LAKE.build() },
+            "miscounts" => Self { gain: 2, ..ICE_LAKE.build() },
+            "never-interrupts" => Self { sends_pmis: false, ..ICE_LAKE.build() },
             _ => return None,
         })
     }

@@ -115,6 +115,9 @@ impl Cpu {
 
     /// The freeze starts here, at the request, and not when the interrupt is delivered.
     pub(super) fn request_pmi(&mut self, counters: u64) {
+        if !self.machine.sends_pmis {
+            return;
+        }
         let registers = &mut self.registers;
         let streamlined = self.profile.version >= 4;
         if registers.debug_control >> 12 & 1 == 1 {
@@ -143,7 +146,8 @@ impl Cpu {
 
     /// Whether the exact instruction of a PMI request matters.
     pub(super) fn would_notice_a_request(&self) -> bool {
-        self.lines.lvt & MASKED == 0 || self.registers.debug_control >> 11 & 0b11 != 0
+        let freezes = self.registers.debug_control >> 11 & 0b11 != 0;
+        self.machine.sends_pmis && (self.lines.lvt & MASKED == 0 || freezes)
     }
 
     fn deliver_pmi(&mut self) {

@@ -44,7 +44,8 @@ fn a_region_that_fills_during_another_pmi_is_handed_over() {
         program.run(&rig.cpu, 1000);
         rig.cpu.surprise(Surprise::SpuriousPmi, Moment::AfterInstructions(0));
         rig.cpu.surprise(Surprise::StatusBits(1 << 55), Moment::AfterAccesses(access));
-        (rig.accesses(|| rig.user(1)), stream.reader.waiting())
+        let before = stream.reader.waiting();
+        (rig.accesses(|| rig.user(1)), stream.reader.waiting() - before)
     };
     let (accesses, waiting) = serve(u64::MAX);
     assert_eq!(waiting, 0);

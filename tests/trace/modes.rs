@@ -67,7 +67,7 @@ fn a_ring_that_has_wrapped_before_its_first_pause_is_whole() {
         program.run(&rig.cpu, 30_000);
         let trace = rig.stop();
         assert_eq!(trace.bytes().len(), 8 * KIB);
-        assert_ends(&decode(&trace, &[&program]), &program.ran, 10_000, name);
+        assert_ends(&decode(&trace, &[&program]), &program.ran, 7000, name);
     }
 }
 

@@ -6,6 +6,9 @@ use crate::fault::Fault;
 use crate::instruction::{Branch, Instruction};
 use pmu_core::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
 
+/// The loop of [`Hardware::spin`]. Unlike the rest of a driver, it is seen by Intel PT.
+const SPIN_IP: u64 = Simulator::KERNEL_IP + 0x100_0000;
+
 impl Simulator {
     /// Interrupts can come before an access.
     fn access<R>(&self, f: impl FnOnce(&mut Cpu) -> R) -> R {
@@ -76,6 +79,20 @@ unsafe impl Hardware for Simulator {
 
     fn timestamp(&self) -> u64 {
         self.with(|cpu| cpu.time_stamp)
+    }
+
+    fn spin(&self, turns: u64) {
+        let at = |ip, length| Instruction::at(ip, Ring::Kernel).of_length(length);
+        let (call, decrement, jump) = (at(Self::DRIVER_IP, 5), at(SPIN_IP, 3), at(SPIN_IP + 3, 2));
+        self.execute(call.branch(Branch::Call, SPIN_IP).store());
+        for left in (0..turns.max(1)).rev() {
+            self.execute(decrement);
+            self.execute(match left {
+                0 => jump.branch(Branch::NotTaken, jump.next_ip),
+                _ => jump.branch(Branch::Taken, SPIN_IP),
+            });
+        }
+        self.execute(at(jump.next_ip, 1).branch(Branch::Return, call.next_ip).load());
     }
 
     fn without_interrupts<R>(&self, f: impl FnOnce() -> R) -> R {

@@ -1,6 +1,6 @@
 //! The simulator on its own, through register scripts, against the rules of Intel's manual.
 
-use pmu_core::{Interrupted, Ring};
+use pmu_core::{Hardware, Interrupted, Ring};
 use pmu_sim::{Fidelity, Hostility, Machine, Moment, Simulator, Surprise, script};
 use pmu_tests::{machine, with_version};
 
@@ -255,6 +255,14 @@ fn a_handler_that_overflows_its_own_counter_fails_the_run() {
     _ = arm();
     cpu.on_interrupt(move |_| _ = arm());
     cpu.run(100, Ring::User);
+}
+
+#[test]
+fn a_spin_is_a_call_two_instructions_a_turn_and_a_return() {
+    let cpu = Simulator::new(machine("icelake"));
+    cpu.spin(100);
+    let ran = cpu.truth().kernel;
+    assert_eq!((ran.instructions, ran.branches), (202, 102));
 }
 
 #[test]

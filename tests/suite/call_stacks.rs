@@ -115,3 +115,20 @@ fn only_the_one_legal_filter_is_taken_and_only_with_room_to_save_it() {
     assert!(matches!(opened, Err(Error::Refused { reason: Refusal::NeedsCallRoom, .. })));
     assert_eq!(self::rig(machine("nehalem")).refusal(EVENT), Refusal::NoCallStack);
 }
+
+#[test]
+fn in_ring_0_the_handlers_own_branches_leave_the_stack_as_it_was() {
+    for format in FORMATS {
+        let rig = rig(with_lbr_format(format));
+        let event = EVENT.with_branches(Filter::CALL_STACK | Filter::KERNEL);
+        let opened = rig.pmu.open_for(&mut Task::<1, 32>::new(1), &[event]);
+        assert!(matches!(opened, Err(Error::Refused { reason: Refusal::NeedsCallRoom, .. })));
+        rig.open(event);
+        for site in [0x1000, 0x2000] {
+            rig.cpu.execute(Instruction::at(site, Ring::Kernel).branch(Branch::Call, 0x9000));
+        }
+        for _ in 0..3 {
+            assert_eq!(sources(&next_branches(&rig, Ring::Kernel)), [0x2000, 0x1000], "{format:?}");
+        }
+    }
+}

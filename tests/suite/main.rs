@@ -15,6 +15,7 @@ mod page_sizes;
 mod precise_batches;
 mod precise_memory;
 mod precise_records;
+mod profiler;
 mod random_operations;
 mod random_recorders;
 mod real_cpus;

@@ -1,4 +1,4 @@
-use pmu_core::{Event, Handled, Interrupted, Refusal, SampleFlags, Skid};
+use pmu_core::{Details, Event, Handled, Interrupted, Refusal, SampleFlags, Skid};
 use pmu_tests::{Rig, machine};
 use std::sync::Arc;
 
@@ -15,8 +15,9 @@ fn rig_with(stack: impl IntoIterator<Item = u64>) -> Rig {
     Rig::with(machine("skylake"), Rig::options().unwinder(Box::leak(Box::new(unwinder))))
 }
 
-fn next(rig: &Rig, room: usize) -> Option<(SampleFlags, Vec<u64>)> {
-    rig.pmu.next_sample(&mut vec![0; room]).map(|(sample, frames)| (sample.flags, frames.to_vec()))
+fn next(rig: &Rig) -> Option<(SampleFlags, Vec<u64>)> {
+    let mut details = Details::new();
+    rig.pmu.next_detailed(&mut details).map(|sample| (sample.flags, details.stack().to_vec()))
 }
 
 #[test]
@@ -33,18 +34,18 @@ fn a_stack_of_any_depth_comes_whole_or_flagged() {
         // Often enough to go round the ring.
         for _ in 0..300 {
             rig.user(100);
-            assert_eq!(next(&rig, 200), Some((flags, (0..depth.min(127)).collect())));
+            assert_eq!(next(&rig), Some((flags, (0..depth.min(127)).collect())));
         }
-        assert_eq!(next(&rig, 200), None);
+        assert_eq!(next(&rig), None);
     }
 }
 
 #[test]
-fn a_reader_may_take_some_frames_or_none() {
+fn a_reader_may_take_the_frames_or_skip_them() {
     let rig = rig_with(0..20);
     rig.open(SAMPLED);
     rig.user(300);
-    assert_eq!(next(&rig, 3), Some((CUT, vec![0, 1, 2])));
+    assert_eq!(next(&rig), Some((SampleFlags::empty(), (0..20).collect())));
     let rest: Vec<_> = rig.samples().iter().map(|sample| (sample.count, sample.flags)).collect();
     assert_eq!(rest, [(200, SampleFlags::empty()), (300, SampleFlags::empty())]);
 }
@@ -54,7 +55,7 @@ fn only_an_event_that_asks_gets_a_stack() {
     let rig = rig_with(0..20);
     rig.open(Event::INSTRUCTIONS.period(100));
     rig.user(100);
-    assert_eq!(next(&rig, 127), Some((SampleFlags::empty(), vec![])));
+    assert_eq!(next(&rig), Some((SampleFlags::empty(), vec![])));
 }
 
 #[test]
@@ -65,7 +66,7 @@ fn a_stack_with_no_room_is_lost_and_harms_no_other() {
     // Each takes 5 of the 256 cells.
     let totals = rig.pmu.close(id).unwrap().samples;
     assert_eq!((totals.overflows, totals.kept, totals.lost), (60, 51, 9));
-    let kept: Vec<_> = std::iter::from_fn(|| next(&rig, 127)).collect();
+    let kept: Vec<_> = std::iter::from_fn(|| next(&rig)).collect();
     assert_eq!(kept, vec![(SampleFlags::empty(), (0..30).collect()); 51]);
 }
 
@@ -78,7 +79,7 @@ fn a_user_only_stack_ends_before_a_kernel_address() {
         let rig = rig_with([1, KERNEL, 2]);
         rig.open(event);
         rig.user(100);
-        assert_eq!(next(&rig, 127), Some(expected));
+        assert_eq!(next(&rig), Some(expected));
     }
 }
 
@@ -94,7 +95,7 @@ fn the_skid_policy_covers_the_stack() {
         rig.open(event);
         rig.user(100);
         rig.kernel(50);
-        assert_eq!(next(&rig, 127), expected);
+        assert_eq!(next(&rig), expected);
     }
 }
 
@@ -104,7 +105,7 @@ fn a_late_sample_has_no_stack() {
     let id = rig.open(SAMPLED);
     rig.user(100);
     rig.pmu.close(id).unwrap();
-    assert_eq!(next(&rig, 127), Some((SampleFlags::LATE, vec![])));
+    assert_eq!(next(&rig), Some((SampleFlags::LATE, vec![])));
 }
 
 #[test]
@@ -120,6 +121,6 @@ fn a_deferred_pmi_has_no_stack_since_that_has_moved_on() {
     rig.open(SAMPLED);
     rig.user(100);
     rig.pmu.close(closed).unwrap();
-    assert_eq!(next(&rig, 127), Some((SampleFlags::LATE, vec![])));
-    assert_eq!(next(&rig, 127), Some((CUT, vec![])));
+    assert_eq!(next(&rig), Some((SampleFlags::LATE, vec![])));
+    assert_eq!(next(&rig), Some((CUT, vec![])));
 }

@@ -117,7 +117,7 @@ pub unsafe trait Hardware {
 
     /// Calls a function that is nothing but a loop of so many turns, at least one. Each is two
     /// instructions, of which one is a conditional jump, within 16 bytes of the function's start.
-    fn spin(&self, _turns: u64) {}
+    fn spin(&self, turns: u64);
 
     /// Runs `f` with maskable interrupts off. An NMI can still come.
     fn without_interrupts<R>(&self, f: impl FnOnce() -> R) -> R;

@@ -15,6 +15,8 @@ use std::path::{Path, PathBuf};
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/driver.md")]
+#[doc = include_str!("../../docs/precise.md")]
+#[doc = include_str!("../../docs/branches.md")]
 #[doc = include_str!("../../docs/simulator.md")]
 #[doc = include_str!("../../docs/trace.md")]
 struct Manual;

@@ -88,8 +88,9 @@ pub(crate) fn job<'a>(groups: impl IntoIterator<Item = &'a Vec<Chosen>>) -> Job 
 }
 
 /// Words the driver's refusal for someone who has flags, and not its functions.
-pub(crate) fn explain(error: pmu_core::Error) -> anyhow::Error {
+pub(crate) fn explain(error: pmu_host::Error) -> anyhow::Error {
     use pmu_core::{Error, Refusal};
+    let pmu_host::Error::Driver(error) = error else { return error.into() };
     match error {
         Error::TooManyEvents { capacity } => {
             anyhow::anyhow!("at most {capacity} events can be counted in one run")

@@ -1,5 +1,6 @@
 //! The ways of finding out what a program runs.
 
+use crate::needs::Needs;
 use crate::outcome::{Error, Outcome};
 use crate::ptrace::SingleSteps;
 use crate::qemu::{NoQemu, Qemu};
@@ -28,6 +29,11 @@ impl Engine {
     /// `step` or `qemu`.
     pub fn name(&self) -> &'static str {
         self.name
+    }
+
+    pub(crate) fn check(&self, needs: Needs) -> Result<(), Error> {
+        let lacking = if needs.xmm { Some("XMM registers") } else { self.source.lacks(needs) };
+        lacking.map_or(Ok(()), |what| Err(Error::Unsupplied { engine: self.name, what }))
     }
 
     pub(crate) fn run(

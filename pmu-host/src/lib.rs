@@ -3,7 +3,7 @@
 //! | To | Use |
 //! |---|---|
 //! | count or sample a whole program | [`Session`] |
-//! | count or sample a closure in this process | [`step`] |
+//! | count or sample a closure in this process | [`step`], or [`step_modelled`] |
 //! | run a driver's real RDMSR, WRMSR and RDPMC against the simulator | [`trap`] |
 //!
 //! Instructions, branches, loads and stores are exact, and a repeated string instruction counts
@@ -15,6 +15,7 @@ mod engine;
 mod in_process;
 mod kernel;
 mod maps;
+mod needs;
 mod outcome;
 mod process;
 mod processor;
@@ -23,10 +24,9 @@ mod qemu;
 mod run_loop;
 mod session;
 mod signals;
-mod stack;
 
 pub use engine::Engine;
-pub use in_process::{step, trap, xapic_page};
+pub use in_process::{step, step_modelled, trap, xapic_page};
 pub use maps::own_mappings;
 pub use outcome::{Error, Job, Outcome, SlotTotals, Total};
 pub use processor::Driver;

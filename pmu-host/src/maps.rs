@@ -1,7 +1,8 @@
-//! The code that a process has mapped.
+//! What a process has mapped.
 
 use pmu_trace::Mapping;
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::{fs, io};
 
@@ -16,6 +17,19 @@ pub(crate) fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
         .split(|&byte| byte == b'\n')
         .filter_map(executable)
         .collect())
+}
+
+/// The mapping of any kind that holds an address.
+pub(crate) fn holding(tid: u32, address: u64) -> Option<Mapping> {
+    let maps = fs::read(format!("/proc/{tid}/maps")).ok()?;
+    let mut all = maps.split(|&byte| byte == b'\n').filter_map(parse).map(|(mapping, _)| mapping);
+    all.find(|mapping| mapping.addresses.contains(&address))
+}
+
+/// `addresses` must lie within the mapping.
+pub(crate) fn part_of(mapping: &Mapping, addresses: Range<u64>) -> Mapping {
+    let offset = mapping.offset.wrapping_add(addresses.start - mapping.addresses.start);
+    Mapping { addresses, path: mapping.path.clone(), offset }
 }
 
 fn executable(line: &[u8]) -> Option<Mapping> {

@@ -1,6 +1,6 @@
 //! What a run is asked for, and what comes of it.
 
-use pmu_core::{Breakdown, Event, Totals};
+use pmu_core::{Breakdown, Event, Totals, TraceConfig};
 use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
@@ -14,6 +14,8 @@ pub struct Job {
     pub groups: Vec<Vec<Event>>,
     /// Whether to analyse the issue slots too.
     pub top_down: bool,
+    /// How to trace each thread with Intel PT. Its mode must be [`Stream`](pmu_core::TraceMode::Stream).
+    pub trace: Option<TraceConfig>,
 }
 
 /// Why a program could not be run to its end. If it had started, it has been killed.
@@ -34,6 +36,17 @@ pub enum Error {
     /// It is not an x86-64 program.
     #[error("it is not a 64-bit x86 program, and only those can be followed")]
     Not64Bit,
+    /// The job asks for something that the engine cannot see.
+    #[error("the {engine} engine cannot supply {what}")]
+    Unsupplied {
+        /// Its name.
+        engine: &'static str,
+        /// What it lacks.
+        what: &'static str,
+    },
+    /// The job's trace is not a stream.
+    #[error("a program's trace must be a stream")]
+    NotAStream,
     /// What came from QEMU made no sense.
     #[error("the program has written over the memory that QEMU shares with the simulator")]
     Overwritten,

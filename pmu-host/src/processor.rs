@@ -1,14 +1,20 @@
 //! The real driver on one simulated processor.
 
-use crate::outcome::Job;
-use crate::stack;
-use pmu_core::{Capabilities, Event, EventId, Hardware, Options, Pmi, Pmu, Ring};
-use pmu_sim::{Machine, Modelling, Simulator};
-use pmu_trace::{Record, Thread, What};
-use std::sync::Arc;
+use crate::kernel::hooks;
+use crate::needs::Needs;
+use pmu_core::{
+    Capabilities, DebugStore, Details, Error, EventId, Hardware, Options, PinnedMemory, Pmi, Pmu,
+    Trace, TraceConfig,
+};
+use pmu_sim::{Machine, Simulator};
+use pmu_trace::{Clock, Record, Sample, Thread, What};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// For processors whose CPUID does not give their rate.
 const USUAL_TSC_HZ: u64 = 3_000_000_000;
+const DEBUG_STORE_BYTES: usize = 64 << 10;
+/// For each thread that is alive. Just before each quarter is full, instructions retire singly.
+const TRACE_BYTES: usize = 1 << 20;
 
 /// The driver of a [`Session`](crate::Session).
 pub type Driver = Pmu<Simulator, 64, 4096>;
@@ -17,11 +23,23 @@ pub(crate) struct Processor {
     pub(crate) simulator: Simulator,
     pub(crate) driver: Arc<Driver>,
     pub(crate) capabilities: Capabilities,
+    pub(crate) clock: Clock,
     tsc_hz: u64,
+    debug_store: OnceLock<Result<DebugStore, Error>>,
+    /// The simulator never takes memory back.
+    spare_trace_memory: Mutex<Vec<TraceMemory>>,
 }
 
+/// Whether a simulated processor has the instruction PTWRITE.
+pub(crate) fn has_ptwrite(simulator: &Simulator) -> bool {
+    simulator.cpuid(0, 0).eax >= 0x14 && simulator.cpuid(0x14, 0).ebx & 1 << 4 != 0
+}
+
+/// The memory that a trace has been given.
+pub(crate) struct TraceMemory(PinnedMemory);
+
 impl Processor {
-    pub(crate) fn new(machine: Machine) -> Result<Self, pmu_core::Error> {
+    pub(crate) fn new(machine: Machine) -> Result<Self, Error> {
         let cpuid = pmu_core::Enumeration::read(&|leaf, subleaf| machine.cpuid(leaf, subleaf));
         let tsc_hz = cpuid.tsc_hz.unwrap_or(USUAL_TSC_HZ);
         let (simulator, driver) = (Simulator::new(machine), Arc::new(Driver::new()));
@@ -31,50 +49,68 @@ impl Processor {
             .multiplex(true)
             .sibling_is_idle(true)
             .throttle(u32::MAX, 1)
-            .tsc_hz(tsc_hz)
-            .unwinder(&stack::unwind);
-        let capabilities = *driver.init(simulator.clone(), options)?;
-        Ok(Self { simulator, driver, capabilities, tsc_hz })
+            .tsc_hz(tsc_hz);
+        let capabilities = *driver.init(simulator.clone(), hooks::install(options))?;
+        // perf takes a time of 0 to mean none.
+        let (clock, (debug_store, spare_trace_memory)) =
+            (Clock::new(tsc_hz, 1), Default::default());
+        Ok(Self { simulator, driver, capabilities, clock, tsc_hz, debug_store, spare_trace_memory })
     }
 
-    /// No more of the model runs than the job needs.
-    pub(crate) fn modelling_for(&self, job: &Job) -> Modelling {
-        let needs_model = |event: &Event| {
-            let encoding = event.encoding(&self.capabilities);
-            event.counts_user()
-                && encoding.is_ok_and(|it| self.simulator.needs_model_for(it.config, it.config1))
+    /// Starts PEBS and the LBR once a job needs them.
+    pub(crate) fn enable_units(&self, needs: Needs) -> Result<(), Error> {
+        let enable_pebs = || {
+            let store = DebugStore::from(self.simulator.pin(DEBUG_STORE_BYTES));
+            self.driver.enable_pebs(store).map(|_| store)
         };
-        if job.top_down || job.groups.iter().flatten().any(needs_model) {
-            Modelling::Everything
-        } else {
-            Modelling::Nothing
+        if needs.pebs {
+            (*self.debug_store.get_or_init(enable_pebs))?;
         }
+        if needs.lbr {
+            self.driver.enable_lbr()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn debug_store(&self) -> Option<DebugStore> {
+        self.debug_store.get()?.ok()
+    }
+
+    pub(crate) fn new_trace(&self, config: TraceConfig) -> Result<(Trace, TraceMemory), Error> {
+        // perf decodes nothing before a time stamp other than 0.
+        self.simulator.idle((self.simulator.timestamp() == 0).into());
+        let bytes = config.memory_for(TRACE_BYTES);
+        let mut spare = self.spare_trace_memory.lock().unwrap_or_else(PoisonError::into_inner);
+        let memory = spare.pop_if(|memory| size_of_val(memory.0.words()) >= bytes);
+        let memory = memory.unwrap_or_else(|| TraceMemory(self.simulator.pin(bytes)));
+        // SAFETY: the simulator pinned it for this driver, and no other trace has it any more.
+        let again = unsafe { PinnedMemory::new(memory.0.words(), memory.0.physical()) };
+        Ok((self.driver.new_trace(config, again)?, memory))
+    }
+
+    /// Its trace must not be used again.
+    pub(crate) fn recycle(&self, memory: TraceMemory) {
+        self.spare_trace_memory.lock().unwrap_or_else(PoisonError::into_inner).push(memory);
     }
 
     pub(crate) fn nanoseconds(&self, ticks: u64) -> u64 {
         (u128::from(ticks) * 1_000_000_000 / u128::from(self.tsc_hz)).try_into().unwrap_or(u64::MAX)
     }
 
-    pub(crate) fn drain(
+    /// The driver's next sample of the `sampled` events, as a record of `thread`.
+    pub(crate) fn next_sample(
         &self,
         thread: Thread,
         sampled: &[EventId],
-    ) -> impl Iterator<Item = Record> {
-        let mut frames = [0; pmu_core::Sample::MAX_FRAMES];
-        let next = move || {
-            self.driver.next_sample(&mut frames).map(|(sample, stack)| (sample, stack.to_vec()))
-        };
-        std::iter::from_fn(next).filter_map(move |(sample, stack)| {
-            let event = sampled.iter().position(|id| *id == sample.event)?;
-            let mut taken = pmu_trace::Sample::new(
-                event,
-                sample.period,
-                sample.interrupted.map(|state| state.ip),
-            );
-            taken.in_kernel = sample.interrupted.is_some_and(|state| state.ring == Ring::Kernel);
-            taken.stack = stack;
-            Some(self.record_at(sample.time, thread, What::Sample(taken)))
-        })
+        details: &mut Details,
+    ) -> Option<Record> {
+        loop {
+            let sample = self.driver.next_detailed(details)?;
+            if let Some(event) = sampled.iter().position(|id| *id == sample.event) {
+                let what = What::Sample(Sample::from_driver(event, &sample, details));
+                return Some(self.record_at(sample.time, thread, what));
+            }
+        }
     }
 
     pub(crate) fn record(&self, thread: Thread, what: What) -> Record {
@@ -82,7 +118,6 @@ impl Processor {
     }
 
     fn record_at(&self, ticks: u64, thread: Thread, what: What) -> Record {
-        // perf takes a time of 0 to mean none.
-        Record { time: self.nanoseconds(ticks).saturating_add(1), thread, what }
+        Record { time: self.clock.nanoseconds(ticks), thread, what }
     }
 }

@@ -2,12 +2,18 @@
 //! driver.
 
 use crate::kernel::Kernel;
+use crate::needs::Needs;
 use crate::outcome::{Error, Outcome};
-use pmu_sim::{Access, Block, Instruction, Modelling, Pipeline, Run, Watcher};
+use pmu_sim::{Access, Block, Instruction, Pipeline, Run, Watcher};
 use std::ffi::{OsStr, OsString};
 
 /// What an engine does.
 pub(crate) trait Source: Send + Sync {
+    /// What it cannot supply of a job's needs, in words.
+    fn lacks(&self, _: Needs) -> Option<&'static str> {
+        None
+    }
+
     /// Runs a program until its first process ends, and tells `into` all that it does.
     fn run(
         &self,
@@ -21,19 +27,14 @@ pub(crate) trait Source: Send + Sync {
 pub(crate) struct RunLoop<'a> {
     pub(crate) kernel: Kernel<'a>,
     pipeline: Pipeline,
-    pub(crate) has_caches: bool,
 }
 
 impl<'a> RunLoop<'a> {
     pub(crate) fn new(kernel: Kernel<'a>) -> Self {
-        let modelling = kernel.processor.modelling_for(kernel.job);
-        let pipeline = Pipeline::new(&kernel.processor.simulator, modelling);
-        Self { kernel, pipeline, has_caches: modelling == Modelling::Everything }
-    }
-
-    /// Whether an engine must report accesses to memory.
-    pub(crate) fn wants_accesses(&self) -> bool {
-        self.has_caches || self.kernel.has_stacks
+        Self {
+            pipeline: Pipeline::new(&kernel.processor.simulator, kernel.needs.modelling),
+            kernel,
+        }
     }
 
     /// Retires whole blocks.

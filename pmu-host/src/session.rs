@@ -5,9 +5,9 @@ use crate::kernel::Kernel;
 use crate::outcome::{Error, Job, Outcome};
 use crate::processor::{Driver, Processor};
 use crate::run_loop::RunLoop;
-use pmu_core::{Capabilities, EventId};
+use pmu_core::{Capabilities, Details, EventId, TraceConfig};
 use pmu_sim::{Machine, Simulator};
-use pmu_trace::{Record, Thread, What};
+use pmu_trace::{Record, Thread, TraceInfo, What};
 use std::ffi::{OsStr, OsString};
 use std::io;
 
@@ -55,16 +55,28 @@ impl Session {
         self.0.nanoseconds(ticks)
     }
 
-    /// Says why the events of `job` cannot be opened, if they cannot.
-    pub fn check(&self, job: &Job) -> Result<(), pmu_core::Error> {
-        Kernel::new(&self.0, job, &mut |_| Ok(())).switch_to(Thread::default())
+    /// Says why the events or the trace of `job` cannot be opened, if they cannot.
+    pub fn check(&self, job: &Job) -> Result<(), Error> {
+        Kernel::new(&self.0, job, &mut |_| Ok(()))?.switch_to(Thread::default())
+    }
+
+    /// What a recording must say of a trace: the value of `IA32_RTIT_CTL`, and its clocks.
+    pub fn describe_trace(&self, config: TraceConfig) -> Result<(u64, TraceInfo), pmu_core::Error> {
+        let (trace, memory) = self.0.new_trace(config)?;
+        let mut info = TraceInfo::default();
+        info.clock = Some(self.0.clock);
+        info.tsc_to_crystal = trace.source().tsc_to_crystal.unwrap_or_default();
+        info.nominal_ratio = trace.source().nominal_ratio.unwrap_or_default();
+        self.0.recycle(memory);
+        Ok((trace.control(), info))
     }
 
     /// Runs a program until its first process ends, with address randomisation off. Its threads and
     /// children are tasks of the driver, and all run on the one simulated processor. The model of
-    /// caches and branches runs only if an event needs it.
+    /// caches and branches runs only as far as an event needs it. PEBS and the LBR are enabled here,
+    /// so leave that to the session.
     ///
-    /// `on_record` gets the samples, and what the program maps and starts.
+    /// `on_record` gets the samples, the trace, and what the program maps and starts.
     pub fn run(
         &self,
         engine: &Engine,
@@ -74,14 +86,17 @@ impl Session {
         mut on_record: impl FnMut(Record) -> io::Result<()> + Send,
     ) -> Result<Outcome, Error> {
         self.check(job)?;
-        let mut run_loop = RunLoop::new(Kernel::new(&self.0, job, &mut on_record));
+        let kernel = Kernel::new(&self.0, job, &mut on_record)?;
+        engine.check(kernel.needs)?;
+        let mut run_loop = RunLoop::new(kernel);
         let outcome = engine.run(program, arguments, &mut run_loop)?;
         run_loop.kernel.finish(outcome)
     }
 
     /// The driver's samples of the `sampled` events, as records of `thread`.
     pub fn drain(&self, thread: Thread, sampled: &[EventId]) -> impl Iterator<Item = Record> {
-        self.0.drain(thread, sampled)
+        let mut details = Details::new();
+        std::iter::from_fn(move || self.0.next_sample(thread, sampled, &mut details))
     }
 
     /// A record with the present simulated time.

@@ -31,19 +31,22 @@ unsafe extern "C" {
     fn munmap(address: *mut c_void, length: usize) -> c_int;
 }
 
-/// Which accesses to memory the plugin reports.
+/// What the plugin reports besides blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Detail {
-    /// All those of calls and returns, which show the stack pointer.
+    /// The accesses of calls and returns, which show the stack pointer.
     pub calls: bool,
-    /// Those of every instruction.
+    /// The accesses of every instruction.
     pub all: bool,
+    /// Each [`Unmapping`](crate::Message::Unmapping).
+    pub unmappings: bool,
 }
 
 #[repr(C, align(4096))]
 pub(crate) struct Control {
     pub(crate) reports_calls: AtomicBool,
     pub(crate) reports_all: AtomicBool,
+    pub(crate) reports_unmappings: AtomicBool,
     pub(crate) reader_pid: AtomicU32,
     /// Set once nobody reads any more.
     pub(crate) closed: AtomicBool,
@@ -99,6 +102,7 @@ impl Channel {
         let channel = Self::map(file)?;
         channel.shared().control.reports_calls.store(detail.calls, Relaxed);
         channel.shared().control.reports_all.store(detail.all, Relaxed);
+        channel.shared().control.reports_unmappings.store(detail.unmappings, Relaxed);
         channel.shared().control.reader_pid.store(std::process::id(), Relaxed);
         Ok(channel)
     }
@@ -150,6 +154,9 @@ impl Drop for Channel {
 pub struct Reader<'a>(&'a Ring);
 
 impl<'a> Reader<'a> {
+    /// The most words that can be waiting.
+    pub const CAPACITY: usize = RING_WORDS;
+
     /// The words that are waiting, up to the end of the ring. No message is cut by that.
     pub fn waiting(&self) -> &'a [Word] {
         let Ring { header, words, .. } = self.0;

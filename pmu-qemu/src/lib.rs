@@ -31,3 +31,17 @@ pub const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so"))
 pub const PROBE_ARGUMENT: &str = "probe=on";
 /// See [`PROBE_ARGUMENT`].
 pub const PROBE_STATUS: i32 = 42;
+
+/// Whether a system call with this number and fourth argument may remove or split pages.
+pub const fn may_unmap(number: i64, fourth: u64) -> bool {
+    const MMAP: i64 = 9;
+    const MAP_FIXED: u64 = 0x10;
+    match number {
+        MMAP => fourth & MAP_FIXED != 0,
+        // mprotect, munmap, brk, mremap, madvise, shmat and shmdt.
+        10..=12 | 25 | 28 | 30 | 67 => true,
+        // execve, exit, exit_group and execveat; and kill and tgkill, with which a program aborts.
+        59 | 60 | 231 | 322 | 62 | 234 => true,
+        _ => false,
+    }
+}

@@ -109,8 +109,16 @@ pub enum Message {
         /// Whether its last instruction could fault without that showing in the mark.
         ends_in_hazard: bool,
     },
-    /// Code is about to run from this mapping, given as a line of `/proc/self/maps`.
-    Mapping(Vec<u8>),
+    /// Code is about to run from a mapping.
+    Mapping {
+        /// As in `/proc/self/maps`, with the program's addresses.
+        line: Vec<u8>,
+        /// What QEMU adds to those to get its own.
+        base: u64,
+    },
+    /// The thread is about to make a system call that may remove a mapping, and waits until this has
+    /// been read.
+    Unmapping,
     /// The thread has started another, or a process.
     Spawned {
         /// Its number.
@@ -144,11 +152,12 @@ impl Message {
                     bytes.collect(),
                 )
             }
-            Self::Mapping(line) => ([2, 0, 0, 0], line.clone()),
+            Self::Mapping { line, base } => ([2, *base, 0, 0], line.clone()),
             &Self::Spawned { tid, is_thread } => ([3, tid.into(), is_thread.into(), 0], vec![]),
             Self::Exec(path) => ([4, 0, 0, 0], path.clone()),
             Self::ExecFailed => ([5, 0, 0, 0], vec![]),
             Self::Exit => ([6, 0, 0, 0], vec![]),
+            Self::Unmapping => ([7, 0, 0, 0], vec![]),
         };
         let word =
             |chunk: &[u8]| chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
@@ -183,11 +192,12 @@ impl Message {
                     ends_in_hazard: c & 1 != 0,
                 }
             }
-            2 => Self::Mapping(bytes),
+            2 => Self::Mapping { line: bytes, base: a },
             3 => Self::Spawned { tid: a as u32, is_thread: b != 0 },
             4 => Self::Exec(bytes),
             5 => Self::ExecFailed,
             6 => Self::Exit,
+            7 => Self::Unmapping,
             _ => return None,
         })
     }

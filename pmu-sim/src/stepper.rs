@@ -29,6 +29,7 @@ struct Pending {
     /// A repeated string instruction stops at each turn, and retires once.
     repeats: bool,
     decoded: iced_x86::Instruction,
+    bytes: [u8; LONGEST_INSTRUCTION],
 }
 
 impl Stepper {
@@ -83,7 +84,7 @@ impl Stepper {
         if repeats && rcx == 0 {
             (instruction.loads, instruction.stores) = (false, false);
         }
-        self.pending = Some(Pending { instruction, repeats, decoded });
+        self.pending = Some(Pending { instruction, repeats, decoded, bytes });
     }
 
     /// The accesses that the pending instruction, or this turn of it, is about to make. `general`
@@ -124,6 +125,38 @@ impl Stepper {
     /// The instruction that is about to run, as it would retire if it fell through.
     pub fn pending(&self) -> Option<Instruction> {
         self.pending.map(|pending| pending.instruction)
+    }
+
+    /// Its bytes.
+    pub fn pending_code(&self) -> &[u8] {
+        self.pending.as_ref().map_or(&[], |pending| &pending.bytes[..pending.decoded.len()])
+    }
+
+    /// If the instruction that is about to run is PTWRITE, which few hosts have, takes its operand
+    /// and returns the address at which to go on without running it. `read` fills a buffer from
+    /// memory, and says whether it could. The other arguments are those of [`accesses`](Self::accesses).
+    pub fn emulate_ptwrite(
+        &mut self,
+        general: &[u64; 16],
+        [fs_base, gs_base]: [u64; 2],
+        read: impl FnOnce(u64, &mut [u8]) -> bool,
+    ) -> Option<u64> {
+        let decoded =
+            self.pending.map(|it| it.decoded).filter(|it| it.mnemonic() == Mnemonic::Ptwrite)?;
+        let (register, mut bytes) = (decoded.op0_register(), [0; 8]);
+        let size = register.size().max(decoded.memory_size().size()).min(8);
+        match self.accesses(general, fs_base, gs_base).first() {
+            Some(access) => read(access.address(), &mut bytes[..size]).then_some(())?,
+            None => bytes = general.get(register.full_register().number())?.to_le_bytes(),
+        }
+        let (instruction, value) =
+            (&mut self.pending.as_mut()?.instruction, u64::from_le_bytes(bytes));
+        *instruction = if size == 8 {
+            instruction.ptwrite(value)
+        } else {
+            instruction.ptwrite_32(value as u32)
+        };
+        Some(instruction.next_ip)
     }
 
     /// Whether the instruction that is about to run is SYSCALL.

@@ -203,6 +203,9 @@ fn is_supported(session: &Session, group: &Vec<Chosen>) -> bool {
     group.len() > 1
         || !matches!(
             session.check(&program::job([group])),
-            Err(Error::Refused { reason: Refusal::NotOnThisCore | Refusal::NoCounter, .. })
+            Err(pmu_host::Error::Driver(Error::Refused {
+                reason: Refusal::NotOnThisCore | Refusal::NoCounter,
+                ..
+            }))
         )
 }

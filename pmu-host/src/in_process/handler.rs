@@ -4,6 +4,7 @@ use super::controls::TRAP_FLAG;
 use super::scope::current_scope;
 use crate::signals;
 use libc::{c_int, c_void, siginfo_t};
+use pmu_sim::RegisterFile;
 use pmu_sim::trap::Registers;
 use std::sync::OnceLock;
 
@@ -30,8 +31,9 @@ pub(super) fn previous_actions() -> &'static [libc::sigaction; 3] {
 extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes both, valid and ours alone until this returns, to a handler that
     // was installed with SA_SIGINFO.
-    let (cause, saved) =
-        unsafe { ((*info).si_code, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs) };
+    let (cause, machine) =
+        unsafe { ((*info).si_code, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext) };
+    let saved = &mut machine.gregs;
     let mut registers = Registers {
         general: GENERAL.map(|place| saved[place as usize] as u64),
         rip: saved[libc::REG_RIP as usize] as u64,
@@ -39,6 +41,12 @@ extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_voi
     let stepping = saved[libc::REG_EFL as usize] & TRAP_FLAG != 0;
     let handled = current_scope().is_some_and(|scope| match (signal, cause) {
         (libc::SIGTRAP, libc::TRAP_TRACE) => {
+            if !scope.simulator.is_busy() {
+                // SAFETY: the kernel has saved the vector registers there, or left it null.
+                let vectors = unsafe { machine.fpregs.as_ref() };
+                let flags = saved[libc::REG_EFL as usize] & !TRAP_FLAG;
+                scope.simulator.set_registers(register_file(&registers, flags as u64, vectors));
+            }
             scope.after_step(&mut registers);
             true
         }
@@ -55,6 +63,19 @@ extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_voi
         .zip(registers.general)
         .for_each(|(&place, value)| saved[place as usize] = value as i64);
     saved[libc::REG_RIP as usize] = registers.rip as i64;
+}
+
+fn register_file(
+    registers: &Registers,
+    flags: u64,
+    vectors: Option<&libc::_libc_fpstate>,
+) -> RegisterFile {
+    let mut file = RegisterFile::default();
+    (file.general, file.flags) = (registers.general, flags);
+    for (to, from) in file.xmm.iter_mut().zip(vectors.iter().flat_map(|it| &it._xmm)) {
+        *to = from.element.iter().rev().fold(0, |high, &low| high << 32 | u128::from(low));
+    }
+    file
 }
 
 fn pass_on(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {

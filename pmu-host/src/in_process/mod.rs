@@ -6,11 +6,12 @@
 mod controls;
 mod handler;
 mod scope;
+mod steps;
 
 use controls::{can_fault_on_cpuid, set_trap_flag};
 use handler::previous_actions;
 use pmu_core::Ring;
-use pmu_sim::{Fault, Simulator};
+use pmu_sim::{Fault, Modelling, Pipeline, Simulator};
 use scope::{Mode, Recover, SCOPE, Scope, current_scope};
 use std::cell::{Cell, RefCell};
 use std::ptr::{self, NonNull};
@@ -22,6 +23,8 @@ use std::sync::atomic::AtomicU32;
 /// That handler runs inside a signal handler, so it must not allocate or take a lock that `code`
 /// might hold. `code` must not start threads or block SIGTRAP. A few instructions of this function
 /// are counted too, the same ones on every call.
+///
+/// Precise samples get real addresses and registers. PTWRITE works if the simulated processor has it.
 ///
 /// ```
 /// use pmu_core::{Event, Ring};
@@ -38,7 +41,14 @@ use std::sync::atomic::AtomicU32;
 /// # Ok::<(), pmu_core::Error>(())
 /// ```
 pub fn step<R>(simulator: &Simulator, ring: Ring, code: impl FnOnce() -> R) -> R {
-    within(simulator, |mode| mode.counts_in = Some(ring), code).0
+    within(simulator, |mode| (mode.counts_in, mode.is_modelled) = (Some(ring), false), code).0
+}
+
+/// Like [`step`], through the model of caches and predictors, which start empty. So cycles, misses
+/// and mispredictions are counted, precise samples have a data source and a latency, and the LBR has
+/// its mispredict bit. All of those are modelled.
+pub fn step_modelled<R>(simulator: &Simulator, ring: Ring, code: impl FnOnce() -> R) -> R {
+    within(simulator, |mode| (mode.counts_in, mode.is_modelled) = (Some(ring), true), code).0
 }
 
 /// Runs `code` as if it were in ring 0 of the simulated processor: `simulator` answers its RDMSR,
@@ -116,7 +126,7 @@ fn within<R>(
             let Self(inner, outer) = *self;
             SCOPE.set(outer.map_or(ptr::null(), |outer| ptr::from_ref(outer).cast()));
             if let Some(outer) = outer {
-                outer.stepper.borrow_mut().abandon();
+                outer.steps.borrow_mut().stepper.abandon();
                 outer.fault.set(outer.fault.get().or(inner.fault.get()));
             }
             outer.map_or(Mode::default(), |outer| outer.mode).enter();
@@ -129,7 +139,8 @@ fn within<R>(
     let outer = current_scope();
     let mut mode = outer.map_or(Mode::default(), |outer| outer.mode);
     change(&mut mode);
-    let scope = Scope { simulator, mode, stepper: RefCell::default(), fault: Cell::new(None) };
+    let model = mode.is_modelled.then(|| Pipeline::new(simulator, Modelling::Everything).into());
+    let scope = Scope { simulator, mode, steps: RefCell::default(), model, fault: Cell::new(None) };
     SCOPE.set(ptr::from_ref(&scope).cast());
     let leave = Leave(&scope, outer);
     mode.enter();

@@ -1,9 +1,10 @@
 //! What becomes of the thread's instructions for the length of one call.
 
 use super::controls::{self, fault_on_cpuid, fault_on_rdtsc, set_trap_flag};
+use super::steps::{Steps, byte_at};
 use pmu_core::{Interrupted, Ring};
 use pmu_sim::trap::{Registers, Trapped};
-use pmu_sim::{Fault, Simulator, Stepper};
+use pmu_sim::{Fault, Pipeline, Simulator};
 use std::cell::{Cell, RefCell};
 use std::ptr;
 
@@ -12,6 +13,7 @@ pub(super) type Recover = fn(u64) -> Option<u64>;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Mode {
     pub(super) counts_in: Option<Ring>,
+    pub(super) is_modelled: bool,
     /// Set while privileged instructions are answered.
     pub(super) recover: Option<Recover>,
     pub(super) cpuid_faults: bool,
@@ -33,7 +35,8 @@ impl Mode {
 pub(super) struct Scope<'a> {
     pub(super) simulator: &'a Simulator,
     pub(super) mode: Mode,
-    pub(super) stepper: RefCell<Stepper>,
+    pub(super) steps: RefCell<Steps>,
+    pub(super) model: Option<RefCell<Pipeline>>,
     pub(super) fault: Cell<Option<Fault>>,
 }
 
@@ -51,14 +54,21 @@ impl Scope<'_> {
     pub(super) fn after_step(&self, registers: &mut Registers) {
         // The simulator's own code is being stepped, and cannot be entered twice.
         if self.simulator.is_busy() {
-            return self.stepper.borrow_mut().abandon();
+            return self.steps.borrow_mut().stepper.abandon();
         }
         self.catch_up(registers);
         self.arrive(registers.rip, registers);
-        while self.mode.looks_for_cpuid()
-            && let Some(cpuid @ (Trapped::Cpuid, _)) = decode(registers.rip)
-        {
-            self.emulate(cpuid, registers);
+        loop {
+            let after_ptwrite = self.steps.borrow_mut().emulate_ptwrite(self.simulator, registers);
+            if let Some(ip) = after_ptwrite {
+                registers.rip = ip;
+            } else if self.mode.looks_for_cpuid()
+                && let Some(cpuid @ (Trapped::Cpuid, _)) = decode(registers.rip)
+            {
+                self.emulate(cpuid, registers);
+            } else {
+                return;
+            }
             self.arrive(registers.rip, registers);
         }
     }
@@ -84,11 +94,12 @@ impl Scope<'_> {
 
     /// Linux raises no trap between a system call and the instruction after it.
     fn catch_up(&self, registers: &Registers) {
-        let stepper = self.stepper.borrow();
+        let steps = self.steps.borrow();
+        let stepper = &steps.stepper;
         let skipped = stepper
             .pending()
             .filter(|syscall| stepper.is_at_syscall() && syscall.next_ip != registers.rip);
-        drop(stepper);
+        drop(steps);
         if let Some(syscall) = skipped {
             self.arrive(syscall.next_ip, registers);
         }
@@ -96,14 +107,14 @@ impl Scope<'_> {
 
     fn arrive(&self, ip: u64, registers: &Registers) {
         let Some(ring) = self.mode.counts_in else { return };
-        let mut stepper = self.stepper.borrow_mut();
-        let retired = stepper.retired(ip);
-        stepper.stop_at(ip, ring, registers.general[1], |address, bytes| {
-            bytes.iter_mut().zip(address..).for_each(|(byte, address)| *byte = code_byte(address));
-        });
-        drop(stepper);
-        if let Some(instruction) = retired {
-            self.simulator.execute(instruction);
+        let (retired, accesses) = self.steps.borrow_mut().arrive(ip, ring, registers);
+        match (retired, &self.model) {
+            (Some(instruction), Some(model)) => {
+                model.borrow_mut().retire(instruction, accesses.all())
+            }
+            (Some(instruction), None) => self.simulator.execute(accesses.locate(instruction)),
+            (None, Some(model)) => model.borrow_mut().touch(accesses.all()),
+            (None, None) => {}
         }
     }
 
@@ -122,7 +133,7 @@ impl Scope<'_> {
             return;
         }
         let Err(fault) = self.simulator.emulate(instruction, registers) else { return };
-        self.stepper.borrow_mut().abandon();
+        self.steps.borrow_mut().stepper.abandon();
         registers.rip =
             self.mode.recover.and_then(|recover| recover(registers.rip)).unwrap_or_else(|| {
                 self.fault.set(self.fault.get().or(Some(fault)));
@@ -132,11 +143,5 @@ impl Scope<'_> {
 }
 
 fn decode(ip: u64) -> Option<(Trapped, u64)> {
-    Trapped::decode(|offset| code_byte(ip + offset))
-}
-
-fn code_byte(address: u64) -> u8 {
-    // SAFETY: the callers ask only for bytes in the pages of the instruction that this thread is
-    // about to run. If those cannot be read, the process was about to crash anyway.
-    unsafe { ptr::with_exposed_provenance::<u8>(address as usize).read_volatile() }
+    Trapped::decode(|offset| byte_at(ip + offset))
 }

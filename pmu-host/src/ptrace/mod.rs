@@ -1,16 +1,14 @@
 //! The exact source of instructions: single steps through a program, and all that it starts.
 
 mod sys;
+mod tracee;
 
-use crate::maps;
 use crate::outcome::{Error, Outcome};
 use crate::process::{self, status_field};
 use crate::run_loop::{RunLoop, Source};
 use crate::signals::RUNNING_PROGRAM;
 use libc::{c_int, pid_t};
-use pmu_core::Ring;
-use pmu_sim::{Access, Stepper};
-use pmu_trace::{Mapping, Thread, What};
+use pmu_trace::Thread;
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -20,19 +18,12 @@ use std::process::{Command, ExitStatus};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 use sys::Stop;
+use tracee::Tracee;
 
-const CS_64_BIT: u64 = 0x33;
 /// How long to wait for threads that outlive the program to be ready to go.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The cause that Linux gives for the stop at the first instruction of a signal handler.
 const ENTERED_HANDLER: c_int = libc::SIGTRAP;
-const MAPS_CODE: [i64; 5] = [
-    libc::SYS_mmap,
-    libc::SYS_mprotect,
-    libc::SYS_mremap,
-    libc::SYS_munmap,
-    libc::SYS_pkey_mprotect,
-];
 
 pub(crate) struct SingleSteps;
 
@@ -50,42 +41,16 @@ impl Source for SingleSteps {
                 let first = sys::spawn(Command::new(program).args(arguments))
                     .map_err(|source| Error::Start { program: program.into(), source })?;
                 RUNNING_PROGRAM.store(first, Ordering::SeqCst);
-                Tracer {
-                    first,
-                    threads: HashMap::new(),
-                    code: HashMap::new(),
-                    not_followed: Vec::new(),
-                    into,
-                }
-                .trace()
+                Tracer { first, threads: HashMap::new(), not_followed: Vec::new(), into }.trace()
             });
             tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 }
 
-struct Tracee {
-    thread: Thread,
-    stepper: Stepper,
-    /// The accesses that its next instruction makes, if anybody wants them.
-    accesses: Vec<Access>,
-    /// RAX at its last stop: the number of the system call, if it is about to make one.
-    rax: i64,
-    /// A new thread has a SIGSTOP waiting, which is the tracer's and not the program's.
-    is_new: bool,
-}
-
-impl Tracee {
-    fn new(thread: Thread, is_new: bool) -> Self {
-        Self { thread, stepper: Stepper::new(), accesses: Vec::new(), rax: 0, is_new }
-    }
-}
-
 struct Tracer<'a, 'b> {
     first: pid_t,
     threads: HashMap<pid_t, Tracee>,
-    /// The mappings last reported for each process.
-    code: HashMap<u32, Vec<Mapping>>,
     not_followed: Vec<PathBuf>,
     into: &'a mut RunLoop<'b>,
 }
@@ -165,60 +130,18 @@ impl Tracer<'_, '_> {
             _ => (false, if is_first_stop { 0 } else { signal }),
         };
         self.arrive(tid, stepped)?;
+        // The signal may end the process.
+        if deliver != 0
+            && let Some(tracee) = self.threads.get(&tid)
+        {
+            self.into.kernel.switch_to(tracee.thread)?;
+            self.into.kernel.before_unmap()?;
+        }
         Ok(deliver)
     }
 
-    /// Retires what a stopped thread has done, and decodes what it does next. Unless it is known
-    /// to have `stepped`, it has done something only if it has moved.
     fn arrive(&mut self, tid: pid_t, stepped: bool) -> Result<(), Error> {
-        let registers = sys::registers(tid).map_err(Error::Trace)?;
-        if registers.cs != CS_64_BIT {
-            return Err(Error::Not64Bit);
-        }
-        let Some(Tracee { thread, stepper, accesses, rax, .. }) = self.threads.get_mut(&tid) else {
-            return Ok(());
-        };
-        let (thread, ip) = (*thread, registers.rip);
-        if !stepped && stepper.pending().is_some_and(|pending| pending.ip == ip) {
-            return Ok(());
-        }
-        let may_have_mapped = stepper.is_at_syscall() && MAPS_CODE.contains(rax);
-        let following_ip = stepper.pending().map_or(0, |pending| pending.next_ip);
-        self.into.kernel.switch_to(thread)?;
-        match stepper.retired(ip) {
-            Some(instruction) => self.into.instruction(instruction, following_ip, accesses)?,
-            None if stepped => self.into.touch(accesses),
-            None => {}
-        }
-        stepper.stop_at(ip, Ring::User, registers.rcx, |address, bytes| {
-            sys::read(tid, address, bytes)
-        });
-        if self.into.wants_accesses() {
-            let libc::user_regs_struct {
-                rax,
-                rcx,
-                rdx,
-                rbx,
-                rsp,
-                rbp,
-                rsi,
-                rdi,
-                r8,
-                r9,
-                r10,
-                r11,
-                r12,
-                r13,
-                r14,
-                r15,
-                ..
-            } = registers;
-            let general =
-                [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
-            stepper.accesses(&general, registers.fs_base, registers.gs_base).clone_into(accesses);
-        }
-        *rax = registers.rax as i64;
-        if may_have_mapped { self.report_code(thread) } else { Ok(()) }
+        self.threads.get_mut(&tid).map_or(Ok(()), |tracee| tracee.arrive(stepped, self.into))
     }
 
     fn on_event(&mut self, tid: pid_t, event: c_int) -> Result<(), Error> {
@@ -229,6 +152,7 @@ impl Tracer<'_, '_> {
         }
         // The thread that called exec takes over the number of the first.
         if let Some(mut tracee) = self.threads.remove(&other) {
+            tracee.retire_syscall(self.into)?;
             tracee.thread.tid = tid as u32;
             self.threads.insert(tid, tracee);
         }
@@ -241,21 +165,15 @@ impl Tracer<'_, '_> {
         name.pop_if(|last| *last == b'\n');
         self.into.kernel.switch_to(thread)?;
         self.into.kernel.exec(OsString::from_vec(name))?;
-        self.code.remove(&thread.pid);
-        self.report_code(thread)
+        tracee::report_code(thread, self.into)
     }
 
     fn on_end(&mut self, tid: pid_t) -> Result<(), Error> {
-        let Some(Tracee { thread, stepper, rax, .. }) = self.threads.remove(&tid) else {
-            return Ok(());
-        };
-        let asked_to_end =
-            stepper.is_at_syscall() && [libc::SYS_exit, libc::SYS_exit_group].contains(&rax);
-        self.into.kernel.switch_to(thread)?;
-        if let Some(syscall) = stepper.pending().filter(|_| asked_to_end) {
-            self.into.instruction(syscall, syscall.next_ip, &[])?;
+        let Some(mut tracee) = self.threads.remove(&tid) else { return Ok(()) };
+        if tracee.is_at_syscall(&[libc::SYS_exit, libc::SYS_exit_group]) {
+            tracee.retire_syscall(self.into)?;
         }
-        self.code.remove(&thread.tid);
+        self.into.kernel.switch_to(tracee.thread)?;
         self.into.kernel.exit()
     }
 
@@ -271,18 +189,10 @@ impl Tracer<'_, '_> {
             self.into.kernel.spawn(thread)?;
             if is_process {
                 // Its parent may have mapped other code since, or be gone.
-                self.report_code(thread)?;
+                tracee::report_code(thread, self.into)?;
             }
         }
         Ok(self.threads.entry(tid).or_insert_with(|| Tracee::new(thread, true)))
-    }
-
-    /// Reports the mappings of a thread's process that are new.
-    fn report_code(&mut self, thread: Thread) -> Result<(), Error> {
-        let now = maps::mappings(thread.tid).unwrap_or_default();
-        let before = self.code.insert(thread.pid, now.clone()).unwrap_or_default();
-        let mut new = now.into_iter().filter(|mapping| !before.contains(mapping));
-        new.try_for_each(|mapping| self.into.kernel.record(thread, What::Map(mapping)))
     }
 
     /// Lets the threads that outlive the first process run on, and returns their processes.

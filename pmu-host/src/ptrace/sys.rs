@@ -126,9 +126,16 @@ pub(super) fn detach(tid: pid_t) -> io::Result<()> {
 /// Once a stepped program has run POPF, Linux takes the flag for its own, and leaves it set.
 fn clear_trap_flag(tid: pid_t) -> io::Result<()> {
     let flags = registers(tid)?.eflags & !0x100;
-    let offset = mem::offset_of!(libc::user_regs_struct, eflags);
+    set_register(tid, mem::offset_of!(libc::user_regs_struct, eflags), flags)
+}
+
+pub(super) fn set_ip(tid: pid_t, ip: u64) -> io::Result<()> {
+    set_register(tid, mem::offset_of!(libc::user_regs_struct, rip), ip)
+}
+
+fn set_register(tid: pid_t, offset: usize, value: u64) -> io::Result<()> {
     // SAFETY: the request follows no pointer.
-    checked(unsafe { libc::ptrace(libc::PTRACE_POKEUSER, tid, offset, flags) }).map(drop)
+    checked(unsafe { libc::ptrace(libc::PTRACE_POKEUSER, tid, offset, value) }).map(drop)
 }
 
 pub(super) fn registers(tid: pid_t) -> io::Result<libc::user_regs_struct> {
@@ -148,17 +155,21 @@ pub(super) fn event_thread(tid: pid_t) -> io::Result<pid_t> {
     unsafe { ask::<u64>(libc::PTRACE_GETEVENTMSG as _, tid, 0) }.map(|other| other as pid_t)
 }
 
-/// Reads memory by aligned words, which never reach into another page. What cannot be read is zero.
-pub(super) fn read(tid: pid_t, address: u64, bytes: &mut [u8]) {
-    let mut word = [0; 8];
+/// Reads memory by aligned words, which never reach into another page. What cannot be read is zero,
+/// and makes the result false.
+pub(super) fn read(tid: pid_t, address: u64, bytes: &mut [u8]) -> bool {
+    let (mut word, mut is_whole) = ([0; 8], true);
     for (index, byte) in bytes.iter_mut().enumerate() {
         let at = address.wrapping_add(index as u64);
         if index == 0 || at.is_multiple_of(8) {
             // SAFETY: the request fills one word.
-            word = unsafe { ask(libc::PTRACE_PEEKTEXT as _, tid, at & !7) }.unwrap_or_default();
+            let read = unsafe { ask(libc::PTRACE_PEEKTEXT as _, tid, at & !7) };
+            is_whole &= read.is_ok();
+            word = read.unwrap_or_default();
         }
         *byte = word[at as usize % 8];
     }
+    is_whole
 }
 
 pub(super) fn signal_thread(tid: pid_t, signal: c_int) {

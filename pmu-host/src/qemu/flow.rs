@@ -3,64 +3,15 @@
 //! A word says that a block is about to run. Only the next says how far it got, and where its
 //! branch led. So each block waits here until its successor comes.
 
+use super::translated::Translated;
 use crate::outcome::Error;
 use crate::run_loop::RunLoop;
-use pmu_qemu::{Hazard, Mark, Reader, Word};
-use pmu_sim::{Access, Block, Pipeline, Run};
+use pmu_qemu::{Mark, Reader, Word};
+use pmu_sim::{Access, Pipeline, Run};
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 
 /// The words come from another core, and are asked for this far ahead.
 const WORDS_AHEAD: usize = 128;
-const PAGE: u64 = 4096;
-/// QEMU reads at most so many bytes of an instruction at once.
-const WIDEST_FIELD: u64 = 8;
-
-/// A block that QEMU has translated.
-#[repr(C)] // What each run reads comes first.
-pub(super) struct Translated {
-    /// The hazards of a whole run that needs no closer look. Odd endings have more than can come.
-    usual_hazards: u32,
-    /// Whether only falling through shows that the last instruction has retired.
-    has_odd_ending: bool,
-    block: Block,
-    hazards: Box<[Hazard]>,
-}
-
-impl Translated {
-    /// The arguments are those of a [`pmu_qemu::Message::Block`].
-    pub(super) fn new(
-        ip: u64,
-        code: &[u8],
-        mut hazards: Vec<Hazard>,
-        mut ends_in_hazard: bool,
-    ) -> Self {
-        // QEMU leaves an instruction that reaches into another page to the next block, but has by
-        // then shown the plugin its first bytes.
-        let is_near_page_end =
-            ip.wrapping_add(code.len() as u64).wrapping_neg() % PAGE < WIDEST_FIELD;
-        let whole = if is_near_page_end { Block::whole_bytes(code) } else { code.len() };
-        let is_cut = 0 < whole && whole < code.len();
-        let block = Block::decode(ip, if is_cut { &code[..whole] } else { code });
-        if is_cut {
-            hazards.retain(|hazard| hazard.instruction() < block.len());
-            let is_lost =
-                |it: &mut Hazard| it.is_counted_late() && it.instruction() + 1 == block.len();
-            ends_in_hazard = hazards.pop_if(is_lost).is_some();
-        }
-        let has_odd_ending = ends_in_hazard && block.branch().is_none();
-        let usual_hazards = if has_odd_ending { u32::MAX } else { hazards.len() as u32 };
-        Self { usual_hazards, has_odd_ending, block, hazards: hazards.into() }
-    }
-
-    /// Whether a plain block with an odd ending ran whole.
-    #[inline]
-    fn fell_through(&self, passed: u16, next: &Self) -> bool {
-        std::hint::cold_path();
-        usize::from(passed) == self.hazards.len()
-            && next.block.ip() == self.block.end_ip()
-            && !self.block.ends_in_repeat()
-    }
-}
 
 /// The blocks of all threads.
 #[derive(Default)]
@@ -82,6 +33,8 @@ impl Code {
 pub(super) struct Flow {
     /// The word of the block that was last entered.
     entered: Option<Word>,
+    /// For a trace: a bit for each block that the thread has entered.
+    has_entered: Vec<u64>,
     /// Whether a repeated instruction has had a turn, and not retired yet.
     is_repeating: bool,
     /// With several threads in a process no hazards are counted, and every block counts as whole.
@@ -99,11 +52,15 @@ impl Flow {
     ) -> Result<usize, Error> {
         let (mut rest, mut runs) =
             (words, Vec::with_capacity(words.len().min(Pipeline::MOST_RUNS)));
+        let is_traced = into.kernel.needs.trace;
         while let Some(next) = rest.first().and_then(|word| find(blocks, *word)) {
             let mut taken = 1;
             if let Some((entered, last)) = self.entered.and_then(|it| Some((it, find(blocks, it)?)))
             {
-                let batch = &rest[..rest.len().min(Pipeline::MOST_RUNS)];
+                let mut batch = &rest[..rest.len().min(Pipeline::MOST_RUNS)];
+                if is_traced && let Some(new) = batch.iter().position(|word| self.is_new(*word)) {
+                    batch = &batch[..=new];
+                }
                 usual_runs(blocks, last, entered.mark(), batch, &mut runs);
                 // Each turn of a repeated instruction is a block of its own.
                 let is_turn = |word: &&Word| word.number() == entered.number();
@@ -118,9 +75,26 @@ impl Flow {
                     into.run(&runs, accesses)?;
                 }
             }
-            (self.entered, rest) = (Some(rest[taken - 1]), &rest[taken..]);
+            let word = rest[taken - 1];
+            (self.entered, rest) = (Some(word), &rest[taken..]);
+            // QEMU translates code again once it has changed, so a block's first run is enough.
+            if is_traced
+                && self.is_new(word)
+                && let Some(new) = find(blocks, word)
+            {
+                let (index, bit) = bit_of(word);
+                self.has_entered.resize(self.has_entered.len().max(index + 1), 0);
+                self.has_entered[index] |= bit;
+                into.kernel.before_code(new.block.ip(), &new.code)?;
+            }
         }
         Ok(words.len() - rest.len())
+    }
+
+    #[inline]
+    fn is_new(&self, word: Word) -> bool {
+        let (index, bit) = bit_of(word);
+        self.has_entered.get(index).is_none_or(|bits| bits & bit == 0)
     }
 
     /// A block that faulted, or that ends in a repeated instruction or in one that might fault.
@@ -165,6 +139,11 @@ impl Flow {
         let next_ip = if last.has_odd_ending { 0 } else { last.block.end_ip() };
         self.retire_unusual(last, [entered.mark(), mark], next_ip, accesses, into)
     }
+}
+
+#[inline]
+fn bit_of(word: Word) -> (usize, u64) {
+    (word.number() as usize / 64, 1 << (word.number() % 64))
 }
 
 #[inline]

@@ -3,11 +3,14 @@
 
 mod find;
 mod flow;
+mod segments;
 mod stream;
+mod translated;
 
 pub use find::NoQemu;
 pub(crate) use find::Qemu;
 
+use crate::needs::Needs;
 use crate::outcome::{Error, Outcome};
 use crate::process;
 use crate::run_loop::{RunLoop, Source};
@@ -33,6 +36,11 @@ const LONGEST_NAP: Duration = Duration::from_millis(2);
 const ROLL_CALL: Duration = Duration::from_millis(50);
 
 impl Source for Qemu {
+    fn lacks(&self, needs: Needs) -> Option<&'static str> {
+        let registers = needs.registers.then_some("registers, which QEMU does not show a plugin");
+        registers.or(needs.ptwrite.then_some("PTWRITE, which QEMU does not have"))
+    }
+
     fn run(
         &self,
         program: &OsStr,
@@ -42,7 +50,9 @@ impl Source for Qemu {
         let cannot_start = |source| Error::Start { program: program.into(), source };
         let path = search_path(program)
             .ok_or_else(|| cannot_start(io::Error::from_raw_os_error(libc::ENOENT)))?;
-        let detail = Detail { calls: into.kernel.has_stacks, all: into.has_caches };
+        let needs = into.kernel.needs;
+        let detail =
+            Detail { calls: needs.stacks, all: needs.all_accesses(), unmappings: needs.lookups };
         let memory = SharedFile::new(c"pmu-channel").map_err(Error::Trace)?;
         let channel = Channel::create(&memory.file, detail).map_err(Error::Trace)?;
 
@@ -162,6 +172,7 @@ impl Follower<'_> {
                 self.bury(number, reader, into)?;
             }
         }
+        self.world.words_offered += if all == 0 { Reader::CAPACITY } else { TURN / 2 };
         Ok(all)
     }
 

@@ -1,11 +1,13 @@
 //! Reading one thread's ring, and acting on its messages.
 
-use super::flow::{Code, Flow, Translated};
+use super::flow::{Code, Flow};
+use super::segments;
+use super::translated::Translated;
 use crate::maps;
 use crate::outcome::Error;
 use crate::run_loop::RunLoop;
 use pmu_qemu::{Mark, Message, Reader, Word};
-use pmu_trace::{Thread, What};
+use pmu_trace::Thread;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -23,6 +25,8 @@ pub(super) struct World {
     code: Code,
     /// The numbers that the plugin has given out, above which a block is nonsense.
     pub(super) block_limit: u32,
+    /// How many words each ring has had the chance to give, at the least.
+    pub(super) words_offered: usize,
     /// The threads that have been announced and have not started, and whether they have company.
     pub(super) announced: HashMap<u32, bool>,
 }
@@ -33,6 +37,8 @@ pub(super) struct Stream {
     pub(super) exec: Option<PathBuf>,
     pub(super) has_exited: bool,
     flow: Flow,
+    /// While the thread waits to unmap: the [`World::words_offered`] when it began to.
+    unmapping_since: Option<usize>,
     created: Instant,
 }
 
@@ -43,6 +49,7 @@ impl Stream {
             exec,
             has_exited: false,
             flow: Flow::default(),
+            unmapping_since: None,
             created: Instant::now(),
         }
     }
@@ -74,7 +81,7 @@ impl Stream {
             if length > 0 {
                 let message = words.get(taken + 1..taken + 1 + length).and_then(Message::decode);
                 let message = message.ok_or(Error::Overwritten)?;
-                if matches!(message, Message::Start { .. } | Message::Exit) {
+                if matches!(message, Message::Start { .. } | Message::Unmapping | Message::Exit) {
                     self.retire_last(reader, word.mark(), world, into)?;
                 }
                 if !self.on_message(message, world, into)? {
@@ -129,12 +136,21 @@ impl Stream {
                 return Err(Error::Overwritten);
             }
             (Message::Block { id, ip, code, hazards, ends_in_hazard }, _) => {
-                world.code.insert(id, Translated::new(ip, &code, hazards, ends_in_hazard));
+                world.code.insert(id, Translated::new(ip, code, hazards, ends_in_hazard));
             }
-            (Message::Mapping(line), Some(thread)) => {
-                maps::parse(&line).map_or(Ok(()), |(mapping, _)| {
-                    into.kernel.record(thread, What::Map(mapping))
-                })?;
+            (Message::Mapping { line, base }, Some(thread)) => {
+                for part in maps::parse(&line).into_iter().flat_map(|it| segments::code_in(it.0)) {
+                    into.kernel.map_code(thread, part, base)?;
+                }
+            }
+            (Message::Unmapping, _) => {
+                // What the other threads did to the mapping may still be in their rings.
+                let since = *self.unmapping_since.get_or_insert(world.words_offered);
+                if self.flow.has_company && world.words_offered < since + 2 * Reader::CAPACITY {
+                    return Ok(false);
+                }
+                self.unmapping_since = None;
+                into.kernel.before_unmap()?;
             }
             (Message::Spawned { tid, is_thread }, Some(parent)) => {
                 self.flow.has_company |= is_thread;

@@ -40,13 +40,17 @@ pub(super) extern "C" fn on_syscall(
     a: u64,
     b: u64,
     c: u64,
-    _: u64,
+    d: u64,
     _: u64,
     _: u64,
     _: u64,
     _: u64,
 ) {
     let writer = Writer::adopt(vcpu);
+    if plugin().shared.control.reports_unmappings.load(Relaxed) && crate::may_unmap(number, d) {
+        writer.send(&Message::Unmapping);
+        writer.wait_until_read();
+    }
     match number {
         MMAP if c & PROT_EXEC != 0 => MAPPINGS_CHANGED.store(true, Relaxed),
         CLONE => {

@@ -155,9 +155,10 @@ fn report_mapping(writer: Writer, host_address: u64) {
         addresses.contains(&host_address).then_some((addresses, rest))
     });
     if let Some((addresses, rest)) = found {
-        let [start, end] = [addresses.start, addresses.end]
-            .map(|address| address.wrapping_sub(GUEST_BASE.load(Relaxed)));
-        writer.send(&Message::Mapping([format!("{start:x}-{end:x}").as_bytes(), rest].concat()));
+        let base = GUEST_BASE.load(Relaxed);
+        let [start, end] = [addresses.start, addresses.end].map(|it| it.wrapping_sub(base));
+        let line = [format!("{start:x}-{end:x}").as_bytes(), rest].concat();
+        writer.send(&Message::Mapping { line, base });
         known.push(addresses);
     }
 }

@@ -176,6 +176,10 @@ impl Writer {
         header.head.store(head + written as u64, Release);
     }
 
+    pub(super) fn wait_until_read(self) {
+        self.wait_for_room(RING_WORDS);
+    }
+
     fn wait_for_room(self, words: usize) {
         let header = &self.ring.header;
         let needed = header.head.load(Relaxed) + words as u64;

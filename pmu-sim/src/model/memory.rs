@@ -63,8 +63,9 @@ impl Memory {
             streams: [0; STREAMS],
             last_miss: None,
             last_loader: None,
-            missed_fetches: Vec::new(),
-            mishaps: Vec::new(),
+            // With this much room a single step allocates nothing, and may be in a signal handler.
+            missed_fetches: Vec::with_capacity(1),
+            mishaps: Vec::with_capacity(16),
         }
     }
 

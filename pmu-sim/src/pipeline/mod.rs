@@ -109,10 +109,12 @@ impl Pipeline {
         while next < runs.len() {
             let (end, instructions) = self.run_quietly(runs, next, watcher.patience());
             watcher.quiet(&runs[next..end], accesses, instructions);
-            if end < runs.len() {
-                self.take_apart(runs, end, accesses, watcher)?;
-            }
-            next = end + 1;
+            // The room errs on the safe side, so after some runs there may be more.
+            next = if end > next {
+                end
+            } else {
+                self.take_apart(runs, end, accesses, watcher).map(|()| end + 1)?
+            };
         }
         Ok(())
     }
@@ -146,7 +148,8 @@ impl Pipeline {
         self.simulator.with(|cpu| {
             let Some(mut room) = cpu.room() else { return (first, 0) };
             room.instructions = room.instructions.min(patience);
-            let batch = &batch[..batch.len().min(first.saturating_add(cpu.trace_room() as usize))];
+            let limit = first.saturating_add(cpu.trace_room() as usize);
+            let (is_cut, batch) = (limit < batch.len(), &batch[..batch.len().min(limit)]);
             let fitting = |end: usize| {
                 let mut tally = Tally::of_runs(&batch[first..end])?;
                 for &run in model.mispredicted(first..end) {
@@ -158,7 +161,7 @@ impl Pipeline {
                     .then_some((end, tally, cost))
             };
             // Where one thing has happened in a batch, another is likely to.
-            let whole = if first == 0 { fitting(batch.len()) } else { None };
+            let whole = if first == 0 || is_cut { fitting(batch.len()) } else { None };
             let found = whole.or_else(|| fitting(first_misfit(model, batch, first, &room)));
             let Some((end, mut tally, cost)) = found else { return (first, 0) };
             let recorders = cpu.recorders();

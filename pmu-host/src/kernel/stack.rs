@@ -1,12 +1,10 @@
 //! Call stacks, from the calls and returns that an engine sees. No frame pointer is needed.
 
-use pmu_core::Interrupted;
 use pmu_sim::{Access, Branch};
-use std::cell::RefCell;
 
 /// A thread's calls that have not returned, outermost first.
 #[derive(Clone, Default)]
-pub(crate) struct CallStack(Vec<Frame>);
+pub(super) struct CallStack(Vec<Frame>);
 
 #[derive(Clone, Copy)]
 struct Frame {
@@ -15,18 +13,13 @@ struct Frame {
     return_address: u64,
 }
 
-thread_local! {
-    /// The stack of the code that the simulator may interrupt.
-    static INTERRUPTIBLE: RefCell<CallStack> = RefCell::default();
-}
-
 impl CallStack {
     /// Follows a branch, which is the cause of the last of `accesses`.
     ///
     /// Frames are matched by their place on the stack, and not by counting. So those that `longjmp`
     /// or an exception has skipped go at the next call or return.
     #[inline]
-    pub(crate) fn follow(
+    pub(super) fn follow(
         &mut self,
         branch: Option<Branch>,
         following_ip: u64,
@@ -46,17 +39,8 @@ impl CallStack {
         }
     }
 
-    /// Lets [`unwind`] see this stack while `interruptible` runs.
-    pub(crate) fn lend<R>(&mut self, interruptible: impl FnOnce() -> R) -> R {
-        INTERRUPTIBLE.with_borrow_mut(|lent| std::mem::swap(lent, self));
-        let result = interruptible();
-        INTERRUPTIBLE.with_borrow_mut(|lent| std::mem::swap(lent, self));
-        result
+    /// Innermost first.
+    pub(super) fn return_addresses(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().rev().map(|frame| frame.return_address)
     }
-}
-
-/// The driver's unwinder.
-pub(crate) fn unwind(_: &Interrupted, wants: &mut dyn FnMut(u64) -> bool) {
-    INTERRUPTIBLE
-        .with_borrow(|stack| stack.0.iter().rev().all(|frame| wants(frame.return_address)));
 }

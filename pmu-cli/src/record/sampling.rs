@@ -1,0 +1,189 @@
+//! The flags that say when to take a sample, and what it holds.
+
+use crate::engine::Kind;
+use crate::printable;
+use anyhow::{Result, bail, ensure};
+use pmu_core::{BranchFilter, Event, Sampling};
+use pmu_trace::{EventInfo, Fields};
+
+/// The usual periods are prime, so that they do not keep time with a loop.
+const QEMU_PERIOD: u64 = 100_003;
+/// Short, since stepped programs are.
+const STEP_PERIOD: u64 = 1009;
+
+/// perf's names.
+const BRANCH_FILTERS: [(&str, BranchFilter); 11] = [
+    ("any", BranchFilter::ANY),
+    ("any_call", BranchFilter::ANY_CALL),
+    ("any_ret", BranchFilter::RETURN),
+    ("ind_call", BranchFilter::INDIRECT_CALL),
+    ("call", BranchFilter::CALL),
+    ("cond", BranchFilter::CONDITIONAL),
+    ("ind_jmp", BranchFilter::INDIRECT_JUMP),
+    ("stack", BranchFilter::CALL_STACK),
+    ("save_type", BranchFilter::WITH_KINDS),
+    ("u", BranchFilter::USER),
+    ("k", BranchFilter::KERNEL),
+];
+
+#[derive(clap::Args)]
+pub(super) struct Flags {
+    #[arg(short = 'c', long = "count", value_name = "PERIOD", help = format!(
+        "Take a sample after every PERIOD events [default: {QEMU_PERIOD} with qemu, and \
+         {STEP_PERIOD} with step]"
+    ))]
+    period: Option<u64>,
+    /// Take HZ samples in each simulated second, which is one to four billion cycles
+    #[arg(short = 'F', long = "freq", value_name = "HZ", conflicts_with = "period")]
+    frequency: Option<u32>,
+    /// Record call stacks. The program needs no frame pointers
+    #[arg(short = 'g')]
+    stacks: bool,
+    /// Record call stacks: fp is the same as -g, and lbr takes them from the LBR
+    #[arg(long, value_name = "MODE")]
+    call_graph: Option<String>,
+    /// Record the last taken branches, with modelled mispredictions and cycles
+    #[arg(short = 'b', long = "branch-any")]
+    branches: bool,
+    /// Like -b, for some branches: any, any_call, any_ret, ind_call, call, cond, ind_jmp, stack,
+    /// save_type and u, with commas between
+    #[arg(short = 'j', long, value_name = "FILTER", conflicts_with = "branches")]
+    branch_filter: Option<String>,
+    /// Record the address of each load or store, and its modelled data source
+    #[arg(short = 'd', long = "data")]
+    data: bool,
+    /// Record the modelled latency of each load
+    #[arg(short = 'W', long = "weight")]
+    weight: bool,
+    /// Record the size of the page that each load or store used
+    #[arg(long)]
+    data_page_size: bool,
+    /// Record the size of the page that holds each sampled instruction
+    #[arg(long)]
+    code_page_size: bool,
+    /// Record the general registers. It needs --engine step
+    #[arg(short = 'I', long, num_args = 0..=1, require_equals = true, hide_possible_values = true)]
+    intr_regs: Option<Option<String>>,
+    // It is known only so that it can be refused by name.
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
+    user_regs: Option<Option<String>>,
+}
+
+impl Flags {
+    /// Refuses what no engine has, and what makes no sense.
+    pub(super) fn check(&self) -> Result<()> {
+        const NO_COPY: &str = "which no engine supplies";
+        ensure!(
+            self.user_regs.is_none(),
+            "--user-regs needs the program's registers at each interrupt, {NO_COPY}; -I records \
+             them with precise samples"
+        );
+        ensure!(
+            !matches!(self.intr_regs, Some(Some(_))),
+            "-I (--intr-regs) takes no list of registers"
+        );
+        match self.call_graph.as_deref() {
+            None | Some("fp" | "lbr") => self.branch_filter().map(drop),
+            Some(mode) if mode.split(',').next() == Some("dwarf") => bail!(
+                "--call-graph dwarf needs the program's registers and a copy of its stack, {NO_COPY}; \
+                 use -g, which needs no frame pointers"
+            ),
+            Some(mode) => bail!("--call-graph {} is not available; use fp or lbr", printable(mode)),
+        }
+    }
+
+    /// Whether any of them asks for something of an access to memory.
+    pub(super) fn wants_memory(&self) -> bool {
+        self.data || self.weight || self.data_page_size
+    }
+
+    pub(super) fn wants_registers(&self) -> bool {
+        self.intr_regs.is_some()
+    }
+
+    /// Whether any is given that means something only for samples.
+    pub(super) fn any(&self) -> bool {
+        let has_rate = self.period.is_some() || self.frequency.is_some();
+        let has_calls = self.stacks || self.call_graph.is_some();
+        let has_branches = self.branches || self.branch_filter.is_some();
+        has_rate || has_calls || has_branches || !self.fields().is_empty() || self.wants_registers()
+    }
+
+    /// An event's own `period=` or `freq=` holds over the flags.
+    pub(super) fn apply(&self, mut event: Event, engine: Kind) -> Result<Event> {
+        let has_stack = self.call_graph.as_deref().map_or(self.stacks, |mode| mode == "fp");
+        for (is_wanted, add) in [
+            (has_stack, Event::with_stack as fn(_) -> _),
+            (self.wants_memory(), Event::with_memory),
+            (self.data_page_size, Event::with_data_page_size),
+            (self.code_page_size, Event::with_code_page_size),
+            (self.wants_registers(), Event::with_registers),
+        ] {
+            event = if is_wanted { add(event) } else { event };
+        }
+        let event = self.branch_filter()?.map_or(event, |filter| event.with_branches(filter));
+        let usual_period = match engine {
+            Kind::Qemu => QEMU_PERIOD,
+            Kind::Step => STEP_PERIOD,
+        };
+        Ok(match (event.sampling(), self.frequency) {
+            (Sampling::Off, Some(hz)) => event.frequency(hz),
+            (Sampling::Off, None) => event.period(self.period.unwrap_or(usual_period)),
+            _ => event,
+        })
+    }
+
+    /// Adds what the driver's event does not tell.
+    pub(super) fn describe(&self, info: &mut EventInfo) {
+        info.fields = self.fields();
+        info.registers = if self.wants_registers() { EventInfo::GENERAL_REGISTERS } else { 0 };
+    }
+
+    pub(super) fn fields(&self) -> Fields {
+        let all = [
+            (self.data, Fields::ADDRESS | Fields::DATA_SOURCE),
+            (self.weight, Fields::WEIGHT),
+            (self.data_page_size, Fields::ADDRESS | Fields::DATA_PAGE_SIZE),
+            (self.code_page_size, Fields::CODE_PAGE_SIZE),
+        ];
+        all.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, fields)| fields).collect()
+    }
+
+    fn branch_filter(&self) -> Result<Option<BranchFilter>> {
+        let filter = match &self.branch_filter {
+            Some(names) => Some(parse_filter(names)?),
+            None => self.branches.then_some(BranchFilter::ANY),
+        };
+        if self.call_graph.as_deref() != Some("lbr") {
+            return Ok(filter);
+        }
+        ensure!(
+            filter.is_none(),
+            "--call-graph lbr needs the LBR to itself, so it cannot go with -b or -j"
+        );
+        Ok(Some(BranchFilter::CALL_STACK))
+    }
+}
+
+fn parse_filter(names: &str) -> Result<BranchFilter> {
+    let mut filter = BranchFilter::empty();
+    for name in names.split(',').map(str::trim) {
+        let found = BRANCH_FILTERS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        let Some((_, bits)) = found else {
+            let known: Vec<_> = BRANCH_FILTERS.iter().map(|(known, _)| *known).collect();
+            bail!("-j has no filter `{}`; it has {}", printable(name), known.join(", "));
+        };
+        filter |= *bits;
+    }
+    ensure!(
+        !filter.contains(BranchFilter::KERNEL),
+        "-j k asks for the kernel's branches, and Linux's own code is not seen"
+    );
+    if filter.contains(BranchFilter::CALL_STACK) {
+        // perf wants `call` beside `stack`.
+        filter -= BranchFilter::ANY_CALL;
+    } else if !filter.intersects(BranchFilter::ANY) {
+        filter |= BranchFilter::ANY;
+    }
+    Ok(filter)
+}

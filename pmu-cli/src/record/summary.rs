@@ -1,0 +1,82 @@
+//! What a recording turned out to hold, and what the user should know of that.
+
+use crate::events::Chosen;
+use crate::note;
+use pmu_host::Total;
+use pmu_trace::{Fields, Record, What};
+
+pub(super) struct Summary {
+    /// For each event, the fields that some sample had a value for.
+    filled: Vec<Fields>,
+    /// The samples with a page that could not be looked up.
+    unknown_pages: u64,
+    wanted: Fields,
+    pub(super) trace_bytes: u64,
+    trace_losses: u64,
+}
+
+impl Summary {
+    pub(super) fn new(events: usize, wanted: Fields) -> Self {
+        let filled = vec![Fields::empty(); events];
+        Self { filled, unknown_pages: 0, wanted, trace_bytes: 0, trace_losses: 0 }
+    }
+
+    pub(super) fn add(&mut self, record: &Record) {
+        match &record.what {
+            What::Trace(chunk) => self.trace_bytes += chunk.bytes.len() as u64,
+            What::TraceLoss(_) => self.trace_losses += 1,
+            What::Sample(sample) => {
+                let has = |field, has_it: bool| if has_it { field } else { Fields::empty() };
+                self.filled[sample.event] |= has(Fields::ADDRESS, sample.address != 0)
+                    | has(Fields::WEIGHT, sample.weight != 0);
+                let unknown = has(Fields::CODE_PAGE_SIZE, sample.code_page_size == 0)
+                    | has(
+                        Fields::DATA_PAGE_SIZE,
+                        sample.data_page_size == 0 && sample.address != 0,
+                    );
+                self.unknown_pages += u64::from(unknown.intersects(self.wanted));
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn tell(&self, events: &[&Chosen], totals: &[Total]) {
+        for ((Chosen { name, .. }, total), filled) in events.iter().zip(totals).zip(&self.filled) {
+            if total.overflows == 0 {
+                let times = total.raw;
+                note(format_args!(
+                    "{name} has no samples, since it occurred only {times} times; lower -c, or raise -F"
+                ));
+            }
+            if total.lost > 0 {
+                note(format_args!("{name} lost {} samples; raise -c, or lower -F", total.lost));
+            }
+            if total.time_running != total.time_enabled {
+                note(format_args!(
+                    "{name} took turns with other events, and was sampled for only part of the run"
+                ));
+            }
+            let lacking = self.wanted - *filled;
+            let names = [(Fields::ADDRESS, "address"), (Fields::WEIGHT, "latency")];
+            if let Some((_, what)) =
+                names.iter().find(|it| total.kept > 0 && lacking.contains(it.0))
+            {
+                note(format_args!(
+                    "this processor records no {what} for {name}; mem-loads has one"
+                ));
+            }
+        }
+        if self.unknown_pages > 0 {
+            note(format_args!(
+                "{} samples have a page size of 0, since Linux would not tell it or their process was gone",
+                self.unknown_pages
+            ));
+        }
+        if self.trace_losses > 0 {
+            note(format_args!(
+                "the trace has {} gaps, where its buffer was full",
+                self.trace_losses
+            ));
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! One thread that is stepped, from each of its stops to the next.
+
+use super::sys;
+use crate::maps;
+use crate::outcome::Error;
+use crate::processor::has_ptwrite;
+use crate::run_loop::RunLoop;
+use libc::{pid_t, user_regs_struct};
+use pmu_core::Ring;
+use pmu_sim::{Access, RegisterFile, Stepper};
+use pmu_trace::Thread;
+
+const CS_64_BIT: u64 = 0x33;
+const TRAP_FLAG: u64 = 0x100;
+const MAPS_CODE: [i64; 6] = [
+    libc::SYS_mmap,
+    libc::SYS_mprotect,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_pkey_mprotect,
+    libc::SYS_shmat,
+];
+
+pub(super) struct Tracee {
+    pub(super) thread: Thread,
+    pub(super) stepper: Stepper,
+    /// The accesses that its next instruction makes, if anybody wants them.
+    accesses: Vec<Access>,
+    /// RAX at its last stop: the number of the system call, if it is about to make one.
+    rax: i64,
+    /// A new thread has a SIGSTOP waiting, which is the tracer's and not the program's.
+    pub(super) is_new: bool,
+}
+
+impl Tracee {
+    pub(super) fn new(thread: Thread, is_new: bool) -> Self {
+        Self { thread, stepper: Stepper::new(), accesses: Vec::new(), rax: 0, is_new }
+    }
+
+    pub(super) fn is_at_syscall(&self, numbers: &[i64]) -> bool {
+        self.stepper.is_at_syscall() && numbers.contains(&self.rax)
+    }
+
+    /// Retires what the stopped thread has done, and decodes what it does next. Unless it is known
+    /// to have `stepped`, it has done something only if it has moved.
+    pub(super) fn arrive(&mut self, stepped: bool, into: &mut RunLoop<'_>) -> Result<(), Error> {
+        let tid = self.thread.tid as pid_t;
+        let mut registers = sys::registers(tid).map_err(Error::Trace)?;
+        if registers.cs != CS_64_BIT {
+            return Err(Error::Not64Bit);
+        } else if !stepped && self.stepper.pending().is_some_and(|it| it.ip == registers.rip) {
+            return Ok(());
+        }
+        into.kernel.switch_to(self.thread)?;
+        loop {
+            self.retire(&registers, stepped, into)?;
+            self.prepare(&registers, into)?;
+            let bases = [registers.fs_base, registers.gs_base];
+            let read = |address, bytes: &mut [u8]| sys::read(tid, address, bytes);
+            match self.stepper.emulate_ptwrite(&general(&registers), bases, read) {
+                Some(ip) if has_ptwrite(&into.kernel.processor.simulator) => registers.rip = ip,
+                _ => return Ok(()),
+            }
+            sys::set_ip(tid, registers.rip).map_err(Error::Trace)?;
+        }
+    }
+
+    /// Retires a system call that does not come back to the program that made it.
+    pub(super) fn retire_syscall(&mut self, into: &mut RunLoop<'_>) -> Result<(), Error> {
+        let Some(syscall) = self.stepper.pending() else { return Ok(()) };
+        self.stepper.abandon();
+        into.kernel.switch_to(self.thread)?;
+        into.instruction(syscall, syscall.next_ip, &[])
+    }
+
+    fn retire(
+        &mut self,
+        now: &user_regs_struct,
+        stepped: bool,
+        into: &mut RunLoop<'_>,
+    ) -> Result<(), Error> {
+        if into.kernel.needs.registers {
+            let mut file = RegisterFile::default();
+            (file.general, file.flags) = (general(now), now.eflags & !TRAP_FLAG);
+            into.kernel.processor.simulator.set_registers(file);
+        }
+        let may_have_mapped = self.is_at_syscall(&MAPS_CODE);
+        let following_ip = self.stepper.pending().map_or(0, |pending| pending.next_ip);
+        match self.stepper.retired(now.rip) {
+            Some(instruction) => into.instruction(instruction, following_ip, &self.accesses)?,
+            None if stepped => into.touch(&self.accesses),
+            None => {}
+        }
+        if may_have_mapped { report_code(self.thread, into) } else { Ok(()) }
+    }
+
+    fn prepare(&mut self, now: &user_regs_struct, into: &mut RunLoop<'_>) -> Result<(), Error> {
+        let (tid, needs) = (self.thread.tid as pid_t, into.kernel.needs);
+        let fetch = |address, bytes: &mut [u8]| _ = sys::read(tid, address, bytes);
+        self.stepper.stop_at(now.rip, Ring::User, now.rcx, fetch);
+        self.rax = now.rax as i64;
+        if needs.stacks || needs.all_accesses() {
+            self.stepper
+                .accesses(&general(now), now.fs_base, now.gs_base)
+                .clone_into(&mut self.accesses);
+        }
+        if needs.lookups && self.stepper.is_at_syscall() && pmu_qemu::may_unmap(self.rax, now.r10) {
+            into.kernel.before_unmap()?;
+        }
+        into.kernel.before_code(now.rip, self.stepper.pending_code())
+    }
+}
+
+/// Tells the kernel of all the code that a thread's process has mapped.
+pub(super) fn report_code(thread: Thread, into: &mut RunLoop<'_>) -> Result<(), Error> {
+    let mut mappings = maps::mappings(thread.tid).unwrap_or_default().into_iter();
+    mappings.try_for_each(|mapping| into.kernel.map_code(thread, mapping, 0))
+}
+
+/// In the processor's order.
+fn general(it: &user_regs_struct) -> [u64; 16] {
+    [
+        it.rax, it.rcx, it.rdx, it.rbx, it.rsp, it.rbp, it.rsi, it.rdi, it.r8, it.r9, it.r10,
+        it.r11, it.r12, it.r13, it.r14, it.r15,
+    ]
+}

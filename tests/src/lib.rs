@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 #[doc = include_str!("../../docs/branches.md")]
 #[doc = include_str!("../../docs/simulator.md")]
 #[doc = include_str!("../../docs/trace.md")]
+#[doc = include_str!("../../docs/decoding.md")]
 struct Manual;
 
 /// The top of the workspace.

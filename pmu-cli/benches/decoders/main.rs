@@ -6,6 +6,7 @@
 //! Each decoder has the trace in memory, starts with empty caches, and runs on one thread. The two
 //! sides of a row take turns, and the best time of each counts. Their results must agree.
 
+mod memory;
 mod subject;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -94,6 +95,8 @@ fn compare(
     let [ours, by_libipt] = race([&addresses, &libipt("instructions")], 2)?;
     row("every instruction's address, against libipt", ours, by_libipt, Some(20.0));
 
+    let peak = memory::peak(subject, instructions, directory)?;
+
     let subject = &Subject::new(uncompressed, directory)?;
     let blocks = || decode(subject, Count::default(), |count| count.blocks);
     // The two count blocks by slightly different rules, so they only have to be close.
@@ -110,6 +113,11 @@ fn compare(
         threads,
         processes / 2.0,
         Some(0.85),
+    );
+    let verdict = if peak < 200.0 { "" } else { "  too large" };
+    println!(
+        "  {:58}{peak:9.1}{:25}{verdict}",
+        "MiB of memory for 1 GiB of trace, on 4 threads", 200
     );
     Ok(())
 }

@@ -59,6 +59,8 @@ pub(crate) struct Subject {
     pub(crate) bytes: Vec<u8>,
     pub(crate) options: Options,
     file: TraceFile,
+    /// Its code: each part's address and length, and its offset in a file.
+    pub(crate) sections: Vec<(u64, u64, u64, PathBuf)>,
     /// The stream by itself, and the list of its code.
     pub(crate) for_peers: [PathBuf; 2],
 }
@@ -75,7 +77,7 @@ impl Subject {
             bytes.extend(piece.bytes);
         }
 
-        let mut sections = String::new();
+        let (mut sections, mut list) = (Vec::new(), String::new());
         for (index, record) in Reader::open(recording)?.without_trace_bytes().enumerate() {
             let (address, length, offset, path) = match record?.what {
                 What::Map(Mapping { addresses, path, offset }) if path.is_file() => {
@@ -89,12 +91,13 @@ impl Subject {
                 }
                 _ => continue,
             };
-            writeln!(sections, "{address} {length} {offset} {}", path.display())?;
+            writeln!(list, "{address} {length} {offset} {}", path.display())?;
+            sections.push((address, length, offset, path));
         }
         let for_peers = ["trace", "sections"].map(|name| directory.join(name));
         fs::write(&for_peers[0], &bytes)?;
-        fs::write(&for_peers[1], sections)?;
-        Ok(Self { bytes, options: file.options(), file, for_peers })
+        fs::write(&for_peers[1], list)?;
+        Ok(Self { bytes, options: file.options(), file, sections, for_peers })
     }
 
     /// Its code, of which nothing has been read yet.

@@ -1,7 +1,7 @@
 //! The flags that the subcommands share.
 
-use anyhow::{Context, Result, ensure};
-use pmu_trace::pt::{Cpu, Errata, Options, Program};
+use anyhow::{Context, Result, bail, ensure};
+use pmu_trace::pt::{Cpu, Errata, Options, Program, TraceFile};
 use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -108,7 +108,7 @@ impl Code {
         !(self.elf.is_empty() && self.raw.is_empty())
     }
 
-    pub(super) fn program(&self) -> Result<Program> {
+    pub(super) fn program(&self, file: &TraceFile) -> Result<Program> {
         let mut program = Program::default();
         let failure = |path: &Path| format!("cannot read {}", crate::files::name_of(path));
         if let Some(root) = &self.symfs {
@@ -125,6 +125,9 @@ impl Code {
                 format!("--raw takes a file and an address in hex, as in code.bin@0x401000, not {argument}")
             })?;
             program.add_raw(path, address).with_context(|| failure(path))?;
+        }
+        if let Some(name) = program.impostor(file).map(crate::files::name_of) {
+            bail!("{name} is not the file that was recorded: it has another build id");
         }
         Ok(program)
     }

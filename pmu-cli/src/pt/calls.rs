@@ -9,6 +9,7 @@ use pmu_trace::pt::{
     CallTree, Calls, Count, Names, Observer, Options, Program, Stream, Timeline, Transfers,
     decode_pieces,
 };
+use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -39,6 +40,8 @@ enum Format {
     Tree,
     /// Every call on a timeline, as JSON for ui.perfetto.dev
     Perfetto,
+    /// The last calls and the stack at the end, with source lines: the way to a crash
+    Path,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
@@ -48,14 +51,16 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
         ensure!(!files::are_same(path, &arguments.trace.file), "{name} is the trace itself");
     }
     let output = path.map(Output::new).transpose()?;
-    let program = arguments.code.program()?;
     let input =
         Input::open(&arguments.trace, output.is_none() && arguments.format == Format::Perfetto)?;
+    let program = arguments.code.program(&input.file)?;
     let mut options = input.options.clone();
     options.resync = arguments.code.resync_on_error;
     options.ticks = arguments.format == Format::Perfetto;
 
-    let (names, total) = Default::default();
+    let names =
+        if arguments.format == Format::Path { Names::with_sources() } else { Names::default() };
+    let total = Count::default();
     let mut job = Job { arguments, input: &input, program: &program, options, names, total };
     match output {
         Some(output) => {
@@ -87,11 +92,17 @@ impl Job<'_> {
         let mut out = BufWriter::with_capacity(1 << 16, out);
         match self.arguments.format {
             Format::Tree => self.write_trees(&mut out)?,
+            Format::Path => {
+                for &stream in &self.input.streams {
+                    let path = self.follow(stream, &mut (), |calls| calls.path())?;
+                    self.print(stream, path, &mut out)?;
+                }
+            }
             Format::Perfetto => {
                 let mut writer = perfetto::Writer::new(&mut out)?;
                 for &stream in &self.input.streams {
                     let mut timeline = Timeline::new(&mut writer, &self.input.file, stream);
-                    self.follow(stream, &mut timeline)?;
+                    self.follow(stream, &mut timeline, |_| ())?;
                     timeline.finish()?;
                 }
                 writer.finish()?;
@@ -104,13 +115,9 @@ impl Job<'_> {
         let mut is_cut = false;
         for &stream in &self.input.streams {
             let mut tree = CallTree::new(self.arguments.depth.get().into());
-            self.follow(stream, &mut tree)?;
+            self.follow(stream, &mut tree, |_| ())?;
             is_cut |= tree.is_cut();
-            self.input.without_progress(|| {
-                self.input.introduce(stream, out)?;
-                write!(out, "{tree}")?;
-                out.flush()
-            })?;
+            self.print(stream, tree, out)?;
         }
         if is_cut {
             self.input.end_progress();
@@ -121,7 +128,21 @@ impl Job<'_> {
         Ok(())
     }
 
-    fn follow(&mut self, stream: Stream, observer: &mut impl Observer) -> Result<()> {
+    fn print(&self, stream: Stream, text: impl Display, out: &mut impl Write) -> io::Result<()> {
+        self.input.without_progress(|| {
+            self.input.introduce(stream, out)?;
+            write!(out, "{text}")?;
+            out.flush()
+        })
+    }
+
+    /// `at_end` sees the stack before its functions are left.
+    fn follow<O: Observer, T>(
+        &mut self,
+        stream: Stream,
+        observer: &mut O,
+        at_end: fn(&mut Calls<O>) -> T,
+    ) -> Result<T> {
         let layout = self.program.layout(&self.input.file, stream, &self.options)?;
         let mut calls = Calls::new(&layout, &mut self.names, observer);
         let (threads, pieces) = (self.arguments.code.threads(), self.input.pieces(stream, PIECE));
@@ -136,6 +157,8 @@ impl Job<'_> {
                 Ok(calls.add(&part)?)
             },
         )?;
-        Ok(calls.finish()?)
+        let seen = at_end(&mut calls);
+        calls.finish()?;
+        Ok(seen)
     }
 }

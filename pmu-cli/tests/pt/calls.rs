@@ -11,7 +11,7 @@ fn desk(bias: u32, timing: [&[u8]; 2]) -> Desk {
     let start = [psb(), timing[0].into(), at(PGE, 0), two_returns.clone(), interrupt];
     let end = [two_returns, timing[1].into(), at(TIP, 15), vec![PGD]];
     let desk = Desk::new();
-    desk.build("nest.s", "-nostdlib -static -Wl,-Ttext=0x401000");
+    desk.build("nest.s", "-g -nostdlib -static -Wl,-Ttext=0x401000");
     desk.write("trace", [start.concat(), end.concat()].concat());
     desk
 }
@@ -36,6 +36,30 @@ fn the_tree_follows_calls_tail_calls_interrupts_and_long_jumps() {
         shallow.out.contains("11             11           2    outer\n")
             && shallow.err.contains("--depth")
     );
+}
+
+#[test]
+fn the_path_to_the_end_has_the_last_transfers_and_the_stack_with_their_lines() {
+    let desk = desk(0, [&[], &[]]);
+    desk.write(
+        "trace",
+        [psb(), packet(PGE, 0x40_1000), vec![0b1110], packet(FUP, 0x40_1201), vec![PGD]].concat(),
+    );
+    let expected = "\
+The last calls, returns and jumps, oldest first:
+  call    _start (nest.s:10) -> outer (nest.s:17)
+  call    outer (nest.s:17) -> leaf (nest.s:22)
+  return  leaf (nest.s:23) -> outer (nest.s:18)
+  jump    outer (nest.s:18) -> tail (nest.s:27)
+  return  tail (nest.s:27) -> _start (nest.s:11)
+  call    _start (nest.s:11) -> outer (nest.s:17)
+  call    outer (nest.s:17) -> leaf (nest.s:22)
+The stack at the end, as far as the trace shows it, innermost first:
+  0x0000000000401200  leaf (nest.s:22)
+  0x0000000000401100  outer (nest.s:17)
+  0x0000000000401005  _start (nest.s:11)
+";
+    assert_eq!(desk.out("pmu pt calls trace --elf nest --format path"), expected);
 }
 
 /// Each slice's name, start and end, in the order of their ends.

@@ -1,6 +1,7 @@
 //! `pmu pt`, run as its users run it.
 
 mod calls;
+mod programs;
 mod raw;
 mod recordings;
 mod vectors;
@@ -70,9 +71,9 @@ impl Desk {
         );
     }
 
-    /// Builds a file of `programs` with the C compiler that Rust links with.
+    /// Builds a file of `sources` with the C compiler that Rust links with.
     fn build(&self, source: &str, flags: &str) -> &Self {
-        let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pt/programs").join(source);
+        let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pt/sources").join(source);
         self.write(source, std::fs::read(&from).unwrap());
         self.out(&format!("cc {flags} -o {} {source}", from.file_stem().unwrap().display()));
         self

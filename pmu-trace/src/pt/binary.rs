@@ -63,9 +63,10 @@ impl Binary {
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let contents =
-            Contents { found: Some(Some(std::path::absolute(path)?)), ..Contents::default() };
-        let binary = Self { name: path.into(), build_id: None, contents: Mutex::new(contents) };
+        let absolute = std::path::absolute(path)?;
+        let build_id = crate::symbols::build_id(&absolute);
+        let contents = Contents { found: Some(Some(absolute)), ..Contents::default() };
+        let binary = Self { name: path.into(), build_id, contents: Mutex::new(contents) };
         Ok((Arc::new(binary), File::open(path)?))
     }
 
@@ -96,6 +97,16 @@ impl Binary {
             return Err(io::Error::other("it has no segments to load; it may need linking"));
         }
         Ok(segments)
+    }
+
+    /// Whether this file that the user gave is one that a recording names.
+    pub(super) fn is(&self, path: &Path, id: Option<&Vec<u8>>) -> bool {
+        // A recording keeps 20 bytes of an id, and an old one pads a shorter id with zeros.
+        let kept = |id: &Vec<u8>| id.iter().copied().chain([0; 20]).take(20).collect::<Vec<_>>();
+        match id {
+            Some(id) => self.build_id.as_ref().map(kept) == Some(kept(id)),
+            None => self.name.file_name() == path.file_name(),
+        }
     }
 
     /// Where the file is on this machine.

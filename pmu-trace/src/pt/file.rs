@@ -8,7 +8,7 @@ use crate::{Description, ReadError, Record, Recording, What};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::sync::Mutex;
 
 /// With more streams than this, they are sorted into a temporary file, so that each need not be
@@ -69,7 +69,7 @@ impl TraceFile {
             return Self::raw(file);
         }
         match Reader::new(file.try_clone()?) {
-            Ok(reader) => Self::recording(reader),
+            Ok(reader) => Self::perf_data(reader),
             // A ring can start with any bytes, such as the two that mark gzip.
             Err(_) if !start.starts_with(b"PERF") && pieces::starts_with_psb_soon(&file)? => {
                 Self::raw(file)
@@ -86,32 +86,41 @@ impl TraceFile {
         Ok(Self { store, description: None, sideband, damage: None })
     }
 
-    fn recording(mut reader: Reader) -> Result<Self, ReadError> {
-        if !is_timed(reader.description()) {
+    fn perf_data(mut reader: Reader) -> Result<Self, ReadError> {
+        let is_timed = is_timed(reader.description());
+        if !is_timed {
             reader = reader.in_file_order();
         }
-        let mut sideband = Sideband::new(is_timed(reader.description()));
-        let mut damage = None;
-        for record in &mut reader {
-            match record {
-                Ok(record) => sideband.add(record),
-                Err(error) if error.is_damage() => damage = Some(error),
-                Err(error) => return Err(error),
-            }
-        }
-        sideband.streams.retain(|_, stream| stream.length > 0);
-        if sideband.streams.is_empty() {
-            return Err(damage.unwrap_or(ReadError::Unsupported("it has no Intel PT trace")));
-        }
+        let (sideband, damage) = survey(&mut reader, is_timed, |_| Ok(()))?;
         let description = Some(reader.description().clone());
-        let store = match sideband.streams.len() {
-            ..=MOST_PASSES => Store::Recording(Box::new(reader)),
-            _ => sort_out(&reader)?,
+        let store = if sideband.streams.len() <= MOST_PASSES {
+            Store::Recording(Box::new(reader))
+        } else {
+            let mut spool = Spool::new()?;
+            for chunk in chunks(reader.again()?) {
+                let (stream, piece) = chunk?;
+                spool.add(stream, piece.position, &piece.bytes)?;
+            }
+            spool.finish()?
         };
         Ok(Self { store, description, sideband, damage })
     }
 
-    /// What a perf.data says about itself.
+    /// Reads a recording of any format once, and keeps its streams in a temporary file. Its records
+    /// find their places in the streams by their order.
+    pub fn of(recording: &mut dyn Recording) -> Result<Self, ReadError> {
+        let mut spool = Spool::new()?;
+        let (sideband, damage) = survey(recording, false, |record| match &record.what {
+            What::Trace(chunk) => {
+                spool.add(Stream::of(chunk.start.cpu, record), chunk.start.position, &chunk.bytes)
+            }
+            _ => Ok(()),
+        })?;
+        let description = Some(recording.description().clone());
+        Ok(Self { store: spool.finish()?, description, sideband, damage })
+    }
+
+    /// What a recording says about itself.
     pub fn description(&self) -> Option<&Description> {
         self.description.as_ref()
     }
@@ -210,15 +219,62 @@ fn chunks(reader: Reader) -> impl Iterator<Item = Result<(Stream, Piece), ReadEr
     })
 }
 
-fn sort_out(reader: &Reader) -> Result<Store, ReadError> {
-    let (mut file, mut offset) = (tempfile::tempfile()?, 0);
-    let mut extents: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for chunk in chunks(reader.again()?) {
-        let (stream, Piece { position, bytes, .. }) = chunk?;
-        file.write_all(&bytes)?;
-        let length = bytes.len() as u64;
-        extents.entry(stream).or_default().push(Extent { offset, position, length });
-        offset += length;
+/// Reads all records, and gives any damage that ended them.
+fn survey(
+    recording: &mut dyn Recording,
+    is_timed: bool,
+    mut see: impl FnMut(&Record) -> io::Result<()>,
+) -> Result<(Sideband, Option<ReadError>), ReadError> {
+    let (mut sideband, mut damage) = (Sideband::new(is_timed), None);
+    for record in recording {
+        match record {
+            Ok(record) => {
+                see(&record)?;
+                sideband.add(&record);
+            }
+            Err(error) if error.is_damage() => damage = Some(error),
+            Err(error) => return Err(error),
+        }
     }
-    Ok(Store::Extents(Mutex::new(file), extents))
+    sideband.streams.retain(|_, stream| stream.length > 0);
+    if sideband.streams.is_empty() {
+        return Err(damage.unwrap_or(ReadError::Unsupported("it has no Intel PT trace")));
+    }
+    Ok((sideband, damage))
+}
+
+/// Streams on their way into a temporary file.
+struct Spool {
+    file: BufWriter<File>,
+    length: u64,
+    extents: BTreeMap<Stream, Vec<Extent>>,
+}
+
+impl Spool {
+    fn new() -> io::Result<Self> {
+        Ok(Self {
+            file: BufWriter::new(tempfile::tempfile()?),
+            length: 0,
+            extents: BTreeMap::new(),
+        })
+    }
+
+    fn add(&mut self, stream: Stream, position: u64, bytes: &[u8]) -> io::Result<()> {
+        let (extents, length) = (self.extents.entry(stream).or_default(), bytes.len() as u64);
+        match extents.last_mut() {
+            Some(last)
+                if last.offset + last.length == self.length
+                    && last.position.wrapping_add(last.length) == position =>
+            {
+                last.length += length;
+            }
+            _ => extents.push(Extent { offset: self.length, position, length }),
+        }
+        self.length += length;
+        self.file.write_all(bytes)
+    }
+
+    fn finish(self) -> io::Result<Store> {
+        Ok(Store::Extents(Mutex::new(self.file.into_inner()?), self.extents))
+    }
 }

@@ -37,7 +37,7 @@ impl Program {
     }
 
     /// Adds an ELF file, loaded `bias` bytes above the addresses for which it was linked. It also
-    /// stands in for any file of the same name that a recording maps.
+    /// stands in for the file that a recording maps with its build id, or without ids, its name.
     pub fn add_elf(&mut self, path: &Path, bias: u64) -> io::Result<()> {
         self.given.extend(Binary::elf(path, bias)?);
         Ok(())
@@ -47,6 +47,16 @@ impl Program {
     pub fn add_raw(&mut self, path: &Path, address: u64) -> io::Result<()> {
         self.given.push(Binary::raw(path, address)?);
         Ok(())
+    }
+
+    /// A file that was added, and has the name of one of a recording's but another build id.
+    pub fn impostor(&self, file: &TraceFile) -> Option<&Path> {
+        let ids = &file.sideband.build_ids;
+        let is_impostor = |binary: &&Binary| {
+            ids.keys().any(|path| binary.is(path, None))
+                && !ids.iter().any(|(path, id)| binary.is(path, Some(id)))
+        };
+        self.given.iter().map(|segment| &*segment.binary).find(is_impostor).map(|it| &*it.name)
     }
 
     /// The files that a trace has reached, but that are missing or not the ones that were recorded.
@@ -117,12 +127,12 @@ impl Program {
     }
 
     fn segment(&self, file: &TraceFile, Mapping { addresses, path, offset }: &Mapping) -> Segment {
-        let stand_in =
-            self.given.iter().rev().find(|it| it.binary.name.file_name() == path.file_name());
+        let id = file.sideband.build_ids.get(path);
+        let stand_in = self.given.iter().rev().find(|it| it.binary.is(path, id));
         let binary = stand_in.map(|segment| segment.binary.clone()).unwrap_or_else(|| {
             let rooted = self.root.as_ref().zip(path.strip_prefix("/").ok());
             let name = rooted.map_or_else(|| path.clone(), |(root, path)| root.join(path));
-            let new = || Binary::recorded(name, file.sideband.build_ids.get(path).cloned());
+            let new = || Binary::recorded(name, id.cloned());
             self.recorded.borrow_mut().entry(path.clone()).or_insert_with(new).clone()
         });
         let length = addresses.end.saturating_sub(addresses.start);

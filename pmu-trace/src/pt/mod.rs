@@ -26,7 +26,7 @@ mod moments;
 mod pieces;
 mod sideband;
 
-pub use calls::{CallTree, Calls, Names, Observer, Timeline, Transfers};
+pub use calls::{CallTree, Calls, Names, Observer, Path, Timeline, Transfers};
 pub use file::{Stream, TraceFile};
 pub use layout::{Layout, Program};
 pub use pmu_pt::*;

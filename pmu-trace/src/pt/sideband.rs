@@ -42,14 +42,14 @@ impl Sideband {
         Self { is_timed, ..Self::default() }
     }
 
-    pub(super) fn add(&mut self, record: Record) {
+    pub(super) fn add(&mut self, record: &Record) {
         self.records += 1;
         self.last_time = self.last_time.max(record.time);
         let moment = if self.is_timed { record.time } else { self.records };
         let thread = record.thread;
         match &record.what {
             What::Trace(chunk) => {
-                let stream = Stream::of(chunk.start.cpu, &record);
+                let stream = Stream::of(chunk.start.cpu, record);
                 if chunk.start.cpu.is_none() && self.facts(stream).spaces.is_empty() {
                     self.runs(stream, thread, moment);
                 }
@@ -64,10 +64,10 @@ impl Sideband {
                 return;
             }
             What::TraceLoss(place) => {
-                _ = self.facts(Stream::of(place.cpu, &record)).losses.insert(place.position)
+                _ = self.facts(Stream::of(place.cpu, record)).losses.insert(place.position)
             }
             What::Code(version) => {
-                self.facts(Stream::of(version.cpu, &record)).versions.push(version.clone())
+                self.facts(Stream::of(version.cpu, record)).versions.push(version.clone())
             }
             What::BuildId { path, id } => _ = self.build_ids.insert(path.clone(), id.clone()),
             What::Map(mapping) => {

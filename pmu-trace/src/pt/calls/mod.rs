@@ -8,17 +8,20 @@
 //! exceptions make, leaves all above it. An interrupt or a signal counts as a call.
 
 mod names;
+mod path;
 mod timeline;
 mod transfers;
 mod tree;
 
 pub use names::Names;
+pub use path::Path;
 pub use timeline::Timeline;
 pub use transfers::Transfers;
 pub use tree::CallTree;
 
 use super::{Event, EventKind, Exit, Layout};
 use names::Function;
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use transfers::{Step, Stretch};
@@ -27,6 +30,12 @@ use transfers::{Step, Stretch};
 const DEEPEST: usize = 1 << 16;
 /// How many frames are searched for the one that a transfer goes back to.
 const SEARCHED: usize = 512;
+
+/// How many of the last transfers are remembered.
+const RECENT: usize = 64;
+
+/// A position in the trace, and an address.
+type Spot = (u64, u64);
 
 /// Is told how the stack changes. `at` counts the instructions so far.
 pub trait Observer {
@@ -44,6 +53,8 @@ struct Frame {
     function: Function,
     /// `None` if it was jumped to, or its call is not in the trace.
     returns_to: Option<u64>,
+    /// Its latest instruction.
+    last: Spot,
 }
 
 /// How execution comes to the next stretch.
@@ -72,6 +83,10 @@ pub struct Calls<'a, O> {
     has_aborted: bool,
     space: u32,
     instructions: u64,
+    /// The last instruction, and what kind it was.
+    last: Option<(Exit, Spot)>,
+    /// The last transfers, oldest first. One without a kind was asynchronous.
+    recent: VecDeque<(Option<Exit>, Spot, Spot)>,
 }
 
 impl<'a, O: Observer> Calls<'a, O> {
@@ -87,6 +102,8 @@ impl<'a, O: Observer> Calls<'a, O> {
             has_aborted: false,
             space: 0,
             instructions: 0,
+            last: None,
+            recent: VecDeque::new(),
         }
     }
 
@@ -96,6 +113,21 @@ impl<'a, O: Observer> Calls<'a, O> {
             Step::Stretch(stretch) => self.stretch(stretch),
             Step::Event(event) => self.event(event),
         })
+    }
+
+    /// How execution came to where the stream has got.
+    pub fn path(&mut self) -> Path {
+        let mut place = |(position, address)| {
+            (address, self.names.locate(self.layout, position, address).cloned())
+        };
+        Path {
+            transfers: self
+                .recent
+                .iter()
+                .map(|&(exit, from, to)| (exit, place(from), place(to)))
+                .collect(),
+            stack: self.stack.iter().rev().map(|frame| place(frame.last)).collect(),
+        }
     }
 
     /// Leaves the functions that are still open.
@@ -108,6 +140,11 @@ impl<'a, O: Observer> Calls<'a, O> {
             self.arrive(stretch.position, stretch.start)?;
         }
         self.instructions += stretch.instructions;
+        let last = (stretch.position, stretch.last);
+        self.last = Some((stretch.exit, last));
+        if let Some(frame) = self.stack.last_mut() {
+            frame.last = last;
+        }
         self.arrival = match stretch.exit {
             Exit::Call | Exit::FarCall => Arrival::Call { returns_to: stretch.end },
             Exit::Return | Exit::FarReturn => Arrival::Return,
@@ -121,7 +158,8 @@ impl<'a, O: Observer> Calls<'a, O> {
         self.observer.event(self.instructions, event)?;
         match (event.kind, self.arrival) {
             (EventKind::Overflow | EventKind::Gap(_) | EventKind::Error(_), _) => {
-                self.arrival = Arrival::Straight;
+                (self.arrival, self.last) = (Arrival::Straight, None);
+                self.recent.clear();
                 self.unwind(0)?;
             }
             (EventKind::AsyncBranch { from }, _) => {
@@ -151,11 +189,21 @@ impl<'a, O: Observer> Calls<'a, O> {
         }
         let mut function = || self.names.function(self.layout, position, address);
         let arrival = std::mem::replace(&mut self.arrival, Arrival::Straight);
+        let (from, to) =
+            (self.last.replace((Exit::None, (position, address))), (position, address));
+        let goes_on = matches!(arrival, Arrival::Resumption { expected } if expected == address);
+        if let Some((exit, from)) =
+            from.filter(|_| !goes_on && !matches!(arrival, Arrival::Straight))
+        {
+            self.recent.drain(..self.recent.len().saturating_sub(RECENT - 1));
+            let is_branch = !matches!(exit, Exit::None | Exit::Conditional);
+            self.recent.push_back((is_branch.then_some(exit), from, to));
+        }
         let caller = || find(&self.stack, |frame| frame.returns_to == Some(address));
         let (depth, entered, returns_to) = match arrival {
             _ if self.stack.is_empty() => (0, Some(function()), None),
             Arrival::Straight => return Ok(()),
-            Arrival::Resumption { expected } if expected == address => return Ok(()),
+            _ if goes_on => return Ok(()),
             Arrival::Return | Arrival::Resumption { .. } if let Some(depth) = caller() => {
                 (depth, None, None)
             }
@@ -180,7 +228,7 @@ impl<'a, O: Observer> Calls<'a, O> {
         self.unwind(depth)?;
         if let Some(function) = entered {
             self.observer.enter(self.instructions, &function.name)?;
-            self.stack.push(Frame { function, returns_to });
+            self.stack.push(Frame { function, returns_to, last: to });
         }
         Ok(())
     }

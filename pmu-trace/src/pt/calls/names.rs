@@ -1,7 +1,7 @@
 //! The functions at the addresses of a stream.
 
 use crate::pt::Layout;
-use crate::{Mapping, Record, Symbolizer, Thread, What};
+use crate::{Location, Mapping, Record, Symbolizer, Thread, What};
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -28,6 +28,11 @@ pub struct Names {
 }
 
 impl Names {
+    /// Also finds inlined functions and source lines, for a [`Path`](super::Path).
+    pub fn with_sources() -> Self {
+        Self { symbolizer: Symbolizer::default().with_sources(), ..Self::default() }
+    }
+
     pub(super) fn forget_addresses(&mut self) {
         self.addresses.clear();
     }
@@ -40,11 +45,8 @@ impl Names {
         if self.addresses.len() == MOST_ADDRESSES {
             self.forget_addresses();
         }
-        let (name, offset) = match self.pid_for(layout, position, address) {
-            Some(pid) => {
-                let location = self.symbolizer.locate(pid, address);
-                (location.function.clone(), location.offset)
-            }
+        let (name, offset) = match self.locate(layout, position, address) {
+            Some(location) => (location.function.clone(), location.offset),
             None => (format!("{address:#x}").into(), None),
         };
         self.names.insert(name.clone());
@@ -54,15 +56,21 @@ impl Names {
         function
     }
 
-    fn pid_for(&mut self, layout: &Layout, position: u64, address: u64) -> Option<u32> {
+    pub(super) fn locate(
+        &mut self,
+        layout: &Layout,
+        position: u64,
+        address: u64,
+    ) -> Option<&Location> {
         let segment = layout.segment_at(position, address)?;
         let addresses = segment.address..segment.address.saturating_add(segment.length);
         let mapping = Mapping { addresses, path: segment.binary.path()?, offset: segment.offset };
         let pid = self.pids.len() as u32 + 1;
-        Some(*self.pids.entry(mapping).or_insert_with_key(|mapping| {
+        let pid = *self.pids.entry(mapping).or_insert_with_key(|mapping| {
             let (thread, what) = (Thread { pid, tid: pid }, What::Map(mapping.clone()));
             self.symbolizer.add(&Record { time: 0, thread, what });
             pid
-        }))
+        });
+        Some(self.symbolizer.locate(pid, address))
     }
 }

@@ -20,7 +20,8 @@ pub(super) enum Step {
 pub(super) struct Stretch {
     pub(super) position: u64,
     pub(super) start: u64,
-    /// The address after its last instruction.
+    /// The address of its last instruction, and that after it.
+    pub(super) last: u64,
     pub(super) end: u64,
     pub(super) instructions: u64,
     pub(super) exit: Exit,
@@ -40,25 +41,23 @@ impl Sink for Transfers {
     fn run(&mut self, run: Run<'_>) {
         self.count.run(run);
         for block in run.blocks() {
-            let (end, exit, instructions) =
-                (block.end(), block.exit(), block.addresses().len() as u64);
+            let addresses @ &[start, ..] = block.addresses() else { continue };
+            let mut stretch = Stretch {
+                position: run.position(),
+                start,
+                last: addresses[addresses.len() - 1],
+                end: block.end(),
+                instructions: addresses.len() as u64,
+                exit: block.exit(),
+            };
             match self.steps.last_mut() {
                 Some(Step::Stretch(
-                    last @ Stretch { exit: Exit::None | Exit::Conditional, .. },
+                    open @ Stretch { exit: Exit::None | Exit::Conditional, .. },
                 )) => {
-                    (last.end, last.exit) = (end, exit);
-                    last.instructions += instructions;
+                    stretch.instructions += open.instructions;
+                    *open = Stretch { position: open.position, start: open.start, ..stretch };
                 }
-                _ => {
-                    let (position, start) = (run.position(), block.start());
-                    self.steps.push(Step::Stretch(Stretch {
-                        position,
-                        start,
-                        end,
-                        instructions,
-                        exit,
-                    }));
-                }
+                _ => self.steps.push(Step::Stretch(stretch)),
             }
         }
     }

@@ -1,6 +1,7 @@
 //! All calls, summed by their path from the root.
 
 use super::Observer;
+use super::path::Printable;
 use crate::pt::Event;
 use foldhash::HashMap;
 use std::sync::Arc;
@@ -98,16 +99,8 @@ impl fmt::Display for CallTree {
         while let Some((node @ Node { function, calls, instructions, .. }, depth)) = rest.pop() {
             let callees = callees(node);
             let own = instructions.saturating_sub(callees.iter().map(|it| it.instructions).sum());
-            write!(f, "{instructions:14} {own:14} {calls:11}  {}", "  ".repeat(depth))?;
-            // A symbol's name must not act on the terminal.
-            for c in function.chars() {
-                if c.is_control() {
-                    write!(f, "{}", c.escape_default())
-                } else {
-                    write!(f, "{c}")
-                }?;
-            }
-            writeln!(f)?;
+            let (indent, function) = ("  ".repeat(depth), Printable(function));
+            writeln!(f, "{instructions:14} {own:14} {calls:11}  {indent}{function}")?;
             rest.extend(callees.into_iter().rev().map(|callee| (callee, depth + 1)));
         }
         Ok(())

@@ -1,0 +1,39 @@
+//! Real programs, recorded by `pmu record` and decoded again.
+
+use crate::Desk;
+
+#[test]
+#[ignore = "needs qemu-user"]
+fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
+    let desk = Desk::new();
+    for (name, turns) in [("first", 3), ("second", 5)] {
+        desk.build("plugin.c", &format!("-shared -fPIC -DNAME={name} -DTURNS={turns}"));
+        std::fs::rename(desk.path("plugin"), desk.path(&format!("{name}.so"))).unwrap();
+    }
+    desk.build("loader.c", "");
+    for event in ["intel_pt//u", "intel_pt/tsc=0,mtc=0,noretcomp/u"] {
+        desk.out(&format!("pmu record --engine qemu -e {event} -- ./loader"));
+        let ran = desk.feed("pmu pt calls perf.data", b"");
+        assert_eq!((ran.status, &*ran.err), (0, ""));
+        let calls = |name: &str| -> u64 {
+            let rows = ran.out.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+            rows.filter(|row| row[3] == name).map(|row| row[2].parse::<u64>().unwrap()).sum()
+        };
+        assert_eq!(
+            ["main", "use", "first", "second", "on_signal"].map(calls),
+            [2, 4, 6, 10, 2],
+            "{}",
+            ran.out
+        );
+    }
+
+    std::fs::rename(desk.path("first.so"), desk.path("elsewhere")).unwrap();
+    std::fs::copy(desk.path("loader"), desk.path("first.so")).unwrap();
+    assert!(
+        desk.feed("pmu pt flow --count perf.data", b"")
+            .err
+            .contains("first.so is missing, or has changed")
+    );
+    assert_eq!(desk.feed("pmu pt flow --count perf.data --elf elsewhere", b"").err, "");
+    desk.fail("pmu pt flow perf.data --elf first.so", "it has another build id");
+}

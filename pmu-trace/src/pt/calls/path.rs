@@ -1,0 +1,83 @@
+//! How execution came to the end of a trace, such as that of a flight recorder at a panic.
+
+use super::Observer;
+use crate::pt::{Event, Exit};
+use crate::{Frame, Location};
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// An address, and what is known of it.
+pub(super) type Place = (u64, Option<Location>);
+
+/// The last transfers of a stream and the stack at its end, with source lines. It shows as text.
+pub struct Path {
+    /// Oldest first: how each left which place, and where it led.
+    pub(super) transfers: Vec<(Option<Exit>, Place, Place)>,
+    /// The last instruction of each frame, innermost first.
+    pub(super) stack: Vec<Place>,
+}
+
+/// For when only the [`Path`] is wanted.
+impl Observer for () {
+    fn enter(&mut self, _: u64, _: &Arc<str>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn leave(&mut self, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn event(&mut self, _: u64, _: &Event) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A symbol's name must not act on the terminal.
+pub(super) struct Printable<'a>(pub(super) &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c.is_control() {
+            true => write!(f, "{}", c.escape_default()),
+            false => write!(f, "{c}"),
+        })
+    }
+}
+
+fn describe(frame: &Frame) -> String {
+    let line = frame.line().map_or(String::new(), |line| format!(" ({line})"));
+    Printable(&format!("{}{line}", frame.function)).to_string()
+}
+
+/// The functions at a place: those that were inlined, innermost first, and then the real one.
+fn frames((address, location): &Place) -> Vec<String> {
+    match location {
+        Some(location) => location.frames.iter().map(describe).collect(),
+        None => vec![format!("{address:#x}")],
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "The last calls, returns and jumps, oldest first:")?;
+        for (exit, from, to) in &self.transfers {
+            let kind = match exit {
+                Some(Exit::Call | Exit::FarCall) => "call",
+                Some(Exit::Return | Exit::FarReturn) => "return",
+                Some(_) => "jump",
+                None => "async",
+            };
+            let [from, to] = [from, to].map(|place| frames(place).join(" in "));
+            writeln!(f, "  {kind:6}  {from} -> {to}")?;
+        }
+        writeln!(f, "The stack at the end, as far as the trace shows it, innermost first:")?;
+        for place in &self.stack {
+            let frames = frames(place);
+            for (index, frame) in frames.iter().enumerate() {
+                let note = if index + 1 < frames.len() { ", inlined" } else { "" };
+                writeln!(f, "  {:#018x}  {frame}{note}", place.0)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -50,6 +50,11 @@ impl Clock {
         let scaled = (u128::from(ticks) * u128::from(self.multiplier)) >> (self.shift % 64);
         self.zero.wrapping_add(scaled as u64)
     }
+
+    pub(crate) fn ticks(&self, time: u64) -> u64 {
+        let scaled = u128::from(time.wrapping_sub(self.zero)) << (self.shift % 64);
+        (scaled / u128::from(self.multiplier.max(1))) as u64
+    }
 }
 
 /// A place in a stream.
@@ -66,8 +71,8 @@ pub struct TracePlace {
 pub struct TraceChunk {
     /// The place of the first.
     pub start: TracePlace,
-    /// A file pads them with up to 7 zeros where the stream ends or breaks off, and Linux does so
-    /// after every chunk. Zeros are PAD packets, and take no positions.
+    /// A file cuts a stream between packets, and pads each part with up to 7 zeros. Those are PAD
+    /// packets, and take no positions.
     pub bytes: Vec<u8>,
 }
 

@@ -102,7 +102,8 @@ fn consume(file: &[u8]) -> io::Result<Option<ReadError>> {
         Table::new(View::Branches, columns("addr_from,symbol_to,mispredict")),
         Table::new(View::Accesses, columns("mem,tlb,snoop,locked,op,symbol_daddr,data_page_size")),
     ];
-    let (mut symbolizer, mut totals) = (Symbolizer::default(), Totals::default());
+    let (mut symbolizer, mut totals) =
+        (Symbolizer::default().with_root("/dev/null".into()), Totals::default());
     let (mut stacks, mut timeline) =
         (Stacks::new(Detail::Lines), Timeline::new(io::sink(), Detail::Lines)?);
     let mut writer = Writer::new(io::empty(), description.clone())?;

@@ -11,7 +11,7 @@ fn mapping(path: &str) -> Mapping {
     Mapping { addresses: 0x1000..0x3000, path: path.into(), offset: 0x4000 }
 }
 
-fn chunk(position: u64, bytes: &[u8]) -> What {
+pub(crate) fn chunk(position: u64, bytes: &[u8]) -> What {
     What::Trace(TraceChunk { start: TracePlace { cpu: None, position }, bytes: bytes.into() })
 }
 
@@ -19,7 +19,7 @@ fn code(bytes: CodeBytes) -> What {
     What::Code(CodeVersion { cpu: None, positions: 8..u64::MAX, address: 0x7000, bytes })
 }
 
-fn traced() -> Description {
+pub(crate) fn traced() -> Description {
     let mut description = described([event("intel_pt//u", |event| event.config = 0x2401)]);
     description.trace = Some(TraceInfo::default());
     description
@@ -96,17 +96,23 @@ fn records_come_in_the_order_of_their_times_across_rounds() {
 }
 
 #[test]
-fn a_trace_that_is_cut_anywhere_gets_no_padding_inside() {
-    let stream: Vec<u8> = (0..3_000_005u32).map(|at| (at % 251 + 1) as u8).collect();
-    let (start, rest) = stream.split_at(20_011);
-    let pieces = start.chunks(13).zip((0..).step_by(13)).chain([(rest, 20_011)]);
-    let mut all = Vec::new();
-    for what in rewritten(&traced(), &in_turn(pieces.map(|(bytes, at)| chunk(at, bytes)))) {
+fn a_trace_that_is_cut_anywhere_is_written_in_parts_that_begin_with_a_psb() {
+    let psb = [0x02, 0x82].repeat(8);
+    // Each period ends in the bytes that a PSB is made of.
+    let period = [&psb[..], &[7; 5001], &psb[..2]].concat();
+    let stream = [period.repeat(20), vec![9; 2 << 20]].concat();
+    let pieces = stream.chunks(13).zip((0..).step_by(13)).map(|(bytes, at)| chunk(at, bytes));
+    let (mut all, mut starts) = (Vec::new(), Vec::new());
+    for what in rewritten(&traced(), &in_turn(pieces)) {
         let What::Trace(TraceChunk { start, bytes }) = what else { panic!("{what:?}") };
-        assert!(start.position == all.len() as u64 && bytes.len() <= 1 << 20);
+        assert!(
+            all.drain(start.position as usize..).all(|byte| byte == 0) && bytes.len() <= 1 << 20
+        );
+        starts.push(all.len());
         all.extend(bytes);
     }
-    assert!(all == [&stream[..], &[0; 3]].concat());
+    assert!(all.starts_with(&stream) && all.len() < stream.len() + 8);
+    assert_eq!(starts[..5], [0, 4, 8, 12, 16].map(|periods| periods * period.len()));
 }
 
 #[test]

@@ -2,12 +2,12 @@
 
 use crate::converting::with_awkward_names;
 use crate::damage::{mutate, rounds};
-use crate::files::everything;
+use crate::files::{chunk, everything, traced};
 use crate::places::Places;
-use crate::{Shell, described, event, read, sample, written};
+use crate::{Shell, described, event, in_turn, read, sample, written};
 use inferno::collapse::{Collapse, perf::Folder};
 use pmu_tests::shared;
-use pmu_trace::{Branch, BranchFilter, What};
+use pmu_trace::{Branch, BranchFilter, Clock, CodeBytes, CodeVersion, Mapping, What};
 use std::collections::BTreeMap;
 use std::fs;
 
@@ -235,4 +235,32 @@ fn a_flame_graph_of_awkward_names_is_well_formed() {
         shell.out("xmllint --nonet --xpath 'count(//*[name()=\"script\"])' a.svg").trim(),
         "1"
     );
+}
+
+#[test]
+#[ignore = "needs perf"]
+fn perf_decodes_a_trace_with_or_without_time_beside_versions_of_code() {
+    const NOPS_AND_A_SYSCALL: [u8; 4] = [0x90, 0x90, 0x0F, 0x05];
+    // PSB, TSC, PSBEND and MODE.Exec; and then TIP.PGE to 0x1000 and TIP.PGD, again and again.
+    let start = [&[0x02, 0x82].repeat(8)[..], &[0x19, 0, 0, 1, 0, 0, 0, 0, 0x02, 0x23, 0x99, 1]];
+    let stream = [start.concat(), [0x51, 0, 0x10, 0, 0, 0x01].repeat(500)].concat().repeat(20);
+    let shell = Shell::new();
+    let path = shell.write("code", NOPS_AND_A_SYSCALL).path("code");
+    let bytes = CodeBytes::Kept(vec![0xCC; 5]);
+    let early = [
+        What::Exec("code".into()),
+        What::Map(Mapping { addresses: 0x1000..0x2000, path, offset: 0 }),
+        What::Code(CodeVersion { cpu: None, positions: 0..9, address: 0x3000, bytes }),
+    ];
+    let chunks = stream.chunks(4099).zip((0..).step_by(4099)).map(|(bytes, at)| chunk(at, bytes));
+    let records = in_turn(early.into_iter().chain(chunks));
+    for clock in [None, Some(Clock::new(1_000_000_000, 1))] {
+        let mut description = traced();
+        description.trace.as_mut().unwrap().clock = clock;
+        shell.write("perf.data", written(&description, &records));
+        assert_eq!(
+            shell.rows("perf script --itrace=i1ie -F ip"),
+            ["1000", "1001", "1002"].repeat(10_000)
+        );
+    }
 }

@@ -79,6 +79,9 @@ impl<W: Write + Seek> Writer<W> {
         let info = self.description.events.get(event);
         let info = info.ok_or_else(|| undescribed(format_args!("event {event}")))?;
         self.features.note(&record.what);
+        if let Some(clock) = trace.and_then(|trace| trace.clock).filter(|_| record.time != 0) {
+            self.streams.ticks = clock.ticks(record.time);
+        }
         let (data, out) = (&mut self.data, &mut self.encoded);
         out.0.clear();
         match &record.what {

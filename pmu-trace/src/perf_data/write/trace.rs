@@ -12,7 +12,11 @@ use std::io::{self, Write};
 /// The size of an `AUXTRACE` record, without the bytes that follow it.
 pub(super) const CHUNK_HEADER_SIZE: u64 = 48;
 /// Short chunks are gathered, since each costs a header and a place in the index.
-const SHORTEST_CHUNK: usize = 4096;
+const SHORTEST_CHUNK: usize = 16 << 10;
+/// Twice the longest period of PSBs. Bytes that go on so long without one are no trace.
+const LONGEST_CHUNK: usize = 128 << 20;
+/// The bytes that it takes to know a PSB.
+const PSB_AND_MORE: usize = 18;
 
 impl Bytes {
     pub(super) fn trace_info(&mut self, trace: &TraceInfo) {
@@ -50,8 +54,8 @@ impl<W: Write> Data<W> {
 
 /// Turns chunks into records.
 ///
-/// A record holds whole words, and perf decodes any padding as if it were trace. Padding inside a
-/// packet would spoil it, so bytes wait here for the chunk that continues them.
+/// perf cannot decode a packet that spans two records, and takes a record's padding for trace. So
+/// bytes wait here for a PSB, before which a stream is surely between packets.
 #[derive(Default)]
 pub(super) struct Streams {
     /// By CPU and thread, one of which is [`NONE`].
@@ -60,6 +64,8 @@ pub(super) struct Streams {
     pub(super) index: Vec<u64>,
     /// The code that is mapped.
     code: Spaces,
+    /// The time-stamp counter at the latest record.
+    pub(super) ticks: u64,
 }
 
 struct Stream {
@@ -69,11 +75,21 @@ struct Stream {
     pid: Option<u32>,
     /// The position of the bytes that wait.
     position: u64,
+    /// The time-stamp counter at about then. With 0, perf takes no time from the trace, and crashes.
+    reference: u64,
     waiting: Vec<u8>,
 }
 
 fn key(cpu: Option<u32>, thread: Thread) -> (u32, u32) {
     cpu.map_or((NONE, thread.tid), |cpu| (cpu, NONE))
+}
+
+/// The packet before a PSB may end in the same two bytes, so it is the last 16 of such a run.
+fn last_psb(bytes: &[u8]) -> Option<usize> {
+    const PAIR: [u8; 2] = [0x02, 0x82];
+    bytes
+        .windows(PSB_AND_MORE)
+        .rposition(|it| it[..16] == *[PAIR; 8].as_flattened() && it[16..] != PAIR)
 }
 
 impl Streams {
@@ -88,17 +104,20 @@ impl Streams {
         let (cpu, tid) = key(start.cpu, thread);
         let name = [self.streams.len() as u32, tid, cpu];
         let pid = start.cpu.is_none().then_some(thread.pid);
-        let new = Stream { name, pid, position: start.position, waiting: Vec::new() };
+        let new = Stream { name, pid, position: start.position, reference: 1, waiting: Vec::new() };
         let stream = self.streams.entry((cpu, tid)).or_insert(new);
         if whole || stream.position.wrapping_add(stream.waiting.len() as u64) != start.position {
             stream.write(data, stream.waiting.len(), &mut self.index)?;
             stream.position = start.position;
         }
         stream.waiting.extend(bytes);
-        if !whole && stream.waiting.len() >= SHORTEST_CHUNK {
-            stream.write(data, stream.waiting.len() & !7, &mut self.index)?;
-        }
-        Ok(())
+        stream.reference = self.ticks.max(1);
+        let length = stream.waiting.len();
+        let new =
+            (length - bytes.len()).saturating_sub(PSB_AND_MORE).max(SHORTEST_CHUNK).min(length);
+        let cut = last_psb(&stream.waiting[new..]).map(|at| new + at);
+        let cut = cut.or((length > LONGEST_CHUNK).then_some(length)).filter(|_| !whole);
+        stream.write(data, cut.unwrap_or(0), &mut self.index)
     }
 
     /// Before a record that changes what the trace means, writes what waits of the streams that it
@@ -158,7 +177,11 @@ impl Stream {
         let (padded, [number, tid, cpu]) = (length.next_multiple_of(8), self.name);
         let mut header = Bytes::default();
         header.record(kind::AUXTRACE, 0, |body| {
-            body.words([padded as u64, self.position, 0]).u32(number).u32(tid).u32(cpu).u32(0);
+            body.words([padded as u64, self.position, self.reference])
+                .u32(number)
+                .u32(tid)
+                .u32(cpu)
+                .u32(0);
         });
         index.push(data.end);
         data.append(&header.0)?;

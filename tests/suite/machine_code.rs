@@ -17,22 +17,20 @@ fn instructions(profile: &str, kernel: &str, function: Option<&str>) -> Vec<Inst
     Decoder::with_ip(64, code, start, 0).into_iter().collect()
 }
 
-/// What runs if no conditional jump is taken, up to the first instruction that is `last` or that
-/// leaves the straight line.
-fn straight_line(profile: &str, function: &str, last: Mnemonic) -> Vec<Instruction> {
-    let mut line = instructions(profile, "hooks", Some(function));
+/// What runs from the start of `code` if no conditional jump is taken, if that comes to `last`.
+fn straight_line(code: &[Instruction], last: Mnemonic) -> Option<&[Instruction]> {
     let goes_on = |it: &Instruction| {
         matches!(it.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch)
     };
-    line.truncate(1 + line.iter().position(|it| it.mnemonic() == last || !goes_on(it)).unwrap());
-    assert_eq!(line.last().unwrap().mnemonic(), last, "{function} in {profile}: {line:#x?}");
-    line
+    let end = code.iter().position(|it| it.mnemonic() == last || !goes_on(it))?;
+    (code[end].mnemonic() == last).then_some(&code[..=end])
 }
 
 #[test]
 fn no_branch_is_taken_between_a_snapshots_call_and_the_write_that_stops_the_lbr() {
     for profile in ["release", "checked"] {
-        let line = straight_line(profile, "tracepoint", Mnemonic::Wrmsr);
+        let code = instructions(profile, "hooks", Some("tracepoint"));
+        let line = straight_line(&code, Mnemonic::Wrmsr).expect("a call or a jump comes first");
         let end = line.last().unwrap().ip();
         // Each conditional jump leads away from the write, and so is not on the way to it.
         assert!(line.iter().all(|it| !it.is_jcc_short_or_near() || it.near_branch64() > end));
@@ -44,7 +42,14 @@ fn no_branch_is_taken_between_a_snapshots_call_and_the_write_that_stops_the_lbr(
 fn with_nothing_to_do_the_hooks_for_pages_and_code_are_one_load_and_one_branch() {
     let mut factory = InstructionInfoFactory::new();
     for function in ["unmap_page", "free_code"] {
-        let line = straight_line("release", function, Mnemonic::Ret);
+        let code = instructions("release", "hooks", Some(function));
+        let test = code.iter().position(Instruction::is_jcc_short_or_near).unwrap();
+        // The side with nothing to do is the one that returns with no call.
+        let target = code.iter().position(|it| it.ip() == code[test].near_branch64());
+        let mut sides = [test + 1].into_iter().chain(target);
+        let rest = sides.find_map(|side| straight_line(&code[side..], Mnemonic::Ret)).unwrap();
+        let line = [&code[..=test], rest].concat();
+        assert_eq!(straight_line(&line, Mnemonic::Ret), Some(&line[..]));
         let off_the_stack = |it: &&Instruction| {
             factory.info(it).used_memory().iter().any(|memory| memory.base() != Register::RSP)
         };

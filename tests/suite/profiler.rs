@@ -8,9 +8,12 @@ use std::sync::Arc;
 
 #[test]
 fn the_self_test_passes_on_every_working_pmu_and_leaves_nothing_behind() {
-    for (preset, pmi) in WORKING_PRESETS.into_iter().flat_map(|it| [(it, Pmi::Nmi), (it, Pmi::Vector(40))]) {
+    for (preset, pmi) in
+        WORKING_PRESETS.into_iter().flat_map(|it| [(it, Pmi::Nmi), (it, Pmi::Vector(40))])
+    {
         let rig = Rig::with(machine(preset), Rig::options().pmi(pmi));
-        rig.cpu.set_hostility(Hostility::seeded(1).skid(0..=5000).access_cost(3).interrupt_cost(50));
+        rig.cpu
+            .set_hostility(Hostility::seeded(1).skid(0..=5000).access_cost(3).interrupt_cost(50));
         assert_eq!(rig.pmu.self_test(), Ok(()), "{preset}");
         assert_eq!((rig.samples(), rig.cpu.truth().pmis), (vec![], 1), "{preset}");
     }
@@ -57,7 +60,11 @@ fn a_cpu_samples_by_timer_just_when_its_pmu_is_of_no_use() {
         }
         let samples = profiler.driver(0).unwrap().drain();
         let by_timer: Vec<_> = samples.map(|it| it.interrupted.unwrap().ip == 0x1234).collect();
-        assert_eq!(by_timer, if why.is_some() { vec![true; 5] } else { vec![false; 10] }, "{started}");
+        assert_eq!(
+            by_timer,
+            if why.is_some() { vec![true; 5] } else { vec![false; 10] },
+            "{started}"
+        );
         assert_eq!(profiler.start(1, cpu, &config, None), Err(Error::NoSuchCpu { cpus: 1 }));
     }
 }
@@ -68,7 +75,8 @@ fn walk(code: &[u8], fp_index: u64, words: impl Fn(u64) -> Vec<u64>) -> Vec<u64>
     let base = stack.as_mut_ptr().expose_provenance() as u64;
     stack.iter_mut().zip(words(base)).for_each(|(to, from)| *to = from);
     let ip = std::hint::black_box((&stack, code)).1.as_ptr().expose_provenance() as u64;
-    let readable = |address| if address == ip { ip..ip + code.len() as u64 } else { base..base + 64 };
+    let readable =
+        |address| if address == ip { ip..ip + code.len() as u64 } else { base..base + 64 };
     let state = Interrupted::from_frame(ip, 8, base).with_frame_pointer(base + 8 * fp_index);
     let mut found = Vec::new();
     // SAFETY: both ranges are live slices.

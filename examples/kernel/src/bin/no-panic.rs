@@ -16,7 +16,7 @@ static PMU: Pmu<Processor, 16, 64> = Pmu::new();
 
 #[unsafe(no_mangle)]
 extern "C" fn kernel_main() -> ! {
-    kernel::exit(use_everything().and_then(|()| use_recorders()).is_ok())
+    kernel::exit(use_everything().and_then(|()| use_recorders()).and_then(|()| use_profiler()).is_ok())
 }
 
 /// Makes a result count as used.
@@ -101,6 +101,23 @@ fn use_recorders() -> Result<(), Error> {
     trace.ranges().for_each(keep);
     keep(black_box(trace.take_reader()).and_then(|mut it| it.read(black_box(&mut []))));
     pmu.swap_trace(black_box(&mut Some(trace)))
+}
+
+/// Writing the log formats text, and so is left out with `Display`.
+fn use_profiler() -> Result<(), Error> {
+    static PROFILER: pmu_bare::Profiler<2, 64> = pmu_bare::Profiler::new();
+    let (profiler, cpu) = black_box((&PROFILER, 0));
+    let config = pmu_core::ProfilerConfig::new().stacks(&|state, frame| {
+        // SAFETY: this is never run.
+        unsafe { pmu_bare::walk_frames(state, |_| black_box(0..0), frame) }
+    });
+    // SAFETY: as above.
+    let processor = unsafe { Processor::new(black_box(Apic::X2Apic)) };
+    keep(pmu_core::Image::from_note(black_box(&[])));
+    keep(profiler.start(cpu, processor, black_box(&config), black_box(None))?);
+    keep(profiler.on_pmi(cpu, black_box(Interrupted::from_frame(0, 0, 0))));
+    profiler.on_tick(cpu, black_box(Interrupted::from_frame(0, 0, 0)));
+    profiler.stop(cpu)
 }
 
 #[panic_handler]

@@ -93,6 +93,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 
     /// Moves the precise samples that are waiting in the debug store to the ring. A switch, a read
     /// and a close do so too. With none waiting, it touches no MSR.
+    #[inline(never)]
     pub fn flush(&self) -> Result<(), Error> {
         self.locked(|driver| {
             if driver.setup.pebs.get().is_some_and(|pebs| pebs.store.has_records()) {
@@ -250,7 +251,7 @@ impl<H: Hardware> Driver<'_, H> {
         let smallest = if has_basic_records { pebs.record_words(0) } else { largest };
         let capacity = store.capacity(largest, pebs);
         // Records go on coming while the interrupt is on its way.
-        let spare = pebs.counters.iter().count().max(capacity / 8);
+        let spare = (pebs.counters.0.count_ones() as usize).max(capacity / 8);
         let threshold = capacity.saturating_sub(spare).saturating_mul(largest);
         let threshold = threshold.min(wanted.saturating_mul(smallest)).max(smallest);
         store.set_limits(capacity.saturating_mul(largest), threshold);

@@ -6,7 +6,7 @@ use crate::{note, printable};
 use anyhow::{Context, Result, bail, ensure};
 use pmu_trace::export::{Detail, Stacks, Timeline};
 use pmu_trace::report::Totals;
-use pmu_trace::{Mapping, Record, Symbolizer, What, perf_data};
+use pmu_trace::{EventInfo, Mapping, Record, Symbolizer, What, perf_data};
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ use std::process::ExitCode;
 #[command(after_help = "Examples:\n  pmu convert perf.data -o flames.svg\n  \
     perf record -g -o - ls | pmu convert - --format folded")]
 pub(crate) struct Arguments {
-    /// The recording, or - for standard input
+    /// A perf.data or a kernel's log, or - for standard input
     file: PathBuf,
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "OUT", default_value = "-")]
@@ -89,10 +89,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         "a perf.data keeps every event; leave out --event"
     );
 
-    let open = if format == Format::Perf { Input::open_to_copy } else { Input::open };
-    let input = open(&arguments.file, &arguments.reading)?;
-    let events = input.events(arguments.event.as_deref())?;
     let symbolizer = arguments.reading.symbolizer(!arguments.no_inline)?;
+    let input = Input::open(&arguments.file, &arguments.reading)?;
+    let input = if format == Format::Perf { input.into_copy() } else { input };
+    let events = input.events(arguments.event.as_deref())?;
     let unwritable = format!("cannot write {name}");
     let scratch = output.as_ref().map_or_else(tempfile::tempfile, Output::scratch);
     let mut scratch = scratch.context(unwritable.clone())?;
@@ -185,6 +185,9 @@ impl Conversion {
         // The format has no place to say so.
         if format == Format::Folded && first.is_modelled {
             note(format_args!("{} is modelled", printable(&first.name)));
+        }
+        if format == Format::Folded && first.is_timer() {
+            note(format_args!("these are {}", EventInfo::TIMER_REMARK));
         }
         let written = match format {
             Format::Pprof => stacks.write_pprof(symbolizer, description, &events, &mut out),

@@ -5,7 +5,7 @@ use crate::{files, note, printable};
 use anyhow::{Context, Result, bail, ensure};
 use pmu_trace::perf_data::Reader;
 use pmu_trace::report::Totals;
-use pmu_trace::{Description, Record, Recording, Symbolizer, What};
+use pmu_trace::{Description, ReadError, Record, Recording, Symbolizer, What};
 use std::path::{Path, PathBuf};
 
 /// How often the progress bar moves, and the memory in use is looked at.
@@ -63,27 +63,27 @@ pub(crate) struct Input {
 impl Input {
     /// `-` is standard input.
     pub(crate) fn open(path: &Path, options: &Options) -> Result<Self> {
-        Self::with(path, options, |reader| reader)
+        let (name, mut bar) = (files::name_of(path), None);
+        let progress = |read, length| {
+            bar.get_or_insert_with(|| files::progress_bar(length)).set_position(read)
+        };
+        let recording = match path != "-" && path.is_dir() {
+            true => Reader::open(path).map(|it| Box::new(it) as _).map_err(Into::into),
+            false => files::open(path)
+                .and_then(|it| Ok(pmu_trace::open(it, &options.elf_files, progress)?)),
+        };
+        drop(bar);
+        let recording = recording.with_context(|| format!("cannot read {name}"))?;
+        for remark in &recording.description().remarks {
+            note(format_args!("{name}: {}", printable(remark)));
+        }
+        Ok(Self { name, recording, max_memory: options.max_memory })
     }
 
     /// For writing it again. In our own traces, the order of the file says which code ran.
-    pub(crate) fn open_to_copy(path: &Path, options: &Options) -> Result<Self> {
-        Self::with(path, options, |reader| {
-            let description = reader.description();
-            let is_own_trace = description.trace.is_some() && description.is_simulated();
-            if is_own_trace { reader.in_file_order() } else { reader }
-        })
-    }
-
-    fn with(path: &Path, options: &Options, adjust: fn(Reader) -> Reader) -> Result<Self> {
-        let name = files::name_of(path);
-        let open = || match path != "-" && path.is_dir() {
-            true => anyhow::Ok(Reader::open(path)?),
-            false => Ok(Reader::new(files::open(path)?)?),
-        };
-        let recording =
-            Box::new(open().map(adjust).with_context(|| format!("cannot read {name}"))?);
-        Ok(Self { name, recording, max_memory: options.max_memory })
+    pub(crate) fn into_copy(self) -> Self {
+        let is_own_trace = self.description().trace.is_some() && self.description().is_simulated();
+        if is_own_trace { Self { recording: self.recording.keep_order(), ..self } } else { self }
     }
 
     pub(crate) fn description(&self) -> &Description {
@@ -137,6 +137,9 @@ impl Input {
             take(symbolizer, self.recording.description(), &record)?;
         }
         drop(bar);
+        if let Some(ReadError::Incomplete { lost, .. }) = damage {
+            totals.lost_records = lost;
+        }
         if let Some(damage) = damage {
             let (name, samples) = (&self.name, totals.samples);
             note(format_args!("{name}: {damage}; whole samples: {samples}"));
@@ -158,7 +161,7 @@ impl Input {
     pub(crate) fn note_gaps(&self, totals: &Totals, shows_stacks: bool) {
         for (count, what) in [(totals.lost_samples, "samples"), (totals.lost_records, "records")] {
             if count > 0 {
-                note(format_args!("{count} {what} were lost while {} was recorded", self.name));
+                note(format_args!("{} lacks {count} {what} that were lost", self.name));
             }
         }
         if shows_stacks && self.description().events.iter().any(|event| event.has_stack_copy) {

@@ -110,7 +110,7 @@ impl From<MemoryAccess> for DataSource {
 }
 
 impl DataSource {
-    fn of(source: &pmu_core::DataSource, is_store: bool) -> Self {
+    pub(crate) fn of(source: &pmu_core::DataSource, is_store: bool) -> Self {
         const TLB_L1: u64 = 8;
         const TLB_L2: u64 = 0x10;
         let ((bit, number, _), outcome) = match (source.level, source.is_remote) {

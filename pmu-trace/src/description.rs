@@ -1,6 +1,6 @@
 //! What a recording says about itself.
 
-use crate::branch::BranchFilter;
+use crate::branch::{Branch, BranchFilter};
 use crate::trace::TraceInfo;
 
 /// What a recording says about itself.
@@ -17,6 +17,42 @@ pub struct Description {
     pub command_line: Vec<String>,
     /// How its Intel PT trace was made, if it has one.
     pub trace: Option<TraceInfo>,
+    /// What a kernel's counters had reached. A perf.data keeps neither this nor what follows.
+    pub counts: Vec<Counted>,
+    /// A kernel's panics.
+    pub panics: Vec<Panic>,
+    /// What else its reader should know, each as a clause about "it".
+    pub remarks: Vec<String>,
+}
+
+/// The count of an event on one CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counted {
+    /// The event's position in the recording's list.
+    pub event: usize,
+    /// The CPU.
+    pub cpu: u32,
+    /// The count.
+    pub count: u64,
+    /// False if the event took turns with others, so that the count is scaled.
+    pub is_exact: bool,
+}
+
+/// What a kernel's flight recorder wrote.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Panic {
+    /// The process that stands for its boot.
+    pub pid: u32,
+    /// The CPU that panicked.
+    pub cpu: u32,
+    /// The kernel's message.
+    pub message: String,
+    /// The last branches before it, newest first.
+    pub branches: Vec<Branch>,
+    /// Why parts of the flight recorder are missing.
+    pub missing: Vec<String>,
 }
 
 impl Description {
@@ -63,6 +99,15 @@ pub struct EventInfo {
 }
 
 impl EventInfo {
+    pub(crate) const TIMER: &str = "timer";
+    /// What to tell of samples that [a timer](Self::is_timer) took.
+    pub const TIMER_REMARK: &str = "timer samples, which miss code that runs with interrupts off";
+
+    /// Whether it is a kernel's own timer tick, and no event of the PMU.
+    pub fn is_timer(&self) -> bool {
+        self.name == Self::TIMER
+    }
+
     /// Whether its samples' branches are the calls that had not returned.
     pub fn has_branch_call_stack(&self) -> bool {
         self.branches.is_some_and(|filter| filter.contains(BranchFilter::CALL_STACK))

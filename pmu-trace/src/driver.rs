@@ -5,8 +5,7 @@ use crate::data_source::DataSource;
 use crate::description::EventInfo;
 use crate::sample::Sample;
 use pmu_core::{
-    BranchEntry, BranchKind, Details, Encoding, Event, Precision, Registers, Ring, SampleFlags,
-    Sampling,
+    BranchEntry, BranchKind, Details, Encoding, Event, Precision, Ring, SampleFlags, Sampling,
 };
 
 impl EventInfo {
@@ -59,17 +58,19 @@ impl Sample {
     pub fn from_driver(event: usize, sample: &pmu_core::Sample, details: &Details) -> Self {
         let (access, general) = (sample.access, details.registers());
         let xmm = details.xmm().into_iter().flatten().flat_map(|it| [it as u64, (it >> 64) as u64]);
+        let general = general.into_iter().flat_map(|it| in_order(it.flags, it.ip, it.general));
+        let registers: Vec<_> = general.chain(xmm).collect();
         Self {
             is_exact: sample.flags.contains(SampleFlags::EXACT_IP),
             in_kernel: sample.interrupted.is_some_and(|state| state.ring == Ring::Kernel),
             stack: details.stack().to_vec(),
             branches: details.branches().map(Branch::from).collect(),
-            registers: general.into_iter().flat_map(in_order).chain(xmm).collect(),
             address: access.and_then(|it| it.address).unwrap_or(0),
             weight: access.and_then(|it| it.latency).unwrap_or(0).into(),
             instruction_latency: access.and_then(|it| it.instruction_latency).unwrap_or(0),
             data_source: access.map(DataSource::from).unwrap_or_default(),
-            transaction: access.map_or(0, |it| transaction(it.raw_transaction, general)),
+            transaction: access.map_or(0, |it| transaction(it.raw_transaction, &registers)),
+            registers,
             data_page_size: sample.data_page_size,
             code_page_size: sample.code_page_size,
             ..Self::new(event, sample.period, sample.interrupted.map(|state| state.ip))
@@ -77,15 +78,16 @@ impl Sample {
     }
 }
 
-fn in_order(Registers { flags, ip, general, .. }: Registers) -> impl Iterator<Item = u64> {
+/// From the processor's order of the general registers to perf's.
+pub(crate) fn in_order(flags: u64, ip: u64, general: [u64; 16]) -> impl Iterator<Item = u64> {
     let [ax, cx, dx, bx, sp, bp, si, di, numbered @ ..] = general;
     [ax, bx, cx, dx, si, di, bp, sp, ip, flags].into_iter().chain(numbered)
 }
 
 /// The record's flags, and above them the code that XABORT left in EAX.
-fn transaction(word: u64, registers: Option<Registers>) -> u64 {
+pub(crate) fn transaction(word: u64, registers: &[u64]) -> u64 {
     const RTM: u64 = 2;
-    let (flags, eax) = (word >> 32 & 0xFF, registers.map_or(0, |it| it.general[0]));
+    let (flags, eax) = (word >> 32 & 0xFF, registers.first().copied().unwrap_or(0));
     let is_explicit = flags & RTM != 0 && eax & 1 != 0;
     flags | if is_explicit { (eax >> 24 & 0xFF) << 32 } else { 0 }
 }

@@ -1,7 +1,7 @@
 //! What comes after a recording: perf.data files, symbols, reports and other tools' formats.
 //!
 //! A [`Recording`] is a [`Description`] and a stream of [`Record`]s, which come from the driver or
-//! from a [`perf_data::Reader`]. Give them to:
+//! from a file that [`open`] reads. Give them to:
 //!
 //! - a [`perf_data::Writer`], for perf and the tools that read its files;
 //! - a [`Profile`], for a table of functions in three lines;
@@ -13,6 +13,9 @@ mod data_source;
 mod description;
 mod driver;
 pub mod export;
+mod input;
+pub mod log;
+mod open;
 pub mod perf_data;
 pub mod perfetto;
 mod profile;
@@ -27,7 +30,8 @@ mod trace;
 
 pub use branch::{Branch, BranchFilter};
 pub use data_source::DataSource;
-pub use description::{Description, EventInfo, Fields};
+pub use description::{Counted, Description, EventInfo, Fields, Panic};
+pub use open::open;
 pub use profile::{Profile, Row};
 pub use record::{Mapping, Record, Thread, What};
 pub use recording::{ReadError, Recording};

@@ -2,13 +2,18 @@
 
 use crate::description::Description;
 use crate::record::Record;
+use crate::symbols::WrongElf;
 use std::io;
+use std::path::PathBuf;
 
-/// A recording that is being read. It gives its records in the order of their times, and those
-/// without a time as it finds them. An error is its last item, and comes after every whole record.
+/// A recording that is being read. Each thread's records come in the order of their times, after
+/// the mappings that they need. An error is its last item, and comes after every whole record.
 pub trait Recording: Iterator<Item = Result<Record, ReadError>> {
     /// What it says about itself. It has every event that a record has referred to so far.
     fn description(&self) -> &Description;
+
+    /// Gives the records as the file has them, whatever their times.
+    fn keep_order(self: Box<Self>) -> Box<dyn Recording>;
 
     /// How much of the input has been read, and how much there is if that is known.
     fn progress(&self) -> (u64, Option<u64>);
@@ -25,11 +30,36 @@ pub enum ReadError {
     #[error("it is empty")]
     Empty,
     /// It is something else.
-    #[error("it is not a perf.data")]
+    #[error("it is not a perf.data, and has no record of a kernel's log")]
     Unrecognised,
     /// It is of a kind that cannot be read, or past a limit.
     #[error("{0}")]
     Unsupported(&'static str),
+    /// It is a log of a later version.
+    #[error("it is a log of format version {version}, and this release reads only version 1")]
+    NewerLog {
+        /// The version.
+        version: u8,
+    },
+    /// A kernel's file that was given for a log cannot be read.
+    #[error("{}", path.display())]
+    Elf {
+        /// The file.
+        path: PathBuf,
+        /// Why not.
+        source: io::Error,
+    },
+    /// It is a log of another kernel.
+    #[error(transparent)]
+    WrongElf(#[from] WrongElf),
+    /// It is a log that lacks some of its records.
+    #[error("{lost} of its records are lost{}", if *is_cut { ", and it is cut short or its kernel is still running" } else { "" })]
+    Incomplete {
+        /// How many are known to be missing.
+        lost: u64,
+        /// Whether a boot has no last record.
+        is_cut: bool,
+    },
     /// It ends too soon.
     #[error("it is cut short at byte {offset}")]
     Cut {
@@ -62,7 +92,11 @@ impl ReadError {
     pub const fn is_damage(&self) -> bool {
         matches!(
             self,
-            Self::Cut { .. } | Self::Unfinished | Self::Damaged { .. } | Self::Skipped { .. }
+            Self::Cut { .. }
+                | Self::Incomplete { .. }
+                | Self::Unfinished
+                | Self::Damaged { .. }
+                | Self::Skipped { .. }
         )
     }
 }

@@ -1,8 +1,8 @@
 //! The tables of a report, as text.
 
 use crate::printable;
-use pmu_trace::Description;
 use pmu_trace::report::{Row, Table, Totals, View};
+use pmu_trace::{Description, EventInfo};
 use std::io::{self, Write};
 
 /// A longer cell pushes the rest of its own row along, and does not widen every other.
@@ -49,6 +49,9 @@ impl Layout<'_> {
                 out,
                 "{gap}# Event: {name}{modelled}; samples: {samples}; count: about {count}"
             )?;
+            if event.is_timer() {
+                writeln!(out, "# These are {}", EventInfo::TIMER_REMARK)?;
+            }
             for (view, table) in tables.iter().filter(|(view, _)| view.shows(event)) {
                 self.table(out, *view, table, index)?;
             }

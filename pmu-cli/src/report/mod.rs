@@ -1,5 +1,6 @@
 //! `pmu report`.
 
+mod kernel;
 mod layout;
 
 use crate::recording::{Input, Options};
@@ -17,7 +18,7 @@ use std::process::ExitCode;
 #[command(after_help = "Examples:\n  pmu report\n  pmu report -b -i lbr.data\n  \
     pmu report --mem-mode --sort mem,srcline\n  perf record -o - ls | pmu report -i -")]
 pub(crate) struct Arguments {
-    /// The recording, or - for standard input [default: perf.data]
+    /// A perf.data or a kernel's log, or - for standard input [default: perf.data]
     #[arg(short, long, value_name = "FILE")]
     input: Option<PathBuf>,
     /// The same as -i FILE
@@ -68,7 +69,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let events = input.events(arguments.event.as_deref())?;
     let mut tables = arguments.tables(&input)?;
     let mut columns = tables.iter().flat_map(|(_, table)| table.columns());
-    let mut symbolizer = arguments.reading.symbolizer(columns.any(Column::needs_sources))?;
+    let has_panic = !input.description().panics.is_empty();
+    let wants_sources = has_panic || columns.any(Column::needs_sources);
+    let mut symbolizer = arguments.reading.symbolizer(wants_sources)?;
     let totals = input.read(&mut symbolizer, |symbolizer, description, record| {
         tables.iter_mut().for_each(|(_, table)| table.add(symbolizer, description, record));
         Ok(())
@@ -80,12 +83,13 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     } else {
         input.note_gaps(&totals, arguments.children);
         let events: Vec<_> = events.into_iter().filter(|&it| totals.samples_of(it) > 0).collect();
-        if events.is_empty() {
+        if events.is_empty() && !has_panic {
             note(input.no_samples(&totals));
         }
         let top = if arguments.top == 0 { usize::MAX } else { arguments.top };
         let layout = Layout { description, top, least_share: arguments.percent_limit / 100.0 };
         layout.print(&mut out, &totals, &events, &tables)?;
+        kernel::print(&mut out, description, &mut symbolizer)?;
     }
     out.flush()?;
     let has_input_waiting = || rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|bytes| bytes > 0);

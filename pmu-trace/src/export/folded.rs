@@ -46,7 +46,12 @@ impl Stacks {
         let mut options = flamegraph::Options::default();
         if let Some(event) = description.events.get(event) {
             options.title = printable(&label(event));
-            options.count_name = if counts_nanoseconds(event) { "ns" } else { "events" }.into();
+            options.count_name = match event {
+                _ if event.is_timer() => "samples",
+                _ if counts_nanoseconds(event) => "ns",
+                _ => "events",
+            }
+            .into();
         }
         options.subtitle = Some(printable(&description.processor)).filter(|text| !text.is_empty());
         options.deterministic = true;

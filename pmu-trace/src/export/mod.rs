@@ -12,6 +12,9 @@ use crate::description::EventInfo;
 
 /// An event's name, and whether it is modelled.
 fn label(event: &EventInfo) -> String {
+    if event.is_timer() {
+        return EventInfo::TIMER_REMARK.into();
+    }
     format!("{}{}", event.name, if event.is_modelled { " (modelled)" } else { "" })
 }
 

@@ -1,10 +1,10 @@
 //! The numbers of the format, which the reader and the writer share.
 
-pub(super) const MAGIC: &[u8] = b"PERFILE2";
+pub(crate) const MAGIC: &[u8] = b"PERFILE2";
 /// Before Linux 3.4.
-pub(super) const OLD_MAGIC: &[u8] = b"PERFFILE";
-pub(super) const SWAPPED_MAGIC: &[u8] = b"2ELIFREP";
-pub(super) const PIPE_HEADER_SIZE: u64 = 16;
+pub(crate) const OLD_MAGIC: &[u8] = b"PERFFILE";
+pub(crate) const SWAPPED_MAGIC: &[u8] = b"2ELIFREP";
+pub(crate) const PIPE_HEADER_SIZE: u64 = 16;
 pub(super) const HEADER_SIZE: u64 = 104;
 /// Stands for no CPU, process or thread.
 pub(super) const NONE: u32 = u32::MAX;

@@ -5,7 +5,7 @@ use addr2line::gimli::{self, UnwindSection};
 use object::elf::SHF_EXECINSTR;
 use object::{
     Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable, ReadCache,
-    RelocationTarget, SectionFlags, SymbolKind,
+    RelocationTarget, SectionFlags, SectionKind, SymbolKind,
 };
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -14,13 +14,17 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+const PAGE: u64 = 4096;
+
 type Parsed<'a> = object::File<'a, &'a ReadCache<File>>;
 
 /// What tells a file from others, and where it is loaded.
 #[derive(Clone)]
-pub(super) struct Elf {
-    pub(super) path: PathBuf,
-    pub(super) build_id: Option<Vec<u8>>,
+pub(crate) struct Elf {
+    pub(crate) path: PathBuf,
+    pub(crate) build_id: Option<Vec<u8>>,
+    /// The address for which the id's note was linked.
+    pub(crate) note_address: Option<u64>,
     /// Whether it runs only at the addresses for which it was linked.
     pub(super) is_fixed: bool,
     pub(super) has_dwarf: bool,
@@ -36,23 +40,29 @@ struct Segment {
     addresses: Range<u64>,
     /// None for code that the file lacks, as one with only debugging information does.
     offset: Option<u64>,
+    is_code: bool,
 }
 
 impl Elf {
-    pub(super) fn open(path: &Path) -> io::Result<Self> {
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
         with_parsed(path, |elf| {
             let segments = elf.segments().map(|segment| {
                 let (start, (offset, size)) = (segment.address(), segment.file_range());
                 let is_hollow = size < segment.size() && segment.permissions().executable();
                 let is_hollow = is_hollow && !segment.permissions().writable();
                 let addresses = start..start.saturating_add(segment.size());
-                Segment { addresses, offset: (!is_hollow).then_some(offset) }
+                Segment {
+                    addresses,
+                    offset: (!is_hollow).then_some(offset),
+                    is_code: segment.permissions().executable(),
+                }
             });
             let text = |name| String::from_utf8_lossy(name).into_owned();
             let (link, supplement) = (elf.gnu_debuglink(), elf.gnu_debugaltlink());
             Self {
                 path: path.into(),
                 build_id: elf.build_id().ok().flatten().map(Vec::from),
+                note_address: note_address(elf),
                 is_fixed: elf.kind() == ObjectKind::Executable,
                 has_dwarf: elf.has_debug_symbols(),
                 debug_link: link.ok().flatten().map(|(name, checksum)| (text(name), checksum)),
@@ -68,21 +78,34 @@ impl Elf {
         self.build_id.as_ref().is_some_and(|own| padded(own) == padded(id))
     }
 
+    /// Each segment's addresses, its offset in the file, and whether it is code.
+    pub(crate) fn layout(&self) -> impl Iterator<Item = (Range<u64>, u64, bool)> {
+        self.segments.iter().map(|Segment { addresses, offset, is_code }| {
+            let (within, offset) = (addresses.start % PAGE, *offset);
+            (
+                addresses.start - if offset.is_none() { within } else { 0 }..addresses.end,
+                offset.unwrap_or(0),
+                *is_code,
+            )
+        })
+    }
+
     pub(super) fn contains(&self, address: u64) -> bool {
         self.segments.iter().any(|segment| segment.addresses.contains(&address))
     }
 
     /// The address for which a place in the file was linked. Its code was mapped from `code_offset`.
     pub(super) fn address_of(&self, offset: u64, code_offset: u64) -> Option<u64> {
-        const PAGE: u64 = 4096;
         let hollow = self.segments.iter().filter(|segment| segment.offset.is_none());
-        hollow.chain(self.segments.iter().rev()).find_map(|Segment { addresses, offset: start }| {
-            let start = start.unwrap_or(code_offset.wrapping_add(addresses.start % PAGE));
-            addresses
-                .start
-                .checked_add(offset.checked_sub(start)?)
-                .filter(|at| addresses.contains(at))
-        })
+        hollow.chain(self.segments.iter().rev()).find_map(
+            |Segment { addresses, offset: start, .. }| {
+                let start = start.unwrap_or(code_offset.wrapping_add(addresses.start % PAGE));
+                addresses
+                    .start
+                    .checked_add(offset.checked_sub(start)?)
+                    .filter(|at| addresses.contains(at))
+            },
+        )
     }
 
     pub(super) fn address_of_symbol(&self, name: &str) -> Option<u64> {
@@ -100,6 +123,17 @@ impl Elf {
         let (stubs, nameless) = rest.unwrap_or_default();
         Table::new(sized).fill(stubs).fill(labels).fill(nameless)
     }
+}
+
+/// A linker script may put the note in a section of any name.
+fn note_address(elf: &Parsed<'_>) -> Option<u64> {
+    const HEADER: u64 = 16;
+    let id = elf.build_id().ok()??;
+    let mut notes = elf.sections().filter(|section| section.kind() == SectionKind::Note);
+    notes.find_map(|section| {
+        let at = memchr::memmem::find(section.data().ok()?, id)? as u64;
+        section.address().checked_add(at.checked_sub(HEADER)?)
+    })
 }
 
 fn with_parsed<T>(path: &Path, read: impl for<'a> FnOnce(&Parsed<'a>) -> T) -> io::Result<T> {

@@ -10,12 +10,12 @@ mod table;
 mod threads;
 
 pub use location::{Frame, Location};
-pub(crate) use spaces::Spaces;
+pub use search::WrongElf;
+pub(crate) use {elf::Elf, search::hex, spaces::Spaces};
 
 use crate::description::EventInfo;
 use crate::record::{Record, Thread};
 use crate::sample::Sample;
-use elf::Elf;
 use foldhash::HashMap;
 use image::{Image, Kind, Layout, Loader};
 use spaces::Region;
@@ -57,14 +57,6 @@ type Question = ((u64, u64), u64);
 enum Source {
     Mapped(u32),
     Given(usize),
-}
-
-/// A file that was given to [`Symbolizer::use_elf`], and is not one of the recording's.
-#[derive(Debug, thiserror::Error)]
-#[error("{} is not the file that was recorded: {reason}", path.display())]
-pub struct WrongElf {
-    path: PathBuf,
-    reason: String,
 }
 
 impl Symbolizer {
@@ -127,15 +119,8 @@ impl Symbolizer {
             || self.spaces.mapped.iter().filter(|it| !matches!(it.kind, Kind::Anonymous { .. }));
         let is_wrong = |elf: &&Elf| files().next().is_some() && !files().any(|it| it.is(elf));
         let Some(elf) = self.loader.given.iter().find(is_wrong) else { return Ok(()) };
-        let own = elf.build_id.as_deref().map_or("missing".into(), search::hex);
         let namesake = files().find(|it| it.path.file_name() == elf.path.file_name());
-        let reason = match namesake.and_then(|it| it.build_id.as_deref()) {
-            Some(id) => format!("its build id is {own}, and the recording has {}", search::hex(id)),
-            None => format!(
-                "its build id is {own}, and no file of the recording has that id or its name"
-            ),
-        };
-        Err(WrongElf { path: elf.path.clone(), reason })
+        Err(WrongElf::new(elf, namesake.and_then(|it| it.build_id.as_deref())))
     }
 
     pub(crate) fn location(&self, index: u32) -> &Location {

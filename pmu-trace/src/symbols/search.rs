@@ -12,7 +12,27 @@ pub(super) struct Search {
     pub(super) root: Option<PathBuf>,
 }
 
-pub(super) fn hex(id: &[u8]) -> String {
+/// A file that was given for a recording, and is not one of those that it ran.
+#[derive(Debug, thiserror::Error)]
+#[error("{} is not the file that was recorded: its build id is {own}, and {other}", path.display())]
+pub struct WrongElf {
+    path: PathBuf,
+    own: String,
+    other: String,
+}
+
+impl WrongElf {
+    pub(crate) fn new(elf: &Elf, recorded: Option<&[u8]>) -> Self {
+        let other = match recorded {
+            Some(id) => format!("the recording has {}", hex(id)),
+            None => "no file of the recording has that id or its name".into(),
+        };
+        let own = elf.build_id.as_deref().map_or("missing".into(), hex);
+        Self { path: elf.path.clone(), own, other }
+    }
+}
+
+pub(crate) fn hex(id: &[u8]) -> String {
     id.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

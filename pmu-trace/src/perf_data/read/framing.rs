@@ -1,7 +1,7 @@
 //! Cuts the data of a file into records, and unpacks those of `perf record -z`.
 
 use super::cursor::Cursor;
-use super::input::Input;
+use crate::input::Input;
 use crate::perf_data::format::kind;
 use crate::recording::ReadError;
 use zstd::stream::raw::{Decoder, InBuffer, Operation, OutBuffer};

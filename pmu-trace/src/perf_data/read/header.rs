@@ -4,8 +4,8 @@ use super::attr::{Attr, SMALLEST_ATTR};
 use super::cursor::Cursor;
 use super::events::{Events, MOST_EVENTS, MOST_IDS, TOO_MANY};
 use super::framing::RecordHeader;
-use super::input::Input;
 use super::{Faults, records};
+use crate::input::Input;
 use crate::perf_data::format::{
     HEADER_SIZE, MAGIC, OLD_MAGIC, PIPE_HEADER_SIZE, SWAPPED_MAGIC, feature,
 };

@@ -6,19 +6,16 @@ mod cursor;
 mod events;
 mod framing;
 mod header;
-mod input;
 mod order;
 mod parser;
 mod records;
 mod sample;
 
-pub use input::recognises;
-
 use crate::description::Description;
+use crate::input::Input;
 use crate::record::Record;
 use crate::recording::{ReadError, Recording};
 use framing::Framer;
-use input::Input;
 use parser::Parser;
 use std::fs::File;
 use std::path::Path;
@@ -112,7 +109,10 @@ impl Reader {
         self
     }
 
-    fn of(mut input: Input, others: Vec<Input>) -> Result<Self, ReadError> {
+    pub(crate) fn of(mut input: Input, others: Vec<Input>) -> Result<Self, ReadError> {
+        if !input.is_perf_data()? {
+            return Err(ReadError::Unrecognised);
+        }
         let mut parser = Parser::default();
         let header = header::read(&mut input, &mut parser.events, &mut parser.faults)?;
         header.build_ids.into_iter().for_each(|record| parser.order.push(record));
@@ -175,6 +175,10 @@ impl Iterator for Reader {
 impl Recording for Reader {
     fn description(&self) -> &Description {
         &self.parser.events.description
+    }
+
+    fn keep_order(self: Box<Self>) -> Box<dyn Recording> {
+        Box::new(self.in_file_order())
     }
 
     fn progress(&self) -> (u64, Option<u64>) {

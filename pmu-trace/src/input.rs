@@ -1,5 +1,6 @@
 //! The bytes of a file or a pipe, uncompressed.
 
+use crate::log;
 use crate::perf_data::format::{MAGIC, OLD_MAGIC, PIPE_HEADER_SIZE, SWAPPED_MAGIC};
 use crate::recording::ReadError;
 use std::fs::File;
@@ -14,7 +15,7 @@ const ZSTD_SKIPPABLE: &[u8] = b"\x50\x2A\x4D\x18";
 const BUFFER_SIZE: usize = 256 << 10;
 
 /// Whether a file that begins with these bytes, at least 8 of them, is one for a
-/// [`Reader`](super::Reader): a perf.data, or something compressed.
+/// [`Reader`](crate::perf_data::Reader): a perf.data, or something compressed.
 pub fn recognises(start: &[u8]) -> bool {
     let magics = [MAGIC, OLD_MAGIC, SWAPPED_MAGIC, GZIP, ZSTD, ZSTD_SKIPPABLE];
     magics.iter().any(|magic| start.starts_with(magic))
@@ -22,7 +23,7 @@ pub fn recognises(start: &[u8]) -> bool {
 
 /// A file that several inputs may read at once.
 #[derive(Clone)]
-pub(super) struct Shared(Arc<Mutex<File>>);
+pub(crate) struct Shared(Arc<Mutex<File>>);
 
 /// Counts the bytes that come from the system.
 struct Raw<R> {
@@ -46,33 +47,42 @@ impl Read for Raw<File> {
 }
 
 /// A cut or damaged compressed stream just ends. What was in it is then cut short.
-pub(super) struct Input {
+pub(crate) struct Input {
     bytes: BufReader<Box<dyn Read + Send>>,
     /// None for a pipe.
     file: Option<(Shared, u64)>,
     raw_position: Arc<AtomicU64>,
     is_compressed: bool,
     /// Whether the decompressor has found fault with the stream.
-    pub(super) is_corrupt: bool,
+    pub(crate) is_corrupt: bool,
     /// Of the next byte, uncompressed.
-    pub(super) offset: u64,
+    pub(crate) offset: u64,
 }
 
 impl Input {
-    pub(super) fn new(mut file: File) -> Result<Self, ReadError> {
+    pub(crate) fn new(mut file: File) -> Result<Self, ReadError> {
         let metadata = file.metadata()?;
         if metadata.is_file() {
             return Self::of_file(Shared(Arc::new(Mutex::new(file))), metadata.len());
         }
         let start = first_bytes(&mut file)?;
-        if start.get(8..) == Some(&PIPE_HEADER_SIZE.to_le_bytes()) {
+        if recognises(&start) && start.get(8..) == Some(&PIPE_HEADER_SIZE.to_le_bytes()) {
             let position = Arc::new(AtomicU64::new(PIPE_HEADER_SIZE));
             let rest = Raw { source: file, position: position.clone() };
             return Ok(Self::of(Box::new(io::Cursor::new(start).chain(rest)), position));
         }
-        // A plain file has the names of its events, and its build ids, after its records.
+        // A plain file has the names of its events, and its build ids, after its records, and a
+        // log is read twice.
         let mut copy = tempfile::tempfile()?;
         copy.write_all(&start)?;
+        if !recognises(&start) {
+            // Something else may never end.
+            let copied = io::copy(&mut (&file).take(log::LONGEST_PREAMBLE), &mut copy)?;
+            if copied == log::LONGEST_PREAMBLE {
+                log::expect(Self::new(copy.try_clone()?)?)?;
+                copy.seek(SeekFrom::End(0))?;
+            }
+        }
         io::copy(&mut file, &mut copy)?;
         Self::new(copy)
     }
@@ -98,7 +108,7 @@ impl Input {
     }
 
     /// A file of records with no header, such as `perf record --threads` writes.
-    pub(super) fn of_records(file: File) -> io::Result<Self> {
+    pub(crate) fn of_records(file: File) -> io::Result<Self> {
         let (length, position) = (file.metadata()?.len(), Arc::new(AtomicU64::new(0)));
         let file = Shared(Arc::new(Mutex::new(file)));
         let raw = Raw { source: file.clone(), position: position.clone() };
@@ -106,13 +116,19 @@ impl Input {
     }
 
     /// The same bytes, from the start.
-    pub(super) fn again(&self) -> Result<Self, ReadError> {
+    pub(crate) fn again(&self) -> Result<Self, ReadError> {
         let once = ReadError::Unsupported("a pipe can be read only once");
         let (file, length) = self.file.clone().ok_or(once)?;
         Self::of_file(file, length)
     }
 
-    pub(super) fn progress(&self) -> (u64, Option<u64>) {
+    /// Before anything has been read, whether it begins as a perf.data does.
+    pub(crate) fn is_perf_data(&mut self) -> io::Result<bool> {
+        let start = self.peek()?;
+        Ok([MAGIC, OLD_MAGIC, SWAPPED_MAGIC].iter().any(|magic| start.starts_with(magic)))
+    }
+
+    pub(crate) fn progress(&self) -> (u64, Option<u64>) {
         (self.raw_position.load(Relaxed), self.file.as_ref().map(|&(_, length)| length))
     }
 
@@ -133,7 +149,7 @@ impl Input {
     }
 
     /// Gives the next `count` bytes to `take`, in pieces, and says whether there were as many.
-    fn pass(&mut self, mut count: u64, mut take: impl FnMut(&[u8])) -> io::Result<bool> {
+    pub(crate) fn pass(&mut self, mut count: u64, mut take: impl FnMut(&[u8])) -> io::Result<bool> {
         while count > 0 {
             let bytes = self.peek()?;
             let length = count.min(bytes.len() as u64) as usize;
@@ -149,13 +165,13 @@ impl Input {
     }
 
     /// Replaces `into` with the next `count` bytes, and says whether there were as many.
-    pub(super) fn read(&mut self, count: u64, into: &mut Vec<u8>) -> io::Result<bool> {
+    pub(crate) fn read(&mut self, count: u64, into: &mut Vec<u8>) -> io::Result<bool> {
         into.clear();
         self.pass(count, |bytes| into.extend_from_slice(bytes))
     }
 
     /// Says whether the input is that long. Going back in a compressed file starts it again.
-    pub(super) fn seek(&mut self, offset: u64) -> Result<bool, ReadError> {
+    pub(crate) fn seek(&mut self, offset: u64) -> Result<bool, ReadError> {
         let ahead = offset.checked_sub(self.offset);
         let is_far = ahead.is_none_or(|ahead| ahead > BUFFER_SIZE as u64);
         if let (Some((_, length)), false, true) = (&self.file, self.is_compressed, is_far) {
@@ -171,7 +187,7 @@ impl Input {
     }
 
     /// Reads the rest of a compressed file, since only its last bytes show whether it was intact.
-    pub(super) fn check(&mut self) -> Result<(), ReadError> {
+    pub(crate) fn check(&mut self) -> Result<(), ReadError> {
         if self.is_compressed {
             self.pass(u64::MAX, |_| {})?;
         }
@@ -179,7 +195,7 @@ impl Input {
     }
 
     /// The error for having found no more bytes.
-    pub(super) fn ended(&self) -> ReadError {
+    pub(crate) fn ended(&self) -> ReadError {
         let offset = self.offset;
         if self.is_corrupt {
             ReadError::Damaged { offset, cause: "it does not decompress to what was compressed" }
@@ -192,10 +208,5 @@ impl Input {
 fn first_bytes(source: &mut impl Read) -> Result<Vec<u8>, ReadError> {
     let mut start = Vec::new();
     source.take(PIPE_HEADER_SIZE).read_to_end(&mut start)?;
-    match &start[..] {
-        [] => Err(ReadError::Empty),
-        start if recognises(start) => Ok(()),
-        _ => Err(ReadError::Unrecognised),
-    }?;
-    Ok(start)
+    if start.is_empty() { Err(ReadError::Empty) } else { Ok(start) }
 }

@@ -40,6 +40,19 @@ impl Apic {
         }
     }
 
+    /// Like [`detect`](Self::detect), for a kernel that maps physical memory at `offset`.
+    ///
+    /// # Safety
+    /// This must be ring 0.
+    pub unsafe fn detect_at_offset(offset: u64) -> Self {
+        let map = |physical: u64| {
+            let page = core::ptr::with_exposed_provenance_mut(offset.wrapping_add(physical) as _);
+            NonNull::new(page).unwrap_or(NonNull::dangling())
+        };
+        // SAFETY: the caller says that this is ring 0.
+        unsafe { Self::detect(map) }
+    }
+
     /// # Safety
     /// `self` must be the way to this CPU's APIC.
     #[inline]

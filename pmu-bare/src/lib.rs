@@ -24,11 +24,13 @@
 mod apic;
 mod frames;
 mod guarded;
+mod image;
 mod paging;
 
 pub use apic::Apic;
 pub use frames::{interrupted_frame_pointer, walk_frames};
 pub use guarded::recover;
+pub use image::find_image;
 pub use paging::PageTables;
 
 use core::arch::{asm, naked_asm};

@@ -6,7 +6,7 @@ use crate::discovery::Enumeration;
 use crate::error::{Error, Refusal};
 use crate::event::{Event, Precision, Sampling};
 use crate::hardware::Hardware;
-use crate::lbr::{BranchFilter, BranchKind};
+use crate::lbr::{BranchEntry, BranchFilter, BranchKind};
 use crate::memory::PinnedMemory;
 use crate::sample::Details;
 use crate::trace::{NoTrace, TraceConfig, TraceMode};
@@ -149,8 +149,9 @@ impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
             let is_call =
                 |kind| matches!(kind, None | Some(BranchKind::Call | BranchKind::IndirectCall));
             let leads_there = |to: u64| ip.wrapping_sub(to) < 16;
-            found =
-                found.or(details.branches().position(|it| is_call(it.kind) && leads_there(it.to)));
+            let mut calls = (0..BranchEntry::MAX).zip(details.branches());
+            let last_call = calls.find(|(_, it)| is_call(it.kind) && leads_there(it.to));
+            found = found.or(last_call.map(|(newer, _)| newer));
         }
         found
     }

@@ -2,7 +2,7 @@
 
 fn main() {
     let script = concat!("-T", env!("CARGO_MANIFEST_DIR"), "/link.ld");
-    for argument in ["-nostartfiles", "-nostdlib", "-static", "-no-pie", script] {
+    for argument in ["-nostartfiles", "-nostdlib", "-static", "-no-pie", "-Wl,--build-id", script] {
         println!("cargo::rustc-link-arg-bins={argument}");
     }
     println!("cargo::rerun-if-changed=link.ld");

@@ -1,7 +1,9 @@
-//! From the PVH entry point, in 32-bit mode, to `kernel_main`.
+//! From the PVH entry point, in 32-bit mode, to `kernel_main`; and likewise for the other CPUs.
 
+use crate::cpus;
 use core::arch::global_asm;
 use core::ffi::CStr;
+use core::ops::Range;
 
 /// The start of what a PVH loader hands over.
 #[repr(C)]
@@ -18,6 +20,32 @@ impl StartInfo {
             (!self.command_line.is_null()).then(|| unsafe { CStr::from_ptr(self.command_line) });
         text.and_then(|text| text.to_str().ok()).unwrap_or_default().split_ascii_whitespace()
     }
+
+    /// Whether the command line has this word.
+    pub fn has(&self, word: &str) -> bool {
+        self.command_line().any(|it| it == word)
+    }
+
+    /// What follows `name=` on the command line.
+    pub fn value(&self, name: &str) -> Option<&'static str> {
+        self.command_line().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+    }
+}
+
+/// The memory that holds the kernel's code and all its stacks.
+pub fn readable_memory() -> Range<u64> {
+    unsafe extern "C" {
+        static kernel_end: u8;
+    }
+    1 << 20..&raw const kernel_end as u64
+}
+
+/// Where the linker has put the kernel's build id.
+pub fn build_id_note() -> *const u8 {
+    unsafe extern "C" {
+        static build_id_note: u8;
+    }
+    &raw const build_id_note
 }
 
 global_asm!(
@@ -47,6 +75,9 @@ pvh_start:
     .endr
     movl $(boot_pointers + 3), boot_root
 
+    lgdt boot_gdt_pointer
+
+    .macro enter_long_mode
     mov $0x620, %eax                # PAE, and SSE, which the precompiled `core` uses
     mov %eax, %cr4
     mov $boot_root, %eax
@@ -57,7 +88,8 @@ pvh_start:
     wrmsr
     mov $0x80000033, %eax           # paging, protection and a working FPU
     mov %eax, %cr0
-    lgdt boot_gdt_pointer
+    .endm
+    enter_long_mode
     ljmp $8, $3f
 
     .code64
@@ -65,7 +97,35 @@ pvh_start:
     mov %eax, %ss
     mov $boot_stack_top, %esp
     mov %ebx, %edi
+    xor %ebp, %ebp                  # the end of the chain of frames
     call kernel_main
+    .popsection
+
+    .pushsection .text.other_cpus, "ax"
+    .code16                         # this part runs from a copy, at the start of a page
+    .global other_cpu_start, other_cpu_end
+other_cpu_start:
+    lgdtl %cs:(4f - other_cpu_start)
+    enter_long_mode
+    ljmpl $8, $other_cpu_end
+4:  .word boot_gdt_pointer - boot_gdt - 1
+    .long boot_gdt
+
+    .code64
+other_cpu_end:
+    mov $16, %eax
+    mov %eax, %ss
+    mov ${stack_size}, %esp
+    lock xadd %esp, other_stacks_used(%rip)
+    add $(other_stacks + {stack_size}), %esp
+    xor %ebp, %ebp
+    call {other_cpu_main}
+    .popsection
+
+    .pushsection .bss.other_cpus, "aw", @nobits
+    .balign 16
+other_stacks:      .skip ({cpus} - 1) * {stack_size}
+other_stacks_used: .skip 4
     .popsection
 
     .pushsection .data.boot, "aw"
@@ -75,7 +135,7 @@ boot_gdt:
     .quad 0
     .quad 0x00AF9B000000FFFF, 0x00CF93000000FFFF    # code and data, ring 0
     .quad 0x00AFBB000000FFFF, 0x00CFB3000000FFFF    # code and data, ring 1
-    .quad 0, 0                                      # the task state segment
+    .skip 16 * {cpus}                               # a task state segment for each CPU
 boot_gdt_pointer:
     .word boot_gdt_pointer - boot_gdt - 1
     .long boot_gdt
@@ -86,9 +146,12 @@ boot_gdt_pointer:
 boot_root:        .skip 4096
 boot_pointers:    .skip 4096
 boot_directories: .skip 4 * 4096
-                  .skip 256 * 1024
+                  .skip {stack_size}
 boot_stack_top:
     .popsection
     "#,
+    cpus = const cpus::MOST,
+    stack_size = const 256 * 1024,
+    other_cpu_main = sym cpus::other_cpu_main,
     options(att_syntax)
 );

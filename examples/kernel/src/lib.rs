@@ -1,16 +1,21 @@
-//! What any small kernel has, and nothing about the PMU: booting, a console, and traps.
+//! What any small kernel has: booting, a console, traps, a timer, and a second CPU. Only `monitor`
+//! knows of the PMU, and stands in for one.
 //!
 //! A kernel defines `kernel_main`, which is entered in ring 0 with interrupts off and the first
 //! 4 GiB mapped to themselves.
 
 #![no_std]
 
+pub mod apic;
 mod boot;
 pub mod console;
+pub mod cpus;
+#[cfg(feature = "monitor")]
+pub mod monitor;
 mod runtime;
 pub mod traps;
 
-pub use boot::StartInfo;
+pub use boot::{StartInfo, build_id_note, readable_memory};
 
 const DEBUG_EXIT_PORT: u16 = 0xF4;
 
@@ -21,4 +26,10 @@ pub fn exit(passed: bool) -> ! {
     loop {
         core::hint::spin_loop();
     }
+}
+
+/// Prints why the kernel has panicked, even if the console is locked, and ends QEMU.
+pub fn fail(info: &core::panic::PanicInfo<'_>) -> ! {
+    _ = core::fmt::write(&mut console::Console, format_args!("{info}\n"));
+    exit(false)
 }

@@ -1,16 +1,26 @@
-//! Exceptions and the NMI. Each has a stack of its own, since `core` uses the red zone.
+//! Exceptions and interrupts. Each has a stack of its own, since `core` uses the red zone, and each
+//! CPU has its own gates.
 
+use crate::cpus;
 use core::arch::naked_asm;
+use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use x86::bits64::task::TaskStateSegment;
 use x86::dtables::{self, DescriptorTablePointer};
 use x86::segmentation::SegmentSelector;
 
 /// The code segment of ring 0.
 pub const RING_0_CODE: u16 = 0x08;
+/// The stack segment of ring 0.
+pub const RING_0_STACK: u16 = 0x10;
 /// The code segment of ring 1.
 pub const RING_1_CODE: u16 = 0x18 | 1;
 /// The stack segment of ring 1.
 pub const RING_1_STACK: u16 = 0x20 | 1;
-const TASK_STATE: u16 = 0x28;
+/// The first CPU's. Those of the others follow.
+pub(crate) const TASK_STATE: u16 = 0x28;
+const VECTORS: usize = Trap::Performance as usize + 1;
+const STACKS: usize = 6;
+const UNUSED_STACK: u8 = 0xA5;
 const STACK_SIZE: usize = 32 * 1024;
 
 /// The traps that a kernel can handle.
@@ -24,6 +34,24 @@ pub enum Trap {
     Undefined = 6,
     /// #GP.
     Protection = 13,
+    /// The local APIC's timer.
+    Timer = 32,
+    /// For a kernel that takes the PMI as an ordinary vector.
+    Performance = 33,
+}
+
+impl Trap {
+    /// The code that builds its [`Frame`], and the number of its stack.
+    pub(crate) fn entry_and_stack(self) -> (unsafe extern "C" fn(), usize) {
+        match self {
+            Self::Debug => (enter::<1>, 0),
+            Self::Nmi => (enter::<2>, 1),
+            Self::Undefined => (enter::<6>, 2),
+            Self::Protection => (enter::<13>, 3),
+            Self::Timer => (enter::<32>, 4),
+            Self::Performance => (enter::<33>, 5),
+        }
+    }
 }
 
 /// The state of the code that trapped. A handler may change it.
@@ -42,83 +70,106 @@ pub struct Frame {
     pub rflags: u64,
     /// The stack pointer.
     pub rsp: u64,
-    _ss: u64,
+    /// The stack segment.
+    pub ss: u64,
+}
+
+impl Frame {
+    /// The frame pointer.
+    pub fn rbp(&self) -> u64 {
+        self.general[5]
+    }
 }
 
 /// Handles a trap.
 pub type Handler = extern "C" fn(&mut Frame);
 
-#[repr(align(16))]
-struct Stacks(#[expect(dead_code, reason = "only the processor uses them")] [[u8; STACK_SIZE]; 4]);
-
-static mut STACKS: Stacks = Stacks([[0; STACK_SIZE]; 4]);
-static mut TSS: x86::bits64::task::TaskStateSegment = x86::bits64::task::TaskStateSegment::new();
-static mut IDT: [u128; 14] = [0; 14];
-static mut HANDLERS: [Option<Handler>; 14] = [None; 14];
-
-unsafe extern "C" {
-    static mut boot_gdt: [u64; 7];
+#[repr(C, align(16))]
+struct Tables {
+    stacks: [[u8; STACK_SIZE]; STACKS],
+    idt: [u128; VECTORS],
+    tss: TaskStateSegment,
 }
 
-/// Loads the tables. Until a trap has a handler, it resets the machine.
+// SAFETY: all of its fields are numbers.
+static mut TABLES: [Tables; cpus::MOST] = unsafe { core::mem::zeroed() };
+static HANDLERS: [AtomicUsize; VECTORS] = [const { AtomicUsize::new(0) }; _];
+
+unsafe extern "C" {
+    static mut boot_gdt: [u64; 5 + 2 * cpus::MOST];
+}
+
+/// Loads the first CPU's tables. Until a trap has a handler, it resets the machine.
 ///
 /// # Safety
 /// Call it once, in ring 0.
 pub unsafe fn init() {
-    let (stacks, tss) = (&raw const STACKS as u64, &raw const TSS as u64);
-    // SAFETY: there is one CPU, and nothing uses the tables before they are loaded here. The kernel
-    // lies below 16 MiB, so the segment's base fits the descriptor's low field.
+    // SAFETY: the caller promises all that it asks.
+    unsafe { init_cpu(0) }
+}
+
+/// # Safety
+/// Call it once on each CPU, in ring 0, with a number of that CPU's own.
+pub(crate) unsafe fn init_cpu(cpu: usize) {
+    let selector = TASK_STATE + 16 * cpu as u16;
+    // SAFETY: the tables are this CPU's, and nothing uses them before they are loaded here. The
+    // kernel lies below 16 MiB, so the segment's base fits the descriptor's low field.
     unsafe {
-        TSS.ist =
-            core::array::from_fn(|index| stacks + (index.min(3) as u64 + 1) * STACK_SIZE as u64);
-        boot_gdt[usize::from(TASK_STATE / 8)] = 0x89 << 40 | tss << 16 | 0x67;
-        x86::task::load_tr(SegmentSelector::from_raw(TASK_STATE));
-        dtables::lidt(&DescriptorTablePointer { limit: 14 * 16 - 1, base: &raw const IDT });
+        let tables = &raw mut TABLES[cpu];
+        let (stacks, tss) = (&raw mut (*tables).stacks, &raw const (*tables).tss as u64);
+        stacks.write_bytes(UNUSED_STACK, 1);
+        (*tables).tss.ist =
+            core::array::from_fn(|index| (stacks.addr() + (index + 1) * STACK_SIZE) as u64);
+        boot_gdt[usize::from(selector / 8)] = 0x89 << 40 | tss << 16 | 0x67;
+        x86::task::load_tr(SegmentSelector::from_raw(selector));
+        let limit = VECTORS as u16 * 16 - 1;
+        dtables::lidt(&DescriptorTablePointer { limit, base: &raw const (*tables).idt });
     }
 }
 
-/// Makes `handler` run for `trap`, in the ring of `code_segment`.
+/// Makes `handler` run for `trap` on this CPU, in the ring of `code_segment`.
 ///
 /// # Safety
 /// The trap must not come during the call, nor afterwards from a more privileged ring than that.
+/// Any other CPU that takes the trap gets the same handler.
 pub unsafe fn set_handler(trap: Trap, code_segment: u16, handler: Handler) {
-    let entry = match trap {
-        Trap::Debug => enter::<1>,
-        Trap::Nmi => enter::<2>,
-        Trap::Undefined => enter::<6>,
-        Trap::Protection => enter::<13>,
-    };
-    // SAFETY: there is one CPU, and the caller keeps the trap away. `enter` returns with IRET.
-    unsafe {
-        HANDLERS[trap as usize] = Some(handler);
-        set_gate(trap, code_segment, entry);
-    }
+    HANDLERS[trap as usize].store(handler as usize, SeqCst);
+    // SAFETY: the caller keeps the trap away, and `enter` returns with IRET.
+    unsafe { set_gate(trap, code_segment, trap.entry_and_stack().0) }
 }
 
-/// Points a gate at raw code.
+/// Points one of this CPU's gates at raw code.
 ///
 /// # Safety
 /// As for [`set_handler`], and `entry` must be fit to be entered by the processor.
 pub unsafe fn set_gate(trap: Trap, code_segment: u16, entry: unsafe extern "C" fn()) {
     const PRESENT_INTERRUPT_GATE: u128 = 0x8E;
-    let stack: u128 = match trap {
-        Trap::Debug => 1,
-        Trap::Nmi => 2,
-        Trap::Undefined => 3,
-        Trap::Protection => 4,
-    };
-    let address = entry as usize as u128;
+    let (address, stack) = (entry as usize as u128, trap.entry_and_stack().1 as u128 + 1);
     let gate = address >> 16 << 48
         | PRESENT_INTERRUPT_GATE << 40
         | stack << 32
-        | u128::from(code_segment) << 16;
-    // SAFETY: there is one CPU, and the caller keeps the trap away.
-    unsafe { (&raw mut IDT[trap as usize]).write_volatile(gate | address & 0xFFFF) };
+        | u128::from(code_segment) << 16
+        | address & 0xFFFF;
+    // SAFETY: the table is this CPU's, and the caller keeps the trap away.
+    unsafe { (&raw mut TABLES[cpus::current()].idt[trap as usize]).write_volatile(gate) };
+}
+
+/// The most bytes that a trap's stack has held on any CPU. The first 704 are the processor's and
+/// the entry's, and the rest the handler's.
+pub fn stack_used(trap: Trap) -> usize {
+    let used = |cpu: usize| {
+        // SAFETY: the bytes are in a static, and a handler that writes one meanwhile does no harm.
+        let byte = |at: usize| unsafe {
+            (&raw const TABLES[cpu].stacks[trap.entry_and_stack().1][at]).read_volatile()
+        };
+        STACK_SIZE - (0..STACK_SIZE).take_while(|&at| byte(at) == UNUSED_STACK).count()
+    };
+    (0..cpus::started()).map(used).max().unwrap_or(0)
 }
 
 /// Builds a [`Frame`], saves the SSE state, and calls the vector's handler.
 #[unsafe(naked)]
-unsafe extern "C" fn enter<const VECTOR: usize>() {
+pub(crate) unsafe extern "C" fn enter<const VECTOR: usize>() {
     naked_asm!(
         ".if {vector} != 13",
         "push 0",

@@ -16,7 +16,9 @@ static PMU: Pmu<Processor, 16, 64> = Pmu::new();
 
 #[unsafe(no_mangle)]
 extern "C" fn kernel_main() -> ! {
-    kernel::exit(use_everything().and_then(|()| use_recorders()).and_then(|()| use_profiler()).is_ok())
+    kernel::exit(
+        use_everything().and_then(|()| use_recorders()).and_then(|()| use_profiler()).is_ok(),
+    )
 }
 
 /// Makes a result count as used.

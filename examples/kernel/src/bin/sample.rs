@@ -4,7 +4,6 @@
 #![no_main]
 
 use core::hint::black_box;
-use core::ptr::NonNull;
 use kernel::traps::{self, Frame, RING_0_CODE, Trap};
 use kernel::{exit, println};
 use pmu_bare::{Apic, Processor};
@@ -37,9 +36,7 @@ extern "C" fn kernel_main() -> ! {
         traps::init();
         traps::set_handler(Trap::Protection, RING_0_CODE, on_protection_fault);
         traps::set_handler(Trap::Nmi, RING_0_CODE, on_nmi);
-        Processor::new(Apic::detect(|address| {
-            NonNull::new(address as *mut u8).unwrap_or_else(|| exit(false))
-        }))
+        Processor::new(Apic::detect_at_offset(0))
     };
     match sample(processor) {
         Ok(()) => {}

@@ -8,7 +8,7 @@ use pmu_bare::{Apic, Processor};
 use pmu_core::{Error, Event, Interrupted, Options, Pmi, Pmu};
 
 /// Prime, so that it does not keep time with the loops.
-const PERIOD: u64 = 1009;
+const PERIOD: u64 = 2003;
 const LOOP_BYTES: u64 = 8;
 
 static PMU: Pmu<Processor, 4, 256> = Pmu::new();

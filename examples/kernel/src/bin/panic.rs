@@ -1,0 +1,102 @@
+//! A kernel that panics three calls deep after an indirect jump, and dumps its flight recorder.
+//!
+//! No walk of the stack could show that jump, since `dispatch` leaves no frame. `cpu=PRESET` on the
+//! command line gives the kernel a simulated PMU. With `callback`, the panic comes inside the
+//! driver, from an overflow callback in the NMI's handler.
+
+#![no_std]
+#![no_main]
+
+use core::hint::black_box;
+use core::sync::atomic::AtomicU64;
+use kernel::traps::{self, Frame, RING_0_CODE, Trap};
+use kernel::{StartInfo, apic, console, cpus, monitor, println};
+use pmu_bare::{Apic, Processor, Profiler, find_image};
+use pmu_core::{Event, Interrupted, PhysicalAddress, PinnedMemory, ProfilerConfig};
+
+static PROFILER: Profiler<1, 64> = Profiler::new();
+static COUNTED: [Event; 2] = [Event::INSTRUCTIONS, Event::BRANCHES];
+static WITH_CALLBACK: [Event; 1] =
+    [Event::INSTRUCTIONS.period(20_011).on_overflow(&|_| _ = black_box(dispatch(READ, 4096)))];
+
+/// 16 KiB of trace, its table, and its log of changed code.
+#[repr(align(4096))]
+struct TraceMemory([AtomicU64; 6 * 512]);
+static TRACE: TraceMemory = TraceMemory([const { AtomicU64::new(0) }; _]);
+
+const READ: usize = 1;
+static SYSTEM_CALLS: [fn(usize) -> usize; 2] = [sys_size, sys_read];
+static SECTORS: [usize; 8] = [17, 18, 19, 40, 41, 42, 43, 90];
+
+#[unsafe(no_mangle)]
+extern "C" fn kernel_main(start: &StartInfo) -> ! {
+    let machine = monitor::machine(start);
+    let has_callback = start.has("callback");
+    // SAFETY: this is the start of ring 0, and both handlers are in place before the driver starts.
+    // Physical memory is mapped to itself, and nothing else uses `TRACE`.
+    let (processor, memory, image) = unsafe {
+        traps::init();
+        traps::set_handler(Trap::Protection, RING_0_CODE, on_protection_fault);
+        traps::set_handler(Trap::Nmi, RING_0_CODE, on_nmi);
+        apic::enable();
+        let processor = Processor::new(Apic::detect_at_offset(0));
+        let memory = PinnedMemory::new(&TRACE.0, PhysicalAddress(&raw const TRACE as u64));
+        machine.iter().for_each(|machine| monitor::enter(machine, Some(&memory)));
+        (processor, memory, find_image(kernel::build_id_note()))
+    };
+    let config = ProfilerConfig::new().flight_recorder().image(image).simulated(machine.is_some());
+    let config = config.events(if has_callback { &WITH_CALLBACK } else { &COUNTED });
+    println!("{}", PROFILER.start(0, processor, &config, Some(memory)).expect("it starts"));
+
+    for offset in (0..4096).step_by(if has_callback { 1 } else { 512 }) {
+        black_box(dispatch(READ, offset));
+    }
+    black_box(dispatch(READ, 4096));
+    kernel::exit(false)
+}
+
+#[inline(never)]
+fn dispatch(call: usize, argument: usize) -> usize {
+    black_box(&SYSTEM_CALLS)[call](argument)
+}
+
+fn sys_size(_: usize) -> usize {
+    SECTORS.len() * 512
+}
+
+fn sys_read(offset: usize) -> usize {
+    read_file(offset) + 1
+}
+
+#[inline(never)]
+fn read_file(offset: usize) -> usize {
+    read_block(offset / 512) + offset % 512
+}
+
+#[inline(never)]
+fn read_block(block: usize) -> usize {
+    find_sector(block) * 512
+}
+
+#[inline(never)]
+fn find_sector(block: usize) -> usize {
+    SECTORS[block]
+}
+
+extern "C" fn on_nmi(frame: &mut Frame) {
+    PROFILER.on_pmi(cpus::current(), Interrupted::from_frame(frame.rip, frame.cs, frame.rsp));
+}
+
+extern "C" fn on_protection_fault(frame: &mut Frame) {
+    frame.rip = pmu_bare::recover(frame.rip).unwrap_or_else(|| panic!("#GP: {frame:x?}"));
+}
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
+    PROFILER.dump(cpus::current(), info, console::write);
+    // SAFETY: nothing uses the profiler any more.
+    unsafe { monitor::leave() };
+    println!("Bytes of stack: NMI {}", traps::stack_used(Trap::Nmi));
+    // To panic is what this kernel is for.
+    kernel::exit(true)
+}

@@ -4,7 +4,7 @@
 //! changes, and skips writes that would change nothing. Bits that belong to others, such as
 //! firmware's counters and the rest of IA32_DEBUGCTL, are carried along unchanged.
 
-use crate::bits::bit;
+use crate::bits::{bit, low_bits, when};
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, SLOTS_COUNTER};
 use crate::hardware::{Hardware, MsrFault};
@@ -165,7 +165,8 @@ impl<H: Hardware> Bank<'_, H> {
         unsafe { self.hardware.rdpmc(counter.rdpmc_index()) }
     }
 
-    /// Loads zero, or a value within [`Capabilities::longest_run`] of the overflow.
+    /// Loads zero, or a value within [`Capabilities::longest_run`] of the overflow. Fixed counters
+    /// and full-width writes take any.
     pub(crate) fn load(&mut self, counter: Counter, value: u64) {
         let value = value & self.capabilities.value_mask(counter);
         self.write_msr(self.capabilities.value_msr(counter), value);
@@ -248,6 +249,21 @@ impl<H: Hardware> Bank<'_, H> {
         self.shadow.running = in_use.global_bits() | if metrics { global::METRICS } else { 0 };
     }
 
+    /// Leaves these bits of the last commit out of the next start. The counters must be stopped.
+    pub(crate) fn hold_back(&mut self, bits: u64) {
+        self.shadow.running &= !bits;
+    }
+
+    /// The value of GLOBAL_CTRL with which `bits` run beside firmware's counters.
+    pub(crate) fn global_control(&self, bits: u64) -> u64 {
+        self.shadow.firmware_running | bits
+    }
+
+    /// Whether a counter that is left with a selector can be started by an SMI.
+    pub(crate) fn smm_restarts_counters(&self) -> bool {
+        self.shadow.smm_restarts_counters
+    }
+
     /// Skylake's microcode uses counter 3 during transactions, unless they all abort.
     fn abort_transactions(&mut self, on: bool) {
         if self.shadow.aborting_transactions != on && !self.shadow.transactions_were_aborting {
@@ -302,6 +318,25 @@ impl<H: Hardware> Bank<'_, H> {
     pub(crate) fn zero_metrics(&mut self) {
         self.load(SLOTS_COUNTER, 0);
         self.write_msr(msr::PERF_METRICS, 0);
+    }
+
+    /// Puts back fractions that were read with this many `slots`.
+    pub(crate) fn load_metrics(&mut self, slots: u64, shares: u64) {
+        self.load(SLOTS_COUNTER, slots);
+        self.write_msr(
+            msr::PERF_METRICS,
+            shares & low_bits(u32::from(self.capabilities.metrics) << 3),
+        );
+    }
+
+    /// Sets again the freeze bits that a VM exit has cleared.
+    pub(crate) fn restore_freezes(&self, counters: bool, lbr: bool) {
+        let bits = when(counters, debugctl::FREEZE_ON_PMI)
+            | when(lbr, debugctl::FREEZE_LBRS)
+            | when(self.shadow.smm_restarts_counters, debugctl::FREEZE_IN_SMM);
+        if bits != 0 {
+            _ = self.change_debugctl(0, bits);
+        }
     }
 
     /// Sets or clears freeze-on-PMI, and says whether the processor went along.

@@ -10,6 +10,11 @@ pub(crate) const fn bit(index: u32) -> u64 {
     1u64.wrapping_shl(index)
 }
 
+/// `bits` if the condition holds, and otherwise none.
+pub(crate) const fn when(condition: bool, bits: u64) -> u64 {
+    if condition { bits } else { 0 }
+}
+
 /// Whether bit `index` of a CPUID register is set.
 pub(crate) const fn flag(register: u32, index: u32) -> bool {
     register as u64 & bit(index) != 0

@@ -38,6 +38,16 @@ impl Counter {
         (self.is_fixed() as u32) << 30 | self.number() as u32
     }
 
+    /// Its bit in a [`CounterSet`], which is below 32.
+    pub(crate) const fn position(self) -> usize {
+        self.0 as usize % 32
+    }
+
+    /// Its bit in the global control and status registers.
+    pub(crate) const fn global_bit(self) -> u64 {
+        self.only().global_bits()
+    }
+
     /// The set of this counter alone.
     pub(crate) const fn only(self) -> CounterSet {
         CounterSet(bit(self.0 as u32) as u32)
@@ -63,6 +73,7 @@ pub struct CounterSet(pub(crate) u32);
 impl CounterSet {
     /// No counter.
     pub const EMPTY: Self = Self(0);
+    pub(crate) const ALL: Self = Self(u32::MAX);
 
     /// The counters whose numbers are set in the two bitmaps.
     pub const fn new(general: u16, fixed: u16) -> Self {
@@ -101,6 +112,22 @@ impl CounterSet {
     /// The counters' bits in the global control and status registers.
     pub(crate) const fn global_bits(self) -> u64 {
         (self.fixed() as u64) << 32 | self.general() as u64
+    }
+}
+
+/// A value for each counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PerCounter([u64; 32]);
+
+impl PerCounter {
+    pub(crate) const ZEROS: Self = Self([0; 32]);
+
+    pub(crate) fn get(&self, counter: Counter) -> u64 {
+        self.0.get(counter.position()).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn set(&mut self, counter: Counter, value: u64) {
+        self.0.get_mut(counter.position()).into_iter().for_each(|entry| *entry = value);
     }
 }
 

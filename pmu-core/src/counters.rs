@@ -100,7 +100,7 @@ impl<H: Hardware> Counters<H> {
                     .map_err(refuse)?,
             );
             if event.sampling != Sampling::Off
-                || event.has(Flags::PER_TASK)
+                || event.flags.intersects(Flags::PER_TASK.union(Flags::IN_GUESTS))
                 || needs.source != Source::Counter
             {
                 return Err(refuse(Refusal::NeedsFullDriver));

@@ -30,7 +30,8 @@ pub enum Error {
         "the local APIC is disabled, so no PMI can come; set bit 8 of its spurious-vector register first"
     )]
     ApicDisabled,
-    /// The call interrupted the driver. It never waits for itself.
+    /// The call interrupted the driver, which never waits for itself, or came between a
+    /// [`Vpmu`](crate::Vpmu)'s entry and exit.
     #[error("the call came from inside the driver, by an NMI or a callback; make it afterwards")]
     Busy,
     /// The event is closed, or belongs to another CPU or to a task that is not here.
@@ -199,9 +200,12 @@ pub enum Refusal {
          and neither may sample"
     )]
     MetricNeedsSlots,
-    /// The event samples, follows a task or comes from PERF_METRICS.
+    /// The event samples, follows a task or a guest, or comes from PERF_METRICS.
     #[error("`Counters` only counts plain events; use `Pmu`")]
     NeedsFullDriver,
+    /// The event counts in guests, and asks for PEBS or LBR.
+    #[error("samples of a guest can have neither a `p` nor branches")]
+    NotInGuests,
     /// A group mixes per-task and CPU-wide events.
     #[error("the events of a group must all be per task, or all per CPU")]
     MixedGroup,

@@ -36,12 +36,14 @@ pub struct Interrupted {
     pub ring: Ring,
     /// RBP, if the kernel gave it. It is for an unwinder, and no sample keeps it.
     pub frame_pointer: Option<u64>,
+    /// Whether the code is a guest's, with addresses that mean nothing to the host.
+    pub is_guest: bool,
 }
 
 impl Interrupted {
     /// Code that was stopped before the instruction at `ip`.
     pub const fn at(ip: u64, ring: Ring) -> Self {
-        Self { ip, sp: None, ring, frame_pointer: None }
+        Self { ip, sp: None, ring, frame_pointer: None, is_guest: false }
     }
 
     /// Takes the state from the RIP, CS and RSP that the processor pushed.
@@ -53,6 +55,11 @@ impl Interrupted {
     /// Adds the RBP of the interrupted code, from which its stack can be walked.
     pub const fn with_frame_pointer(self, rbp: u64) -> Self {
         Self { frame_pointer: Some(rbp), ..self }
+    }
+
+    /// Marks the code as a guest's, for an interrupt that caused a VM exit.
+    pub const fn in_guest(self) -> Self {
+        Self { is_guest: true, ..self }
     }
 }
 

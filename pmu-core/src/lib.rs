@@ -54,6 +54,7 @@ mod set_once;
 mod stop;
 mod top_down;
 mod trace;
+mod vpmu;
 
 pub use count::{Count, SampleTotals, Totals};
 pub use counter::{Counter, CounterSet};
@@ -79,3 +80,5 @@ pub use stop::{Progress, Stop};
 pub use top_down::{Breakdown, Level2, TopDown};
 pub use trace::{Bytes, CodeChange, CodeVersion, NoTrace, Trace, TraceChunk, TraceConfig};
 pub use trace::{TraceMode, TraceReader, TraceSource, TraceStatus};
+pub use vpmu::{Emulated, Entry, GuestFault, GuestTotals, Intercepts, Lack, Mode, Policy};
+pub use vpmu::{Vpmu, VpmuError};

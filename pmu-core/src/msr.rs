@@ -18,6 +18,8 @@ pub(crate) const FIXED_CTR_CTRL: u32 = 0x38D;
 pub(crate) const GLOBAL_STATUS: u32 = 0x38E;
 pub(crate) const GLOBAL_CTRL: u32 = 0x38F;
 pub(crate) const GLOBAL_STATUS_RESET: u32 = 0x390;
+pub(crate) const GLOBAL_STATUS_SET: u32 = 0x391;
+pub(crate) const GLOBAL_INUSE: u32 = 0x392;
 pub(crate) const PEBS_ENABLE: u32 = 0x3F1;
 pub(crate) const PEBS_DATA_CFG: u32 = 0x3F2;
 pub(crate) const A_PMC0: u32 = 0x4C1;
@@ -77,18 +79,24 @@ pub(crate) mod global {
     pub(crate) const TRACE_REGION_FULL: u64 = bit(55);
     pub(crate) const LBRS_FROZEN: u64 = bit(58);
     pub(crate) const COUNTERS_FROZEN: u64 = bit(59);
+    pub(crate) const UNCORE: u64 = bit(61);
     pub(crate) const PEBS_THRESHOLD: u64 = bit(62);
     pub(crate) const CONDITION_CHANGED: u64 = bit(63);
 }
 
 pub(crate) mod debugctl {
+    pub(crate) const LBR: u64 = 1;
+    pub(crate) const STEP_BRANCHES: u64 = 1 << 1;
+    pub(crate) const BUS_LOCK_TRAP: u64 = 1 << 2;
     pub(crate) const FREEZE_LBRS: u64 = 1 << 11;
     pub(crate) const FREEZE_ON_PMI: u64 = 1 << 12;
     pub(crate) const FREEZE_IN_SMM: u64 = 1 << 14;
+    pub(crate) const DEBUG_TRANSACTIONS: u64 = 1 << 15;
 }
 
 pub(crate) mod misc_enable {
     pub(crate) const PERFMON_AVAILABLE: u64 = 1 << 7;
+    pub(crate) const BTS_UNAVAILABLE: u64 = 1 << 11;
     pub(crate) const PEBS_UNAVAILABLE: u64 = 1 << 12;
     pub(crate) const LIMIT_CPUID: u64 = 1 << 22;
 }

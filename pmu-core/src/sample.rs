@@ -16,8 +16,8 @@ bitflags::bitflags! {
         const SKIDDED_INTO_KERNEL = 1;
         /// The interrupted state, the registers or the data address were the kernel's, and are gone.
         const SCRUBBED = 1 << 1;
-        /// The event left its counter, by a close or a switch, before its interrupt arrived. There
-        /// is no interrupted state.
+        /// The event left its counter, by a close or a switch, before its interrupt arrived, or that
+        /// skidded across a VM entry or exit. There is no interrupted state.
         const LATE = 1 << 2;
         /// The call stack goes on, or may go on, beyond what came with the sample.
         const STACK_CUT_SHORT = 1 << 3;
@@ -26,6 +26,8 @@ bitflags::bitflags! {
         const PRECISE = 1 << 4;
         /// Its address is that of the instruction that caused it.
         const EXACT_IP = 1 << 5;
+        /// It is of a guest, as are its addresses. Every other sample is of the host.
+        const GUEST = 1 << 6;
     }
 }
 
@@ -162,25 +164,28 @@ impl Default for Details {
 }
 
 const HAS_TASK: u64 = 1 << 8;
-/// The three bits that go with an instruction and a stack pointer.
+/// The four bits that go with an instruction and a stack pointer.
 const HAS_STATE: u64 = 1 << 9;
 const HAS_SP: u64 = 1 << 10;
 const IN_KERNEL: u64 = 1 << 11;
+const IN_GUEST: u64 = 1 << 15;
 const HAS_ACCESS: u64 = 1 << 12;
 const HAS_REGISTERS: u64 = 1 << 13;
 const HAS_XMM: u64 = 1 << 14;
 
 /// Packs an interrupted state as flags, instruction pointer and stack pointer. `None` is zeros.
 pub(crate) fn pack_state(state: Option<Interrupted>) -> [u64; 3] {
-    let Some(Interrupted { ip, sp, ring, .. }) = state else { return [0; 3] };
+    let Some(Interrupted { ip, sp, ring, is_guest, .. }) = state else { return [0; 3] };
     let kernel = if ring == Ring::Kernel { IN_KERNEL } else { 0 };
-    [HAS_STATE | kernel | sp.map_or(0, |_| HAS_SP), ip, sp.unwrap_or(0)]
+    let guest = if is_guest { IN_GUEST } else { 0 };
+    [HAS_STATE | kernel | guest | sp.map_or(0, |_| HAS_SP), ip, sp.unwrap_or(0)]
 }
 
 pub(crate) fn unpack_state([flags, ip, sp]: [u64; 3]) -> Option<Interrupted> {
     let ring = if flags & IN_KERNEL != 0 { Ring::Kernel } else { Ring::User };
     let sp = (flags & HAS_SP != 0).then_some(sp);
-    (flags & HAS_STATE != 0).then_some(Interrupted { sp, ..Interrupted::at(ip, ring) })
+    let is_guest = flags & IN_GUEST != 0;
+    (flags & HAS_STATE != 0).then_some(Interrupted { sp, is_guest, ..Interrupted::at(ip, ring) })
 }
 
 impl Sample {

@@ -2,6 +2,7 @@
 
 use super::Setup;
 use super::branches::Claim;
+use super::guests::Lending;
 use super::slot::{Slot, those};
 use crate::bits::{bit, ones};
 use crate::counter::{Counter, CounterSet};
@@ -196,7 +197,9 @@ fn resolve_each(group: &mut [Slot], setup: &Setup) -> Result<(), (Event, Refusal
     let Some(metric) = group.iter().find(is_metric).map(|slot| slot.event) else { return Ok(()) };
     let samples = |slot: &Slot| slot.event.sampling != Sampling::Off;
     // The fractions are of what the leader counts, so they can have no filter of their own.
-    let rings = |slot: &Slot| slot.event.flags & (Flags::USER | Flags::KERNEL);
+    let rings = |slot: &Slot| {
+        slot.event.flags & (Flags::USER | Flags::KERNEL | Flags::IN_GUESTS | Flags::NOT_IN_HOST)
+    };
     let misfit = group
         .iter()
         .filter(is_metric)
@@ -237,6 +240,10 @@ fn resolve_details(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
     let page_sizes = Flags::DATA_PAGE_SIZE | Flags::CODE_PAGE_SIZE;
     if matches!(event.sampling, Sampling::Off | Sampling::Once(_)) {
         return Ok(());
+    } else if event.has(Flags::IN_GUESTS) {
+        // A record would be written through the guest's page tables.
+        let is_plain = event.branches.is_none() && event.precision <= Precision::IfPossible;
+        return if is_plain { Ok(()) } else { Err(Refusal::NotInGuests) };
     } else if event.flags.intersects(page_sizes) && setup.options.page_sizes.is_none() {
         return Err(Refusal::NeedsPageSizes);
     } else if event.branches.is_some() {
@@ -251,11 +258,14 @@ fn resolve_details(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
 }
 
 /// Chooses the groups that run now: pinned ones first, then the others as they are queued. Returns
-/// the plan, and the positions of the events in it as bits.
-pub(super) fn choose(slots: &[Slot], setup: &Setup, lbr: Claim) -> (Plan, u64) {
+/// the plan, and the positions of the events in it as bits. While a guest runs, only the events that
+/// count in it are chosen, for the counters that it has not been lent.
+pub(super) fn choose(slots: &[Slot], setup: &Setup, lbr: Claim, lending: &Lending) -> (Plan, u64) {
     let busy = counters_in_use(slots);
-    let (mut plan, mut chosen) = (Plan::default(), 0);
-    let mut waiting = those(slots, |slot| slot.active && slot.needs.is_some());
+    let (mut plan, mut chosen) = (Plan::without(lending.counters, lending.extra_registers), 0);
+    let mut waiting = those(slots, |slot| {
+        slot.active && slot.needs.is_some() && !(lending.is_in_guest && slot.is_on_hold)
+    });
     let at = |position: u32| slots.get(position as usize);
     let rank = |position: &u32| match at(*position) {
         Some(slot) if slot.pinned && slot.task.is_none() => i32::MIN,

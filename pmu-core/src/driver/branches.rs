@@ -28,6 +28,7 @@ pub(super) enum Claim {
     /// Whoever needs the hardware to record just this.
     Filter(BranchFilter),
     Trace,
+    Guest,
 }
 
 impl Claim {
@@ -39,7 +40,7 @@ impl Claim {
     pub(super) fn refuses(self, filter: Option<BranchFilter>) -> Option<Refusal> {
         match (self, filter?) {
             (Self::Filter(held), filter) if held != filter => Some(Refusal::OtherBranchFilter),
-            (Self::Trace, _) => Some(Refusal::TraceIsOn),
+            (Self::Trace | Self::Guest, _) => Some(Refusal::TraceIsOn),
             _ => None,
         }
     }
@@ -58,6 +59,8 @@ pub(super) struct LbrState {
     is_sampled: bool,
     /// Whether the handler has stopped it.
     is_held: bool,
+    /// The ticket of the guest whose entries it still holds, or 0.
+    pub(super) guest_ticket: u64,
 }
 
 impl LbrState {
@@ -70,6 +73,7 @@ impl LbrState {
             is_known: false,
             is_sampled: false,
             is_held: false,
+            guest_ticket: 0,
         }
     }
 
@@ -195,6 +199,9 @@ impl<'a, H: Hardware> Driver<'a, H> {
         let was_running = core::mem::replace(&mut state.running, wanted);
         let has_new_reader = is_sampled && (!was_sampled || calls.is_some());
         let has_new_filter = wanted != was_running || !was_known;
+        if wanted.is_some() || !was_known {
+            state.guest_ticket = 0;
+        }
         if core::mem::replace(&mut state.freezes, freezes) != freezes || !was_known {
             self.bank.set_lbr_freeze(freezes);
         }
@@ -222,6 +229,15 @@ impl<'a, H: Hardware> Driver<'a, H> {
             registers.save(leaving);
         }
         self.program_lbr(Some(coming));
+    }
+
+    /// Sets again what a VM exit has cleared, in IA32_DEBUGCTL and IA32_LBR_CTL.
+    pub(super) fn restore_debug_controls(&self) {
+        let state = &self.state.lbr;
+        self.bank.restore_freezes(self.state.freeze.is_on(), state.freezes);
+        if let Some(registers) = self.lbr_registers().filter(|_| state.running.is_some()) {
+            self.snapshots.run(&registers, state.running);
+        }
     }
 
     /// Where a PMI does not stop the LBR, the handler does, first of all.

@@ -67,14 +67,18 @@ impl<H: Hardware> Installed<H> {
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
-    /// Runs `operation` inside the gate.
+    /// Runs `operation` inside the gate, unless the counters are set up for a guest.
     pub(super) fn locked<R>(
         &self,
         mut operation: impl FnMut(&mut Driver<'_, H>) -> Result<R, Error>,
     ) -> Result<R, Error> {
         let installed = self.installed.get().ok_or(Error::NotInitialised)?;
         let mut result = Err(Error::Busy);
-        self.enter(installed, &mut |driver| result = operation(driver));
+        self.enter(installed, &mut |driver| {
+            if !driver.state.lending.is_in_guest {
+                result = operation(driver);
+            }
+        });
         result
     }
 

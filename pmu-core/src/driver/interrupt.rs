@@ -109,6 +109,7 @@ impl<H: Hardware> Driver<'_, H> {
             status = self.status();
         }
         self.advance_clocks();
+        self.state.lending.keep_overflows(status);
 
         // A status bit is only a hint: it may be stale, or stuck. The counter's value decides.
         let suspects = those(self.slots, |slot| {

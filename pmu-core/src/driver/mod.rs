@@ -9,6 +9,7 @@ mod branches;
 mod events;
 mod freeze;
 mod gate;
+mod guests;
 mod interrupt;
 mod posting;
 mod precise;
@@ -23,12 +24,13 @@ mod units;
 
 pub use admission::Group;
 pub use freeze::Freeze;
+pub(crate) use guests::{Loan, Lodger};
 pub use interrupt::Handled;
 pub use snapshot::BranchSnapshot;
 pub use task::{Switched, Task};
 
 use crate::bank::{Bank, Shadow};
-
+use crate::counter::CounterSet;
 use crate::discovery::Capabilities;
 use crate::error::Error;
 use crate::hardware::Hardware;
@@ -37,8 +39,10 @@ use crate::options::{Options, Pmi};
 use crate::ring::{SampleRing, SizedRing};
 use crate::sample::{Details, Sample, SampleFlags};
 use crate::set_once::SetOnce;
+use crate::vpmu::Policy;
 use branches::{LbrSetup, LbrState};
 use gate::Gate;
+use guests::Lending;
 use heapless::{Vec, VecView};
 use posting::Posting;
 use precise::{PebsSetup, PebsState};
@@ -81,6 +85,8 @@ struct Setup {
     options: Options,
     pebs: SetOnce<PebsSetup>,
     lbr: SetOnce<LbrSetup>,
+    /// The most that a guest can have of this CPU.
+    offer: SetOnce<Policy>,
 }
 
 /// What the gate protects.
@@ -97,6 +103,7 @@ struct State {
     user_rdpmc: bool,
     pebs: PebsState,
     lbr: LbrState,
+    lending: Lending,
 }
 
 /// The driver, inside the gate.
@@ -128,6 +135,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             user_rdpmc: false,
             pebs: PebsState::new(),
             lbr: LbrState::new(),
+            lending: Lending::new(),
         };
         Self {
             installed: SetOnce::new(),
@@ -167,7 +175,13 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             Ok(capabilities) => capabilities,
             Err(why) => return Err((why, Some(hardware))),
         };
-        let setup = Setup { capabilities, options, pebs: SetOnce::new(), lbr: SetOnce::new() };
+        let setup = Setup {
+            capabilities,
+            options,
+            pebs: SetOnce::new(),
+            lbr: SetOnce::new(),
+            offer: SetOnce::new(),
+        };
         if !self.installed.set(Installed { hardware, setup, units: Units::new() }) {
             return Err((Error::AlreadyInitialised, None));
         }
@@ -265,6 +279,7 @@ impl<H: Hardware> Driver<'_, H> {
         self.bank.take_over(self.setup.options.exclude_smm);
         self.state.pebs.forget_registers();
         self.state.lbr.forget_registers();
+        self.state.lending.note_use(CounterSet::ALL);
         self.route_pmi(true);
     }
 

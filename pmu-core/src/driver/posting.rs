@@ -81,7 +81,7 @@ impl Posting {
     pub(super) fn post(&self, slot: &Slot, capabilities: &Capabilities) {
         self.invalidate();
         let mut flags = Flags::empty();
-        flags.set(Flags::ACTIVE, slot.active);
+        flags.set(Flags::ACTIVE, slot.is_timed());
         flags.set(Flags::RUNNING, slot.place.is_some());
         flags.set(Flags::HAS_RUN, slot.count.has_run);
         flags.set(Flags::HAS_GAPS, slot.count.has_gaps);

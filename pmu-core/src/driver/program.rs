@@ -37,7 +37,7 @@ impl<H: Hardware> Driver<'_, H> {
         for slot in self.slots.iter_mut() {
             (slot.active, slot.since) = (slot.enabled && !self.state.suspended, self.now);
         }
-        let (plan, chosen) = choose(self.slots, self.setup, self.lbr_claim());
+        let (plan, chosen) = choose(self.slots, self.setup, self.lbr_claim(), &self.state.lending);
         let planned = |slots: &[slot::Slot], index: usize| {
             let needs =
                 slots.get(index)?.needs.filter(|_| chosen.wrapping_shr(index as u32) & 1 != 0)?;
@@ -69,7 +69,15 @@ impl<H: Hardware> Driver<'_, H> {
         if self.state.user_rdpmc {
             self.bank.wipe(in_use);
         }
-        self.update_freeze();
+        let overwritten = reset || self.state.user_rdpmc;
+        self.state.lending.note_use(if overwritten { CounterSet::ALL } else { in_use });
+        if self.state.lending.is_in_guest {
+            // The VM entry itself starts them.
+            self.bank.hold_back(u64::MAX);
+        } else {
+            self.bank.hold_back(slot::control_bits(self.slots, true));
+            self.update_freeze();
+        }
         self.commit_units();
         indices.for_each(|index| self.post(index));
         self.bank.start();

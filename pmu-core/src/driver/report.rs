@@ -18,12 +18,17 @@ impl<H: Hardware> Driver<'_, H> {
         let Some(due) = slot.sampler.take_due(slot.event.sampling, &slot.count, self.setup) else {
             return;
         };
+        // An interrupt that has skidded across a VM entry or exit shows code that was not counted.
+        let interrupted = interrupted.filter(|state| slot.event.counts_on_side(state.is_guest));
         let mut sample = Sample {
             overshoot: due.overshoot.try_into().unwrap_or(u32::MAX),
             interrupted: interrupted.map(|state| Interrupted { frame_pointer: None, ..state }),
             flags: if interrupted.is_none() { SampleFlags::LATE } else { SampleFlags::empty() },
             ..slot.sample(self.now, due.period)
         };
+        if interrupted.map_or(slot.event.has(Flags::NOT_IN_HOST), |state| state.is_guest) {
+            sample.flags |= SampleFlags::GUEST;
+        }
         let options = &self.setup.options;
         if interrupted.is_none_or(|state| options.shows_kernel(&state))
             && sample.meets_kernel(&slot.event)
@@ -57,7 +62,7 @@ impl<H: Hardware> Driver<'_, H> {
         let is_kept = draft.is_some_and(|mut draft| {
             let mut is_whole = add_details(self, slot, &mut draft);
             if event.has_stack() && sample.interrupted.is_some() {
-                let state = interrupted.filter(|_| self.can_unwind);
+                let state = interrupted.filter(|state| !state.is_guest && self.can_unwind);
                 is_whole &= state.is_some_and(|state| {
                     unwind(&state, event.may_see_kernel(), options, &mut draft)
                 });
@@ -171,7 +176,7 @@ impl Options {
 fn find_page_sizes(sample: &mut Sample, event: &Event, options: &Options) -> u64 {
     let Some(find) = options.page_sizes else { return 0 };
     let data = sample.access.and_then(|access| access.address);
-    let code = sample.interrupted.map(|state| state.ip);
+    let code = sample.interrupted.filter(|state| !state.is_guest).map(|state| state.ip);
     let mut unknown = 0u64;
     for (wanted, address, size) in [
         (Flags::DATA_PAGE_SIZE, data, &mut sample.data_page_size),

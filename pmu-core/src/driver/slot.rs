@@ -2,12 +2,14 @@
 
 use super::Setup;
 use super::sampler::Sampler;
+use crate::bits::when;
 use crate::count::{Count, Totals};
 use crate::counter::Counter;
 use crate::event::needs::{Needs, Source};
 use crate::event::{Event, EventId};
 use crate::lbr::BranchFilter;
 use crate::model::Microarch;
+use crate::msr::global;
 use crate::options::Pmi;
 use crate::pebs::Precise;
 use crate::schedule::Place;
@@ -24,8 +26,10 @@ pub(super) struct Slot {
     /// Whether its group never gives way to others.
     pub(super) pinned: bool,
     pub(super) enabled: bool,
-    /// Whether its enabled time is passing: it is enabled, on a CPU, and that is not suspended.
+    /// Whether it is enabled, on a CPU, and that is not suspended.
     pub(super) active: bool,
+    /// Whether it waits, with its clocks stopped, for a VM entry or exit to the side that it counts.
+    pub(super) is_on_hold: bool,
     /// The ticks since its group went to the back of the queue for counters.
     pub(super) queued: u16,
     /// What it needs of the core that it is on; `None` if its group cannot run there.
@@ -54,6 +58,7 @@ impl Slot {
             pinned: false,
             enabled: true,
             active: false,
+            is_on_hold: !event.counts_on_side(false),
             queued: 0,
             needs: None,
             precise: None,
@@ -99,9 +104,14 @@ impl Slot {
         Totals { count: self.count, samples: self.sampler.totals }
     }
 
+    /// Whether its enabled time is passing.
+    pub(super) fn is_timed(&self) -> bool {
+        self.active && !self.is_on_hold
+    }
+
     /// Brings its times up to `now`.
     pub(super) fn advance(&mut self, now: u64) {
-        if self.active {
+        if self.is_timed() {
             self.count.pass(now.saturating_sub(self.since), self.place.is_some());
         }
         self.since = now;
@@ -123,6 +133,14 @@ pub(super) fn position(slots: &[Slot], id: EventId) -> Option<usize> {
 /// The positions, as bits, of the slots that pass `test`.
 pub(super) fn those(slots: &[Slot], test: impl Fn(&Slot) -> bool) -> u64 {
     slots.iter().rev().fold(0, |set, slot| set << 1 | u64::from(test(slot)))
+}
+
+/// The bits in GLOBAL_CTRL of the events that have counters, and are on hold or are not.
+pub(super) fn control_bits(slots: &[Slot], on_hold: bool) -> u64 {
+    slots.iter().filter(|slot| slot.is_on_hold == on_hold).fold(0, |bits, slot| {
+        let metrics = when(slot.source() == Source::SlotsWithMetrics, global::METRICS);
+        bits | slot.counter().map_or(0, |counter| counter.global_bit() | metrics)
+    })
 }
 
 /// Like `Vec::remove`, without its panic.

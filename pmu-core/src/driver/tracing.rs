@@ -188,12 +188,14 @@ impl<H: Hardware> Driver<'_, H> {
         Ok(())
     }
 
-    /// Stops the trace for a sleep, or starts it if it has been waiting for its end or for room.
+    /// Stops the trace for a sleep or a guest, or starts it if it has been waiting for the end of
+    /// that, or for room.
     fn commit_trace(&mut self) {
-        self.tracer.is_suspended.store(self.state.suspended, Relaxed);
+        let is_away = self.state.suspended || self.state.lending.is_in_guest;
+        self.tracer.is_suspended.store(is_away, Relaxed);
         let Some(mut on_cpu) = self.tracer.trace.try_lock() else { return };
         match on_cpu.first_mut() {
-            Some(trace) if self.state.suspended => trace.unload(self.bank.hardware),
+            Some(trace) if is_away => trace.unload(self.bank.hardware),
             Some(trace) => _ = trace.start(self.bank.hardware),
             None => {}
         }

@@ -73,10 +73,14 @@ impl<'a, H: Hardware> Driver<'a, H> {
         if let Some(pebs) = self.units.pebs.get() {
             (pebs.commit)(self);
         }
+        self.commit_lbr_unit();
+        self.commit_trace_unit();
+    }
+
+    pub(super) fn commit_lbr_unit(&mut self) {
         if let Some(lbr) = self.units.lbr.get() {
             (lbr.commit)(self);
         }
-        self.commit_trace_unit();
     }
 
     pub(super) fn commit_trace_unit(&mut self) {

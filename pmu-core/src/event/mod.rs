@@ -84,6 +84,8 @@ bitflags::bitflags! {
         const CODE_PAGE_SIZE = 1 << 11;
         const UNTIMED = 1 << 12;
         const DISABLED = 1 << 13;
+        const IN_GUESTS = 1 << 14;
+        const NOT_IN_HOST = 1 << 15;
     }
 }
 
@@ -175,6 +177,17 @@ impl Event {
     /// Counts in ring 0 only.
     pub const fn kernel_only(self) -> Self {
         Self { flags: self.flags.difference(Flags::USER).union(Flags::KERNEL), ..self }
+    }
+
+    /// Counts only while a guest runs, between a [`Vpmu`](crate::Vpmu)'s entry and exit. By default
+    /// an event counts only while none does.
+    pub const fn guests_only(self) -> Self {
+        self.with(Flags::IN_GUESTS.union(Flags::NOT_IN_HOST))
+    }
+
+    /// Counts in guests as well as in the host.
+    pub const fn with_guests(self) -> Self {
+        Self { flags: self.flags.difference(Flags::NOT_IN_HOST).union(Flags::IN_GUESTS), ..self }
     }
 
     /// Loses no event to freeze-on-PMI or to multiplexing: the event is pinned, and while it is
@@ -272,6 +285,11 @@ impl Event {
             encoding.config1 = self.config1;
         }
         Some(encoding)
+    }
+
+    /// Whether it counts in a guest, or else in the host.
+    pub(crate) const fn counts_on_side(&self, guest: bool) -> bool {
+        if guest { self.has(Flags::IN_GUESTS) } else { !self.has(Flags::NOT_IN_HOST) }
     }
 
     pub(crate) const fn once_after(self, events: u64) -> Self {

@@ -9,7 +9,7 @@ use crate::model::{Quirks, constraints};
 use crate::msr::select;
 
 /// For fixed counter `m`, the event that counts the same on a general-purpose counter.
-const FIXED_TWINS: [u16; 7] = [0x00C0, 0x003C, 0x013C, 0x01A4, 0x0073, 0x019C, 0x02C2];
+pub(crate) const FIXED_TWINS: [u16; 7] = [0x00C0, 0x003C, 0x013C, 0x01A4, 0x0073, 0x019C, 0x02C2];
 const REFERENCE_CYCLES: u8 = 2;
 /// perf's pseudo-encodings have event number 0, and from this unit mask on name a metric.
 const FIRST_METRIC: u8 = 0x80;

@@ -41,13 +41,13 @@ pub struct Lbr {
     filters_rings: bool,
     filters_kinds: bool,
     /// Whether suppressing jumps suppresses calls and returns too.
-    jump_bits_hide_calls: bool,
+    pub(crate) jump_bits_hide_calls: bool,
     /// Haswell records each abort of a transaction twice.
     doubles_aborts: bool,
     /// The addresses of entry 0.
-    from: u16,
-    to: u16,
-    info: Option<u16>,
+    pub(crate) from: u16,
+    pub(crate) to: u16,
+    pub(crate) info: Option<u16>,
 }
 
 /// Why last branch records cannot be had.
@@ -162,7 +162,7 @@ impl Lbr {
         if self.is_architectural() { msr::LBR_CTL } else { msr::DEBUGCTL }
     }
 
-    const fn has_select(&self) -> bool {
+    pub(crate) const fn has_select(&self) -> bool {
         !self.is_architectural() && self.filters_kinds
     }
 }

@@ -20,6 +20,11 @@ const fn at(place: u32) -> usize {
 
 #[allow(clippy::indexing_slicing, reason = "`at` keeps every index in bounds")]
 impl Matching {
+    /// One in which the places `taken` are held by nobody, and stay so.
+    pub(super) const fn without(taken: u32) -> Self {
+        Self { taken, holder: [u8::MAX; PLACES], allowed: [0; PLACES] }
+    }
+
     /// Gives `newcomer` one of the places in `allowed`, moving others if it must. Among free
     /// places, `choose` picks. On failure nothing changes, and the error is the set of holders
     /// below 64 of which one would have to go.

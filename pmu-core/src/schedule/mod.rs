@@ -89,6 +89,12 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// An empty plan that cannot use these counters and extra registers.
+    pub(crate) fn without(counters: CounterSet, extra_registers: u8) -> Self {
+        let extra_registers = Matching::without(extra_registers.into());
+        Self { counters: Matching::without(counters.0), extra_registers, ..Self::default() }
+    }
+
     /// Adds an event, moving others if it must. Given the choice, it stays where it is `now`, or
     /// else keeps off the `busy` counters, since every move costs MSR accesses. A failure may leave
     /// the extra registers in disorder.

@@ -1,0 +1,179 @@
+//! A guest's last branch records: their kind, and a copy of their registers.
+
+use super::error::GuestFault;
+use crate::bits::{bit, flag, low_bits, when};
+use crate::discovery::Capabilities;
+use crate::hardware::{Cpuid, Hardware};
+use crate::lbr::Lbr;
+use crate::msr;
+
+pub(super) const MOST_ENTRIES: usize = 32;
+/// The format in IA32_PERF_CAPABILITIES that stands for architectural LBR.
+const ARCHITECTURAL: u8 = 0x3F;
+const FROM: usize = 0;
+const TO: usize = 1;
+const INFO: usize = 2;
+
+/// All that a guest can tell of an LBR.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct LbrKind {
+    pub(super) format: u8,
+    pub(super) depth: u8,
+    /// The bits of a linear address.
+    pub(super) address_bits: u8,
+    /// Whether FROM has two bits for transactions, as in format 4 with TSX.
+    pub(super) marks_transactions: bool,
+    /// The addresses of FROM, TO and INFO of entry 0. That of INFO may be 0.
+    pub(super) bases: [u16; 3],
+    /// The bits of MSR_LBR_SELECT, or of IA32_LBR_CTL.
+    pub(super) control_bits: u64,
+    /// Of CPUID leaf 0x1C: the flags in EAX, and the fields of INFO in ECX.
+    pub(super) flags: u32,
+    pub(super) fields: u32,
+}
+
+impl LbrKind {
+    /// Before Sandy Bridge, and on early Atoms, the entries cannot be written back, or the filter
+    /// is shared with the sibling thread.
+    pub(super) fn discover<H: Hardware>(
+        hardware: &H,
+        on: &Capabilities,
+        lbr: &Lbr,
+    ) -> Option<Self> {
+        let legacy = Self {
+            format: lbr.legacy_format.unwrap_or(ARCHITECTURAL),
+            depth: lbr.depth,
+            address_bits: ((hardware.cpuid(0x8000_0008, 0).eax >> 8) as u8).clamp(48, 57),
+            marks_transactions: lbr.legacy_format == Some(4) && on.cpuid.tsx,
+            bases: [lbr.from, lbr.to, lbr.info.unwrap_or(0)],
+            control_bits: low_bits(9) | when(lbr.has_call_stack, bit(9)),
+            flags: 0,
+            fields: 0,
+        };
+        if !lbr.is_architectural() {
+            let is_usable = legacy.format >= 3 && lbr.has_select() && !lbr.jump_bits_hide_calls;
+            return (is_usable && lbr.can_freeze).then_some(legacy);
+        }
+        let Cpuid { eax, ebx, ecx, .. } = hardware.cpuid(0x1C, 0);
+        let control_bits = 1
+            | when(flag(ebx, 0), 0b110)
+            | when(flag(ebx, 1), 0x7F << 16)
+            | when(flag(ebx, 2), bit(3));
+        // Entries can always be lost, as in a deep sleep: the host may take the LBR between two runs.
+        let flags = eax & 1 << 31 | 1 << 30;
+        lbr.can_freeze.then_some(Self { control_bits, flags, fields: ecx & 0b111, ..legacy })
+    }
+
+    pub(super) const fn is_architectural(&self) -> bool {
+        self.format == ARCHITECTURAL
+    }
+
+    /// CPUID leaf 0x1C.
+    pub(super) fn leaf(&self) -> Cpuid {
+        let has = |index: u32| u32::from(self.control_bits & bit(index) != 0);
+        let depth = bit(u32::from(self.depth / 8).wrapping_sub(1)) as u32;
+        Cpuid {
+            eax: self.flags | depth,
+            ebx: has(1) | has(16) << 1 | has(3) << 2,
+            ecx: self.fields,
+            edx: 0,
+        }
+    }
+
+    /// The entry that has a register at `address`, and which of its three that is.
+    pub(super) fn entry_at(&self, address: u32) -> Option<(usize, usize)> {
+        self.bases.iter().enumerate().find_map(|(part, &base)| {
+            let entry =
+                address.checked_sub(base.into()).filter(|entry| *entry < self.depth.into())?;
+            (base != 0).then_some((entry as usize, part))
+        })
+    }
+
+    /// What a `part` of an entry holds after a write of `value`.
+    pub(super) fn accept(&self, part: usize, value: u64) -> Result<u64, GuestFault> {
+        let writable = match (part, self.format) {
+            (FROM | TO, ARCHITECTURAL) => return Ok(self.canonical(value, 0)),
+            (TO, 6) => u64::MAX,
+            (FROM | TO, _) if value == self.restorable(part, value) => u64::MAX,
+            (FROM | TO, _) => return Err(GuestFault::NotCanonical),
+            (_, ARCHITECTURAL) => 0xFF00_00FF_0000_FFFF,
+            (_, format) => bit(63) | when(format == 5, 0b11 << 61) | 0xFFFF,
+        };
+        match value & !writable {
+            0 => Ok(value),
+            reserved => Err(GuestFault::Reserved(reserved)),
+        }
+    }
+
+    /// `value` as WRMSR takes it. Without TSX, format 4 records what could not be written back.
+    fn restorable(&self, part: usize, value: u64) -> u64 {
+        match (part, self.format) {
+            (INFO, _) | (TO, 6) => value,
+            (FROM, _) if self.marks_transactions => self.canonical(value, 3),
+            (FROM, 3 | 4 | 6) => self.canonical(value, 1),
+            _ => self.canonical(value, 0),
+        }
+    }
+
+    /// `value` with the sign of its address extended up to so many `flags` at its top.
+    fn canonical(&self, value: u64, flags: u32) -> u64 {
+        let unused = 64u32.wrapping_sub(self.address_bits.into());
+        let address = (value.wrapping_shl(unused) as i64).wrapping_shr(unused) as u64;
+        let below_flags = u64::MAX.wrapping_shr(flags);
+        address & below_flags | value & !below_flags
+    }
+
+    fn addresses(&self, entry: u32) -> impl Iterator<Item = (usize, u32)> {
+        let parts = self.bases.into_iter().enumerate().filter(|(_, base)| *base != 0);
+        parts.map(move |(part, base)| (part, u32::from(base).wrapping_add(entry)))
+    }
+}
+
+/// The registers of a guest's LBR.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Branches {
+    /// MSR_LBR_SELECT, or IA32_LBR_CTL.
+    pub(super) control: u64,
+    pub(super) top: u64,
+    /// FROM, TO and INFO.
+    pub(super) entries: [[u64; 3]; MOST_ENTRIES],
+}
+
+impl Branches {
+    pub(super) const EMPTY: Self = Self { control: 0, top: 0, entries: [[0; 3]; _] };
+
+    /// Overwrites every entry of a stopped LBR of this `kind`, so that nobody else's is left.
+    pub(super) fn load<H: Hardware>(&self, hardware: &H, kind: &LbrKind) {
+        // SAFETY: the registers only hold branches. A value that is refused changes nothing.
+        let write = |address, value| unsafe { hardware.try_wrmsr(address, value) }.is_ok();
+        if kind.is_architectural() {
+            // Any write of the depth clears the entries.
+            write(msr::LBR_DEPTH, kind.depth.into());
+        } else {
+            write(msr::LBR_SELECT, self.control);
+            write(msr::LBR_TOS, self.top);
+        }
+        for (entry, values) in (0..kind.depth.into()).zip(&self.entries) {
+            for ((part, address), &value) in kind.addresses(entry).zip(values) {
+                let is_cleared = kind.is_architectural() && value == 0;
+                if !is_cleared && !write(address, kind.restorable(part, value)) {
+                    write(address, 0);
+                }
+            }
+        }
+    }
+
+    /// Copies the entries of a stopped LBR of this `kind`.
+    pub(super) fn save<H: Hardware>(&mut self, hardware: &H, kind: &LbrKind) {
+        // SAFETY: reading these registers has no effect.
+        let read = |address| unsafe { hardware.try_rdmsr(address) }.unwrap_or(0);
+        if !kind.is_architectural() {
+            self.top = read(msr::LBR_TOS) & u64::from(kind.depth.wrapping_sub(1));
+        }
+        for (entry, values) in (0..kind.depth.into()).zip(&mut self.entries) {
+            kind.addresses(entry)
+                .zip(values)
+                .for_each(|((_, address), value)| *value = read(address));
+        }
+    }
+}

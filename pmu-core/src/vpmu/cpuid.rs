@@ -1,0 +1,81 @@
+//! What CPUID and the capability registers tell a guest.
+
+use super::Vpmu;
+use super::policy::Policy;
+use crate::bits::{bit, low_bits, when};
+use crate::hardware::Cpuid;
+use crate::msr::{misc_enable, perf_capabilities};
+
+/// Linux takes a shorter list of architectural events for no PMU at all.
+const FEWEST_LISTED_EVENTS: u32 = 7;
+const ANY_THREAD_DEPRECATED: u32 = 1 << 15;
+/// The XSAVE components of Intel PT and of architectural LBR, with which a guest could load those
+/// registers unseen.
+const RECORDERS_IN_XSAVE: [u32; 2] = [8, 15];
+
+/// `register` with each of the `flags` set or cleared.
+fn with<const N: usize>(register: u32, flags: [(u32, bool); N]) -> u32 {
+    flags
+        .into_iter()
+        .fold(register, |all, (index, on)| all & !(bit(index) as u32) | when(on, bit(index)) as u32)
+}
+
+impl Vpmu {
+    /// The guest's CPUID: `answer`, which the hypervisor would give, with all that concerns the PMU
+    /// replaced. The highest leaf must be 0xA or above, and 0x1C for architectural LBR.
+    pub fn cpuid(&self, leaf: u32, subleaf: u32, answer: Cpuid) -> Cpuid {
+        let Cpuid { eax, ebx, ecx, edx } = answer;
+        let lbr = self.policy.lbr.filter(|lbr| lbr.is_architectural());
+        match (leaf, subleaf) {
+            // IA32_PERF_CAPABILITIES exists, and the debug store does not.
+            (1, _) => Cpuid {
+                ecx: with(ecx, [(2, false), (4, false), (15, true)]),
+                edx: with(edx, [(21, false)]),
+                ..answer
+            },
+            (7, 0) => {
+                let edx = with(edx, [(13, self.policy.has_force_abort), (19, lbr.is_some())]);
+                Cpuid { ebx: with(ebx, [(25, false)]), edx, ..answer }
+            }
+            (7, 1) => Cpuid { eax: with(eax, [(8, false)]), ..answer },
+            (0xA, _) => self.policy.perfmon_leaf(),
+            (0xD, 1) => {
+                Cpuid { ecx: with(ecx, RECORDERS_IN_XSAVE.map(|index| (index, false))), ..answer }
+            }
+            (0xD, component) if RECORDERS_IN_XSAVE.contains(&component) => Cpuid::default(),
+            (0x1C, _) => lbr.map(|lbr| lbr.leaf()).unwrap_or_default(),
+            (0x14 | 0x23, _) => Cpuid::default(),
+            _ => answer,
+        }
+    }
+
+    /// The guest's IA32_MISC_ENABLE: the hypervisor's `value`, with the PMU's bits replaced.
+    pub const fn misc_enable(&self, value: u64) -> u64 {
+        value
+            | misc_enable::PERFMON_AVAILABLE
+            | misc_enable::BTS_UNAVAILABLE
+            | misc_enable::PEBS_UNAVAILABLE
+    }
+}
+
+impl Policy {
+    fn perfmon_leaf(&self) -> Cpuid {
+        let listed = u32::BITS
+            .wrapping_sub(self.events.architectural.leading_zeros())
+            .max(FEWEST_LISTED_EVENTS);
+        let (general, fixed) = (self.counters.general().count_ones() as u8, self.counters.fixed());
+        let fixed_width = when(self.version >= 2, self.fixed_width.into()) as u32;
+        Cpuid {
+            eax: u32::from_le_bytes([self.version, general, self.general_width, listed as u8]),
+            ebx: !self.events.advertised() & low_bits(listed) as u32,
+            ecx: when(self.version >= 5, fixed.into()) as u32,
+            edx: fixed.trailing_ones() | fixed_width << 5 | ANY_THREAD_DEPRECATED,
+        }
+    }
+
+    pub(super) fn perf_capabilities(&self) -> u64 {
+        self.lbr.map_or(0, |lbr| lbr.format.into())
+            | perf_capabilities::FULL_WIDTH_WRITES
+            | when(self.metrics != 0, perf_capabilities::METRICS)
+    }
+}

@@ -1,0 +1,193 @@
+//! A virtual PMU.
+//!
+//! The guest's `registers` live here, and its `policy` says which exist. At each entry, `transition`
+//! asks the driver for the counters that they call for, and at each exit takes back what was
+//! counted. So between two runs the copy is whole, and a guest can move or be saved. Only the last
+//! branches, which take a hundred accesses, are left in the processor until they are wanted.
+
+mod address;
+mod branches;
+mod cpuid;
+mod emulation;
+mod entry;
+mod error;
+mod events;
+mod policy;
+mod registers;
+mod transition;
+
+pub use emulation::Emulated;
+pub use entry::{Entry, Intercepts};
+pub use error::{GuestFault, Lack, VpmuError};
+pub use policy::{Mode, Policy};
+
+use crate::counter::CounterSet;
+use crate::driver::{Loan, Pmu};
+use crate::hardware::Hardware;
+use crate::msr::lvt;
+use crate::options::Pmi;
+use address::{PMU_MSRS, Register};
+use registers::Registers;
+use transition::Throttle;
+
+/// The bits of the LVT entry that can be written: the vector, the delivery mode and the mask.
+const LVT_BITS: u32 = 0x7FF | lvt::MASKED;
+
+/// The PMU of one virtual CPU. It knows nothing of any one hypervisor, and holds no pointer, so it
+/// can run on whichever CPU its [`Policy`] fits.
+///
+/// Call [`enter`](Self::enter) and [`exit`](Self::exit) around each run of the guest, and all else
+/// between two runs. A method that takes a [`Pmu`] wants that of the CPU that it is called on.
+pub struct Vpmu {
+    policy: Policy,
+    registers: Registers,
+    /// That of the present run, or of the last.
+    loan: Loan,
+    is_entered: bool,
+    /// Whether an LBR may have newer entries than `registers`.
+    is_lbr_ahead: bool,
+    /// What the hypervisor was last told that the guest can reach.
+    open: Option<Open>,
+    throttle: Throttle,
+    totals: GuestTotals,
+}
+
+/// The registers that are loaded for a guest to reach with no exit.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Open {
+    counters: bool,
+    lbr: bool,
+}
+
+/// Where a guest's PMU has fallen short of a real one, which the guest itself cannot tell.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GuestTotals {
+    /// The guest's counters that have ever stood still because the host had all that they can use.
+    pub unbacked: CounterSet,
+    /// The time-stamp ticks for which the guest ran with any of them so.
+    pub time_unbacked: u64,
+    /// The times that its last branches were emptied, because somebody else had taken the LBR.
+    pub lost_branch_records: u64,
+}
+
+impl Vpmu {
+    /// A PMU as it comes out of reset.
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            policy,
+            registers: Registers::after_reset(&policy),
+            loan: Loan::default(),
+            is_entered: false,
+            is_lbr_ahead: false,
+            open: None,
+            throttle: Throttle::default(),
+            totals: GuestTotals::default(),
+        }
+    }
+
+    /// What the guest sees.
+    pub const fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Where it has fallen short so far.
+    pub const fn totals(&self) -> GuestTotals {
+        self.totals
+    }
+
+    /// Whether the exits on `msr` are for a `Vpmu`. That includes the registers that no guest has.
+    pub fn handles(msr: u32) -> bool {
+        PMU_MSRS.iter().any(|range| range.contains(&msr))
+    }
+
+    /// Every MSR that it [`handles`](Self::handles).
+    pub fn msrs() -> impl Iterator<Item = u32> {
+        PMU_MSRS.into_iter().flatten()
+    }
+
+    /// Which accesses to one of its [`msrs`](Self::msrs) must exit, as of the last
+    /// [`enter`](Self::enter). It does no harm to intercept more.
+    pub fn intercepts(&self, msr: u32) -> Intercepts {
+        let open = self.open.unwrap_or_default();
+        match self.policy.register(msr) {
+            Some(Register::Narrow(_) | Register::Value(_) | Register::Metrics) => {
+                Intercepts { read: !open.counters, write: !open.counters }
+            }
+            Some(Register::LbrEntry(..) | Register::LbrTop) => {
+                Intercepts { read: !open.lbr, write: true }
+            }
+            _ => Intercepts { read: true, write: true },
+        }
+    }
+
+    /// Answers the guest's RDMSR.
+    pub fn read_msr<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+        &mut self,
+        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        msr: u32,
+    ) -> Result<u64, GuestFault> {
+        let register = self.policy.register(msr).ok_or(GuestFault::Absent)?;
+        if matches!(register, Register::LbrEntry(..) | Register::LbrTop) {
+            // With the driver busy, the older copy is all there is.
+            _ = self.leave(pmu);
+        }
+        Ok(self.registers.read(register, &self.policy))
+    }
+
+    /// Carries out the guest's WRMSR. No value reaches the processor before it has been checked.
+    pub fn write_msr<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+        &mut self,
+        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        msr: u32,
+        value: u64,
+    ) -> Result<(), GuestFault> {
+        let register = self.policy.register(msr).ok_or(GuestFault::Absent)?;
+        let needs_reload = match register {
+            Register::LbrEntry(..) | Register::LbrTop | Register::LbrDepth => true,
+            // IA32_LBR_CTL is loaded by the entry itself.
+            Register::LbrControl => {
+                msr == crate::msr::LBR_SELECT && value != self.registers.branches.control
+            }
+            _ => false,
+        };
+        if needs_reload {
+            _ = self.leave(pmu);
+            self.loan.lbr_ticket = 0;
+        }
+        self.registers.write(register, value, &self.policy)
+    }
+
+    /// Answers the guest's RDPMC of the counter that ECX names. The processor checks CR4.PCE before
+    /// it exits; an emulator must do so itself.
+    pub fn rdpmc(&self, index: u32) -> Result<u64, GuestFault> {
+        let register = self.policy.counter_register(index).ok_or(GuestFault::Absent)?;
+        Ok(self.registers.read(register, &self.policy))
+    }
+
+    /// The performance entry of the guest's local vector table, for the hypervisor's APIC.
+    pub const fn lvt(&self) -> u32 {
+        self.registers.lvt
+    }
+
+    /// Writes that entry. Its reserved and read-only bits are dropped.
+    pub const fn set_lvt(&mut self, entry: u32) {
+        self.registers.lvt = entry & LVT_BITS;
+    }
+
+    /// The PMI to inject, if there is one. Ask before each [`enter`](Self::enter).
+    ///
+    /// As on silicon, it masks the guest's LVT entry, and one that meets the mask is dropped.
+    pub const fn take_pmi(&mut self) -> Option<Pmi> {
+        let entry = self.registers.lvt;
+        if !core::mem::replace(&mut self.registers.has_pmi, false) || entry & lvt::MASKED != 0 {
+            return None;
+        }
+        self.registers.lvt |= lvt::MASKED;
+        match (entry & 0x700, entry as u8) {
+            (lvt::NMI, _) => Some(Pmi::Nmi),
+            (0, vector @ 16..) => Some(Pmi::Vector(vector)),
+            _ => None,
+        }
+    }
+}

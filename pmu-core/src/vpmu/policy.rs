@@ -1,0 +1,222 @@
+//! What a guest sees of the PMU.
+
+use super::branches::LbrKind;
+use super::error::{Lack, VpmuError};
+use super::events::Events;
+use crate::bits::{flag, low_bits, when};
+use crate::counter::{Counter, CounterSet};
+use crate::discovery::{Capabilities, SLOTS_COUNTER};
+use crate::driver::Pmu;
+use crate::hardware::Hardware;
+use crate::lbr::Lbr;
+use crate::msr::{self, debugctl, select};
+
+/// Version 6 adds only second addresses for the counters.
+pub(super) const NEWEST_VERSION: u8 = 5;
+/// The counters that have addresses below version 6.
+pub(super) const ADDRESSABLE: CounterSet = CounterSet::new(0x3FF, 0x7F);
+
+/// How a guest's counters get onto the processor's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Every access exits, and the scheduler finds a counter for each of the guest's that counts.
+    Emulated,
+    /// The guest's counters are the processor's of the same numbers, and it reads and writes them
+    /// with no exit. While the host counts in guests too, they are emulated instead.
+    PassThrough,
+}
+
+/// What a guest sees of the PMU. It starts as [all that a CPU can give](Pmu::guest_policy), and can
+/// only be narrowed, so it never promises what does not work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Policy {
+    pub(super) mode: Mode,
+    pub(super) version: u8,
+    /// The general-purpose ones are numbered without a gap.
+    pub(super) counters: CounterSet,
+    pub(super) general_width: u8,
+    pub(super) fixed_width: u8,
+    /// The number of fractions in PERF_METRICS.
+    pub(super) metrics: u8,
+    /// The bits of an event select that are not in version 1.
+    pub(super) select_bits: u64,
+    /// The bits of IA32_DEBUGCTL that are not the PMU's.
+    pub(super) debug_bits: u64,
+    pub(super) has_force_abort: bool,
+    pub(super) events: Events,
+    pub(super) lbr: Option<LbrKind>,
+}
+
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
+    /// All that this CPU can give a guest in `mode`. It takes over the last branch records, as
+    /// [`enable_lbr`](Self::enable_lbr) does.
+    pub fn guest_policy(&self, mode: Mode) -> Result<Policy, VpmuError> {
+        let mut policy = Policy { mode, ..*self.offer()? };
+        if mode == Mode::PassThrough {
+            let usable = self.capabilities()?.usable_counters();
+            policy = policy.general_counters(usable.general().trailing_ones() as u8);
+        }
+        policy.check(self).map(|()| policy)
+    }
+}
+
+impl Policy {
+    /// Shows at most this version of architectural performance monitoring, and at least 1. There
+    /// are no fixed counters in version 1, and at most three below version 5.
+    pub fn version(self, most: u8) -> Self {
+        Self { version: self.version.min(most).max(1), ..self }.tidied()
+    }
+
+    /// Shows at most so many general-purpose counters, and at least 1.
+    pub fn general_counters(self, most: u8) -> Self {
+        self.within(CounterSet::new(low_bits(most.max(1).into()) as u16, u16::MAX))
+    }
+
+    /// Shows only the fixed counters with numbers below `most`.
+    pub fn fixed_counters(self, most: u8) -> Self {
+        self.within(CounterSet::new(u16::MAX, low_bits(most.into()) as u16))
+    }
+
+    /// Hides the last branch records.
+    pub const fn without_lbr(self) -> Self {
+        Self { lbr: None, ..self }
+    }
+
+    /// Allows only the architectural events, which mean the same on every core. Any other counts
+    /// nothing.
+    pub fn architectural_events(self) -> Self {
+        Self { events: self.events.architectural_only(), ..self }
+    }
+
+    /// Allows only the events with these codes, of which there can be 32: the unit mask in the high
+    /// byte, and the event number in the low. Any other counts nothing. A fixed counter goes by the
+    /// code of the same event on a general-purpose one.
+    pub fn only_events(self, codes: &[u16]) -> Result<Self, VpmuError> {
+        Ok(Self { events: self.events.only(codes)?, ..self })
+    }
+
+    /// What both policies give, for a guest that moves between the cores of a hybrid part, or
+    /// between machines. Counters of different widths have nothing in common.
+    pub fn common(self, other: &Self) -> Result<Self, VpmuError> {
+        self.check_widths(other).map_err(VpmuError::Lacks)?;
+        let common = Self {
+            mode: if self.mode == other.mode { self.mode } else { Mode::Emulated },
+            version: self.version.min(other.version),
+            metrics: if self.metrics == other.metrics { self.metrics } else { 0 },
+            select_bits: self.select_bits & other.select_bits,
+            debug_bits: self.debug_bits & other.debug_bits,
+            has_force_abort: self.has_force_abort && other.has_force_abort,
+            events: self.events.common(&other.events),
+            lbr: self.lbr.filter(|_| self.lbr == other.lbr),
+            ..self
+        };
+        Ok(common.within(other.counters))
+    }
+
+    /// Says why, if a guest with this policy cannot run on the CPU of `pmu`.
+    pub fn check<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+        &self,
+        pmu: &Pmu<H, EVENTS, SAMPLES>,
+    ) -> Result<(), VpmuError> {
+        self.check_against(pmu.offer()?, pmu.capabilities()?).map_err(VpmuError::Lacks)
+    }
+
+    /// How the guest's counters get onto the processor's.
+    pub const fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// The guest's counters.
+    pub const fn counters(&self) -> CounterSet {
+        self.counters
+    }
+
+    /// Whether the guest has last branch records.
+    pub const fn has_lbr(&self) -> bool {
+        self.lbr.is_some()
+    }
+
+    pub(crate) fn discover<H: Hardware>(
+        hardware: &H,
+        on: &Capabilities,
+        lbr: Option<Lbr>,
+    ) -> Result<Self, VpmuError> {
+        let usable = on.usable_counters() & ADDRESSABLE;
+        if on.version() < 2 || usable.general() == 0 {
+            return Err(VpmuError::NothingToOffer);
+        }
+        // Every processor with version 2 has the leaf.
+        let features = hardware.cpuid(7, 0);
+        let offer = Self {
+            mode: Mode::Emulated,
+            version: on.version().min(NEWEST_VERSION),
+            counters: CounterSet::new(
+                low_bits(usable.general().count_ones()) as u16,
+                usable.fixed(),
+            ),
+            general_width: on.general_width,
+            fixed_width: on.fixed_width,
+            metrics: on.metrics,
+            select_bits: on.config_mask() & (select::IN_TX | select::IN_TX_CHECKPOINTED),
+            debug_bits: debugctl::STEP_BRANCHES
+                | when(flag(features.ecx, 24), debugctl::BUS_LOCK_TRAP)
+                | when(flag(features.ebx, 11), debugctl::DEBUG_TRANSACTIONS),
+            has_force_abort: flag(features.edx, 13),
+            events: Events::discover(on),
+            lbr: lbr.and_then(|lbr| LbrKind::discover(hardware, on, &lbr)),
+        };
+        Ok(offer.tidied())
+    }
+
+    /// The bits that `counter` has.
+    pub(super) const fn value_mask(&self, counter: Counter) -> u64 {
+        low_bits(if counter.is_fixed() { self.fixed_width } else { self.general_width } as u32)
+    }
+
+    fn within(self, counters: CounterSet) -> Self {
+        Self { counters: self.counters & counters, ..self }.tidied()
+    }
+
+    /// Drops what its version cannot enumerate, and what has lost its base.
+    pub(super) fn tidied(mut self) -> Self {
+        let fixed = match self.version {
+            ..2 => 0,
+            2..5 => low_bits(self.counters.fixed().trailing_ones().min(3)) as u16,
+            5.. => self.counters.fixed(),
+        };
+        self.counters = CounterSet::new(self.counters.general(), fixed);
+        if !self.counters.contains(SLOTS_COUNTER) {
+            self.metrics = 0;
+        }
+        self.lbr = self.lbr.filter(|lbr| !lbr.is_architectural() || self.version >= 4);
+        self
+    }
+
+    fn check_against(&self, offer: &Self, on: &Capabilities) -> Result<(), Lack> {
+        let require = |has: bool, lack: Lack| if has { Ok(()) } else { Err(lack) };
+        let (needed, offered) = (self.version, offer.version);
+        require(needed <= offered, Lack::Version { needed, offered })?;
+        let missing = self.counters.without(offer.counters);
+        require(missing.is_empty(), Lack::Counters(missing))?;
+        self.check_widths(offer)?;
+        let can_pass =
+            on.full_width_writes && self.counters.without(on.usable_counters()).is_empty();
+        require(can_pass || self.mode == Mode::Emulated, Lack::PassThrough)?;
+        self.events.check_against(&offer.events)?;
+        require([0, offer.metrics].contains(&self.metrics), Lack::Register(msr::PERF_METRICS))?;
+        require(self.select_bits & !offer.select_bits == 0, Lack::Register(msr::PERFEVTSEL0))?;
+        require(self.debug_bits & !offer.debug_bits == 0, Lack::Register(msr::DEBUGCTL))?;
+        require(self.lbr.is_none() || self.lbr == offer.lbr, Lack::Lbr)
+    }
+
+    fn check_widths(&self, other: &Self) -> Result<(), Lack> {
+        let pairs =
+            [(self.general_width, other.general_width), (self.fixed_width, other.fixed_width)];
+        match pairs.into_iter().find(|(needed, offered)| needed != offered) {
+            Some((needed, offered)) => Err(Lack::Width { needed, offered }),
+            None => Ok(()),
+        }
+    }
+}

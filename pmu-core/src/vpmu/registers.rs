@@ -1,0 +1,188 @@
+//! A guest's registers, and what the processor would do with them. No hardware is touched.
+
+use super::address::Register::{self, *};
+use super::branches::Branches;
+use super::error::GuestFault;
+use super::events::MOST_EXTRA_REGISTERS;
+use super::policy::Policy;
+use crate::bits::{bit, when};
+use crate::counter::{Counter, CounterSet, PerCounter};
+use crate::event::needs::FIXED_TWINS;
+use crate::msr::{debugctl, fixed_control, global, lvt, select};
+
+pub(super) const RINGS: u64 = select::USER | select::KERNEL;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Registers {
+    pub(super) values: PerCounter,
+    pub(super) selects: PerCounter,
+    pub(super) fixed_control: u64,
+    pub(super) control: u64,
+    pub(super) status: u64,
+    pub(super) debugctl: u64,
+    pub(super) metrics: u64,
+    pub(super) force_abort: u64,
+    pub(super) extras: [u64; MOST_EXTRA_REGISTERS],
+    pub(super) branches: Branches,
+    pub(super) lvt: u32,
+    /// Whether a PMI has been requested, and has not yet reached the LVT entry.
+    pub(super) has_pmi: bool,
+}
+
+impl Registers {
+    pub(super) fn after_reset(policy: &Policy) -> Self {
+        Self {
+            values: PerCounter::ZEROS,
+            selects: PerCounter::ZEROS,
+            fixed_control: 0,
+            control: policy.counters.general().into(),
+            status: 0,
+            debugctl: 0,
+            metrics: 0,
+            force_abort: 0,
+            extras: [0; _],
+            branches: Branches::EMPTY,
+            lvt: lvt::MASKED,
+            has_pmi: false,
+        }
+    }
+
+    pub(super) fn read(&self, register: Register, policy: &Policy) -> u64 {
+        match register {
+            Narrow(counter) | Value(counter) => self.values.get(counter),
+            Select(counter) => self.selects.get(counter),
+            FixedControl => self.fixed_control,
+            Control => self.control,
+            Status => self.status,
+            StatusReset | StatusSet => 0,
+            InUse => self.in_use(policy),
+            Metrics => self.metrics,
+            Capabilities => policy.perf_capabilities(),
+            Debug => self.debugctl,
+            ForceAbort => self.force_abort,
+            Extra(position, _) => self.extras.get(position).copied().unwrap_or(0),
+            LbrControl => self.branches.control,
+            LbrTop => self.branches.top,
+            LbrDepth => policy.lbr.map_or(0, |lbr| lbr.depth.into()),
+            LbrEntry(entry, part) => {
+                self.branches.entries.get(entry).and_then(|it| it.get(part)).copied().unwrap_or(0)
+            }
+        }
+    }
+
+    pub(super) fn write(
+        &mut self,
+        register: Register,
+        value: u64,
+        policy: &Policy,
+    ) -> Result<(), GuestFault> {
+        let reserved = value & !policy.writable(register).ok_or(GuestFault::ReadOnly)?;
+        if reserved != 0 {
+            return Err(GuestFault::Reserved(reserved));
+        }
+        let store = |place: Option<&mut u64>, value| place.into_iter().for_each(|it| *it = value);
+        let lbr = policy.lbr.ok_or(GuestFault::Absent);
+        match register {
+            Narrow(counter) => {
+                self.values.set(counter, value as i32 as u64 & policy.value_mask(counter))
+            }
+            Value(counter) => self.values.set(counter, value),
+            Select(counter) => self.selects.set(counter, value),
+            FixedControl => self.fixed_control = value,
+            Control => self.control = value,
+            StatusReset => self.status &= !value,
+            StatusSet => self.status |= value,
+            Metrics => self.metrics = value,
+            Debug => {
+                let has_legacy_lbr = lbr.is_ok_and(|lbr| !lbr.is_architectural());
+                self.debugctl = value & !when(!has_legacy_lbr, debugctl::LBR);
+            }
+            ForceAbort => self.force_abort = value,
+            Extra(position, _) => store(self.extras.get_mut(position), value),
+            LbrControl => self.branches.control = value,
+            LbrTop => self.branches.top = value,
+            LbrDepth if value == lbr?.depth.into() => {
+                self.branches.entries = Branches::EMPTY.entries
+            }
+            LbrDepth => return Err(GuestFault::OtherDepth(lbr?.depth)),
+            LbrEntry(entry, part) => {
+                let place = self.branches.entries.get_mut(entry).and_then(|it| it.get_mut(part));
+                store(place, lbr?.accept(part, value)?);
+            }
+            Status | InUse | Capabilities => {}
+        }
+        Ok(())
+    }
+
+    /// A counter's own controls, in the form of an event select even for a fixed one.
+    pub(super) fn selector(&self, counter: Counter) -> u64 {
+        if !counter.is_fixed() {
+            return self.selects.get(counter);
+        }
+        let has = |bit: u64| self.fixed_control >> (counter.number() * 4) & bit != 0;
+        FIXED_TWINS.get(usize::from(counter.number())).map_or(0, |code| u64::from(*code))
+            | select::ENABLE
+            | when(has(fixed_control::KERNEL), select::KERNEL)
+            | when(has(fixed_control::USER), select::USER)
+            | when(has(fixed_control::INTERRUPT), select::INTERRUPT)
+    }
+
+    /// The counters that their own controls and the policy let count.
+    pub(super) fn enabled(&self, policy: &Policy) -> CounterSet {
+        those(policy.counters, |counter| {
+            let selector = self.selector(counter);
+            selector & select::ENABLE != 0
+                && selector & RINGS != 0
+                && policy.events.allow(selector as u16)
+        })
+    }
+
+    /// The counters that count now.
+    pub(super) fn running(&self, policy: &Policy) -> CounterSet {
+        let control = when(self.status & global::COUNTERS_FROZEN == 0, self.control);
+        those(self.enabled(policy), |counter| control & counter.global_bit() != 0)
+    }
+
+    /// Notes an overflow, and returns whether it asks for a PMI.
+    pub(super) fn overflow(&mut self, counter: Counter) -> bool {
+        self.status |= counter.global_bit();
+        self.selector(counter) & select::INTERRUPT != 0
+    }
+
+    /// The freeze is that of the guest's version, whatever the processor's is.
+    pub(super) fn request_pmi(&mut self, policy: &Policy) {
+        let [counters, lbr] =
+            [debugctl::FREEZE_ON_PMI, debugctl::FREEZE_LBRS].map(|bit| self.debugctl & bit != 0);
+        if policy.version >= 4 {
+            self.status |= when(counters, global::COUNTERS_FROZEN) | when(lbr, global::LBRS_FROZEN);
+        } else {
+            self.control &= when(!counters, u64::MAX);
+            self.debugctl &= !when(lbr, debugctl::LBR);
+        }
+        self.has_pmi = true;
+    }
+
+    /// Whether the LBR is on, even if frozen. A legacy freeze leaves only its own bit to show that.
+    pub(super) fn uses_lbr(&self, policy: &Policy) -> bool {
+        policy.lbr.is_some_and(|lbr| match lbr.is_architectural() {
+            true => self.branches.control & 1 != 0,
+            false => self.debugctl & (debugctl::LBR | debugctl::FREEZE_LBRS) != 0,
+        })
+    }
+
+    fn in_use(&self, policy: &Policy) -> u64 {
+        policy.counters.iter().fold(0, |bits, counter| {
+            let selector = self.selector(counter);
+            let claim = if counter.is_fixed() { RINGS } else { 0xFF };
+            bits | when(selector & claim != 0, counter.global_bit())
+                | when(selector & select::INTERRUPT != 0, bit(63))
+        })
+    }
+}
+
+fn those(counters: CounterSet, test: impl Fn(Counter) -> bool) -> CounterSet {
+    counters
+        .iter()
+        .filter(|counter| test(*counter))
+        .fold(CounterSet::EMPTY, |set, it| set | it.only())
+}

@@ -1,0 +1,219 @@
+//! Around the VM entry and exit: from the guest's registers to a loan of the driver's, and back.
+
+use super::address::Register;
+use super::entry::Entry;
+use super::error::VpmuError;
+use super::policy::Mode;
+use super::registers::RINGS;
+use super::{Open, Vpmu};
+use crate::bits::when;
+use crate::counter::{Counter, CounterSet};
+use crate::discovery::{Capabilities, SLOTS_COUNTER};
+use crate::driver::{Loan, Lodger, Pmu};
+use crate::event::Event;
+use crate::event::needs::Needs;
+use crate::hardware::Hardware;
+use crate::model::Quirks;
+use crate::msr::{debugctl, global, select};
+use crate::options::Options;
+
+impl Vpmu {
+    /// Sets the PMU up for the guest. Call it before each VM entry, with interrupts off, and apply
+    /// what it returns. The host's events stand still, and its driver answers
+    /// [`Busy`](crate::Error::Busy) to all but reads and PMIs, until [`exit`](Self::exit).
+    pub fn enter<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+        &mut self,
+        pmu: &Pmu<H, EVENTS, SAMPLES>,
+    ) -> Result<Entry, VpmuError> {
+        if self.is_entered {
+            return Err(VpmuError::Entered);
+        }
+        self.policy.check(pmu)?;
+        let (hardware, on, options) = (pmu.hardware()?, pmu.capabilities()?, pmu.options()?);
+        let is_throttled = self.throttle.holds(hardware.timestamp(), options);
+        self.ask(on, options, is_throttled);
+        pmu.lend(&mut self.loan)?;
+        self.is_entered = true;
+        if let Some(kind) = self.policy.lbr.filter(|_| self.loan.takes_lbr) {
+            if !self.loan.is_lbr_loaded {
+                self.give_up_branches();
+                self.registers.branches.load(hardware, &kind);
+            }
+            self.is_lbr_ahead |= self.registers.status & global::LBRS_FROZEN == 0;
+        }
+        Ok(self.entry(on))
+    }
+
+    /// Takes back what the guest has counted, and lets the host's events go on. Call it after each
+    /// VM exit, and after an entry that failed, on the same CPU and with interrupts still off.
+    ///
+    /// If an interrupt caused the exit, first give that to [`Pmu::handle_pmi`], with the guest's
+    /// state marked [`in_guest`](crate::Interrupted::in_guest).
+    pub fn exit<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+        &mut self,
+        pmu: &Pmu<H, EVENTS, SAMPLES>,
+    ) -> Result<(), VpmuError> {
+        if !self.is_entered {
+            return Err(VpmuError::NotEntered);
+        }
+        let Self { loan, registers, policy, is_lbr_ahead, .. } = self;
+        pmu.reclaim(loan, &mut |hardware| {
+            if let Some(kind) = policy.lbr.filter(|_| core::mem::take(is_lbr_ahead)) {
+                registers.branches.save(hardware, &kind);
+            }
+        })?;
+        self.is_entered = false;
+        self.take_counts();
+        Ok(())
+    }
+
+    /// Fetches the last branches, which an exit leaves in the processor. Call it when the virtual
+    /// CPU is about to give up this physical one, or they are lost.
+    pub fn leave<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+        &mut self,
+        pmu: &Pmu<H, EVENTS, SAMPLES>,
+    ) -> Result<(), VpmuError> {
+        if self.is_entered {
+            return Err(VpmuError::Entered);
+        }
+        if let Some(kind) = self.policy.lbr.filter(|_| self.is_lbr_ahead) {
+            pmu.with_guest_lbr(self.loan.lbr_ticket, &mut |hardware| {
+                self.registers.branches.save(hardware, &kind);
+                self.is_lbr_ahead = false;
+            })?;
+            self.give_up_branches();
+        }
+        Ok(())
+    }
+
+    /// If newer entries were in an LBR that somebody else has had since, the copy must not pass for
+    /// the last branches.
+    fn give_up_branches(&mut self) {
+        if core::mem::take(&mut self.is_lbr_ahead) {
+            self.registers.branches.entries = [[0; 3]; _];
+            self.totals.lost_branch_records = self.totals.lost_branch_records.wrapping_add(1);
+        }
+    }
+
+    /// Fills in the loan that the guest's registers call for.
+    fn ask(&mut self, on: &Capabilities, options: &Options, is_throttled: bool) {
+        let Self { policy, registers, .. } = &*self;
+        let running = registers.running(policy);
+        let is_direct = policy.mode == Mode::PassThrough && !registers.enabled(policy).is_empty();
+        let mut loan = Loan {
+            is_direct,
+            metrics: (policy.metrics != 0).then_some(registers.metrics),
+            runs_metrics: running.contains(SLOTS_COUNTER)
+                && registers.control & global::METRICS != 0,
+            takes_lbr: registers.uses_lbr(policy),
+            lbr_ticket: self.loan.lbr_ticket,
+            ..Loan::default()
+        };
+        for name in if is_direct { policy.counters } else { running }.iter() {
+            let needs = running.contains(name).then(|| self.needs(name, on, options)).flatten();
+            let bits = registers.selector(name) & (RINGS | when(!is_throttled, select::INTERRUPT));
+            // There is room for every counter that a policy can have.
+            _ = loan.lodgers.push(Lodger::new(name, needs, bits, registers.values.get(name)));
+        }
+        self.loan = loan;
+    }
+
+    /// What a running counter needs of this core; `None` if it would count nothing on its own.
+    pub(super) fn needs(
+        &self,
+        name: Counter,
+        on: &Capabilities,
+        options: &Options,
+    ) -> Option<Needs> {
+        let config = match (name.is_fixed(), name.number()) {
+            // The spelling of the event lists, as the twin may be missing.
+            (true, number @ 1..) => u64::from(number).wrapping_add(1) << 8,
+            _ => self.registers.selector(name) & on.config_mask(),
+        };
+        let extra = on.model.extra_registers.iter().find(|extra| extra.serves(config as u16));
+        let config1 = match extra.map(|extra| self.policy.register(extra.msr())) {
+            Some(register) => self.registers.read(register?, &self.policy),
+            None => 0,
+        };
+        let event = Event::raw(config).config1(config1);
+        let needs = Needs::permitted(&event, on, options.sibling_is_idle).ok()?;
+        let is_misplaced = on.usable_counters().contains(name) && !needs.counters.contains(name);
+        // A value moves between the two kinds of counter only if they are equally wide.
+        let counters = needs.counters.iter().filter(|it| on.value_mask(*it) == on.value_mask(name));
+        let counters = counters.fold(CounterSet::EMPTY, |set, it| set | it.only());
+        (!is_misplaced).then_some(Needs { counters, ..needs })
+    }
+
+    fn entry(&mut self, on: &Capabilities) -> Entry {
+        let Self { policy, registers, loan, .. } = &*self;
+        let records = loan.takes_lbr && registers.status & global::LBRS_FROZEN == 0;
+        let of_lbr = debugctl::LBR | debugctl::FREEZE_LBRS;
+        let allowed = policy.debug_bits
+            | when(records, of_lbr)
+            | when(loan.can_freeze, debugctl::FREEZE_ON_PMI);
+        let sees_all = policy.counters == on.counters && policy.metrics == on.metrics;
+        let open = Open {
+            counters: loan.is_direct,
+            lbr: policy.mode == Mode::PassThrough && loan.takes_lbr,
+        };
+        Entry {
+            guest_global_control: loan.guest_control,
+            host_global_control: loan.host_control,
+            debugctl: registers.debugctl & allowed,
+            lbr_control: on
+                .cpuid
+                .architectural_lbr
+                .then(|| when(records, registers.read(Register::LbrControl, policy))),
+            rdpmc_exits: !(open.counters && sees_all),
+            needs_msr_lists: on.has(Quirks::RESET_SEQUENCE),
+            intercepts_changed: self.open.replace(open) != Some(open),
+        }
+    }
+
+    /// An overflow is found here whether or not its interrupt has arrived.
+    fn take_counts(&mut self) {
+        let Self { loan, registers, policy, totals, .. } = self;
+        let mut wants_pmi = false;
+        for lodger in &loan.lodgers {
+            registers.values.set(lodger.name, lodger.value);
+            // A guest that can write its counters makes their values say nothing of an overflow.
+            let has_overflowed = match loan.is_direct {
+                true => loan.status & lodger.name.global_bit() != 0,
+                false => lodger.has_overflowed,
+            };
+            wants_pmi |= has_overflowed && registers.overflow(lodger.name);
+        }
+        registers.metrics = loan.metrics.unwrap_or(registers.metrics);
+        registers.status |= loan.status & global::METRICS;
+        if wants_pmi {
+            registers.request_pmi(policy);
+            self.throttle.note_interrupt();
+        }
+        if !loan.unbacked().is_empty() {
+            totals.unbacked = totals.unbacked | loan.unbacked();
+            let ticks = loan.exited_at.saturating_sub(loan.entered_at);
+            totals.time_unbacked = totals.time_unbacked.wrapping_add(ticks);
+        }
+    }
+}
+
+/// Holds a guest to the limit of [`Options::throttle`]. Past it, its overflows interrupt nobody, and
+/// are found at the next exit.
+#[derive(Default)]
+pub(super) struct Throttle {
+    window_start: u64,
+    interrupts: u32,
+}
+
+impl Throttle {
+    fn note_interrupt(&mut self) {
+        self.interrupts = self.interrupts.saturating_add(1);
+    }
+
+    fn holds(&mut self, now: u64, options: &Options) -> bool {
+        if self.interrupts == 0 || now.wrapping_sub(self.window_start) >= options.throttle_ticks {
+            *self = Self { window_start: now, interrupts: 0 };
+        }
+        self.interrupts >= options.throttle_interrupts.max(1)
+    }
+}

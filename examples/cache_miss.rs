@@ -48,14 +48,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut worst = (0, String::new());
     for (ip, levels) in loads {
         let load = names.locate(0, ip);
-        let line = load.frames.last().and_then(|frame| frame.line()).unwrap_or_default();
+        let line = load.frames.last().and_then(|frame| frame.line());
+        let line = line.map_or(String::new(), |line| format!(" at {line}"));
         let mut misses = 0;
         for (level, cycles) in levels.into_iter().filter(|(_, cycles)| cycles.len() > 2) {
             let mean = cycles.iter().sum::<u32>() / cycles.len() as u32;
             println!("{:7}  {:5}  {mean:6}  {load}", cycles.len(), format!("{level:?}"));
             misses += if level == Level::L1 { 0 } else { cycles.len() };
         }
-        worst = worst.max((misses, format!("{load} at {line}")));
+        worst = worst.max((misses, format!("{load}{line}")));
     }
     println!("\nMost often, {} misses the cache.", worst.1);
     Ok(())

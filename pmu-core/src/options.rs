@@ -111,7 +111,8 @@ impl Options {
     }
 
     /// States that the other thread of this core (on Silvermont, the other core of the pair) does
-    /// not use the PMU. That allows the events that would disturb it on cores up to Haswell.
+    /// not use the PMU. That allows the events that would disturb it on cores up to Haswell, and the
+    /// LBR's filter on Nehalem and Westmere.
     pub const fn sibling_is_idle(self, sibling_is_idle: bool) -> Self {
         Self { sibling_is_idle, ..self }
     }

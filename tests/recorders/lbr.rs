@@ -109,11 +109,11 @@ fn the_newest_branches_are_kept_however_they_are_batched() {
 fn select_suppresses_what_ctl_permits_and_nehalem_is_coarser() {
     for (kind, suppresses, permits) in [
         (Taken, 2, 16),
-        (Call, 3, 20),
-        (IndirectCall, 4, 19),
+        (Call, 3, 19),
+        (IndirectCall, 4, 20),
         (Return, 5, 21),
-        (IndirectJump, 6, 17),
-        (Jump, 7, 18),
+        (IndirectJump, 6, 18),
+        (Jump, 7, 17),
         (Far, 8, 22),
     ] {
         assert_eq!(

@@ -29,7 +29,7 @@ fn read_code(address: u64, into: &mut [u8]) -> usize {
 }
 
 fn rig(machine: Machine) -> Rig {
-    let rig = Rig::on(machine);
+    let rig = Rig::with(machine, Rig::options().sibling_is_idle(true));
     rig.pmu.enable_lbr().unwrap();
     rig
 }
@@ -144,7 +144,8 @@ fn each_filter_gives_its_kinds_and_no_others_whatever_the_hardware_can_do() {
     let machines = FORMATS.map(with_lbr_format).into_iter().chain([without(0, 7), without(0, 0)]);
     for (index, machine) in machines.enumerate() {
         for (at, (_, kind, filter, _)) in KINDS.into_iter().enumerate() {
-            let rig = Rig::with(machine.clone(), Rig::options().code_reader(&read_code));
+            let options = Rig::options().sibling_is_idle(true).code_reader(&read_code);
+            let rig = Rig::with(machine.clone(), options);
             rig.pmu.enable_lbr().unwrap();
             rig.open(EVENT.user_only().with_branches(filter | Filter::WITH_KINDS));
             // The smallest LBR has four entries, so the wanted one comes late enough for that.
@@ -157,6 +158,40 @@ fn each_filter_gives_its_kinds_and_no_others_whatever_the_hardware_can_do() {
             assert_eq!(found, [((at as u64 + 1) << 12, Some(kind))], "machine {index}");
         }
     }
+}
+
+#[test]
+fn each_kind_has_the_bits_that_intel_gives_it() {
+    for (filter, select, control) in [
+        (Filter::CONDITIONAL, 0x1F9, 0x01_0005),
+        (Filter::JUMP, 0x17D, 0x02_0005),
+        (Filter::INDIRECT_JUMP, 0x1BD, 0x04_0005),
+        (Filter::CALL, 0x1F5, 0x08_0005),
+        (Filter::INDIRECT_CALL, 0x1ED, 0x10_0005),
+        (Filter::RETURN, 0x1DD, 0x20_0005),
+        (Filter::FAR, 0x0FD, 0x40_0005),
+        (Filter::CALL_STACK, 0x3C5, 0x38_000D),
+    ] {
+        for (preset, msr, value) in
+            [("skylake", 0x1C8, select), ("sapphirerapids", 0x14CE, control)]
+        {
+            let rig = rig(machine(preset));
+            rig.open(EVENT.user_only().with_branches(filter));
+            assert_eq!(rig.msr(msr), value, "{filter:?} on {preset}");
+        }
+    }
+}
+
+#[test]
+fn a_filter_that_two_threads_share_is_left_open_and_applied_in_software() {
+    let rig = Rig::with(machine("nehalem"), Rig::options().code_reader(&read_code));
+    rig.pmu.enable_lbr().unwrap();
+    rig.open(EVENT.user_only().with_branches(Filter::JUMP));
+    assert_eq!(rig.msr(0x1C8), 0);
+    jump(&rig, Ring::User, [0x3000]);
+    jump(&rig, Ring::Kernel, [KERNEL]);
+    rig.cpu.execute(Instruction::at(0x1000, Ring::User).branch(Branch::Taken, 0x1040));
+    assert_eq!(sources(&next_branches(&rig, Ring::User)), [0x3000]);
 }
 
 #[test]

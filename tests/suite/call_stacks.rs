@@ -74,7 +74,7 @@ fn each_tasks_stack_survives_switches_deep_idle_and_a_move_to_another_kind_of_lb
         call(&there, [0x4000]);
         let stack = next_branches(&there, Ring::User);
         assert_eq!(sources(&stack), [0x4000, 0x2000, 0x1000], "{format:?}");
-        assert!(stack.iter().all(|entry| entry.to == entry.from + 0x100));
+        assert!(stack.iter().all(|entry| entry.to == entry.from + 0x100 && entry.kind.is_none()));
     }
 }
 

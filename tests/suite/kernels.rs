@@ -67,11 +67,7 @@ fn the_kernel_counts_and_samples_itself_with_real_nmis() {
     ] {
         let (passed, console) = boot("profile", command_line);
         assert!(passed, "{console}");
-        for line in [
-            "20000 more instructions, 10000 more branches",
-            "% warm",
-            freeze,
-        ] {
+        for line in ["20000 more instructions, 10000 more branches", "% warm", freeze] {
             assert!(console.contains(line), "{console}");
         }
     }

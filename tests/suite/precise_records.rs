@@ -101,6 +101,11 @@ fn cycles_are_precise_on_every_core_under_some_name() {
         rig.user(2100);
         assert_eq!((rig.detailed().len(), rig.exact(id)), (4, 2100), "format {format}");
     }
+    for (format, code) in [(2, 0x1080_01C2), (3, 0x1080_00C0)] {
+        let rig = rig(format);
+        rig.open(Event::CYCLES.period(500).precise(Precision::Record));
+        assert_eq!(rig.msr(0x186) & 0xFF80_FFFF, code, "format {format}");
+    }
 }
 
 #[test]

@@ -38,7 +38,7 @@ bitflags::bitflags! {
         /// Every kind.
         const ANY = 0x7F;
         /// The calls that have not returned yet. It goes with no kind, and with no ring is for user
-        /// code. In ring 0, the newest are those from the kernel's interrupt entry to the driver.
+        /// code. Its entries have only addresses. In ring 0, the newest are those from the kernel's interrupt entry to the driver.
         const CALL_STACK = 1 << 7;
         /// Branches that end in rings 1 to 3.
         const USER = 1 << 8;
@@ -69,7 +69,7 @@ impl BranchFilter {
 
 /// For each kind, in the order of [`BranchKind`]: the bit that suppresses it in MSR_LBR_SELECT, and
 /// the one that records it in IA32_LBR_CTL.
-const KIND_BITS: [(u32, u32); 7] = [(2, 16), (6, 17), (7, 18), (4, 19), (3, 20), (5, 21), (8, 22)];
+const KIND_BITS: [(u32, u32); 7] = [(2, 16), (6, 18), (7, 17), (4, 20), (3, 19), (5, 21), (8, 22)];
 
 impl Lbr {
     /// What the hardware must record so that `wanted` is among it, or why it cannot.
@@ -88,7 +88,9 @@ impl Lbr {
         } else if kinds.is_empty() {
             return Err(Refusal::BadBranchFilter);
         }
-        let mut recorded = if self.filters_kinds { kinds } else { BranchFilter::ANY };
+        // A filter that the sibling thread can overwrite is left open, as that one's driver leaves it.
+        let may_filter = !self.shares_filter || options.sibling_is_idle;
+        let mut recorded = if self.filters_kinds && may_filter { kinds } else { BranchFilter::ANY };
         if self.jump_bits_hide_calls {
             let indirect = BranchFilter::INDIRECT_CALL | BranchFilter::RETURN;
             if kinds.intersects(indirect) {
@@ -102,7 +104,7 @@ impl Lbr {
         if needs_kinds && !self.has_kinds && options.code_reader.is_none() {
             return Err(Refusal::NeedsCodeReader);
         }
-        Ok(recorded | if self.filters_rings { rings } else { BranchFilter::RINGS })
+        Ok(recorded | if self.filters_rings && may_filter { rings } else { BranchFilter::RINGS })
     }
 
     /// The value of MSR_LBR_SELECT, or of IA32_LBR_CTL without its enable bit.
@@ -147,6 +149,10 @@ impl Sieve<'_> {
         let ring = if is_kernel(entry.to) { BranchFilter::KERNEL } else { BranchFilter::USER };
         if (self.recorded - self.wanted).contains(ring) {
             return None;
+        }
+        if self.recorded.is_call_stack() {
+            // A call that a switch has restored has nothing else of its own.
+            return Some(BranchEntry::new(entry.from, entry.to));
         }
         let has_extra_kinds = (self.recorded - self.wanted).intersects(BranchFilter::ANY);
         if entry.kind.is_none()

@@ -42,6 +42,8 @@ pub struct Lbr {
     filters_kinds: bool,
     /// Whether suppressing jumps suppresses calls and returns too.
     pub(crate) jump_bits_hide_calls: bool,
+    /// Whether both threads of a core have one filter.
+    shares_filter: bool,
     /// Haswell records each abort of a transaction twice.
     doubles_aborts: bool,
     /// The addresses of entry 0.
@@ -104,6 +106,7 @@ impl Lbr {
             filters_rings: flag(leaf.ebx, 0),
             filters_kinds: flag(leaf.ebx, 1),
             jump_bits_hide_calls: false,
+            shares_filter: false,
             doubles_aborts: false,
             from: 0x1500,
             to: 0x1600,
@@ -145,6 +148,7 @@ impl Lbr {
             filters_rings: has_select,
             filters_kinds: has_select,
             jump_bits_hide_calls: matches!(design, Nehalem | Westmere | Silvermont),
+            shares_filter: matches!(design, Nehalem | Westmere),
             doubles_aborts: design == Haswell,
             from: if is_low { 0x40 } else { 0x680 },
             to: if is_low { 0x60 } else { 0x6C0 },

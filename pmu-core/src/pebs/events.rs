@@ -143,7 +143,7 @@ fn is(on: &Capabilities, first: Microarch, last: Microarch) -> bool {
 /// On older cores only events at retirement are precise, and some only under another code.
 fn use_precise_form(needs: &mut Needs, on: &Capabilities) -> Result<(), Refusal> {
     let config = match needs.config {
-        0x003C if is(on, SandyBridge, Skylake) => 0x01C2 | EVERY_CYCLE,
+        0x003C if is(on, SandyBridge, Broadwell) => 0x01C2 | EVERY_CYCLE,
         0x003C if is(on, Nehalem, Westmere) => 0x01C0 | EVERY_CYCLE,
         0x003C => 0x00C0 | EVERY_CYCLE,
         0x00C0 if is(on, Nehalem, Skylake) => 0x01C0,

@@ -16,10 +16,10 @@ pub(super) const MOST_ENTRIES: usize = 64;
 /// records it, and its architectural type.
 const KINDS: [(Branch, u32, u32, u64); 7] = [
     (Branch::Taken, 2, 16, 0),
-    (Branch::IndirectJump, 6, 17, 1),
-    (Branch::Jump, 7, 18, 2),
-    (Branch::IndirectCall, 4, 19, 3),
-    (Branch::Call, 3, 20, 4),
+    (Branch::IndirectJump, 6, 18, 1),
+    (Branch::Jump, 7, 17, 2),
+    (Branch::IndirectCall, 4, 20, 3),
+    (Branch::Call, 3, 19, 4),
     (Branch::Return, 5, 21, 5),
     (Branch::Far, 8, 22, 8),
 ];

@@ -25,7 +25,8 @@ impl Design {
                     || matches!(event, 0xCB | 0xF7)
             }
             SandyBridge | Haswell | Broadwell | Skylake => match (event, umask) {
-                (0xC0, 1) | (0xC2, 1 | 2) | (0xC4 | 0xC5 | 0xD0..=0xD4, _) | (0xCD, 1) => true,
+                (0xC2, 1) => self != Skylake,
+                (0xC0, 1) | (0xC2, 2) | (0xC4 | 0xC5 | 0xD0..=0xD4, _) | (0xCD, 1) => true,
                 (0xCD, 2) => self == SandyBridge,
                 (0xC8 | 0xC9, 4) => self >= Haswell,
                 (0xC0, 2) | (0xC6, 1) => self == Skylake,

@@ -56,7 +56,8 @@ impl Cpu {
         let [event, umask, _, cmask, ..] = selector.to_le_bytes();
         let is_plain = selector & 0xFFA4_0000 == 0;
         let is_listed = design.is_precise(event, umask) && (is_plain || design >= Design::Goldmont)
-            || counts_cycles_by_inversion(selector);
+            || counts_cycles_by_inversion(selector)
+                && (event == 0xC0 || design.is_precise(event, umask));
         let problem = match signal {
             _ if profile.pebs_format == 0 && counter != 0 => "format 0 serves only counter 0",
             _ if !profile.pebs_baseline && !is_listed => "it is not a precise event",

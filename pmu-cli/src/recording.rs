@@ -58,6 +58,7 @@ pub(crate) struct Input {
     recording: Box<dyn Recording>,
     /// In MiB. A small compressed file can hold any number of distinct stacks or mappings.
     max_memory: u64,
+    has_told_losses: bool,
 }
 
 impl Input {
@@ -77,7 +78,7 @@ impl Input {
         for remark in &recording.description().remarks {
             note(format_args!("{name}: {}", printable(remark)));
         }
-        Ok(Self { name, recording, max_memory: options.max_memory })
+        Ok(Self { name, recording, max_memory: options.max_memory, has_told_losses: false })
     }
 
     /// For writing it again. In our own traces, the order of the file says which code ran.
@@ -138,7 +139,7 @@ impl Input {
         }
         drop(bar);
         if let Some(ReadError::Incomplete { lost, .. }) = damage {
-            totals.lost_records = lost;
+            (totals.lost_records, self.has_told_losses) = (lost, true);
         }
         if let Some(damage) = damage {
             let (name, samples) = (&self.name, totals.samples);
@@ -159,7 +160,8 @@ impl Input {
 
     /// Says what the recording lacks for a profile.
     pub(crate) fn note_gaps(&self, totals: &Totals, shows_stacks: bool) {
-        for (count, what) in [(totals.lost_samples, "samples"), (totals.lost_records, "records")] {
+        let records = if self.has_told_losses { 0 } else { totals.lost_records };
+        for (count, what) in [(totals.lost_samples, "samples"), (records, "records")] {
             if count > 0 {
                 note(format_args!("{} lacks {count} {what} that were lost", self.name));
             }

@@ -1,7 +1,8 @@
 //! The flags that the subcommands share.
 
+use super::input::Input;
 use anyhow::{Context, Result, bail, ensure};
-use pmu_trace::pt::{Cpu, Errata, Options, Program, TraceFile};
+use pmu_trace::pt::{Cpu, Errata, Options, Program};
 use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ const USUAL_THREADS: NonZero<usize> = NonZero::new(4).unwrap();
 /// The trace, and how it was recorded. A perf.data says most of that itself.
 #[derive(clap::Args)]
 pub(super) struct Trace {
-    /// A raw stream of packets or a perf.data, or - for standard input
+    /// A raw stream of packets, a perf.data or a kernel's log, or - for standard input
     pub(super) file: PathBuf,
     /// Work around the errata of this processor, such as 6/85/4
     #[arg(long, value_name = "FAMILY/MODEL/STEPPING")]
@@ -87,7 +88,7 @@ impl Trace {
 pub(super) struct Code {
     /// An ELF file of the code, moved up by BIAS if it is position-independent (repeatable)
     #[arg(long, value_name = "ELF[@BIAS]")]
-    elf: Vec<PathBuf>,
+    pub(super) elf: Vec<PathBuf>,
     /// A file of bare code, and its address in hex (repeatable)
     #[arg(long, value_name = "BIN@ADDR")]
     raw: Vec<PathBuf>,
@@ -108,13 +109,14 @@ impl Code {
         !(self.elf.is_empty() && self.raw.is_empty())
     }
 
-    pub(super) fn program(&self, file: &TraceFile) -> Result<Program> {
+    pub(super) fn program(&self, Input { file, is_log, .. }: &Input) -> Result<Program> {
         let mut program = Program::default();
         let failure = |path: &Path| format!("cannot read {}", crate::files::name_of(path));
         if let Some(root) = &self.symfs {
             program.set_root(root).with_context(|| failure(root))?;
         }
-        for argument in &self.elf {
+        // A log has mapped them already, where they ran.
+        for argument in self.elf.iter().filter(|_| !is_log) {
             let placed = placed(argument).filter(|_| !argument.exists());
             let (path, bias) = placed.unwrap_or((argument, 0));
             program.add_elf(path, bias).with_context(|| failure(path))?;

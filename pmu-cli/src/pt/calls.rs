@@ -51,9 +51,12 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
         ensure!(!files::are_same(path, &arguments.trace.file), "{name} is the trace itself");
     }
     let output = path.map(Output::new).transpose()?;
-    let input =
-        Input::open(&arguments.trace, output.is_none() && arguments.format == Format::Perfetto)?;
-    let program = arguments.code.program(&input.file)?;
+    let input = Input::open(
+        &arguments.trace,
+        &arguments.code.elf,
+        output.is_none() && arguments.format == Format::Perfetto,
+    )?;
+    let program = arguments.code.program(&input)?;
     let mut options = input.options.clone();
     options.resync = arguments.code.resync_on_error;
     options.ticks = arguments.format == Format::Perfetto;

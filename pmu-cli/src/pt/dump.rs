@@ -18,7 +18,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
-    let input = Input::open(&arguments.trace, !arguments.count)?;
+    let input = Input::open(&arguments.trace, &[], !arguments.count)?;
     if arguments.count { count(&input) } else { print(&input) }
 }
 

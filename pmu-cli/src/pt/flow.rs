@@ -27,8 +27,8 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
-    let input = Input::open(&arguments.trace, !arguments.count)?;
-    let program = arguments.code.program(&input.file)?;
+    let input = Input::open(&arguments.trace, &arguments.code.elf, !arguments.count)?;
+    let program = arguments.code.program(&input)?;
     let mut options = input.options.clone();
     options.resync = arguments.code.resync_on_error;
     options.ticks = arguments.tick_events && !arguments.count;

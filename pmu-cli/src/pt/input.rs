@@ -8,12 +8,14 @@ use pmu_trace::pt::packet::Counter;
 use pmu_trace::pt::{Options, Piece, Program, Stream, TraceFile};
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 
 /// The bytes in a piece whose output is small.
 pub(super) const LARGE_PIECE: usize = 1 << 20;
 
 pub(super) struct Input {
     pub(super) file: TraceFile,
+    pub(super) is_log: bool,
     pub(super) options: Options,
     pub(super) streams: Vec<Stream>,
     name: String,
@@ -21,14 +23,23 @@ pub(super) struct Input {
 }
 
 impl Input {
+    /// A kernel's log takes its code from `kernels`.
     /// `prints_as_it_goes` keeps the progress bar from mixing with the output on one terminal.
-    pub(super) fn open(trace: &Trace, prints_as_it_goes: bool) -> Result<Self> {
+    pub(super) fn open(
+        trace: &Trace,
+        kernels: &[PathBuf],
+        prints_as_it_goes: bool,
+    ) -> Result<Self> {
         let name = files::name_of(&trace.file);
         let open = || {
             ensure!(!trace.file.is_dir(), "it is a directory");
-            Ok(TraceFile::open(files::open_seekable(&trace.file)?)?)
+            let file = files::open_seekable(&trace.file)?;
+            Ok(match pmu_trace::log::open(&file, kernels)? {
+                Some(mut log) => (TraceFile::of(&mut *log)?, true),
+                None => (TraceFile::open(file)?, false),
+            })
         };
-        let file = open().with_context(|| format!("cannot read {name}"))?;
+        let (file, is_log) = open().with_context(|| format!("cannot read {name}"))?;
         if let Some(damage) = file.damage() {
             note(format_args!("{name}: {damage}; decoding what it has"));
         }
@@ -40,7 +51,8 @@ impl Input {
             streams = vec![wanted];
         }
         let options = trace.options(file.options())?;
-        let mut input = Self { file, options, streams, name, progress: ProgressBar::hidden() };
+        let mut input =
+            Self { file, is_log, options, streams, name, progress: ProgressBar::hidden() };
         input.expect_packets()?;
         if !(prints_as_it_goes && io::stdout().is_terminal()) {
             let length = input.streams.iter().map(|&stream| input.file.length(stream)).sum();

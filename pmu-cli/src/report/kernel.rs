@@ -23,7 +23,7 @@ pub(super) fn print(
         print_panic(out, panic, symbolizer)?;
     }
     if !description.panics.is_empty() && description.trace.is_some() {
-        writeln!(out, "\n# It has a trace too: see `pmu pt`")?;
+        writeln!(out, "\n# It has a trace too: see `pmu pt calls --format path`")?;
     }
     Ok(())
 }

@@ -94,7 +94,7 @@ fn a_file_that_would_fill_the_memory_is_given_up() {
 }
 
 /// Sends what a file gives through everything that takes records.
-fn consume(file: &[u8]) -> io::Result<Option<ReadError>> {
+pub(crate) fn consume(file: &[u8]) -> io::Result<Option<ReadError>> {
     let crate::Read { description, records, error } = read(file);
     let columns = |keys: &str| keys.split(',').map(|key| key.parse().unwrap()).collect();
     let mut tables = [

@@ -5,12 +5,14 @@ mod damage;
 mod files;
 mod judges;
 mod linux;
+mod logs;
 mod places;
 mod reporting;
 mod symbols;
 
 use pmu_trace::perf_data::{Reader, Writer};
-use pmu_trace::{Description, EventInfo, ReadError, Record, Recording, Sample, Thread, What};
+use pmu_trace::{Description, EventInfo, ReadError, Record, Sample, Thread, What};
+use std::fs::File;
 use std::io::{Cursor, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -113,10 +115,14 @@ fn written(description: &Description, records: &[Record]) -> Vec<u8> {
     writer.finish().unwrap().into_inner()
 }
 
-fn reader(bytes: &[u8]) -> Result<Reader, ReadError> {
+fn stored(bytes: &[u8]) -> File {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).unwrap();
-    Reader::new(file)
+    file
+}
+
+fn reader(bytes: &[u8]) -> Result<Reader, ReadError> {
+    Reader::new(stored(bytes))
 }
 
 /// All that a file gives.
@@ -128,7 +134,7 @@ struct Read {
 
 fn read(bytes: &[u8]) -> Read {
     let mut read = Read { description: Description::default(), records: Vec::new(), error: None };
-    read.error = match reader(bytes) {
+    read.error = match pmu_trace::open(stored(bytes), &[], |_, _| ()) {
         Ok(mut reader) => {
             let error = reader.by_ref().find_map(|it| it.map(|it| read.records.push(it)).err());
             assert!(reader.next().is_none());

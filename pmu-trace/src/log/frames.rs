@@ -47,7 +47,7 @@ impl Frames {
 
     /// Moves to the first frame, which must be near the start.
     pub(super) fn first(&mut self) -> Result<(), ReadError> {
-        match (self.next_before(super::LONGEST_PREAMBLE)?, self.claimed_version) {
+        match (self.next(true)?, self.claimed_version) {
             (true, _) => Ok(()),
             (_, version) if version > VERSION => Err(ReadError::NewerLog { version }),
             _ => Err(ReadError::Unrecognised),
@@ -56,16 +56,16 @@ impl Frames {
 
     /// Moves to the next frame, and says whether there is one.
     pub(super) fn advance(&mut self) -> Result<bool, ReadError> {
-        self.next_before(u64::MAX)
+        self.next(false)
     }
 
-    fn next_before(&mut self, limit: u64) -> Result<bool, ReadError> {
+    fn next(&mut self, is_first: bool) -> Result<bool, ReadError> {
         loop {
             let rest = &self.window[self.passed..];
             let start = memchr::memchr2(SYNC[0], TEXT_START[0], rest);
             self.passed += start.unwrap_or(rest.len());
             if self.has_more && self.window.len() - self.passed < LONGEST_FRAME {
-                if self.input.offset > limit {
+                if is_first && self.is_no_log() {
                     return Ok(false);
                 }
                 self.window.drain(..std::mem::take(&mut self.passed));
@@ -84,6 +84,13 @@ impl Frames {
                 None => self.passed += 1,
             }
         }
+    }
+
+    /// A PSB outside any frame shows a raw trace, which need not be searched further.
+    fn is_no_log(&self) -> bool {
+        let psb = [[0x02, 0x82]; 8].as_flattened();
+        self.input.offset > super::LONGEST_PREAMBLE
+            || memchr::memmem::find(&self.window[..self.passed], psb).is_some()
     }
 
     /// The version and the length of the frame that begins here.

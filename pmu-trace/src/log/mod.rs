@@ -14,10 +14,9 @@ mod survey;
 pub(crate) use reader::Reader;
 
 use crate::input::Input;
-use crate::perf_data::Writer;
 use crate::recording::{ReadError, Recording};
 use std::fs::File;
-use std::io::{BufWriter, Seek};
+use std::io::Seek;
 use std::path::PathBuf;
 
 /// How much may come before a log's first record.
@@ -28,35 +27,15 @@ pub(crate) fn expect(input: Input) -> Result<(), ReadError> {
     frames::Frames::new(input).first()
 }
 
-/// A log as a temporary perf.data, and what was wrong with it. It gives `None` for a file that is no
-/// log. `kernels` are the ELF files that it may have come from.
-pub fn as_perf_data(
-    file: &File,
-    kernels: &[PathBuf],
-) -> Result<Option<(File, Option<ReadError>)>, ReadError> {
+/// Reads a file that may be a log, as [`open`](crate::open) does. If it is none, it is left at its
+/// start.
+pub fn open(mut file: &File, kernels: &[PathBuf]) -> Result<Option<Box<dyn Recording>>, ReadError> {
     let mut input = Input::new(file.try_clone()?)?;
-    let reader = if input.is_perf_data()? {
-        Err(ReadError::Unrecognised)
-    } else {
-        Reader::new(input, kernels, &mut |_, _| ())
-    };
-    // The clone shares its position.
-    let rewind = || { file }.rewind();
-    let reader = match reader {
-        Err(ReadError::Unrecognised) => return Ok(rewind().map(|()| None)?),
-        reader => reader?,
-    };
-    let out = BufWriter::new(tempfile::tempfile()?);
-    let mut writer = Writer::new(out, reader.description().clone())?.without_reading_files();
-    let mut damage = None;
-    for record in reader {
-        match record {
-            Ok(record) => writer.write(&record)?,
-            Err(error) if error.is_damage() => damage = Some(error),
-            Err(error) => return Err(error),
+    if !input.is_perf_data()? {
+        match Reader::new(input, kernels, &mut |_, _| ()) {
+            Err(ReadError::Unrecognised) => {}
+            reader => return Ok(Some(Box::new(reader?))),
         }
     }
-    let mut converted = writer.finish()?.into_inner().map_err(|error| error.into_error())?;
-    converted.rewind()?;
-    Ok(Some((converted, damage)))
+    Ok(file.rewind().map(|()| None)?)
 }

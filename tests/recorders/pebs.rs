@@ -147,8 +147,10 @@ fn a_record_for_unmapped_memory_is_a_warning_and_is_not_written() {
 
 #[test]
 fn the_inverted_encodings_sample_cycles() {
-    for event in [0x1080_00C0, 0x1080_01C0, 0x1080_01C2] {
-        let store = Store::on(machine("skylake"));
+    for (preset, event) in
+        [("skylake", 0x1080_00C0), ("skylake", 0x1080_01C0), ("haswell", 0x1080_01C2)]
+    {
+        let store = Store::on(machine(preset));
         store.sample(2, event, 99).cpu.run(1000, Ring::User);
         assert_eq!((store.cpu.truth().records, store.cpu.take_warnings()), (10, vec![]));
     }

@@ -99,10 +99,10 @@ fn compare(
 
     let subject = &Subject::new(uncompressed, directory)?;
     let blocks = || decode(subject, Count::default(), |count| count.blocks);
-    // The two count blocks by slightly different rules, so they only have to be close.
     let iptr = || peer(&peers.iptr, "blocks", subject);
+    // From each PSB to the next TIP iptr follows nothing, so it finds a few percent fewer.
     let (ours, theirs) = (blocks()?.1, iptr()?.1);
-    ensure!(ours.abs_diff(theirs) < ours / 50, "{ours} blocks, but iptr has {theirs}");
+    ensure!((ours * 9 / 10..=ours).contains(&theirs), "{ours} blocks, but iptr has {theirs}");
     let [ours, by_iptr] = race([&blocks, &iptr], 0)?;
     row("blocks without return compression, against iptr's cache", ours, by_iptr, Some(1.0));
 

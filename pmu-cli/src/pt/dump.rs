@@ -1,12 +1,15 @@
 //! `pmu pt dump`.
 
 use super::arguments::Trace;
-use super::input::{Input, LARGE_PIECE};
+use super::input::Input;
 use anyhow::Result;
 use pmu_trace::pt::packet::{Counter, Packet, Reader, Visitor};
 use pmu_trace::pt::{Clock, Error};
 use std::fmt::Write as _;
 use std::io::{self, Write};
+
+/// For counting. It stays in the processor's cache, and spares joining a perf.data's chunks.
+const PIECE: usize = 192 << 10;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -26,7 +29,7 @@ fn count(input: &Input) -> Result<()> {
     let (mut packets, mut errors, mut first) = (0, 0, None);
     for &stream in &input.streams {
         let mut counter = Counter::new(&input.options);
-        for piece in input.pieces(stream, LARGE_PIECE) {
+        for piece in input.pieces(stream, PIECE) {
             let piece = piece?;
             if piece.follows_loss {
                 counter.finish();

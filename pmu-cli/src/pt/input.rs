@@ -8,10 +8,8 @@ use pmu_trace::pt::packet::Counter;
 use pmu_trace::pt::{Options, Piece, Program, Stream, TraceFile};
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-
-/// The bytes in a piece whose output is small.
-pub(super) const LARGE_PIECE: usize = 1 << 20;
 
 pub(super) struct Input {
     pub(super) file: TraceFile,
@@ -34,7 +32,15 @@ impl Input {
         let open = || {
             ensure!(!trace.file.is_dir(), "it is a directory");
             let file = files::open_seekable(&trace.file)?;
-            Ok(match pmu_trace::log::open(&file, kernels)? {
+            // A log may begin far into a file. A trace that starts with a PSB is spared that search.
+            let mut start = [[0; 2]; 8];
+            _ = file.read_exact_at(start.as_flattened_mut(), 0);
+            let log = if start == [[0x02, 0x82]; 8] {
+                None
+            } else {
+                pmu_trace::log::open(&file, kernels)?
+            };
+            Ok(match log {
                 Some(mut log) => (TraceFile::of(&mut *log)?, true),
                 None => (TraceFile::open(file)?, false),
             })
@@ -76,7 +82,7 @@ impl Input {
         counter.finish();
         ensure!(
             counter.packets() > 0,
-            "{} is no perf.data, and has no PSB packet to start decoding at; \
+            "{} is no perf.data or log, and has no PSB packet to start decoding at; \
              if it is a trace that starts with a whole packet, give --no-sync",
             self.name
         );

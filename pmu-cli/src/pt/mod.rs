@@ -5,6 +5,7 @@ mod calls;
 mod dump;
 mod flow;
 mod input;
+mod lines;
 
 use anyhow::Result;
 use std::process::ExitCode;

@@ -50,7 +50,16 @@ fn flow_gives_addresses_and_events_from_a_file_or_a_pipe() {
 #[test]
 fn addresses_of_every_length_are_printed_whole() {
     let desk = desk();
-    for address in [0, 0xA, 0x9F, 0x1_0000_0000, 0x0123_4567_89AB_CDEF, 0xFFFF_FFFF_FFFF_FF00_u64] {
+    for address in [
+        0,
+        0xA,
+        0x9F,
+        0xFFE,
+        0xFFFE,
+        0x1_0000_0000,
+        0x0123_4567_89AB_CDEF,
+        0xFFFF_FFFF_FFFF_FF00_u64,
+    ] {
         desk.write("trace", [&psb()[..], &[0xC0 | PGE], &address.to_le_bytes(), &[PGD]].concat());
         let out = desk.out(&format!("pmu pt flow trace --raw long@{address:x}"));
         assert!(out.contains(&format!("]\n{address:x}\n{:x}\n[", address + 3)), "{out}");

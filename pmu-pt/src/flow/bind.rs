@@ -15,6 +15,8 @@ const MOST_WAITING: usize = 8;
 pub(super) struct Pending {
     /// A PSB+ that has not ended.
     pub(super) status: Option<Status>,
+    /// An overflow that has not been reported, with the events since.
+    pub(super) overflow: Option<Vec<EventKind>>,
     /// The FUP of an asynchronous branch, which a TIP or TIP.PGD completes.
     pub(super) from: Option<u64>,
     /// What changes when the next branch arrives.
@@ -36,6 +38,11 @@ impl Pending {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// Without its FUP, a MODE.TSX says nothing of which instructions it is about.
+    pub(super) fn drop_transactions(&mut self) {
+        self.waiting.retain(|kind| !is_transaction(kind));
     }
 }
 
@@ -59,6 +66,10 @@ impl Sender {
     }
 }
 
+fn is_transaction(kind: &EventKind) -> bool {
+    matches!(kind, EventKind::TsxBegin | EventKind::TsxCommit | EventKind::TsxAbort)
+}
+
 /// Whether an event is an instruction's own doing, and so comes after it.
 fn follows_instruction(kind: &EventKind) -> bool {
     use EventKind::*;
@@ -68,6 +79,17 @@ fn follows_instruction(kind: &EventKind) -> bool {
 impl<S: Sink> Engine<'_, '_, S> {
     pub(super) fn bind(&mut self, position: u64, packet: Packet) {
         self.position = position;
+        match (&mut self.flow.pending.overflow, packet) {
+            (None, _) => {}
+            (Some(since), Packet::Cbr(ratio)) if since.len() < MOST_WAITING => {
+                return since.push(EventKind::Cbr(ratio));
+            }
+            (Some(since), Packet::Mnt(payload)) if since.len() < MOST_WAITING => {
+                return since.push(EventKind::Mnt(payload));
+            }
+            (_, Packet::Fup(ip)) => self.end_overflow(ip.address()),
+            _ => self.end_overflow(None),
+        }
         if let Some(status) = self.flow.pending.status.take() {
             self.restate(status, packet);
         } else if packet == Packet::Psb {
@@ -159,10 +181,10 @@ impl<S: Sink> Engine<'_, '_, S> {
     fn fup(&mut self, address: Option<u64>) -> Result<(), Failure> {
         let pending = &mut self.flow.pending;
         let is_abort = pending.waiting.contains(&EventKind::TsxAbort);
-        let ends_overflow = self.flow.place == Place::Overflowed;
+        let is_undecided = self.flow.place == Place::Undecided;
         // Under Event Trace, a change of the interrupt flag is a MODE.Exec and a FUP.
         let is_for_mode = pending.execution.is_some() && pending.waiting.is_empty();
-        let is_owned = pending.owns_fup || is_for_mode || ends_overflow;
+        let is_owned = pending.owns_fup || is_for_mode || is_undecided;
         if pending.from.is_some() && !pending.owns_fup {
             pending.from = None;
             return Err(Error::BadContext.into());
@@ -177,10 +199,14 @@ impl<S: Sink> Engine<'_, '_, S> {
         }
 
         let is_astray = is_abort && self.options.errata.bdm64 && !self.leads_to(address);
-        // Without branch tracing, PTW and the like still have their FUPs.
-        let is_on =
-            ends_overflow && (self.flow.pending.waiting.is_empty() || self.options.errata.skd010);
-        if is_on || (is_astray && self.flow.place.is_on()) {
+        if is_undecided {
+            // Other events have their FUPs even while branches are not traced.
+            let may_stand_in = |kind: &EventKind| {
+                is_transaction(kind) || (self.options.errata.skd010 && follows_instruction(kind))
+            };
+            let is_on = self.flow.pending.waiting.iter().all(may_stand_in);
+            self.flow.place = if is_on { Place::Adrift } else { Place::Off { resume: None } };
+        } else if is_astray && self.flow.place.is_on() {
             self.anchor(address);
         }
         if !self.reach(address) {
@@ -206,7 +232,7 @@ impl<S: Sink> Engine<'_, '_, S> {
             (false, false) => EventKind::TsxCommit,
         };
         // A FUP follows only while tracing is on, which after an overflow is not yet known.
-        if self.flow.place == Place::Overflowed {
+        if self.flow.place == Place::Undecided {
             self.flush_waiting();
         }
         self.wait(kind, true);
@@ -295,7 +321,7 @@ impl<S: Sink> Engine<'_, '_, S> {
     pub(super) fn report_waiting(&mut self, address: Option<u64>) {
         self.flow.pending.owns_fup = false;
         for kind in std::mem::take(&mut self.flow.pending.waiting) {
-            if matches!(kind, EventKind::TsxBegin | EventKind::TsxCommit | EventKind::TsxAbort) {
+            if is_transaction(&kind) {
                 self.flow.is_speculative = kind == EventKind::TsxBegin;
             }
             self.report(kind, address);

@@ -109,12 +109,7 @@ impl<S: Sink> Engine<'_, '_, S> {
         self.flow.pending.from = None;
         self.flush_waiting();
         if self.flow.place.is_known() {
-            if self.flow.is_doubted {
-                self.report(EventKind::Error(Error::BadStatus), self.flow.place.next());
-                self.flow.outcomes = Tnt::NONE;
-            } else {
-                self.fail(Failure(EventKind::Error(Error::BadContext), self.flow.place.next()));
-            }
+            self.fail(Failure(EventKind::Error(Error::BadContext), self.flow.place.next()));
         }
         match self.flow.place {
             Place::Unsynced => return Ok(()),
@@ -123,7 +118,6 @@ impl<S: Sink> Engine<'_, '_, S> {
         }
         let resumed = self.flow.place == Place::Off { resume: Some(target) };
         self.report(EventKind::Enabled { resumed }, Some(target));
-        self.flow.is_doubted = false;
         self.anchor(target);
         self.arrive(Some(target));
         Ok(())

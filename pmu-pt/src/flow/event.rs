@@ -39,7 +39,7 @@ pub enum EventKind {
     Disabled { at: Option<u64> },
     /// An interrupt or the like leads to `ip`, before the instruction at `from` has run.
     AsyncBranch { from: u64 },
-    /// The processor dropped packets.
+    /// The processor dropped packets. If tracing is still on, it goes on at `ip`.
     Overflow,
     /// Execution entered a stop range.
     Stop,

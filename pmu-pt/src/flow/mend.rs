@@ -103,6 +103,12 @@ impl<S: Sink> Engine<'_, '_, S> {
                 _,
                 Pwre { .. } | Pwrx { .. } | Mwait { .. } | ExStop { .. } | Cfe { .. } | Evd { .. },
             ) => None,
+            // That of a sleep, which has one even while branches are not traced.
+            (_, Fup(_))
+                if matches!(self.flow.mender.held.last(), Some((_, ExStop { fup: true }))) =>
+            {
+                None
+            }
             _ => Some(true),
         };
         let Some(was_on) = was_on else { return self.hold(phase, position, packet) };

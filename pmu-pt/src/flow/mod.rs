@@ -63,8 +63,6 @@ struct Flow {
     is_mode_known: bool,
     interrupts: Option<bool>,
     is_speculative: bool,
-    /// Whether the last PSB+ had no FUP, though tracing seemed to be on.
-    is_doubted: bool,
     /// Instructions since the last packet that gave a place. TRIG counts from there.
     since_anchor: u64,
     /// With ticks, the time of the last event.
@@ -77,14 +75,13 @@ impl State {
             clock: Clock::new(options),
             mender: Mender::default(),
             pending: Pending::default(),
-            place: if options.no_sync { Place::Off { resume: None } } else { Place::Unsynced },
+            place: if options.no_sync { Place::Undecided } else { Place::Unsynced },
             returns: Returns::new(),
             outcomes: Tnt::NONE,
             mode: Mode::Bits64,
             is_mode_known: false,
             interrupts: None,
             is_speculative: false,
-            is_doubted: false,
             since_anchor: 0,
             reported_time: None,
         };
@@ -156,6 +153,7 @@ impl<S: Sink> Engine<'_, '_, S> {
     fn drain(&mut self, position: u64) {
         self.release_held(true);
         self.position = position;
+        self.end_overflow(None);
         self.flush_waiting();
     }
 

@@ -61,28 +61,32 @@ impl<S: Sink> Engine<'_, '_, S> {
         self.flow.pending.status = Some(status);
     }
 
-    fn adopt(&mut self, status: Status) {
-        if let Some(address) = status.address.filter(|_| self.flow.place.is_known()) {
-            let stated = status.execution.filter(|_| self.flow.is_mode_known);
-            let walked = self.walk(Goal::Address(address)).and_then(|()| match stated {
-                Some(it) if it.mode != self.flow.mode => {
-                    Err(Failure::at(Error::BadStatus, address))
-                }
-                _ => Ok(()),
-            });
-            // Whatever went wrong before it, this PSB is a place to start from.
-            walked.unwrap_or_else(|failure| self.fail(failure));
-        }
-        match (status.address, self.flow.place) {
-            (Some(address), Place::Off { resume }) => {
-                self.report(EventKind::Enabled { resumed: resume == Some(address) }, Some(address));
-                self.anchor(address);
+    /// Walks to the place of a PSB+, and compares the state there with it.
+    fn check(&mut self, status: Status) -> Result<(), Failure> {
+        let agrees = match status.address {
+            Some(address) if self.flow.place.is_known() => {
+                self.walk(Goal::Address(address))?;
+                !self.flow.is_mode_known
+                    || status.execution.is_none_or(|it| it.mode == self.flow.mode)
             }
+            Some(_) => !matches!(self.flow.place, Place::Off { .. }),
+            None => !self.flow.place.is_known(),
+        };
+        if agrees {
+            Ok(())
+        } else {
+            Err(Failure(EventKind::Error(Error::BadStatus), self.flow.place.next()))
+        }
+    }
+
+    fn adopt(&mut self, status: Status) {
+        // Whatever went wrong before it, this PSB is a place to start from.
+        self.check(status).unwrap_or_else(|failure| self.fail(failure));
+        match (status.address, self.flow.place) {
             (Some(address), _) => self.anchor(address),
-            (None, Place::Off { .. } | Place::Before(_) | Place::After { .. }) => {}
+            (None, Place::Off { .. }) => {}
             (None, _) => self.flow.place = Place::Off { resume: None },
         }
-        self.flow.is_doubted = status.address.is_none() && self.flow.place.is_known();
         if let Some(Execution { mode, interrupts }) = status.execution {
             (self.flow.mode, self.flow.is_mode_known) = (mode, true);
             self.flow.interrupts = Some(interrupts);
@@ -95,11 +99,22 @@ impl<S: Sink> Engine<'_, '_, S> {
     }
 
     pub(super) fn overflow(&mut self) {
+        self.flow.pending.drop_transactions();
         self.flush_waiting();
-        self.report(EventKind::Overflow, None);
-        self.forget(Place::Overflowed);
+        self.forget(Place::Undecided);
+        self.flow.pending.overflow = Some(Vec::new());
         (self.flow.is_mode_known, self.flow.interrupts) = (false, None);
         self.flow.is_speculative = false;
+    }
+
+    /// Reports an overflow, if one is open. With tracing on it lasts until its FUP, which gives its
+    /// address. Otherwise it was over at once.
+    pub(super) fn end_overflow(&mut self, address: Option<u64>) {
+        let Some(mut events) = self.flow.pending.overflow.take() else { return };
+        events.insert(if address.is_some() { events.len() } else { 0 }, EventKind::Overflow);
+        for kind in events {
+            self.report(kind, address.filter(|_| kind == EventKind::Overflow));
+        }
     }
 
     /// Applies what takes effect where a branch arrives.

@@ -13,8 +13,8 @@ pub(super) enum Place {
     Unsynced,
     /// No packets are generated. It is likely to go on at `resume`.
     Off { resume: Option<u64> },
-    /// After an overflow, until a packet shows whether tracing is on.
-    Overflowed,
+    /// After an overflow or a start without a PSB, until a packet shows whether tracing is on.
+    Undecided,
     /// Tracing is on, but the place is unknown until a packet gives it.
     Adrift,
     /// This instruction is the next to run.

@@ -9,11 +9,17 @@ use super::reader::Skimmer;
 use super::{Packet, Reader, Visitor};
 use crate::{Error, Options};
 
-/// A state is the place of its field in a word of transitions. States 0 to 7 are the bytes left.
-const FIELD: u64 = 6;
-const IN_CYC: u64 = 8 * FIELD;
+/// A state is the place of its field, of six bits, in a word of transitions. The one between packets
+/// is the only odd one, so that counting is an addition.
+const BETWEEN: u64 = 55;
+const IN_CYC: u64 = 48;
 /// The packet is one for the full parser. There is no way out of this state.
-const RARE: u64 = 9 * FIELD;
+const RARE: u64 = 0;
+
+/// The state with so many bytes left in the packet, up to 7.
+const fn left(bytes: u64) -> u64 {
+    if bytes == 0 { BETWEEN } else { bytes * 6 }
+}
 
 static TRANSITIONS: [u64; 256] = {
     let mut table = [0; 256];
@@ -22,22 +28,22 @@ static TRANSITIONS: [u64; 256] = {
         let byte = index as u8;
         let as_header = match (byte, byte & 0x1F, parse::ip_packet_size(byte >> 5) as u64) {
             (EXTENDED, ..) => RARE,
-            _ if byte & 1 == 0 || byte & 7 == 3 => 0,
+            _ if byte & 1 == 0 || byte & 7 == 3 => BETWEEN,
             _ if byte & 7 == 7 => IN_CYC,
-            (parse::MTC, ..) => FIELD,
-            (parse::TSC, ..) => 7 * FIELD,
+            (parse::MTC, ..) => left(1),
+            (parse::TSC, ..) => left(7),
             (_, parse::TIP | parse::TIP_PGE | parse::TIP_PGD | parse::FUP, size @ 1..=8) => {
-                (size - 1) * FIELD
+                left(size - 1)
             }
             _ => RARE,
         };
         // A longer CYC may be too long, and one that goes on with this byte may be an erratum.
-        let in_cyc = if byte & 1 == 0 && byte != EXTENDED { 0 } else { RARE };
-        table[index] = as_header | in_cyc << IN_CYC | RARE << RARE;
-        let mut left = 1;
-        while left < 8 {
-            table[index] |= ((left - 1) * FIELD) << (left * FIELD);
-            left += 1;
+        let in_cyc = if byte & 1 == 0 && byte != EXTENDED { BETWEEN } else { RARE };
+        table[index] = as_header << BETWEEN | in_cyc << IN_CYC;
+        let mut bytes = 1;
+        while bytes < 8 {
+            table[index] |= left(bytes - 1) << left(bytes);
+            bytes += 1;
         }
         index += 1;
     }
@@ -121,15 +127,16 @@ fn are_single(bytes: [u8; 8]) -> bool {
 
 impl Skimmer for Totals {
     fn skim(&mut self, _: u64, bytes: &[u8], _: &mut Context) -> usize {
-        let (mut at, mut state, mut ended) = (0, 0, 0);
+        let (mut at, mut state, mut ended) = (0, BETWEEN, 0);
         // The last group is left to the loop below, so that the packet in hand ends in `bytes`.
         for group in bytes[..bytes.len().saturating_sub(8)].as_chunks::<16>().0 {
             let (mut next, mut count) = (state, 16);
-            if state != 0 || !group.as_chunks().0.iter().all(|&half| are_single(half)) {
+            // In this order the branch is predictable, on a trace of either kind.
+            if !group.as_chunks().0.iter().all(|&half| are_single(half)) || state != BETWEEN {
                 count = 0;
                 for &byte in group {
                     next = step(next, byte);
-                    count += u64::from(next & 63 == 0);
+                    count += next & 1;
                 }
             }
             if next & 63 == RARE {
@@ -142,7 +149,7 @@ impl Skimmer for Totals {
         for (index, &byte) in bytes.iter().enumerate().skip(at) {
             state = step(state, byte) & 63;
             match state {
-                0 => (boundary, ended) = (index + 1, ended + 1),
+                BETWEEN => (boundary, ended) = (index + 1, ended + 1),
                 RARE => break,
                 _ => {}
             }

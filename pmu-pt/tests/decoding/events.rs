@@ -24,7 +24,42 @@ fn the_last_address_outlives_an_overflow_and_the_calls_do_not() {
     );
     assert_eq!(listing.addresses, [base, base + 6, base + 8]);
     let kinds: Vec<_> = listing.events.iter().map(|(_, event)| event.to_string()).collect();
-    assert!(kinds[0] == "overflow" && kinds[1].starts_with("error retstack_empty"), "{kinds:?}");
+    assert!(
+        kinds[0] == "overflow ip=0x7f1234560008" && kinds[1].starts_with("error retstack_empty"),
+        "{kinds:?}"
+    );
+}
+
+#[test]
+fn an_overflow_lasts_until_its_fup_if_it_has_one() {
+    let story = |trace: &mut Stream| story(&decode(&image(&NOPS), trace.stop_at(BASE + 3)));
+    let overflow = || Stream::at(BASE).overflow().raw(&[0x02, 0x03, 20, 0]).clone();
+    assert_eq!(story(overflow().fup(BASE + 2)), "cbr overflow 2 disabled");
+    assert_eq!(story(overflow().enable(BASE + 2)), "overflow cbr enabled 2 disabled");
+    assert_eq!(
+        story(overflow().raw(&[0x99, 0x21]).fup(BASE + 2)),
+        "overflow cbr tsx_begin 2 disabled"
+    );
+    assert_eq!(
+        story(overflow().raw(&[0x02, 0xE2]).fup(BASE + 2)),
+        "overflow cbr exstop bad_context"
+    );
+}
+
+#[test]
+fn a_psb_that_contradicts_the_flow_is_an_error_and_a_fresh_start() {
+    let story = |trace: &mut Stream| story(&decode(&image(&NOPS), trace.stop_at(BASE + 3)));
+    let start = || Stream::at(BASE);
+    assert_eq!(
+        story(start().status(None).enable(BASE + 2)),
+        "bad_status_update enabled 2 disabled"
+    );
+    assert_eq!(
+        story(start().stop_at(BASE).status(Some(BASE + 2))),
+        "disabled bad_status_update 2 disabled"
+    );
+    let in_32_bits = start().psb().mode(32).fup(BASE + 2).raw(&[0x02, 0x23]).clone();
+    assert_eq!(story(&mut { in_32_bits }), "0 1 bad_status_update 2 disabled");
 }
 
 #[test]
@@ -98,6 +133,11 @@ fn each_erratum_is_worked_around_on_its_processors_alone() {
             "6/78",
             start().overflow().tnt("T").raw(&[0x99, 0x21]).fup(BASE + 2).clone(),
             "overflow tsx_begin 2 disabled",
+        ),
+        (
+            "6/92",
+            start().overflow().fup(BASE).raw(&[0x02, 0xE2]).fup(BASE).enable(BASE + 2).clone(),
+            "overflow exstop enabled 2 disabled",
         ),
         ("6/78", start().raw(&[0xF7]).overflow().fup(BASE + 2).clone(), "overflow 2 disabled"),
         ("6/0x55/4", start().raw(&[0x02, 0x73, 1, 1, 1, 1, 0, 0xFF]).clone(), "0 1 2 disabled"),

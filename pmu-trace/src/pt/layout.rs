@@ -14,6 +14,8 @@ use std::sync::Arc;
 #[derive(Default)]
 pub struct Program {
     given: Vec<Segment>,
+    /// The ELF files among those.
+    elves: Vec<Arc<Binary>>,
     root: Option<PathBuf>,
     recorded: RefCell<BTreeMap<PathBuf, Arc<Binary>>>,
 }
@@ -36,10 +38,12 @@ impl Program {
         Ok(())
     }
 
-    /// Adds an ELF file, loaded `bias` bytes above the addresses for which it was linked. It also
-    /// stands in for the file that a recording maps with its build id, or without ids, its name.
+    /// Adds an ELF file, loaded `bias` bytes above the addresses for which it was linked. If a
+    /// recording maps a file with its build id, or without ids its name, it stands in for that.
     pub fn add_elf(&mut self, path: &Path, bias: u64) -> io::Result<()> {
-        self.given.extend(Binary::elf(path, bias)?);
+        let segments = Binary::elf(path, bias)?;
+        self.elves.extend(segments.first().map(|segment| segment.binary.clone()));
+        self.given.extend(segments);
         Ok(())
     }
 
@@ -56,7 +60,7 @@ impl Program {
             ids.keys().any(|path| binary.is(path, None))
                 && !ids.iter().any(|(path, id)| binary.is(path, Some(id)))
         };
-        self.given.iter().map(|segment| &*segment.binary).find(is_impostor).map(|it| &*it.name)
+        self.elves.iter().map(|binary| &**binary).find(is_impostor).map(|it| &*it.name)
     }
 
     /// The files that a trace has reached, but that are missing or not the ones that were recorded.
@@ -113,7 +117,11 @@ impl Program {
                     .extend(from.map(|from| segment.code().in_space(space).during(from..u64::MAX)));
             }
         }
-        image.extend(self.given.iter().map(Segment::code));
+        let is_mapped = |given: &&Segment| {
+            spaces.values().flatten().any(|(it, _)| Arc::ptr_eq(&it.binary, &given.binary))
+        };
+        let given: Vec<_> = self.given.iter().filter(|given| !is_mapped(given)).cloned().collect();
+        image.extend(given.iter().map(Segment::code));
         image.extend(facts.versions.iter().map(|version| {
             let code = match &version.bytes {
                 CodeBytes::Kept(bytes) => Code::new(version.address, bytes.clone()),
@@ -123,13 +131,13 @@ impl Program {
         }));
         let mut replacements: Vec<_> = spaces.values().flatten().filter_map(|it| it.1).collect();
         replacements.sort_unstable();
-        Ok(Layout { image, given: self.given.clone(), replacements, spaces })
+        Ok(Layout { image, given, replacements, spaces })
     }
 
     fn segment(&self, file: &TraceFile, Mapping { addresses, path, offset }: &Mapping) -> Segment {
         let id = file.sideband.build_ids.get(path);
-        let stand_in = self.given.iter().rev().find(|it| it.binary.is(path, id));
-        let binary = stand_in.map(|segment| segment.binary.clone()).unwrap_or_else(|| {
+        let stand_in = self.elves.iter().rev().find(|binary| binary.is(path, id));
+        let binary = stand_in.cloned().unwrap_or_else(|| {
             let rooted = self.root.as_ref().zip(path.strip_prefix("/").ok());
             let name = rooted.map_or_else(|| path.clone(), |(root, path)| root.join(path));
             let new = || Binary::recorded(name, id.cloned());

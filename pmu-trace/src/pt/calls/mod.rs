@@ -215,9 +215,7 @@ impl<'a, O: Observer> Calls<'a, O> {
                 let is_jump = matches!(arrival, Arrival::Jump);
                 // The innermost frame that a call made. Those above it were jumped to.
                 let called = find(&self.stack, |frame| frame.returns_to.is_some());
-                let same =
-                    find(&self.stack, |frame| Arc::ptr_eq(&frame.function.name, &function.name));
-                match same.filter(|&depth| !function.is_entry || Some(depth) >= called) {
+                match self.resumed_frame(&function, called.unwrap_or(0)) {
                     Some(depth) => (depth + 1, None, None),
                     None if is_jump && !function.is_named => return Ok(()),
                     None if is_jump => (self.stack.len(), Some(function), None),
@@ -231,6 +229,21 @@ impl<'a, O: Observer> Calls<'a, O> {
             self.stack.push(Frame { function, returns_to, last: to });
         }
         Ok(())
+    }
+
+    /// The frame that a jump into a function goes back to, if it does.
+    fn resumed_frame(&self, function: &Function, called: usize) -> Option<usize> {
+        let is =
+            |frame: &Frame, function: &Function| Arc::ptr_eq(&frame.function.name, &function.name);
+        let depth = find(&self.stack, |frame| is(frame, function))?;
+        // The cold part of a recursive function is jumped into anywhere, and may be further down too.
+        let is_cold_part = || {
+            let parent = &self.stack[depth.saturating_sub(1)].function;
+            depth > 0
+                && self.stack[depth].returns_to.is_none()
+                && self.stack[called..].iter().any(|frame| is(frame, parent))
+        };
+        (depth >= called || !(function.is_entry || is_cold_part())).then_some(depth)
     }
 
     fn unwind(&mut self, depth: usize) -> io::Result<()> {

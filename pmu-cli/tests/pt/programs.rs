@@ -7,7 +7,9 @@ use crate::Desk;
 fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
     let desk = Desk::new();
     for (name, turns) in [("first", 3), ("second", 5)] {
-        desk.build("plugin.c", &format!("-shared -fPIC -DNAME={name} -DTURNS={turns}"));
+        // QEMU reuses addresses only when it is asked to.
+        let flags = "-shared -fPIC -Wl,-Ttext-segment=0x10000000";
+        desk.build("plugin.c", &format!("{flags} -DNAME={name} -DTURNS={turns}"));
         std::fs::rename(desk.path("plugin"), desk.path(&format!("{name}.so"))).unwrap();
     }
     desk.build("loader.c", "");

@@ -40,6 +40,12 @@ impl Pending {
         *self == Self::default()
     }
 
+    /// Whether the next FUP belongs to an earlier packet. Under Event Trace, a change of the
+    /// interrupt flag is a MODE.Exec and a FUP.
+    pub(super) fn expects_fup(&self) -> bool {
+        self.owns_fup || (self.execution.is_some() && self.waiting.is_empty())
+    }
+
     /// Without its FUP, a MODE.TSX says nothing of which instructions it is about.
     pub(super) fn drop_transactions(&mut self) {
         self.waiting.retain(|kind| !is_transaction(kind));
@@ -182,9 +188,7 @@ impl<S: Sink> Engine<'_, '_, S> {
         let pending = &mut self.flow.pending;
         let is_abort = pending.waiting.contains(&EventKind::TsxAbort);
         let is_undecided = self.flow.place == Place::Undecided;
-        // Under Event Trace, a change of the interrupt flag is a MODE.Exec and a FUP.
-        let is_for_mode = pending.execution.is_some() && pending.waiting.is_empty();
-        let is_owned = pending.owns_fup || is_for_mode || is_undecided;
+        let is_owned = pending.expects_fup() || is_undecided;
         if pending.from.is_some() && !pending.owns_fup {
             pending.from = None;
             return Err(Error::BadContext.into());

@@ -57,7 +57,7 @@ impl<S: Sink> Engine<'_, '_, S> {
                 _ => return self.hold(Phase::DoubtingOverflow { in_psb: false }, position, packet),
             },
             // This one has a meaning of its own, besides standing in for the lost one.
-            Fup(_) if phase == Phase::WithoutFup && self.flow.pending.is_empty() => {
+            Fup(_) if phase == Phase::WithoutFup && !self.flow.pending.expects_fup() => {
                 self.bind(position, packet);
                 (Phase::Ordinary, Some(packet))
             }

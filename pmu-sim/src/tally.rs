@@ -1,6 +1,7 @@
 //! What some real code did. Every signal is a sum over this, so tallies can be cut anywhere.
 
 use crate::block::{Counts, Run};
+use crate::data::Level;
 use crate::instruction::{Branch, Instruction};
 
 /// The kinds of [`Branch`], and none.
@@ -51,6 +52,8 @@ pub(crate) enum Miss {
 }
 
 pub(crate) type Misses = [[u64; 6]; 4];
+/// Latencies, and how many loads had each. The other loads were plain hits.
+pub(crate) type SlowLoads = [(u16, u64); 12];
 
 #[derive(Default)]
 pub(crate) struct Tally {
@@ -64,6 +67,7 @@ pub(crate) struct Tally {
     pub(crate) mispredicted: [u64; 8],
     /// By [`Source`], and then by [`Miss`].
     pub(crate) misses: Misses,
+    pub(crate) slow_loads: SlowLoads,
     /// The classes of PERF_METRICS, in its order.
     pub(crate) slots: [u64; 8],
     pub(crate) cycles: u64,
@@ -102,6 +106,14 @@ impl Tally {
             branches,
             ..Self::default()
         })
+    }
+
+    pub(crate) fn loads_slower_than(&self, latency: u16) -> u64 {
+        if latency < Level::L1.latency() {
+            return self.loads;
+        }
+        let slower = self.slow_loads.iter().filter(|(taken, _)| *taken > latency);
+        slower.map(|(_, loads)| loads).sum::<u64>().min(self.loads)
     }
 
     pub(crate) fn count_misprediction(&mut self, branch: Option<Branch>) {

@@ -1,6 +1,9 @@
 //! Real code through a pipeline: the quiet path against the exact one, and the model's verdicts.
 
-use pmu_core::{Breakdown, Event, Ring, TopDown, builtin, syntax};
+use pmu_core::{
+    BranchEntry, BranchFilter, Breakdown, Details, Event, MemoryAccess, Ring, TopDown, builtin,
+    syntax,
+};
 use pmu_sim::{
     Access, Block, Branch, Instruction, Machine, Modelling, Moment, Pipeline, Run, Simulator,
     Stepper, Surprise, Truth, Watcher,
@@ -169,6 +172,50 @@ proptest! {
             (counts, samples.collect(), rig.cpu.truth())
         };
         prop_assert_eq!(outcome(true), outcome(false));
+    }
+}
+
+/// A precise sample, and its branches.
+type Detailed = (u64, Option<u64>, Option<MemoryAccess>, Vec<BranchEntry>);
+
+#[test]
+fn quiet_blocks_give_the_records_and_branches_of_single_instructions() {
+    let events = [
+        ("mem-loads:upp", 67),
+        ("cpu/event=0xcd,umask=1,ldlat=12/upp", 23),
+        ("mem-stores:upp", 67),
+        ("cycles:u", 9001),
+    ];
+    let filters = [BranchFilter::ANY, BranchFilter::ANY_CALL, BranchFilter::CALL_STACK];
+    for (seed, (name, period)) in (0..).zip(events.repeat(filters.len())) {
+        let outcome = |quietly| -> Vec<Detailed> {
+            let rig = Rig::new("icelake");
+            rig.pmu.enable_pebs(rig.cpu.pin(1 << 16)).unwrap();
+            rig.pmu.enable_lbr().unwrap();
+            let event = syntax::parse_one(name, &builtin::find).unwrap().event.period(period);
+            let event = if name == "cycles:u" { event } else { event.with_memory() };
+            rig.pmu.open(event.with_branches(filters[seed as usize % filters.len()])).unwrap();
+            let quiet = random_program(seed, &mut modelled(&rig), quietly);
+            assert!(!quietly || quiet > 500, "{name}: only {quiet} blocks ran quietly");
+            rig.pmu.flush().unwrap();
+            let mut details = Details::new();
+            let next = || {
+                let it = rig.pmu.next_detailed(&mut details)?;
+                Some((
+                    it.time,
+                    it.interrupted.map(|at| at.ip),
+                    it.access,
+                    details.branches().collect(),
+                ))
+            };
+            std::iter::from_fn(next).collect()
+        };
+        let (quiet, single) = (outcome(true), outcome(false));
+        assert!(
+            quiet.len() > 2 && quiet.iter().any(|sample| !sample.3.is_empty()),
+            "{name}: {quiet:x?}"
+        );
+        assert_eq!(quiet, single, "{name}");
     }
 }
 

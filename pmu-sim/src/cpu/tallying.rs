@@ -45,8 +45,6 @@ impl Cpu {
                 Signal::SlowLoads(threshold) if threshold < Level::L1.latency() => {
                     limit(&mut room.loads, left)
                 }
-                // A tally does not say how long a load that missed took.
-                Signal::SlowLoads(_) => room.mishaps = 0,
                 Signal::Stores | Signal::SampledStores => limit(&mut room.stores, left),
                 Signal::LoadsOrStores => {
                     limit(&mut room.loads, left / 2);
@@ -58,9 +56,10 @@ impl Cpu {
                 Signal::Slots | Signal::SlotClass(_) | Signal::Issued | Signal::RecoverySlots => {
                     limit(&mut room.slots, left)
                 }
-                Signal::Misses(..) | Signal::LoadHits(..) | Signal::Mispredicted(_) => {
-                    limit(&mut room.mishaps, left)
-                }
+                Signal::Misses(..)
+                | Signal::LoadHits(..)
+                | Signal::Mispredicted(_)
+                | Signal::SlowLoads(_) => limit(&mut room.mishaps, left),
             }
         }
         Some(room)
@@ -69,7 +68,7 @@ impl Cpu {
     /// Retires what fitted the [`room`](Self::room), or else the one instruction at `ip`.
     pub(crate) fn retire_tally(&mut self, tally: &Tally, ring: Ring, ip: u64) {
         self.find_running();
-        let requesting = self.count_tally(tally, ring, Level::L1.latency());
+        let requesting = self.count_tally(tally, ring);
         self.pass_instructions(tally.instructions);
         self.conclude(&Instruction::at(ip, ring), requesting, tally.cycles);
     }
@@ -78,21 +77,21 @@ impl Cpu {
     pub(crate) fn retire_one(&mut self, tally: &Tally, instruction: &Instruction) {
         self.find_running();
         self.land_late_record_before(instruction);
-        let requesting = self.count_tally(tally, instruction.ring, instruction.data.latency);
+        let requesting = self.count_tally(tally, instruction.ring);
         self.record(instruction, 1);
         self.pass_instructions(1);
         self.conclude(instruction, requesting, tally.cycles);
     }
 
     /// Returns the counters that request a PMI.
-    fn count_tally(&mut self, tally: &Tally, ring: Ring, latency: u16) -> u64 {
+    fn count_tally(&mut self, tally: &Tally, ring: Ring) -> u64 {
         let mut requesting = 0;
         for index in 0..self.running.len() {
             let running = self.running[index];
             if !running.counts_in(ring) {
                 continue;
             }
-            let mut added = running.signal.map_or(0, |signal| signal.total(tally, latency));
+            let mut added = running.signal.map_or(0, |signal| signal.total(tally));
             if !running.is_a_sum() {
                 added = self.cycles_that_count(&running, added, tally.cycles);
             }

@@ -3,19 +3,18 @@
 //! Nothing that data does changes the first level for code. So a batch's fetches are all made first,
 //! in one tight loop. Those that miss go on to the shared levels in their turn among the accesses.
 
-use super::cache::{Inner, Outer};
+use super::cache::Outer;
+use super::first_level::{FirstLevel, LINE_BITS, page_of};
 use super::mishap::{Mishap, Place, Supplier, Translator};
 use super::timing::HIDDEN;
 use crate::access::Access;
 use crate::block::Run;
-use crate::machine::{Caches, Geometry};
+use crate::machine::Caches;
 use crate::tally::Source;
-use alloc::boxed::Box;
 use alloc::vec::Vec;
+use core::cell::Cell;
 use core::ops::Range;
 
-const LINE_BITS: u32 = Geometry::LINE.ilog2();
-const PAGE_BITS: u32 = 12;
 const STREAMS: usize = 16;
 
 pub(super) struct Memory {
@@ -29,17 +28,11 @@ pub(super) struct Memory {
     /// The number of the last access that missed in the first cache, and of the last load that did.
     last_miss: Option<usize>,
     last_loader: Option<usize>,
+    /// That of the last load that had any mishap.
+    last_slow_load: Option<usize>,
     missed_fetches: Vec<Fetch>,
     /// Those of the last call, in order.
     pub(super) mishaps: Vec<Mishap>,
-}
-
-/// The side for code, or that for data.
-struct FirstLevel {
-    cache: Box<Inner>,
-    tlb: Box<Inner>,
-    /// Orders the uses of both.
-    clock: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -52,17 +45,16 @@ struct Fetch {
 
 impl Memory {
     pub(super) fn new(caches: &Caches) -> Self {
-        let side =
-            |cache, tlb| FirstLevel { cache: Inner::new(cache), tlb: Inner::new(tlb), clock: 0 };
         Self {
-            code: side(caches.l1i, caches.itlb),
-            data: side(caches.l1d, caches.dtlb),
+            code: FirstLevel::new(caches.l1i, caches.itlb),
+            data: FirstLevel::new(caches.l1d, caches.dtlb),
             l2: Outer::new(caches.l2),
             l3: caches.l3.map(Outer::new),
             stlb: Outer::new(caches.stlb),
             streams: [0; STREAMS],
             last_miss: None,
             last_loader: None,
+            last_slow_load: None,
             // With this much room a single step allocates nothing, and may be in a signal handler.
             missed_fetches: Vec::with_capacity(1),
             mishaps: Vec::with_capacity(16),
@@ -87,10 +79,15 @@ impl Memory {
             }
             next = number + 1;
         }
-        // Whether an earlier access is of the same run. It is seldom asked.
+        // The pieces of a vector ask about the same run, one after the other.
+        let last_found = Cell::new((0, 0));
         let share_a_run = |earlier: usize, later: usize| {
-            let next_run = runs.partition_point(|run| run.end_of_accesses as usize <= earlier);
-            later < runs[next_run].end_of_accesses as usize
+            let (start, end) = last_found.get();
+            if !(start..end).contains(&earlier) {
+                let number = runs.partition_point(|run| run.end_of_accesses() <= earlier);
+                last_found.set((earlier, runs[number].end_of_accesses()));
+            }
+            later < last_found.get().1
         };
         self.serve(accesses, Place::of(runs, runs.len()).access as usize, true, share_a_run);
     }
@@ -109,7 +106,7 @@ impl Memory {
     }
 
     fn begin(&mut self) {
-        (self.last_miss, self.last_loader) = (None, None);
+        (self.last_miss, self.last_loader, self.last_slow_load) = (None, None, None);
         self.missed_fetches.clear();
         self.mishaps.clear();
     }
@@ -166,12 +163,10 @@ impl Memory {
             if self.last_miss.is_some_and(|it| is_own(it) && is_piece_of(accesses[it], access)) {
                 supplier = Supplier::L1;
             }
-            let mut is_retired_load = false;
+            let (retires, mut is_retired_load) = (loads_retire && !access.is_store(), false);
             if supplier != Supplier::L1 {
                 self.last_miss = Some(index);
-                is_retired_load = loads_retire
-                    && !access.is_store()
-                    && !self.last_loader.replace(index).is_some_and(is_own);
+                is_retired_load = retires && !self.last_loader.replace(index).is_some_and(is_own);
             } else if translator == Translator::FirstTlb {
                 continue;
             }
@@ -182,6 +177,7 @@ impl Memory {
                 supplier,
                 translator,
                 is_retired_load,
+                is_timed: retires && !self.last_slow_load.replace(index).is_some_and(is_own),
                 lost_cycles: (translator.wait() + wait) as u32,
             });
         }
@@ -212,15 +208,14 @@ impl Memory {
     fn complete_fetch(&mut self, Fetch { place, line, hits_tlb, hits_cache }: Fetch) {
         let translator = self.translate(hits_tlb, line);
         let supplier = if hits_cache { Supplier::L1 } else { self.supply(line) };
-        let lost_cycles = (translator.wait() + supplier.wait()) as u32;
-        let (source, is_retired_load) = (Source::Fetch, false);
         self.mishaps.push(Mishap {
             place,
-            source,
+            source: Source::Fetch,
             supplier,
             translator,
-            is_retired_load,
-            lost_cycles,
+            is_retired_load: false,
+            is_timed: false,
+            lost_cycles: (translator.wait() + supplier.wait()) as u32,
         });
     }
 
@@ -245,65 +240,6 @@ impl Memory {
             Translator::PageTables
         }
     }
-}
-
-// These two loops are out of line so that all of their state stays in registers.
-impl FirstLevel {
-    /// Fetches runs while each is at most two lines of one page, and plain hits. Returns how many.
-    #[inline(never)]
-    fn plain_fetches(&mut self, runs: &[Run<'_>]) -> usize {
-        let (cache, tlb, start) = (&mut *self.cache, &mut *self.tlb, self.clock + 1);
-        self.clock += 2 * runs.len() as u64;
-        // Using the page of the last fetch again changes nothing in the TLB.
-        let mut page = u64::MAX;
-        for (index, Run { block, .. }) in runs.iter().enumerate() {
-            let now = start + 2 * index as u64;
-            if block.plain_page != page {
-                page = block.plain_page;
-                if !tlb.hits_at_once(page, now) {
-                    return index;
-                }
-            }
-            // To use one line twice is quicker than to ask whether there is a second.
-            if !(cache.hits_at_once(block.ip() >> LINE_BITS, now)
-                && cache.hits_at_once(block.last_ip() >> LINE_BITS, now + 1))
-            {
-                return index;
-            }
-        }
-        runs.len()
-    }
-
-    /// Makes accesses while they are plain hits, and returns how many.
-    #[inline(never)]
-    fn plain_accesses(&mut self, accesses: &[Access]) -> usize {
-        let (cache, tlb, start) = (&mut *self.cache, &mut *self.tlb, self.clock + 1);
-        self.clock += accesses.len() as u64;
-        for (index, access) in accesses.iter().enumerate() {
-            let (line, now) = (access.address() >> LINE_BITS, start + index as u64);
-            if !(access.is_within_a_line()
-                && tlb.hits_at_once(page_of(line), now)
-                && cache.hits_at_once(line, now))
-            {
-                return index;
-            }
-        }
-        accesses.len()
-    }
-}
-
-/// The page of a block whose instructions start in at most two of its lines. For any other block,
-/// a number that no TLB holds.
-#[cfg(feature = "decode")]
-pub(crate) fn plain_page(ip: u64, last_ip: u64) -> u64 {
-    let (first, last) = (ip >> LINE_BITS, last_ip >> LINE_BITS);
-    let is_plain = last.wrapping_sub(first) <= 1 && page_of(first) == page_of(last);
-    if is_plain { page_of(first) } else { u64::MAX - 1 }
-}
-
-#[inline]
-fn page_of(line: u64) -> u64 {
-    line >> (PAGE_BITS - LINE_BITS)
 }
 
 /// QEMU reports a vector operand as several accesses of 8 bytes.

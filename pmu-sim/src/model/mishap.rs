@@ -3,7 +3,8 @@
 use super::timing::*;
 use crate::access::Access;
 use crate::block::Run;
-use crate::tally::{Miss, Misses, Source};
+use crate::data::Level;
+use crate::tally::{Miss, Misses, SlowLoads, Source};
 
 /// The furthest place from which a request needed a line.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,6 +16,17 @@ pub(crate) enum Supplier {
 }
 
 impl Supplier {
+    const ALL: [Self; 4] = [Self::L1, Self::L2, Self::L3, Self::Memory];
+
+    pub(crate) fn level(self) -> Level {
+        [Level::L1, Level::L2, Level::L3, Level::Memory][self as usize]
+    }
+
+    /// The cycles until a load has its data.
+    pub(crate) fn latency(self, translator: Translator) -> u16 {
+        self.level().latency() + translator.wait() as u16
+    }
+
     /// The cycles that are lost by waiting for it.
     pub(super) fn wait(self) -> u64 {
         [0, FROM_L2, FROM_L3, FROM_MEMORY][self as usize]
@@ -30,8 +42,10 @@ pub(crate) enum Translator {
 }
 
 impl Translator {
+    const ALL: [Self; 3] = [Self::FirstTlb, Self::SecondTlb, Self::PageTables];
+
     /// The cycles that are lost by waiting for it.
-    pub(crate) fn wait(self) -> u64 {
+    pub(super) fn wait(self) -> u64 {
         [0, FROM_SECOND_TLB, FROM_PAGE_TABLES][self as usize]
     }
 }
@@ -78,6 +92,8 @@ pub(crate) struct Mishap {
     pub(crate) translator: Translator,
     /// Whether it also counts as a [`Source::RetiredLoad`].
     pub(crate) is_retired_load: bool,
+    /// Whether it is the first of a retired load, and so gives that its latency.
+    pub(crate) is_timed: bool,
     pub(crate) lost_cycles: u32,
 }
 
@@ -101,22 +117,38 @@ pub(super) struct Losses {
     /// By source, and then by supplier or translator.
     supplied: [[u64; 4]; 4],
     translated: [[u64; 3]; 4],
+    /// By supplier, and then by translator.
+    timed: [[u64; 3]; 4],
 }
 
 impl Losses {
     pub(super) fn add(&mut self, mishaps: &[Mishap]) {
         let (mut all, mut fetch) = (0, 0);
-        for &Mishap { source, supplier, translator, is_retired_load, lost_cycles, .. } in mishaps {
+        for &Mishap {
+            source, supplier, translator, is_retired_load, is_timed, lost_cycles, ..
+        } in mishaps
+        {
             self.supplied[source as usize][supplier as usize] += 1;
             self.translated[source as usize][translator as usize] += 1;
             self.supplied[Source::RetiredLoad as usize][supplier as usize] +=
                 u64::from(is_retired_load);
+            self.timed[supplier as usize][translator as usize] += u64::from(is_timed);
             all += u64::from(lost_cycles);
             fetch += u64::from(lost_cycles) * u64::from(source == Source::Fetch);
         }
         self.count += mishaps.len() as u64;
         self.stalls.fetch += fetch;
         self.stalls.data += all - fetch;
+    }
+
+    pub(super) fn slow_loads(&self) -> SlowLoads {
+        core::array::from_fn(|index| {
+            let (supplier, translator) = (index / 3, index % 3);
+            (
+                Supplier::ALL[supplier].latency(Translator::ALL[translator]),
+                self.timed[supplier][translator],
+            )
+        })
     }
 
     pub(super) fn misses(&self, has_l3: bool) -> Misses {

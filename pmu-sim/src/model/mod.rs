@@ -5,14 +5,15 @@
 //! A batch leaves the model in the same state as its instructions would, one by one.
 
 mod cache;
+mod first_level;
 mod memory;
 mod mishap;
 mod predictor;
 mod timing;
 
 #[cfg(feature = "decode")]
-pub(crate) use memory::plain_page;
-pub(crate) use mishap::{Mishap, Place, Supplier, Translator};
+pub(crate) use first_level::plain_page;
+pub(crate) use mishap::{Mishap, Place, Translator};
 
 use crate::access::Access;
 use crate::block::{Counts, Run};
@@ -27,8 +28,8 @@ use mishap::Losses;
 use predictor::{Predictor, Transfer};
 use timing::Timing;
 
-/// The most runs in a batch. So many, and all that is made of them, stay in the host's first cache.
-pub(crate) const BATCH: usize = 512;
+/// The most runs in a batch. With many more, what is made of them would leave the host's first cache.
+pub(crate) const BATCH: usize = 1024;
 const _: () = assert!(BATCH <= Counts::MOST_BLOCKS);
 
 /// How much of a core a [`Pipeline`](crate::Pipeline) models.
@@ -161,6 +162,7 @@ impl Model {
             Some(memory) => {
                 losses.add(self.mishaps(places));
                 tally.misses = losses.misses(memory.has_l3());
+                tally.slow_loads = losses.slow_loads();
                 // Loading a segment register reads memory, but is no load.
                 let retired = &mut tally.misses[Source::RetiredLoad as usize];
                 *retired = retired.map(|misses| misses.min(tally.loads));
@@ -174,7 +176,7 @@ impl Model {
     /// The cycles that so many more slots complete.
     #[inline]
     pub(crate) fn cycles_in(&self, slots: u64) -> u64 {
-        (self.timing.spare + slots) / self.timing.width
+        self.timing.cycles_in(slots)
     }
 
     /// Lets the time of an assessed tally pass.

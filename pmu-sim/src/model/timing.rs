@@ -26,13 +26,15 @@ pub(super) struct Stalls {
 
 pub(super) struct Timing {
     pub(super) width: u64,
+    /// 2⁶⁴ / `width`, rounded up. Intel PT asks for the time after every block, and to divide is slow.
+    reciprocal: u64,
     /// In slots: any instruction, and what each of these adds.
     pub(super) instruction: u64,
     pub(super) heavy: u64,
     pub(super) taken_branch: u64,
     pub(super) misprediction: u64,
     /// The slots that have not yet made up a cycle: of all, and of the front end's.
-    pub(super) spare: u64,
+    spare: u64,
     spare_frontend: u64,
 }
 
@@ -40,6 +42,7 @@ impl Timing {
     pub(super) fn new(width: u64) -> Self {
         Self {
             width,
+            reciprocal: u64::MAX / width + 1,
             // The part beyond its own slot stands for waiting on other instructions.
             instruction: 1 + width / 4,
             heavy: HEAVY_SLOTS - 1 + HEAVY_CYCLES * width,
@@ -48,6 +51,12 @@ impl Timing {
             spare: 0,
             spare_frontend: 0,
         }
+    }
+
+    /// The cycles that so many more slots complete.
+    #[inline]
+    pub(super) fn cycles_in(&self, slots: u64) -> u64 {
+        ((u128::from(self.spare + slots) * u128::from(self.reciprocal)) >> 64) as u64
     }
 
     /// Fills in the slots.

@@ -3,9 +3,8 @@
 use crate::access::Access;
 use crate::block::Run;
 use crate::cpu::{self, Cpu, Recorders};
-use crate::data::Level;
 use crate::instruction::Instruction;
-use crate::model::{Mishap, Model, Place, Supplier, Translator};
+use crate::model::{Mishap, Model, Place, Translator};
 use crate::tally::{Source, number_of};
 
 /// Records the runs of `batch` from number `first` on, which take so many `slots` and are about to
@@ -51,7 +50,7 @@ pub(super) fn record_runs(
 
 /// Adds what a precise record tells of an instruction's `accesses`, which start at `place`.
 ///
-/// The record has one address: that of the first load to miss, or else of the first load, or else
+/// The record has one address: that of the first load to miss in a cache or TLB, or else of the first load, or else
 /// of the first store.
 pub(super) fn with_data(
     instruction: Instruction,
@@ -62,7 +61,9 @@ pub(super) fn with_data(
     let of_data = || mishaps.iter().filter(|mishap| mishap.source != Source::Fetch);
     let number = |mishap: &Mishap| (mishap.place.access - place.access) as usize;
     let first = accesses.iter().position(|access| access.is_store() != instruction.loads);
-    let chosen = of_data().find(|mishap| mishap.is_retired_load).map(number).or(first);
+    // QEMU may report a locked instruction's load and store as one store.
+    let first = first.or((!accesses.is_empty()).then_some(0));
+    let chosen = of_data().find(|mishap| mishap.is_timed).map(number).or(first);
     let Some(chosen) = chosen.filter(|_| instruction.loads || instruction.stores) else {
         return instruction;
     };
@@ -71,12 +72,6 @@ pub(super) fn with_data(
     else {
         return instruction;
     };
-    let level = match supplier {
-        Supplier::L1 => Level::L1,
-        Supplier::L2 => Level::L2,
-        Supplier::L3 => Level::L3,
-        Supplier::Memory => Level::Memory,
-    };
-    let served = instruction.served_by(level, level.latency() + translator.wait() as u16);
+    let served = instruction.served_by(supplier.level(), supplier.latency(translator));
     if translator == Translator::PageTables { served.missing_tlb() } else { served }
 }

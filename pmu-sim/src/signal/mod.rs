@@ -201,8 +201,8 @@ impl Signal {
         }
     }
 
-    /// How often the signal occurred in real code, none of whose loads took over `latency` cycles.
-    pub(crate) fn total(self, tally: &Tally, latency: u16) -> u64 {
+    /// How often the signal occurred in real code.
+    pub(crate) fn total(self, tally: &Tally) -> u64 {
         let among = |counts: &[u64; 8], kinds: &[Branch]| {
             kinds.iter().map(|&kind| counts[kind as usize]).sum()
         };
@@ -213,7 +213,7 @@ impl Signal {
             Branches(kinds) => among(&tally.branches, kinds),
             AllBranches => tally.branches.iter().sum(),
             Loads => tally.loads,
-            SlowLoads(threshold) => tally.loads * u64::from(latency > threshold),
+            SlowLoads(threshold) => tally.loads_slower_than(threshold),
             Stores | SampledStores => tally.stores,
             LoadsOrStores => tally.loads_or_stores,
             Slots => tally.slots[..4].iter().sum(),

@@ -232,6 +232,8 @@ impl Flow {
         self.mode_is_due = !self.is_on;
         if self.is_on {
             self.send_mode();
+            // perf reads this address before it has reset the last IP.
+            self.encoder.last_ip = None;
             self.encoder.ip(IpPacket::Fup, Some(self.ip));
         }
         self.encoder.packet(&[0x02, 0x23], 0, 0);

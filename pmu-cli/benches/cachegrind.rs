@@ -24,7 +24,7 @@ const CACHEGRIND: &str = "valgrind --tool=cachegrind --cache-sim=yes --branch-si
     --I1=32768,8,64 --D1=49152,12,64 --LL=8388608,16,64 --cachegrind-out-file=cachegrind.out";
 
 /// A name, the arguments, and the largest share of cachegrind's time that is aimed at.
-const MODES: [(&str, &str, f64); 3] = [
+const MODES: [(&str, &str, f64); 5] = [
     ("count", "stat --json -o count.json -e instructions:u,branches:u", 0.35),
     ("sample", "record -e instructions:u,branches:u -c 100003", 0.35),
     (
@@ -33,6 +33,8 @@ const MODES: [(&str, &str, f64); 3] = [
          -e instructions:u,cycles:u,branch-misses:u,L1D.REPLACEMENT:u,L1-dcache-load-misses:u",
         0.60,
     ),
+    ("branches", "record -b -e instructions:u -c 100003", 0.35),
+    ("trace", "record -e intel_pt//u", 1.0),
 ];
 
 fn main() -> Result<()> {

@@ -1,12 +1,18 @@
 //! The `pmu` command, run as its users run it.
 
 mod baseline;
+mod branches;
 mod describing;
 mod engines;
 mod outliving;
+mod precise;
 mod record;
 mod stat;
+mod traces;
 
+use pmu_trace::perf_data::Reader;
+use pmu_trace::{Record, Sample, What};
+use std::collections::HashMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -76,7 +82,7 @@ impl Desk {
         let output = child.wait_with_output().unwrap();
         let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
         Ran {
-            status: output.status.code().unwrap(),
+            status: output.status.code().unwrap_or_else(|| panic!("`{line}`: {}", output.status)),
             out: text(output.stdout),
             err: text(output.stderr),
         }
@@ -91,6 +97,29 @@ impl Desk {
         let ran = self.run(line);
         assert_eq!(ran.status, 0, "{ran:?}");
         ran
+    }
+
+    /// The addresses of a program's labels.
+    fn labels(&self, program: &str) -> HashMap<String, u64> {
+        let entry = |line: &str| {
+            let (address, rest) = line.split_once(' ')?;
+            Some((rest[2..].into(), u64::from_str_radix(address, 16).ok()?))
+        };
+        self.succeed(&format!("nm {program}")).out.lines().filter_map(entry).collect()
+    }
+
+    /// Those of `perf.data`.
+    fn records(&self) -> Vec<Record> {
+        let file = std::fs::File::open(self.path("perf.data")).unwrap();
+        Reader::new(file).unwrap().map(Result::unwrap).collect()
+    }
+
+    fn samples(&self) -> Vec<Sample> {
+        let sample = |record: Record| match record.what {
+            What::Sample(sample) => Some(sample),
+            _ => None,
+        };
+        self.records().into_iter().filter_map(sample).collect()
     }
 
     #[track_caller]

@@ -109,7 +109,7 @@ fn an_earlier_file_survives_a_failure_and_is_kept_after_a_success() {
         1,
         "instructions:k is not modelled",
     );
-    desk.fail("pmu record --engine step -e cycles:pp ./loop", 1, "needs PEBS");
+    desk.fail("pmu record --engine step --cpu kvm-v2 -e cycles:pp ./loop", 1, "PEBS");
     desk.fail("pmu record --engine step -c 0 ./loop", 1, "period must be at least 2");
     desk.fail("pmu record --engine step -o /dev/full ./loop", 1, "cannot write /dev/full");
     assert_eq!(fs::read(desk.path("perf.data")).unwrap(), b"earlier");
@@ -214,9 +214,13 @@ fn what_needs_registers_is_refused_by_name() {
     let desk = Desk::new();
     for (flags, message) in [
         ("--call-graph dwarf,4096", "--call-graph dwarf needs the program's registers"),
-        ("--call-graph lbr", "--call-graph lbr is not available"),
-        ("-I", "(--intr-regs) needs the program's registers"),
-        ("--intr-regs=ax,bx", "(--intr-regs) needs the program's registers"),
+        ("--call-graph sp", "--call-graph sp is not available"),
+        ("--call-graph lbr -b", "cannot go with -b or -j"),
+        ("-j any,calls", "-j has no filter `calls`; it has any, "),
+        ("-j any,k", "Linux's own code is not seen"),
+        ("--intr-regs=ax,bx", "(--intr-regs) takes no list"),
+        ("--cpu nehalem --call-graph lbr", "no call-stack mode"),
+        ("--cpu nehalem -e instructions:pp", "use one `p`"),
         ("--user-regs", "--user-regs needs the program's registers"),
     ] {
         desk.fail(&format!("pmu record {flags} touch ran"), 1, message);

@@ -152,7 +152,9 @@ fn within<R>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use pmu_core::{Event, builtin};
     use pmu_sim::Machine;
+    use pmu_trace::{Record, What};
     use std::arch::asm;
     use std::arch::x86_64::{__cpuid, _rdtsc};
 
@@ -177,6 +179,38 @@ mod tests {
             trap(&cpu, |_| None, || (unsafe { _rdtsc() }, std::time::Instant::now())).unwrap();
         assert_eq!(time_stamp, 5 << 32 | 7);
         assert!(before < inside && inside < std::time::Instant::now());
+    }
+
+    #[test]
+    fn precise_samples_have_real_addresses_and_registers_and_the_models_latency() {
+        /// In a recording's order.
+        const RSI: usize = 4;
+        let lines = vec![[1u8; 256]; 400];
+        let start = lines.as_ptr().addr() as u64;
+        let end = start + size_of_val(&lines[..]) as u64;
+        // SAFETY: the loop reads the first byte of each element.
+        let walk = || unsafe {
+            asm!(
+                "2: mov al, [rsi]", "add rsi, 256", "cmp rsi, {end}", "jb 2b",
+                end = in(reg) end, inout("rsi") start => _, out("rax") _,
+            );
+        };
+        for (is_modelled, latency) in [(false, 5..6), (true, 170..200)] {
+            let session = crate::Session::new(Machine::preset("icelake").unwrap()).unwrap();
+            let (pmu, cpu) = (session.driver(), session.simulator());
+            pmu.enable_pebs(cpu.pin(1 << 16)).unwrap();
+            let loads = Event::named(builtin::find("mem-loads").unwrap()).user_only();
+            let ids = [pmu.open(loads.with_memory().with_registers().period(10)).unwrap()];
+            let step = if is_modelled { step_modelled } else { step };
+            step(cpu, Ring::User, walk);
+            pmu.flush().unwrap();
+            let is_right = |record: &Record| {
+                matches!(&record.what, What::Sample(it) if (start..end).contains(&it.address)
+                    && it.registers[RSI] == it.address
+                    && latency.contains(&it.weight))
+            };
+            assert_eq!(session.drain(Default::default(), &ids).filter(is_right).count(), 40);
+        }
     }
 
     #[test]

@@ -25,14 +25,15 @@ _start: catch 4
         catch 11
         xor ebx, ebx
         mov r14d, 3
+        mov r15d, 8                     # perf takes the address 0 for none
 again:  try mov eax, [rbx]
         try add [rip + _start], eax     # it reads, and then cannot write
         try div ebx
         try ud2
         try hlt
         try call [rbx]                  # the call faults
-        try jmp rbx                     # the jump retires, and its target faults
-        try call rbx
+        try jmp r15                     # the jump retires, and its target faults
+        try call r15
         lea rdi, [last_page + 4090]
         mov ecx, 100
         try rep stosb                   # a few turns succeed

@@ -1,0 +1,141 @@
+//! `pmu record` with PEBS, on programs whose loads are known.
+
+use crate::Desk;
+use pmu_trace::Sample;
+use std::collections::BTreeSet;
+
+/// Each of the program's 4,000 loads that is sampled has its own instruction, address and level.
+fn check_loads(engine: &str, cpu: &str) {
+    let desk = Desk::new();
+    let at = desk.build("loads.s", &[]).labels("loads");
+    let flags = "-d -W --data-page-size --code-page-size -c 131";
+    let said =
+        desk.succeed(&format!("pmu record --engine {engine} --cpu {cpu} {flags} ./loads")).err;
+    assert!(said.contains("modelled: data sources, latencies"), "{said}");
+    let samples = desk.samples();
+    assert_eq!(samples.len(), 4000 / 131, "{cpu}");
+    for (sample, load) in samples.iter().zip((130..).step_by(131)) {
+        let (turn, place) = (load / 4, ["again", "misses", "returns", "leaves"][load as usize % 4]);
+        assert_eq!((sample.ip, sample.is_exact), (Some(at[place]), true), "{cpu}: load {load}");
+        assert_eq!([sample.data_page_size, sample.code_page_size], [4096; 2]);
+        match place {
+            "again" => assert_eq!((sample.address, sample.weight), (at["warm"], 5)),
+            "misses" => assert!(sample.address == at["cold"] + 320 * turn && sample.weight >= 170),
+            _ => assert!(sample.address > 1 << 32, "{sample:x?} is not on the stack"),
+        }
+    }
+}
+
+#[test]
+fn stepped_loads_have_their_addresses_latencies_and_pages() {
+    check_loads("step", "icelake");
+}
+
+#[test]
+#[ignore = "needs qemu-x86_64"]
+fn loads_under_qemu_have_their_addresses_latencies_and_pages() {
+    ["haswell", "skylake", "icelake", "alderlake-p", "sapphirerapids"]
+        .into_iter()
+        .for_each(|cpu| check_loads("qemu", cpu));
+}
+
+#[test]
+#[ignore = "needs qemu-x86_64"]
+fn a_threshold_or_a_kind_of_access_picks_its_instruction() {
+    let desk = Desk::new();
+    let at = desk.build("loads.s", &[]).labels("loads");
+    for (event, places) in [
+        ("cpu/event=0xcd,umask=1,ldlat=30/upp", &["misses"][..]),
+        ("MEM_LOAD_RETIRED.L1_MISS:upp", &["misses"]),
+        ("mem-stores:upp", &["stores", "calls", "outer"]),
+    ] {
+        desk.succeed(&format!("pmu record --engine qemu -d -c 10 -e {event} ./loads"));
+        let found: BTreeSet<_> = desk.samples().iter().map(|sample| sample.ip.unwrap()).collect();
+        assert_eq!(found, places.iter().map(|place| at[*place]).collect(), "{event}");
+    }
+    let said = desk.succeed("pmu record --engine qemu -d -c 100 -e branches:u ./loads").err;
+    assert!(said.contains("records no address for branches:u"), "{said}");
+}
+
+#[test]
+#[ignore = "needs qemu-x86_64 and perf"]
+fn perf_finds_the_load_that_misses_and_its_variable() {
+    let desk = Desk::new();
+    let at = desk.build("loads.s", &[]).labels("loads");
+    desk.succeed("pmu record --engine qemu -d -W --data-page-size --code-page-size -c 7 ./loads");
+    let script =
+        desk.succeed("perf script -i perf.data -F ip,addr,data_page_size,code_page_size").out;
+    let third: Vec<_> = script.lines().nth(1).unwrap().split_whitespace().collect();
+    let [address, ip] = [at["cold"] + 3 * 320, at["misses"]].map(|it| format!("{it:x}"));
+    assert_eq!((script.lines().count(), third), (571, vec![&*address, &ip, "4K", "4K"]));
+
+    let report =
+        desk.succeed("perf report -i perf.data --stdio --mem-mode --sort mem,sym,symbol_daddr").out;
+    let rows = || report.lines().filter(|row| !row.starts_with('#'));
+    assert!(
+        rows().any(|row| row.contains("L1 hit") && row.contains("again") && row.contains("warm")),
+        "{report}"
+    );
+    assert_eq!(rows().filter(|row| row.contains("RAM hit")).count(), 143, "{report}");
+    assert!(rows().all(|row| row.contains("RAM hit") == row.contains("misses")), "{report}");
+}
+
+#[test]
+#[ignore = "needs qemu-x86_64, and a static C library"]
+fn pages_that_are_gone_by_the_end_have_the_size_that_they_had() {
+    let desk = Desk::new();
+    desk.build("remap.c", &["-O1", "-static"]);
+    for engine in ["step", "qemu"] {
+        let ran =
+            desk.succeed(&format!("pmu record --engine {engine} --data-page-size -c 11 ./remap"));
+        let sizes: BTreeSet<_> = (1..).zip(ran.out.lines().map(|it| it.parse().unwrap())).collect();
+        let samples = desk.samples();
+        let ours = samples.iter().filter(|sample| sample.address >> 21 == 0x7000_0000 >> 21);
+        let found: BTreeSet<_> = ours.map(|it| (it.address >> 16 & 3, it.data_page_size)).collect();
+        assert_eq!(found, sizes, "{engine}");
+        assert_eq!(found.len(), 3);
+        assert!(samples.iter().all(|sample| sample.data_page_size != 0), "{ran:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs qemu-x86_64"]
+fn every_load_of_a_program_with_threads_has_an_address_and_pages() {
+    let desk = Desk::new();
+    desk.build("written.c", &["-O1", "-pthread"]);
+    let said = desk
+        .succeed("pmu record --engine qemu --data-page-size --code-page-size -c 3 ./written")
+        .err;
+    let samples = desk.samples();
+    let is_whole =
+        |it: &&Sample| it.address != 0 && it.data_page_size != 0 && it.code_page_size != 0;
+    assert!(samples.len() > 5000, "{said}");
+    assert_eq!(samples.iter().find(|sample| !is_whole(sample)), None);
+}
+
+#[test]
+fn stepped_samples_have_the_registers_after_their_instruction() {
+    const BX: usize = 1;
+    let desk = Desk::new();
+    desk.build("loads.s", &[]).succeed("pmu record --engine step -I -d -c 7 ./loads");
+    let (samples, misses) = (desk.samples(), desk.labels("loads")["misses"]);
+    let through_bx: Vec<_> = samples.iter().filter(|sample| sample.ip == Some(misses)).collect();
+    assert!(through_bx.len() == 143 && through_bx.iter().all(|it| it.registers[BX] == it.address));
+}
+
+#[test]
+#[ignore = "needs qemu-x86_64"]
+fn what_qemu_cannot_supply_is_refused_by_name() {
+    let desk = Desk::new();
+    desk.fail(
+        "pmu record --engine qemu -I touch ran",
+        1,
+        "-I (--intr-regs) needs the program's registers",
+    );
+    desk.fail(
+        "pmu record --engine qemu --cpu alderlake-p -e intel_pt/ptw/u touch ran",
+        1,
+        "cannot supply PTWRITE",
+    );
+    assert!(!desk.path("ran").exists() && !desk.path("perf.data").exists());
+}

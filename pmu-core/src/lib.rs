@@ -80,5 +80,5 @@ pub use stop::{Progress, Stop};
 pub use top_down::{Breakdown, Level2, TopDown};
 pub use trace::{Bytes, CodeChange, CodeVersion, NoTrace, Trace, TraceChunk, TraceConfig};
 pub use trace::{TraceMode, TraceReader, TraceSource, TraceStatus};
+pub use vpmu::{BadState, SavedVpmu, Vpmu, VpmuError};
 pub use vpmu::{Emulated, Entry, GuestFault, GuestTotals, Intercepts, Lack, Mode, Policy};
-pub use vpmu::{Vpmu, VpmuError};

@@ -53,6 +53,7 @@ mod stepper;
 mod tally;
 mod text;
 pub mod trap;
+pub mod vmx;
 
 pub use access::Access;
 pub use block::{Block, Run};

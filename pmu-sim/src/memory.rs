@@ -2,6 +2,7 @@
 
 use crate::Simulator;
 use alloc::vec::Vec;
+use core::cell::Cell;
 use core::iter::repeat_with;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use pmu_core::{PhysicalAddress, PinnedMemory};
@@ -30,11 +31,24 @@ pub(crate) struct Memory {
     mapped: Vec<(Words, u64)>,
     borrowed: Vec<Words>,
     next_physical: u64,
+    /// The linear addresses at which the memory of guests starts.
+    of_guests: Vec<u64>,
+    pub(crate) is_in_guest: bool,
+    /// The names of PEBS and of Intel PT, if they have written the memory of the side that was not
+    /// running.
+    pub(crate) crossed: Cell<[Option<&'static str>; 2]>,
 }
 
 impl Memory {
     pub(crate) const fn new() -> Self {
-        Self { mapped: Vec::new(), borrowed: Vec::new(), next_physical: FIRST_PHYSICAL }
+        Self {
+            mapped: Vec::new(),
+            borrowed: Vec::new(),
+            next_physical: FIRST_PHYSICAL,
+            of_guests: Vec::new(),
+            is_in_guest: false,
+            crossed: Cell::new([None; 2]),
+        }
     }
 
     /// The words that hold `length` bytes at `address`, and the offset of those in them.
@@ -57,6 +71,12 @@ impl Memory {
     /// Writes all of `bytes`, or none.
     pub(crate) fn write(&self, address: Address, mut bytes: &[u8]) -> Result<(), Stray> {
         let (words, mut offset) = self.find(address, bytes.len())?;
+        if self.of_guests.contains(&linear(words)) != self.is_in_guest {
+            self.crossed.update(|[pebs, trace]| match address {
+                Address::Linear(_) => [Some("PEBS"), trace],
+                Address::Physical(_) => [pebs, Some("Intel PT")],
+            });
+        }
         while !bytes.is_empty() {
             let (word, start) = (&words[offset / 8], offset % 8);
             let length = bytes.len().min(8 - start);
@@ -117,6 +137,13 @@ impl Simulator {
         // SAFETY: this processor finds the words at both addresses, whatever its CR3, and nobody
         // else is given them while it exists.
         unsafe { PinnedMemory::new(words, PhysicalAddress(physical)) }
+    }
+
+    /// Like [`pin`](Self::pin), for memory that is a [guest](crate::vmx)'s. All other is the host's.
+    pub fn pin_for_guest(&self, bytes: usize) -> PinnedMemory {
+        let pinned = self.pin(bytes);
+        self.with(|cpu| cpu.memory.of_guests.push(linear(pinned.words())));
+        pinned
     }
 
     /// Lets the processor reach memory that a kernel already has.

@@ -171,7 +171,10 @@ impl Simulator {
     /// The warnings since the last call, each once, and at most 64.
     pub fn take_warnings(&self) -> Vec<Warning> {
         // The list keeps its room, so that a warning never allocates.
-        self.with(|cpu| cpu.warnings.drain(..).collect())
+        self.with(|cpu| {
+            cpu.audit_crossings();
+            cpu.warnings.drain(..).collect()
+        })
     }
 
     /// How far the count of the event with perf's raw `config` can be trusted. `config1` is the

@@ -3,6 +3,9 @@
 pub mod costs;
 mod paging;
 mod rig;
+/// The tests run guests by the example's own wiring.
+#[path = "../../examples/hypervisor/vcpu.rs"]
+pub mod vcpu;
 
 pub use paging::AddressSpace;
 pub use rig::{

@@ -10,12 +10,16 @@ use crate::msr;
 pub(super) const MOST_ENTRIES: usize = 32;
 /// The format in IA32_PERF_CAPABILITIES that stands for architectural LBR.
 const ARCHITECTURAL: u8 = 0x3F;
+/// Whether INFO has mispredictions, cycles and kinds, in CPUID leaf 0x1C.
+const FIELDS: u32 = 0b111;
+/// The leaf of CPUID with the width of a linear address.
+const ADDRESS_SIZES: u32 = 0x8000_0008;
 const FROM: usize = 0;
 const TO: usize = 1;
 const INFO: usize = 2;
 
 /// All that a guest can tell of an LBR.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct LbrKind {
     pub(super) format: u8,
     pub(super) depth: u8,
@@ -27,9 +31,8 @@ pub(super) struct LbrKind {
     pub(super) bases: [u16; 3],
     /// The bits of MSR_LBR_SELECT, or of IA32_LBR_CTL.
     pub(super) control_bits: u64,
-    /// Of CPUID leaf 0x1C: the flags in EAX, and the fields of INFO in ECX.
-    pub(super) flags: u32,
-    pub(super) fields: u32,
+    /// Of CPUID leaf 0x1C: the two flags at the top of EAX, and the three fields at the foot of ECX.
+    pub(super) leaf_bits: u32,
 }
 
 impl LbrKind {
@@ -40,15 +43,16 @@ impl LbrKind {
         on: &Capabilities,
         lbr: &Lbr,
     ) -> Option<Self> {
+        let has_sizes = (ADDRESS_SIZES..0x9000_0000).contains(&hardware.cpuid(1 << 31, 0).eax);
+        let sizes = if has_sizes { hardware.cpuid(ADDRESS_SIZES, 0).eax } else { 0 };
         let legacy = Self {
             format: lbr.legacy_format.unwrap_or(ARCHITECTURAL),
             depth: lbr.depth,
-            address_bits: ((hardware.cpuid(0x8000_0008, 0).eax >> 8) as u8).clamp(48, 57),
+            address_bits: ((sizes >> 8) as u8).clamp(48, 57),
             marks_transactions: lbr.legacy_format == Some(4) && on.cpuid.tsx,
             bases: [lbr.from, lbr.to, lbr.info.unwrap_or(0)],
             control_bits: low_bits(9) | when(lbr.has_call_stack, bit(9)),
-            flags: 0,
-            fields: 0,
+            leaf_bits: 0,
         };
         if !lbr.is_architectural() {
             let is_usable = legacy.format >= 3 && lbr.has_select() && !lbr.jump_bits_hide_calls;
@@ -60,8 +64,8 @@ impl LbrKind {
             | when(flag(ebx, 1), 0x7F << 16)
             | when(flag(ebx, 2), bit(3));
         // Entries can always be lost, as in a deep sleep: the host may take the LBR between two runs.
-        let flags = eax & 1 << 31 | 1 << 30;
-        lbr.can_freeze.then_some(Self { control_bits, flags, fields: ecx & 0b111, ..legacy })
+        let leaf_bits = eax & 1 << 31 | 1 << 30 | ecx & FIELDS;
+        lbr.can_freeze.then_some(Self { control_bits, leaf_bits, ..legacy })
     }
 
     pub(super) const fn is_architectural(&self) -> bool {
@@ -73,9 +77,9 @@ impl LbrKind {
         let has = |index: u32| u32::from(self.control_bits & bit(index) != 0);
         let depth = bit(u32::from(self.depth / 8).wrapping_sub(1)) as u32;
         Cpuid {
-            eax: self.flags | depth,
+            eax: self.leaf_bits & !FIELDS | depth,
             ebx: has(1) | has(16) << 1 | has(3) << 2,
-            ecx: self.fields,
+            ecx: self.leaf_bits & FIELDS,
             edx: 0,
         }
     }
@@ -91,24 +95,20 @@ impl LbrKind {
 
     /// What a `part` of an entry holds after a write of `value`.
     pub(super) fn accept(&self, part: usize, value: u64) -> Result<u64, GuestFault> {
-        let writable = match (part, self.format) {
-            (FROM | TO, ARCHITECTURAL) => return Ok(self.canonical(value, 0)),
-            (TO, 6) => u64::MAX,
-            (FROM | TO, _) if value == self.restorable(part, value) => u64::MAX,
-            (FROM | TO, _) => return Err(GuestFault::NotCanonical),
-            (_, ARCHITECTURAL) => 0xFF00_00FF_0000_FFFF,
-            (_, format) => bit(63) | when(format == 5, 0b11 << 61) | 0xFFFF,
-        };
-        match value & !writable {
-            0 => Ok(value),
-            reserved => Err(GuestFault::Reserved(reserved)),
+        match self.restorable(part, value) {
+            held if held == value => Ok(held),
+            held if part == INFO => Err(GuestFault::Reserved(value ^ held)),
+            held if self.is_architectural() => Ok(held),
+            _ => Err(GuestFault::NotCanonical),
         }
     }
 
     /// `value` as WRMSR takes it. Without TSX, format 4 records what could not be written back.
     fn restorable(&self, part: usize, value: u64) -> u64 {
         match (part, self.format) {
-            (INFO, _) | (TO, 6) => value,
+            (INFO, ARCHITECTURAL) => value & 0xFF00_00FF_0000_FFFF,
+            (INFO, format) => value & (bit(63) | when(format == 5, 0b11 << 61) | 0xFFFF),
+            (TO, 6) => value,
             (FROM, _) if self.marks_transactions => self.canonical(value, 3),
             (FROM, 3 | 4 | 6) => self.canonical(value, 1),
             _ => self.canonical(value, 0),

@@ -55,6 +55,15 @@ pub enum VpmuError {
     /// A policy was given more than this many events to allow.
     #[error("a policy can list at most {0} events")]
     TooManyEvents(usize),
+    /// The bytes given to [`Vpmu::restore`](crate::Vpmu::restore) cannot be used anywhere.
+    #[error("cannot restore the guest's PMU: {0}")]
+    BadState(BadState),
+}
+
+impl From<BadState> for VpmuError {
+    fn from(why: BadState) -> Self {
+        Self::BadState(why)
+    }
 }
 
 impl From<Error> for VpmuError {
@@ -87,4 +96,25 @@ pub enum Lack {
     Register(u32),
     #[error("it does not have the guest's kind of last branch records")]
     Lbr,
+}
+
+/// What is wrong with a saved state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its variant and fields mean")]
+pub enum BadState {
+    #[error("the bytes do not start with PMUGUEST, so they are not a saved state")]
+    NotAState,
+    #[error("it has {found} bytes, and should have {stated}")]
+    Length { found: usize, stated: usize },
+    #[error("it is damaged: its checksum is wrong")]
+    Checksum,
+    #[error("it is in format {0}, and this release knows only format 1")]
+    Newer(u32),
+    #[error("it is for core design {0}, which only a newer release knows")]
+    UnknownDesign(u64),
+    #[error("its value of MSR {0:#x} is not one that the guest could have written")]
+    Register(u32),
+    #[error("its checksum is right, but it describes no PMU that a guest could have had")]
+    Impossible,
 }

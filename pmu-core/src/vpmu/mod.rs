@@ -14,12 +14,14 @@ mod error;
 mod events;
 mod policy;
 mod registers;
+mod saved;
 mod transition;
 
 pub use emulation::Emulated;
 pub use entry::{Entry, Intercepts};
-pub use error::{GuestFault, Lack, VpmuError};
+pub use error::{BadState, GuestFault, Lack, VpmuError};
 pub use policy::{Mode, Policy};
+pub use saved::SavedVpmu;
 
 use crate::counter::CounterSet;
 use crate::driver::{Loan, Pmu};

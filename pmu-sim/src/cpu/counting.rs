@@ -97,15 +97,8 @@ impl Cpu {
             let running = self.running[index];
             requesting |= self.count(&running, instruction, batch);
         }
-        let add = |total: &mut u64, applies: bool| {
-            *total = total.wrapping_add(batch * u64::from(applies))
-        };
-        let retired = self.truth.ring(instruction.ring);
-        add(&mut retired.instructions, true);
-        add(&mut retired.branches, instruction.branch.is_some());
-        add(&mut retired.loads, instruction.loads);
-        add(&mut retired.stores, instruction.stores);
-        add(&mut self.time_stamp, true);
+        self.truth.ring(instruction.ring).add(instruction, batch);
+        self.time_stamp = self.time_stamp.wrapping_add(batch);
 
         self.record(instruction, batch);
         self.pass_instructions(batch);

@@ -9,6 +9,7 @@ mod pebs;
 mod recording;
 mod tallying;
 mod trace;
+mod vmx;
 
 pub use interrupts::Interrupt;
 pub(crate) use recording::{Recorders, Run};
@@ -17,6 +18,7 @@ pub(crate) use trace::Control as TraceControl;
 use crate::data::{Level, RegisterFile};
 use crate::fault::Warning;
 use crate::hostility::Hostility;
+use crate::instruction::Instruction;
 use crate::machine::Machine;
 use crate::machine::profile::{MOST_FIXED, Profile, ones};
 use crate::memory::Memory;
@@ -47,6 +49,19 @@ pub struct Retired {
     pub loads: u64,
     /// Those that wrote memory.
     pub stores: u64,
+}
+
+impl Retired {
+    /// Adds so many instructions like this one.
+    pub(crate) fn add(&mut self, instruction: &Instruction, times: u64) {
+        let add = |total: &mut u64, applies: bool| {
+            *total = total.wrapping_add(times * u64::from(applies))
+        };
+        add(&mut self.instructions, true);
+        add(&mut self.branches, instruction.branch.is_some());
+        add(&mut self.loads, instruction.loads);
+        add(&mut self.stores, instruction.stores);
+    }
 }
 
 /// What really happened, for a test to hold a driver's numbers against.

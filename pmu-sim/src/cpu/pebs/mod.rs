@@ -136,7 +136,7 @@ impl Cpu {
     }
 
     #[cold]
-    fn land_late_record(&mut self) {
+    pub(super) fn land_late_record(&mut self) {
         if let Some(record) = self.pebs.late.take() {
             self.store_record(&record);
         }

@@ -1,0 +1,123 @@
+//! The wiring of a `Vpmu` into a VMX hypervisor. On silicon, `Vmcs` is VMREAD and VMWRITE, and
+//! `run_guest` is VMRESUME.
+
+use pmu_core::{Emulated, Entry, Hardware, Interrupted, MsrFault, Pmi, Pmu, Vpmu};
+use pmu_sim::Simulator;
+use pmu_sim::vmx::{Exit, Guest, Step, Vmcs, field};
+use std::error::Error;
+
+const GLOBAL_CTRL: u32 = 0x38F;
+/// The performance entry of the guest's x2APIC.
+pub const LVT: u32 = 0x834;
+const RDPMC_EXITING: u32 = 1 << 11;
+
+/// One virtual CPU.
+pub struct Vcpu {
+    /// Its PMU.
+    pub vpmu: Vpmu,
+    /// Its control structure.
+    pub vmcs: Vmcs,
+    /// Its code.
+    pub guest: Guest,
+}
+
+impl Vcpu {
+    /// One with nothing to run yet.
+    pub fn new(vpmu: Vpmu) -> Self {
+        Self { vpmu, vmcs: Vmcs::default(), guest: Guest::default() }
+    }
+
+    /// Runs the guest until it halts, or until there is a PMI to inject into it.
+    pub fn run<const EVENTS: usize, const SAMPLES: usize>(
+        &mut self,
+        cpu: &Simulator,
+        pmu: &Pmu<Simulator, EVENTS, SAMPLES>,
+    ) -> Result<Option<Pmi>, Box<dyn Error>> {
+        loop {
+            let exit = self.run_once(cpu, pmu)?;
+            match (self.vpmu.take_pmi(), exit) {
+                (Some(pmi), _) => return Ok(Some(pmi)),
+                (None, Exit::Halt) => return Ok(None),
+                (None, _) => {}
+            }
+        }
+    }
+
+    /// Enters the guest, and serves its next exit.
+    pub fn run_once<const EVENTS: usize, const SAMPLES: usize>(
+        &mut self,
+        cpu: &Simulator,
+        pmu: &Pmu<Simulator, EVENTS, SAMPLES>,
+    ) -> Result<Exit, Box<dyn Error>> {
+        let entry = self.vpmu.enter(pmu)?;
+        self.apply(&entry);
+        let exit = cpu.run_guest(&mut self.vmcs, &mut self.guest);
+        if let Ok(Exit::Interrupt(state)) = exit {
+            // The host's handler calls `handle_pmi`, with the state marked as the guest's.
+            cpu.deliver(state);
+        }
+        self.vpmu.exit(pmu)?;
+        if let Ok(Exit::Step(step)) = exit {
+            self.complete(step, cpu, pmu)?;
+        }
+        Ok(exit?)
+    }
+
+    /// Puts the PMU's part of an entry into the VMCS.
+    pub fn apply(&mut self, entry: &Entry) {
+        let vmcs = &mut self.vmcs;
+        for (controls, ours, wanted) in [
+            (field::ENTRY_CONTROLS, Entry::ENTRY_CONTROLS, entry.entry_controls()),
+            (field::EXIT_CONTROLS, Entry::EXIT_CONTROLS, entry.exit_controls()),
+            (
+                field::PRIMARY_CONTROLS,
+                RDPMC_EXITING,
+                if entry.rdpmc_exits { RDPMC_EXITING } else { 0 },
+            ),
+        ] {
+            vmcs.write(controls, vmcs.read(controls) & !u64::from(ours) | u64::from(wanted));
+        }
+        entry.vmcs_fields().for_each(|(encoding, value)| vmcs.write(encoding, value));
+        let list = |value| Vec::from_iter(entry.needs_msr_lists.then_some((GLOBAL_CTRL, value)));
+        vmcs.entry_loads = list(entry.guest_global_control);
+        vmcs.exit_loads = list(entry.host_global_control);
+        if entry.intercepts_changed {
+            for msr in Vpmu::msrs() {
+                let intercepts = self.vpmu.intercepts(msr);
+                vmcs.intercept(msr, intercepts.read, intercepts.write);
+            }
+        }
+    }
+
+    /// Carries out an instruction that exited, or injects #GP for it.
+    fn complete<const EVENTS: usize, const SAMPLES: usize>(
+        &mut self,
+        step: Step,
+        cpu: &Simulator,
+        pmu: &Pmu<Simulator, EVENTS, SAMPLES>,
+    ) -> Result<(), Box<dyn Error>> {
+        let vpmu = &mut self.vpmu;
+        let answer = match step {
+            Step::Rdmsr(LVT) => Ok(vpmu.lvt().into()),
+            Step::Wrmsr(LVT, entry) => {
+                vpmu.set_lvt(entry as u32);
+                Ok(0)
+            }
+            // This hypervisor has no other registers, and a `Vpmu` refuses those that are not its own.
+            Step::Rdmsr(msr) => vpmu.read_msr(pmu, msr),
+            Step::Wrmsr(msr, value) => vpmu.write_msr(pmu, msr, value).map(|()| 0),
+            Step::Rdpmc(index) => vpmu.rdpmc(index),
+            Step::Cpuid(leaf, subleaf) => {
+                Ok(vpmu.cpuid(leaf, subleaf, cpu.cpuid(leaf, subleaf)).eax.into())
+            }
+            _ => Ok(0),
+        };
+        self.guest.complete(answer.map_err(|_| MsrFault));
+        if answer.is_ok() {
+            let instruction = step.instruction();
+            let what = instruction.branch.map_or(Emulated::Instruction, |_| Emulated::Branch);
+            vpmu.count_emulated(pmu, Interrupted::at(instruction.ip, instruction.ring), what)?;
+        }
+        Ok(())
+    }
+}

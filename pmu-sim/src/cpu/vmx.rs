@@ -1,0 +1,85 @@
+//! VM entry and exit. They switch what the VMCS's controls name, and nothing else: counters, event
+//! selects, the status, the debug store and the LBR's entries run on across both.
+
+use super::Cpu;
+use crate::fault::{Fault, Warning};
+use crate::vmx::{Vmcs, field};
+
+const DEBUGCTL: u32 = 0x1D9;
+const GLOBAL_CTRL: u32 = 0x38F;
+const RTIT_CTL: u32 = 0x570;
+const LBR_CTL: u32 = 0x14CE;
+
+/// The bit of each VM-entry control, with the register that it loads and the field for that.
+const ENTRY_LOADS: [(u32, u32, u32); 4] = [
+    (2, DEBUGCTL, field::GUEST_DEBUGCTL),
+    (13, GLOBAL_CTRL, field::GUEST_GLOBAL_CTRL),
+    (18, RTIT_CTL, field::GUEST_RTIT_CTL),
+    (21, LBR_CTL, field::GUEST_LBR_CTL),
+];
+/// The same for the VM-exit controls that save a register.
+const EXIT_SAVES: [(u32, u32, u32); 2] =
+    [(2, DEBUGCTL, field::GUEST_DEBUGCTL), (30, GLOBAL_CTRL, field::GUEST_GLOBAL_CTRL)];
+/// The VM-exit controls that clear a register.
+const EXIT_CLEARS: [(u32, u32); 2] = [(25, RTIT_CTL), (26, LBR_CTL)];
+const EXIT_LOADS_GLOBAL_CTRL: u32 = 12;
+
+impl Cpu {
+    /// After a failure, the host's state must be loaded as for an exit.
+    pub(crate) fn vm_entry(&mut self, vmcs: &Vmcs) -> Result<(), Fault> {
+        // Up to version 4, a record that is still to be written does not hold the entry up.
+        self.memory.is_in_guest = self.profile.version <= 4;
+        self.land_late_record();
+        self.memory.is_in_guest = true;
+        for (control, register, value) in ENTRY_LOADS {
+            if vmcs.has(field::ENTRY_CONTROLS, control) {
+                self.load_by_control(register, vmcs.read(value))?;
+            }
+        }
+        vmcs.entry_loads.iter().try_for_each(|&(register, value)| self.write(register, value))
+    }
+
+    pub(crate) fn vm_exit(&mut self, vmcs: &mut Vmcs) -> Result<(), Fault> {
+        self.land_late_record();
+        for (control, register, value) in EXIT_SAVES {
+            if vmcs.has(field::EXIT_CONTROLS, control) {
+                vmcs.write(value, self.untallied(|cpu| cpu.rdmsr(register))?);
+            }
+        }
+        for (register, value) in &mut vmcs.exit_stores {
+            *value = self.untallied(|cpu| cpu.rdmsr(*register))?;
+        }
+        for (control, register) in EXIT_CLEARS {
+            if vmcs.has(field::EXIT_CONTROLS, control) {
+                self.write(register, 0)?;
+            }
+        }
+        self.write(DEBUGCTL, 0)?;
+        self.memory.is_in_guest = false;
+        if vmcs.has(field::EXIT_CONTROLS, EXIT_LOADS_GLOBAL_CTRL) {
+            self.load_by_control(GLOBAL_CTRL, vmcs.read(field::HOST_GLOBAL_CTRL))?;
+        }
+        vmcs.exit_loads.iter().try_for_each(|&(register, value)| self.write(register, value))
+    }
+
+    /// Makes accesses that are not the host's own.
+    pub(crate) fn untallied<R>(&mut self, f: impl FnOnce(&mut Self) -> R) -> R {
+        let tallies = (self.truth.accesses, self.truth.pmu_accesses, self.truth.faults);
+        let result = f(self);
+        (self.truth.accesses, self.truth.pmu_accesses, self.truth.faults) = tallies;
+        result
+    }
+
+    /// Turns the writes that have crossed between host and guest into warnings.
+    pub(crate) fn audit_crossings(&mut self) {
+        let crossed = self.memory.crossed.take();
+        self.warn_of(crossed.map(|by| by.map(|by| Warning::OtherSidesMemory { by })));
+    }
+
+    /// On Nehalem and Westmere, the controls for GLOBAL_CTRL lose the fixed counters' bits.
+    fn load_by_control(&mut self, register: u32, value: u64) -> Result<(), Fault> {
+        let has_erratum = matches!(self.profile.model, 0x1A | 0x1E | 0x25 | 0x2C | 0x2E);
+        let lost = if has_erratum && register == GLOBAL_CTRL { 0b111 << 32 } else { 0 };
+        self.write(register, value & !lost)
+    }
+}

@@ -1,0 +1,80 @@
+//! Instructions that exit, and counters that the host has taken.
+
+use crate::vm::*;
+use pmu_core::{Event, Ring};
+use pmu_sim::vmx::Step;
+use pmu_sim::{Branch, Instruction};
+use pmu_tests::Rig;
+
+#[test]
+fn emulated_instructions_count_by_the_guests_enables_and_rings() {
+    for (rig, mode) in rigs() {
+        let host = rig.open(Event::BRANCHES.user_only().guests_only().exact());
+        let mut vm = Vm::new(&rig, mode);
+        for (number, selector) in (0..).zip([INSTRUCTIONS, BRANCHES, INSTRUCTIONS]) {
+            vm.write(SELECT0 + number, selector);
+        }
+        vm.write(FIXED_CTRL, 2);
+        vm.write(CONTROL, 1 << 32 | 3);
+        let plain = Instruction::at(GUEST_IP, Ring::User);
+        for _ in 0..10 {
+            vm.user(5);
+            vm.step(Step::Exiting(plain));
+            vm.step(Step::Exiting(plain.branch(Branch::Jump, GUEST_IP)));
+            vm.step(Step::Cpuid(0, 0));
+        }
+        let truth = vm.vcpu.guest.truth(Ring::User);
+        assert_eq!((truth.instructions, rig.cpu.truth().user.instructions), (70, 50));
+        assert_eq!([PMC0, PMC0 + 1, PMC0 + 2, FIXED0].map(|msr| vm.read(msr)), [70, 10, 0, 70]);
+        assert_eq!(rig.exact(host), truth.branches);
+    }
+}
+
+#[test]
+fn an_overflow_on_an_emulated_instruction_interrupts_and_freezes() {
+    for (rig, mode) in rigs() {
+        let mut vm = Vm::new(&rig, mode);
+        vm.write(DEBUGCTL, FREEZE);
+        vm.arm(INSTRUCTIONS, 100);
+        vm.user(99);
+        vm.step(Step::Exiting(Instruction::at(GUEST_IP, Ring::User)));
+        vm.user(10);
+        assert_eq!((vm.pmis.len(), vm.read(STATUS) & 1, vm.read(PMC0)), (1, 1, 0));
+    }
+}
+
+#[test]
+fn the_time_that_a_guests_counter_is_not_backed_is_reported() {
+    for mode in MODES {
+        let rig = Rig::new("skylake");
+        let mut vm = Vm::new(&rig, mode);
+        vm.write(SELECT0, BRANCHES);
+        vm.write(SELECT0 + 1, BRANCHES);
+        vm.branches(GUEST_IP, 10);
+        let events = [Event::BRANCHES.with_guests(); 3];
+        let ((), counts) = rig.pmu.measure(events, || vm.branches(GUEST_IP, 500)).unwrap();
+        vm.branches(GUEST_IP, 10);
+        assert_eq!(counts.map(|count| count.exact()), [Some(500); 3]);
+        assert_eq!([vm.read(PMC0), vm.read(PMC0 + 1)], [520, 20]);
+        let totals = vm.vcpu.vpmu.totals();
+        assert_eq!((totals.unbacked.to_string(), totals.time_unbacked), ("gp1".into(), 500));
+    }
+}
+
+#[test]
+fn a_guests_off_core_event_gets_an_extra_register_beside_the_hosts() {
+    for mode in MODES {
+        let rig = Rig::new("skylake");
+        let own = rig.open(Event::raw(0x01B7).config1(4).exact());
+        let shared = rig.open(Event::raw(0x01B7).config1(1).with_guests().exact());
+        let mut vm = Vm::new(&rig, mode);
+        vm.write(0x1A6, 2);
+        vm.write(SELECT0, 0x41_01B7);
+        let request = |kind| Instruction::at(GUEST_IP, Ring::User).causing(0x01B7, 1, kind);
+        for (kind, times) in [(1, 10), (2, 200), (4, 3000)] {
+            vm.step(Step::Run(request(kind), times));
+            rig.cpu.execute(request(kind));
+        }
+        assert_eq!([rig.exact(shared), vm.read(PMC0), rig.exact(own)], [11, 200, 1]);
+    }
+}

@@ -1,0 +1,185 @@
+//! What changes hands at a VM entry and exit.
+
+use crate::vm::*;
+use pmu_core::{BranchFilter, Error, Event, Mode, Ring, VpmuError};
+use pmu_sim::vmx::{Exit, Step};
+use pmu_sim::{Hostility, Instruction, Moment, Surprise};
+use pmu_tests::{Rig, machine};
+
+#[test]
+fn host_and_guests_each_count_only_their_own_work() {
+    for (rig, mode) in rigs().chain([(Rig::new("nehalem"), Mode::Emulated)]) {
+        let hosts = [Event::INSTRUCTIONS, Event::BRANCHES].map(|event| rig.open(event.exact()));
+        let mut vms = [Vm::new(&rig, mode), Vm::new(&rig, mode)];
+        for vm in &mut vms {
+            vm.write(SELECT0, BRANCHES);
+            vm.write(FIXED_CTRL, 2);
+            vm.write(CONTROL, 1 << 32 | 1);
+        }
+        for _ in 0..3 {
+            vms[0].branches(GUEST_IP, 100);
+            rig.branches(7);
+            vms[1].branches(GUEST_IP, 2000);
+            vms[1].user(1);
+            rig.kernel(10);
+        }
+        let counts = vms.each_mut().map(|vm| [vm.read(PMC0), vm.read(FIXED0)]);
+        assert_eq!(counts, [[300, 300], [6000, 6003]], "{mode:?}");
+        assert_eq!(hosts.map(|id| rig.exact(id)), [51, 21], "{mode:?}");
+    }
+}
+
+#[test]
+fn the_hosts_lbr_and_freeze_are_back_after_an_exit() {
+    for (rig, mode) in rigs() {
+        rig.pmu.request_freeze(true).unwrap();
+        rig.pmu.record_branches(Some(BranchFilter::ANY)).unwrap();
+        let before = rig.msr(DEBUGCTL);
+        Vm::new(&rig, mode).branches(GUEST_IP, 5);
+        rig.branches(3);
+        assert_eq!(rig.msr(DEBUGCTL), before);
+        assert_eq!(rig.pmu.snapshot_branches().unwrap().entries().len(), 3);
+    }
+}
+
+#[test]
+fn no_register_is_touched_while_nobody_uses_the_pmu() {
+    for (rig, mode) in rigs() {
+        let mut vm = Vm::new(&rig, mode);
+        assert_eq!(rig.accesses(|| vm.user(100)), 0);
+        vm.write(SELECT0, INSTRUCTIONS);
+        rig.pmu.measure([Event::CYCLES], || vm.user(100)).unwrap();
+        vm.write(SELECT0, 0);
+        assert_eq!(rig.accesses(|| assert_eq!(vm.read(PMC0), 100)), 0);
+    }
+}
+
+#[test]
+fn in_pass_through_no_access_to_a_counter_exits() {
+    let rig = Rig::new("icelake");
+    let mut vm = Vm::new(&rig, Mode::PassThrough);
+    vm.write(SELECT0, INSTRUCTIONS);
+    let run = Step::Run(Instruction::at(GUEST_IP, Ring::User), 5);
+    for step in [Step::Wrmsr(FULL_PMC0, 1 << 40), run, Step::Rdpmc(0), Step::Rdmsr(FIXED0)] {
+        vm.vcpu.guest.push(step);
+    }
+    assert!(matches!(vm.vcpu.run_once(&rig.cpu, &rig.pmu), Ok(Exit::Halt)));
+    assert_eq!(vm.vcpu.guest.take_answers(), [Ok(0), Ok((1 << 40) + 5), Ok(0)]);
+}
+
+#[test]
+fn a_virtual_cpu_keeps_its_counts_as_it_moves_between_hybrid_cores() {
+    for mode in MODES {
+        let cores = [Rig::new("alderlake-p"), Rig::new("alderlake-e")];
+        let [big, small] = cores.each_ref().map(|core| core.pmu.guest_policy(mode).unwrap());
+        let mut vm = Vm::with(&cores[0], big.common(&small).unwrap());
+        vm.arm(INSTRUCTIONS, 1000);
+        for core in cores.iter().cycle().take(7) {
+            vm.vcpu.vpmu.leave(&vm.rig.pmu).unwrap();
+            vm.rig = core;
+            vm.user(150);
+            core.user(1000);
+        }
+        assert_eq!((vm.read(PMC0), vm.pmis.len()), (50, 1));
+        let refused = Vm::with(&cores[0], big).vcpu.vpmu.enter(&cores[1].pmu);
+        assert!(matches!(refused, Err(VpmuError::Lacks(_))));
+    }
+}
+
+#[test]
+fn top_down_metrics_survive_another_owner() {
+    for mode in MODES {
+        let rig = Rig::new("sapphirerapids");
+        let host = rig.pmu.open_group(&[Event::SLOTS, Event::TOPDOWN_RETIRING]).unwrap();
+        let mut vm = Vm::new(&rig, mode);
+        vm.write(FIXED_CTRL, 2 << 12);
+        assert_eq!(vm.read(METRICS), 0);
+        vm.write(CONTROL, 1 << 48 | 1 << 35);
+        for _ in 0..3 {
+            vm.user(8500);
+            rig.user(100);
+        }
+        // One of six slots retires in each cycle.
+        let metrics = vm.step(Step::Rdpmc(1 << 29)).unwrap().unwrap();
+        assert_eq!(vm.read(FIXED0 + 3), 6 * 25_500);
+        assert!(matches!(metrics as u8, 42 | 43), "{metrics:#x}");
+        assert_eq!(rig.pmu.read(host.get(0).unwrap()).unwrap().raw(), 6 * 300);
+    }
+}
+
+#[test]
+fn firmwares_counters_are_neither_shown_nor_disturbed() {
+    let rig = Rig::new("firmware-owned");
+    let capabilities = rig.pmu.capabilities().unwrap();
+    let mut vm = Vm::new(&rig, Mode::Emulated);
+    let general = vm.vcpu.vpmu.policy().counters().general().count_ones();
+    assert_eq!(general, capabilities.usable_counters().general().count_ones());
+    (0..general).for_each(|number| vm.write(SELECT0 + number, BRANCHES));
+    vm.branches(GUEST_IP, 9);
+    assert!((0..general).all(|number| vm.read(PMC0 + number) == 9));
+}
+
+#[test]
+fn the_hosts_user_code_and_its_firmware_find_nothing_of_a_guest() {
+    for mode in MODES {
+        let rig = Rig::with(machine("skylake"), Rig::options().exclude_smm(true));
+        rig.pmu.allow_user_rdpmc(true).unwrap();
+        let mut vm = Vm::new(&rig, mode);
+        vm.write(SELECT0, INSTRUCTIONS);
+        vm.user(77);
+        rig.cpu.surprise(Surprise::Smi(10), Moment::AfterInstructions(1));
+        rig.user(100);
+        assert!((0..4).all(|counter| rig.cpu.read_pmc(counter, Ring::User) == Ok(0)));
+        assert_eq!(vm.read(PMC0), 77);
+    }
+}
+
+#[test]
+fn the_drivers_own_instructions_are_never_billed_to_a_guest() {
+    for (rig, mode) in rigs() {
+        rig.cpu.set_hostility(Hostility::default().access_cost(3).interrupt_cost(20));
+        rig.open(Event::INSTRUCTIONS.period(997));
+        let mut vm = Vm::new(&rig, mode);
+        vm.write(SELECT0, INSTRUCTIONS | KERNEL);
+        for _ in 0..50 {
+            vm.user(10);
+            rig.kernel(100);
+        }
+        // The write that started the counter is its first instruction.
+        assert_eq!(vm.read(PMC0), 501);
+    }
+}
+
+#[test]
+fn calls_out_of_order_are_refused_and_change_nothing() {
+    let (rig, other) = (Rig::new("icelake"), Rig::new("icelake"));
+    let id = rig.open(Event::INSTRUCTIONS.exact());
+    let [mut first, mut second] = [(); 2].map(|()| Vm::new(&rig, Mode::Emulated).vcpu.vpmu);
+    assert_eq!(first.exit(&rig.pmu), Err(VpmuError::NotEntered));
+    _ = first.enter(&rig.pmu).unwrap();
+    assert_eq!(first.enter(&rig.pmu), Err(VpmuError::Entered));
+    assert_eq!(first.save(&rig.pmu), Err(VpmuError::Entered));
+    assert_eq!(second.enter(&rig.pmu), Err(VpmuError::Driver(Error::Busy)));
+    assert_eq!(rig.pmu.close(id), Err(Error::Busy));
+    assert_eq!(first.exit(&other.pmu), Err(VpmuError::NotEntered));
+    first.exit(&rig.pmu).unwrap();
+    rig.pmu.suspend().unwrap();
+    assert_eq!(first.enter(&rig.pmu), Err(VpmuError::Suspended));
+    rig.pmu.resume().unwrap();
+    rig.user(5);
+    assert_eq!(rig.exact(id), 5);
+}
+
+#[test]
+fn a_guests_counts_survive_the_hosts_sleep() {
+    for (rig, mode) in rigs() {
+        let mut vm = Vm::new(&rig, mode);
+        vm.write(SELECT0, INSTRUCTIONS);
+        vm.user(40);
+        rig.pmu.suspend().unwrap();
+        rig.cpu.power_cycle();
+        rig.pmu.resume().unwrap();
+        vm.user(2);
+        assert_eq!(vm.read(PMC0), 42);
+    }
+}

@@ -37,7 +37,7 @@ fn a_guests_registers_are_those_of_a_bare_processor_with_its_cpuid() {
             assert_eq!(reset, bare.read_msr(msr).ok(), "reading {msr:#x} with {policy:?}");
             // BTS, the uncore's PMI, and enclaves are withheld.
             let withheld = |value: u64| match msr {
-                DEBUGCTL => value & 0x27C0 != 0,
+                DEBUGCTL => value & (0x27C0 | u64::from(!policy.has_lbr())) != 0,
                 STATUS_RESET | 0x391 => value == 1 << 60,
                 _ => false,
             };
@@ -49,6 +49,10 @@ fn a_guests_registers_are_those_of_a_bare_processor_with_its_cpuid() {
                     bare.write_msr(msr, value).ok(),
                     "{value:#x} to {msr:#x}, {policy:?}"
                 );
+                // The simulator keeps the fractions as slots, of which there are none yet.
+                if msr == METRICS {
+                    continue;
+                }
                 assert_eq!(
                     vpmu.read_msr(&rig.pmu, msr).ok(),
                     bare.read_msr(msr).ok(),

@@ -18,7 +18,7 @@ fn programmed(preset: &str, writes: &[(u32, u64)]) -> Simulator {
 fn run(cpu: &Simulator, vmcs: &mut Vmcs, branches: u64) {
     let mut guest = Guest::default();
     guest.push(Step::Run(JUMP, branches));
-    assert!(matches!(cpu.run_guest(vmcs, &mut guest), Ok(Exit::Halt)));
+    assert!(matches!(cpu.run_guest(vmcs, &mut guest).unwrap(), Exit::Halt));
 }
 
 #[test]

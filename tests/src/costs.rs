@@ -2,7 +2,8 @@
 //! VM exit. RDPMC and the LVT entry are included.
 
 use crate::Rig;
-use pmu_core::{BranchFilter, Event, Precision, Task};
+use crate::vcpu::Vcpu;
+use pmu_core::{BranchFilter, Event, Mode, Precision, Task, Vpmu};
 
 const LATE_UNMASK: &str = "GLOBAL_STATUS, read again after the late unmask: a counter that runs in \
                            the handler can overflow while the LVT entry is masked, and lose its PMI";
@@ -53,6 +54,48 @@ pub fn all() -> Vec<Cost> {
         cost("switch, the same 4 events", switch(&four(1), &four(1)), 10, None),
         cost("switch, no events", switch(&[], &[]), 0, None),
     ]
+}
+
+/// What a VM entry and its exit take, beside what the VMCS switches.
+pub struct Transition {
+    /// Who uses the PMU.
+    pub situation: &'static str,
+    /// The accesses of `Vpmu::enter` and of `Vpmu::exit`, in emulated mode.
+    pub emulated: [u64; 2],
+    /// The same in pass-through mode.
+    pub pass_through: [u64; 2],
+}
+
+/// Measures the entry and exit of a guest that ran last on the same CPU.
+pub fn transitions() -> Vec<Transition> {
+    let two_counters = [(0x186, 0x41_00C4), (0x187, 0x41_00C5)];
+    let with_lbr = [two_counters[0], two_counters[1], (0x1D9, 1)];
+    let two_events = [Event::CYCLES, Event::BRANCHES];
+    let situations: [(_, &[_], &[_]); 5] = [
+        ("nobody uses the PMU", &[], &[]),
+        ("the host has 2 events", &[], &two_events),
+        ("the guest has 2 counters", &two_counters, &[]),
+        ("the guest has 2 counters and LBR", &with_lbr, &[]),
+        ("both have 2", &two_counters, &two_events),
+    ];
+    Vec::from_iter(situations.map(|(situation, writes, events)| Transition {
+        situation,
+        emulated: transition(Mode::Emulated, writes, events),
+        pass_through: transition(Mode::PassThrough, writes, events),
+    }))
+}
+
+fn transition(mode: Mode, guests_writes: &[(u32, u64)], hosts_events: &[Event]) -> [u64; 2] {
+    let rig = Rig::new("icelake");
+    let mut vcpu =
+        Vcpu::new(Vpmu::new(rig.pmu.guest_policy(mode).expect("Ice Lake has both modes")));
+    hosts_events.iter().for_each(|event| _ = rig.open(*event));
+    for &(msr, value) in guests_writes {
+        vcpu.vpmu.write_msr(&rig.pmu, msr, value).expect("the write is legal");
+    }
+    vcpu.run(&rig.cpu, &rig.pmu).expect("the guest runs");
+    let entry = rig.accesses(|| vcpu.vpmu.enter(&rig.pmu).expect("it has exited"));
+    [entry, rig.accesses(|| vcpu.vpmu.exit(&rig.pmu).expect("it has been entered"))]
 }
 
 fn read() -> u64 {

@@ -23,6 +23,7 @@ use std::path::{Path, PathBuf};
 #[doc = include_str!("../../docs/simulator.md")]
 #[doc = include_str!("../../docs/trace.md")]
 #[doc = include_str!("../../docs/decoding.md")]
+#[doc = include_str!("../../docs/vpmu.md")]
 struct Manual;
 
 /// The top of the workspace.

@@ -189,7 +189,8 @@ impl<H: Hardware> Driver<'_, H> {
                 && slot.sampler.is_overdue(slot.event.sampling, &slot.count, self.now, self.setup)
         });
         let some_wait = self.slots.iter().any(|slot| slot.takes_turns() && slot.place.is_none());
-        if overdue == 0 && !some_wait {
+        let some_waited = core::mem::take(&mut self.state.lending.has_waiters);
+        if overdue == 0 && !some_wait && !some_waited {
             return;
         }
         self.pause();

@@ -51,7 +51,9 @@ impl Cpu {
         }
         for (control, register) in EXIT_CLEARS {
             if vmcs.has(field::EXIT_CONTROLS, control) {
-                self.write(register, 0)?;
+                // A trace must be stopped before its other bits may change.
+                let stopped = self.untallied(|cpu| cpu.rdmsr(register))? & !1;
+                [stopped, 0].into_iter().try_for_each(|value| self.write(register, value))?;
             }
         }
         self.write(DEBUGCTL, 0)?;

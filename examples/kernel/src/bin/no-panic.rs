@@ -9,6 +9,7 @@
 use core::hint::black_box;
 use pmu_bare::{Apic, PageTables, Processor};
 use pmu_core::{Capabilities, Counters, Details, Error, Event, Interrupted, Options, Pmu, Task};
+use pmu_core::{Emulated, Mode, Vpmu, VpmuError};
 use pmu_core::{CodeChange, DebugStore, PhysicalAddress, PinnedMemory, TraceConfig, TraceMode};
 use pmu_core::{TopDown, builtin, syntax};
 
@@ -16,6 +17,7 @@ static PMU: Pmu<Processor, 16, 64> = Pmu::new();
 
 #[unsafe(no_mangle)]
 extern "C" fn kernel_main() -> ! {
+    keep(use_guests());
     kernel::exit(
         use_everything().and_then(|()| use_recorders()).and_then(|()| use_profiler()).is_ok(),
     )
@@ -120,6 +122,28 @@ fn use_profiler() -> Result<(), Error> {
     keep(profiler.on_pmi(cpu, black_box(Interrupted::from_frame(0, 0, 0))));
     profiler.on_tick(cpu, black_box(Interrupted::from_frame(0, 0, 0)));
     profiler.stop(cpu)
+}
+
+fn use_guests() -> Result<(), VpmuError> {
+    let pmu = black_box(&PMU);
+    let policy = black_box(pmu.guest_policy(black_box(Mode::Emulated))?);
+    let most = black_box(0);
+    keep(policy.version(most).general_counters(most).fixed_counters(most).without_lbr());
+    keep(policy.architectural_events().only_events(black_box(&[]))?.common(black_box(&policy)));
+
+    let mut vpmu = black_box(Vpmu::new(policy));
+    let entry = black_box(vpmu.enter(pmu)?);
+    keep((entry.entry_controls(), entry.exit_controls()));
+    entry.vmcs_fields().for_each(keep);
+    keep((black_box(&mut vpmu).exit(pmu), black_box(&mut vpmu).leave(pmu)));
+    let msr = black_box(0);
+    keep((Vpmu::handles(msr), vpmu.intercepts(msr), vpmu.rdpmc(msr), vpmu.read_msr(pmu, msr)));
+    keep(vpmu.write_msr(pmu, msr, black_box(0)));
+    keep(vpmu.cpuid(black_box(0), black_box(0), black_box(Default::default())));
+    let at = black_box(Interrupted::from_frame(0, 0, 0));
+    keep((vpmu.count_emulated(pmu, at, black_box(Emulated::Branch)), vpmu.take_pmi()));
+    keep(Vpmu::restore(pmu, black_box(&vpmu.save(pmu)?)));
+    Ok(())
 }
 
 #[panic_handler]

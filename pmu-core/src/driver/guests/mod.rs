@@ -15,7 +15,7 @@ pub(crate) use loan::{Loan, Lodger};
 use super::admission::counters_in_use;
 use super::branches::Claim;
 use super::program::Idle;
-use super::slot::{control_bits, those};
+use super::slot::{Slot, control_bits, those};
 use super::{Driver, Pmu};
 use crate::bits::{ones, when};
 use crate::counter::{CounterSet, PerCounter};
@@ -36,6 +36,8 @@ pub(super) struct Lending {
     cleared: u64,
     /// Whether the host's events have to be placed anew at the exit.
     has_displaced: bool,
+    /// Whether an event that takes turns has gone without a counter in a guest, since the last tick.
+    pub(super) has_waiters: bool,
     /// The host's claim to the LBR, while the guest has that.
     lbr_claim: Claim,
     /// The counters that are as a guest left them, and what they and PERF_METRICS hold.
@@ -52,6 +54,7 @@ impl Lending {
             extra_registers: 0,
             cleared: 0,
             has_displaced: false,
+            has_waiters: false,
             lbr_claim: Claim::Free,
             known: CounterSet::EMPTY,
             values: PerCounter::ZEROS,
@@ -216,6 +219,8 @@ impl<H: Hardware> Driver<'_, H> {
         self.state.lending.has_displaced = is_in_the_way != 0 || needs_reset;
         if self.state.lending.has_displaced {
             self.carry_on(Idle::Leave);
+            let waits = |slot: &Slot| slot.takes_turns() && slot.is_timed() && slot.place.is_none();
+            self.state.lending.has_waiters |= self.slots.iter().any(waits);
         }
     }
 

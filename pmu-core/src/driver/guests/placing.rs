@@ -6,7 +6,7 @@ use super::super::slot::Slot;
 use super::{Loan, Lodger};
 use crate::bits::{bit, when};
 use crate::counter::{Counter, CounterSet};
-use crate::discovery::SLOTS_COUNTER;
+use crate::discovery::{Capabilities, SLOTS_COUNTER};
 use crate::event::Event;
 use crate::event::needs::Needs;
 use crate::hardware::Hardware;
@@ -66,7 +66,7 @@ impl<H: Hardware> Driver<'_, H> {
 
     /// Programs the guest's counters, and leaves every counter for the VM entry to start.
     pub(super) fn load_lodgers(&mut self, loan: &mut Loan) {
-        let Self { state, .. } = self;
+        let state = &self.state;
         // An overflow or a freeze that the host has left would be taken for the guest's.
         let stale = state.lending.counters.without(state.lending.known).global_bits()
             | when(
@@ -80,23 +80,18 @@ impl<H: Hardware> Driver<'_, H> {
         self.bank.acknowledge(stale);
         for lodger in &mut loan.lodgers {
             let metrics = loan.metrics.filter(|_| lodger.name == SLOTS_COUNTER);
-            self.load_lodger(lodger, metrics);
+            self.load_lodger(lodger, metrics, loan.is_direct);
         }
         self.bank.commit(counters_in_use(self.slots) | self.state.lending.counters, false, false);
         self.bank.hold_back(u64::MAX);
     }
 
-    fn load_lodger(&mut self, lodger: &mut Lodger, metrics: Option<u64>) {
+    fn load_lodger(&mut self, lodger: &mut Lodger, metrics: Option<u64>, is_direct: bool) {
         let Some(place @ Place { counter: Some(counter), .. }) = lodger.place else { return };
         if let Some(needs) = lodger.needs {
             self.bank.install(place, needs.config1, lodger.selector);
         }
-        let capabilities = &self.setup.capabilities;
-        let mask = capabilities.value_mask(counter);
-        lodger.raw = match counter.is_fixed() || capabilities.full_width_writes {
-            true => lodger.value,
-            false => lodger.value.max(capabilities.longest_run(counter).wrapping_neg() & mask),
-        };
+        lodger.raw = start_value(lodger, counter, is_direct, &self.setup.capabilities);
         let lending = &mut self.state.lending;
         let holds_it = lending.known.contains(counter) && lending.values.get(counter) == lodger.raw;
         match metrics {
@@ -124,6 +119,19 @@ impl<H: Hardware> Driver<'_, H> {
         }
         lending.known = lending.known | lending.counters;
     }
+}
+
+/// The guest's value, or the nearest that `counter` can be given. Only the difference is used.
+fn start_value(lodger: &Lodger, counter: Counter, is_direct: bool, on: &Capabilities) -> u64 {
+    let before_overflow = |events: u64| events.wrapping_neg() & on.value_mask(counter);
+    let takes_any = counter.is_fixed() || on.full_width_writes;
+    let lowest = when(!takes_any, before_overflow(on.longest_run(counter)));
+    // Some cores interrupt without end after a short period. The longer one is like more skid.
+    let highest = match lodger.needs.map(|needs| needs.shortest_period(on)) {
+        Some(shortest @ 3..) if !is_direct => before_overflow(shortest),
+        _ => u64::MAX,
+    };
+    lodger.value.max(lowest).min(highest)
 }
 
 /// Adds an event if it fits, and otherwise leaves the plan as it is.

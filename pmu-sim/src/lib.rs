@@ -57,7 +57,7 @@ pub mod vmx;
 
 pub use access::Access;
 pub use block::{Block, Run};
-pub use cpu::{Interrupt, Retired, Truth};
+pub use cpu::{Interrupt, Outlook, Retired, Truth};
 pub use data::{Level, RegisterFile};
 pub use fault::{Fault, Warning};
 pub use hostility::{Hostility, Moment, Surprise};

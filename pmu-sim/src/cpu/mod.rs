@@ -3,6 +3,7 @@
 mod access;
 mod audit;
 mod counting;
+mod emulators;
 mod interrupts;
 mod lbr;
 mod pebs;
@@ -11,6 +12,7 @@ mod tallying;
 mod trace;
 mod vmx;
 
+pub use emulators::Outlook;
 pub use interrupts::Interrupt;
 pub(crate) use recording::{Recorders, Run};
 pub(crate) use trace::Control as TraceControl;

@@ -1,0 +1,178 @@
+//! Telling the host which blocks the guest runs, and in which ring.
+//!
+//! QEMU translates code anew for each privilege level, so a block has one ring for life. It does not
+//! tell a plugin which. That is worked out when the block first runs: from the block before it if
+//! possible, and else by asking the host, which asks QEMU's own monitor.
+
+use super::link::Link;
+use super::qemu::InlineCounter;
+use crate::wire::{Answer, Cause, MOST_BLOCKS, Message, Place, Reply, Watch};
+
+/// After so many blocks that nobody watches, plain code is worth translating everything again.
+const PATIENCE: u64 = 30_000_000;
+/// Addresses that differ only in so many bits are taken for one region.
+const REGION_BITS: u32 = 30;
+
+/// What is needed of a block each time that it runs.
+#[derive(Clone, Copy, Default)]
+struct Block {
+    place: Place,
+    /// The host's number for it, once it has run while watched.
+    number: Option<u32>,
+    /// Whether its last instruction can change the ring.
+    ends_far: bool,
+    /// Whether it is one repeated string instruction, and so runs once for each turn.
+    is_a_turn: bool,
+}
+
+pub(super) struct Tracer {
+    pub(super) started: InlineCounter,
+    /// Each by the order of their translation.
+    blocks: Vec<Block>,
+    undescribed: Vec<Box<[u8]>>,
+    described: u32,
+    /// What is running. After an exit it has no number, and is where the guest stopped.
+    current: Block,
+    /// How many more instructions may start before a pause, if the host is watching.
+    room: Option<u64>,
+    unwatched_runs: u64,
+    /// The regions in which ring 0 has run, and so where an interrupt can lead.
+    kernel_regions: Vec<u64>,
+}
+
+impl Tracer {
+    pub(super) fn new(started: InlineCounter) -> Self {
+        Self {
+            started,
+            blocks: Vec::new(),
+            undescribed: Vec::new(),
+            described: 0,
+            current: Block::default(),
+            room: None,
+            unwatched_runs: 0,
+            kernel_regions: Vec::new(),
+        }
+    }
+
+    pub(super) fn is_watched(&self) -> bool {
+        self.room.is_some()
+    }
+
+    pub(super) fn is_out_of_patience(&self) -> bool {
+        self.unwatched_runs >= PATIENCE
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.blocks.len() >= MOST_BLOCKS
+    }
+
+    /// Takes a block's `code`, whose last instruction starts at `last`. Returns its index.
+    pub(super) fn add(&mut self, ip: u64, code: Vec<u8>, last: usize) -> usize {
+        let (prefixes, opcode) = split_prefixes(&code[last + 1..]);
+        let is_string = matches!(opcode, [0x6C..=0x6F | 0xA4..=0xA7 | 0xAA..=0xAF]);
+        self.blocks.push(Block {
+            place: Place { ip, is_user: false },
+            number: None,
+            ends_far: is_far(opcode),
+            is_a_turn: last == 0
+                && is_string
+                && prefixes.iter().any(|it| matches!(it, 0xF2 | 0xF3)),
+        });
+        self.undescribed.push(code.into());
+        self.blocks.len() - 1
+    }
+
+    /// QEMU has thrown all its translations away.
+    pub(super) fn forget(&mut self, link: &mut Link) {
+        self.end_block(link);
+        link.tell(Message::Forget);
+        self.blocks.clear();
+        self.undescribed.clear();
+        (self.described, self.unwatched_runs) = (0, 0);
+    }
+
+    #[inline]
+    pub(super) fn start_block(&mut self, index: usize, link: &mut Link) {
+        if self.room.is_none() {
+            self.unwatched_runs += 1;
+            return;
+        }
+        let before = self.current.number;
+        self.end_block(link);
+        if self.blocks[index].number.is_none() {
+            self.describe(index, link);
+        }
+        let block = self.blocks[index];
+        if block.is_a_turn && block.number == before {
+            // Only the last turn retires, so the one before gets its share back.
+            self.room = self.room.map(|room| room.saturating_add(1));
+        }
+        if self.room == Some(0) {
+            self.stop(block.place, Cause::Pause, link);
+        }
+        self.current = Block { number: block.number.filter(|_| self.is_watched()), ..block };
+    }
+
+    #[inline]
+    fn end_block(&mut self, link: &mut Link) {
+        let started = self.started.take();
+        if let Some(number) = self.current.number.take().filter(|_| started != 0) {
+            link.tell(Message::Ran(number, started as u32));
+            self.room = self.room.map(|room| room.saturating_sub(started));
+        }
+    }
+
+    /// Lets the host catch up with the guest, which is at `place`.
+    #[cold]
+    pub(super) fn stop(&mut self, place: Place, cause: Cause, link: &mut Link) -> Answer {
+        self.end_block(link);
+        let Reply(answer, watch) = link.ask(Message::Stop(place, cause));
+        self.current = Block { place, ..Block::default() };
+        self.room = None;
+        if let Watch::For(instructions) = watch {
+            (self.room, self.unwatched_runs) = (Some(instructions), 0);
+            self.note_region(place);
+        }
+        answer
+    }
+
+    /// The machine has been reset.
+    pub(super) fn reset(&mut self) {
+        (self.current, self.room) = (Block::default(), None);
+    }
+
+    #[cold]
+    fn describe(&mut self, index: usize, link: &mut Link) {
+        let (ip, was_user) = (self.blocks[index].place.ip, self.current.place.is_user);
+        let may_be_a_handler = was_user && self.kernel_regions.contains(&(ip >> REGION_BITS));
+        let is_user = match self.current.ends_far || may_be_a_handler {
+            true => link.ask(Message::AskLevel).0 != Answer::Value(0),
+            false => was_user,
+        };
+        let place = Place { ip, is_user };
+        self.note_region(place);
+        link.tell(Message::Block(place, &std::mem::take(&mut self.undescribed[index])));
+        self.blocks[index] = Block { place, number: Some(self.described), ..self.blocks[index] };
+        self.described += 1;
+    }
+
+    fn note_region(&mut self, place: Place) {
+        if !place.is_user && !self.kernel_regions.contains(&(place.ip >> REGION_BITS)) {
+            self.kernel_regions.push(place.ip >> REGION_BITS);
+        }
+    }
+}
+
+fn split_prefixes(instruction: &[u8]) -> (&[u8], &[u8]) {
+    let is_prefix = |byte: &&u8| matches!(byte, 0x26 | 0x2E | 0x36 | 0x3E | 0x40..=0x4F | 0x64..=0x67 | 0xF0 | 0xF2 | 0xF3);
+    instruction.split_at(instruction.iter().take_while(is_prefix).count())
+}
+
+/// Far calls, jumps and returns, software interrupts, and system calls and their returns.
+fn is_far(opcode: &[u8]) -> bool {
+    match opcode {
+        [0x9A | 0xCA..=0xCF | 0xEA | 0xF1, ..] | [0x0F, 0x05 | 0x07 | 0x34 | 0x35] => true,
+        [0xFF, operand, ..] => matches!(operand >> 3 & 7, 3 | 5),
+        _ => false,
+    }
+}

@@ -11,6 +11,7 @@ mod list;
 mod msr;
 mod program;
 mod pt;
+mod qemu;
 mod record;
 mod recording;
 mod report;
@@ -46,6 +47,8 @@ enum Command {
     Encode(encode::Arguments),
     /// Replay a script of register accesses, and explain each fault
     Msr(msr::Arguments),
+    /// Boot a kernel in QEMU, and give it a processor's PMU
+    Qemu(qemu::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Command::List(arguments) => list::run(&arguments),
         Command::Encode(arguments) => encode::run(&arguments),
         Command::Msr(arguments) => msr::run(&arguments),
+        Command::Qemu(arguments) => qemu::run(&arguments),
     };
     result.unwrap_or_else(|error| {
         // The reader has all that it wants, as `head` does.

@@ -31,5 +31,6 @@ pub use maps::own_mappings;
 pub use outcome::{Error, Job, Outcome, SlotTotals, Total};
 pub use processor::Driver;
 pub use qemu::NoQemu;
+pub use qemu::guest::{Guest, GuestError};
 pub use session::Session;
 pub use signals::outlive_programs;

@@ -3,6 +3,7 @@
 
 mod find;
 mod flow;
+pub(crate) mod guest;
 mod segments;
 mod stream;
 mod translated;

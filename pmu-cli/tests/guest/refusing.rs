@@ -1,0 +1,51 @@
+//! What cannot work is refused, with the reason.
+
+use crate::{Ran, pmu};
+use std::fs;
+
+/// Runs `pmu qemu` beside a file `kernel`, which starts as one does, and a file `text`.
+#[track_caller]
+fn refuses(qemu: Option<&str>, line: &str, reason: &str) -> Ran {
+    let scratch = tempfile::tempdir().unwrap();
+    fs::write(scratch.path().join("kernel"), b"\x7FELF").unwrap();
+    fs::write(scratch.path().join("text"), "words\n".repeat(2000)).unwrap();
+    let mut command = pmu();
+    command.arg("qemu").args(line.split(' ')).current_dir(&scratch);
+    let ran = Ran::of(command.envs(qemu.map(|qemu| ("PMU_QEMU_SYSTEM", qemu))));
+    assert!(ran.status == Some(1) && ran.err.contains(reason), "{ran:?}");
+    assert_eq!(fs::read(scratch.path().join("kernel")).unwrap(), b"\x7FELF");
+    assert_eq!(fs::read_dir(&scratch).unwrap().count(), 2);
+    ran
+}
+
+#[test]
+fn files_that_cannot_serve_are_refused() {
+    refuses(None, "--kernel text --trace-msr trace", "\"text\" is no kernel");
+    refuses(None, "--kernel absent", "cannot read \"absent\": No such file");
+    refuses(None, "--kernel .", "it is not a regular file");
+    refuses(None, "--kernel kernel --initrd absent", "cannot read \"absent\"");
+    refuses(None, "--kernel kernel --trace-msr ./kernel", "would overwrite ./kernel");
+    refuses(None, "--kernel kernel --trace-msr absent/trace", "cannot write absent/trace");
+}
+
+#[test]
+fn a_processor_with_no_pmu_and_options_that_defeat_the_monitor_are_refused() {
+    refuses(None, "--kernel kernel --cpu no-pmu", "cannot give a guest the PMU of no-pmu");
+    refuses(None, "--kernel kernel -- --enable-kvm", "-enable-kvm cannot be used");
+    refuses(None, "--kernel kernel -- -cpu host", "chosen with --cpu");
+}
+
+#[test]
+fn a_qemu_that_is_missing_or_loads_no_plugin_is_refused() {
+    refuses(Some("absent-qemu"), "--kernel kernel", "\"absent-qemu\" was not found; install");
+    refuses(Some("false"), "--kernel kernel", "cannot load our plugin; install");
+}
+
+#[test]
+#[ignore = "needs qemu-system-x86"]
+fn several_cpus_are_refused_and_qemu_explains_its_own_refusals() {
+    refuses(None, "--kernel kernel -- -smp 2", "only one CPU, and QEMU's arguments ask for 2");
+    refuses(None, "--kernel kernel -- -smp 1,maxcpus=4", "ask for 4");
+    let ran = refuses(None, "--kernel kernel -- -nonsense", "-nonsense: invalid option");
+    assert!(!ran.err.contains("plugin"), "{ran:?}");
+}

@@ -1,0 +1,68 @@
+//! A kernel whose every instruction is known.
+
+use crate::{PASSED, Ran, Tiny, replay};
+use std::collections::HashMap;
+
+/// As in `programs/tiny.S`.
+const LAPS: u64 = 200_000;
+const PERIOD: u64 = 10_007;
+const USER_INSTRUCTIONS: u64 = 5 * LAPS + 7;
+
+fn boot(tiny: &Tiny) -> (HashMap<String, u64>, Ran) {
+    let ran = Ran::of(&mut tiny.command());
+    assert_eq!(ran.status, PASSED, "{ran:?}");
+    let result = |line: &str| {
+        let (name, number) = line.split_once(' ').expect(line);
+        (name.into(), u64::from_str_radix(number, 16).expect(line))
+    };
+    (ran.out.lines().map(result).collect(), ran)
+}
+
+#[test]
+#[ignore = "needs qemu-system-x86 and gcc"]
+fn counts_are_exact_in_each_ring_among_interrupts_by_multiboot_and_by_pvh() {
+    for flags in [&[][..], &["-DPVH"]] {
+        let (shown, _) = boot(&Tiny::build(flags));
+        assert_eq!(shown["leaf-a"] & 0xFF_FFFF, 0x30_04_04);
+        assert_eq!(shown["user"], USER_INSTRUCTIONS);
+        assert_eq!((shown["branches"], shown["stores"]), (LAPS + 1, LAPS + 1));
+        // The timer's handler has three instructions, and the way to the user and back has 14.
+        assert!(shown["ticks"] > 900);
+        assert!(
+            (14 + 3 * (shown["ticks"] - 2)..=14 + 3 * shown["ticks"]).contains(&shown["kernel"])
+        );
+        assert_eq!(shown["both"], shown["user"] + shown["kernel"]);
+        assert_eq!(shown["wide"], 0x1234);
+    }
+}
+
+#[test]
+#[ignore = "needs qemu-system-x86 and gcc"]
+fn pmis_come_through_the_lvt_entry_with_the_branches_before_them() {
+    let (shown, ran) = boot(&Tiny::build(&[]));
+    let due = USER_INSTRUCTIONS / PERIOD;
+    assert_eq!([shown["nmis"], shown["vectors"], shown["masked"]], [due, due, 0]);
+    assert_eq!((shown["unmasked"], shown["foreign"]), (0, 1));
+    // After a tick, the newest branch is the return from it.
+    assert!(shown["lbr-hits"] >= due - 5, "{shown:?}");
+    assert!(ran.err.contains("a PMI was dropped, since the LVT entry is masked"), "{ran:?}");
+}
+
+#[test]
+#[ignore = "needs qemu-system-x86 and gcc"]
+fn a_fault_is_explained_and_the_trace_replays_the_same_on_every_run() {
+    let tiny = Tiny::build(&[]);
+    let (shown, ran) = boot(&tiny);
+    assert_eq!(shown["faults"], 1);
+    assert!(ran.err.contains("#GP for `wrmsr 0x38f 0x100`: IA32_PERF_GLOBAL_CTRL: "), "{ran:?}");
+
+    let replayed = replay("skylake", &tiny.path("trace"));
+    let answer =
+        |start: &str| &replayed.iter().find(|(line, _)| line.starts_with(start)).unwrap().1;
+    assert!(answer("wrmsr 0x38f 0x100 ").starts_with("#GP"));
+    assert!(answer("rdmsr 0xc1").starts_with(&format!("{USER_INSTRUCTIONS:#x} ")));
+    assert!(answer("rdpmc").starts_with(&format!("{:#x} ", shown["both"])));
+
+    assert_eq!(boot(&tiny).0, shown);
+    assert_eq!(replay("skylake", &tiny.path("trace")), replayed);
+}

@@ -165,9 +165,7 @@ pub(super) const INTEL_PT: u32 = 1;
 pub(super) const TRUNCATED: u64 = 1;
 
 /// Marks a version of code. perf refuses a record type that it does not know, so the version rides
-/// in a `TEXT_POKE` that pokes no bytes. After that record's address and its two lengths come this
-/// mark, the CPU, the first and last position, the length, a word that says whether the bytes
-/// follow, and the bytes.
+/// in a `TEXT_POKE` that pokes no bytes. `docs/reports.md` has the layout.
 pub(super) const CODE_VERSION: u32 = u32::from_le_bytes(*b"pmu1");
 
 /// What the processor's description gains for an event that is modelled, so that

@@ -104,7 +104,8 @@ fn random_block(random: &mut fastrand::Rng) -> Block {
 /// Runs a random program. Its code and data crowd a few sets, so that the order of misses matters.
 fn random_program(seed: u64, pipeline: &mut Pipeline, quietly: bool) -> usize {
     let mut random = fastrand::Rng::with_seed(seed);
-    let blocks: Vec<_> = (0..30).map(|_| random_block(&mut random)).collect();
+    let mut blocks: Vec<_> = (0..30).map(|_| random_block(&mut random)).collect();
+    blocks.push(Block::decode(0x5000, CALL));
     let (mut quiet, mut runs, mut all_accesses) = (0, Vec::new(), Vec::new());
     for left in (0..1500).rev() {
         let block = &blocks[random.usize(..blocks.len())];

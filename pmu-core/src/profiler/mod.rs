@@ -41,6 +41,7 @@ pub struct Profiler<H, const CPUS: usize = 1, const SAMPLES: usize = 4096> {
 struct Cpu<H, const SAMPLES: usize> {
     pmu: Pmu<H, EVENTS, SAMPLES>,
     running: SetOnce<Running<H>>,
+    has_trace: AtomicBool,
     ticks: AtomicU64,
     lost_ticks: AtomicU64,
     /// The time at which it stopped, and each event's totals then.
@@ -72,6 +73,7 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
                 Cpu {
                     pmu: Pmu::new(),
                     running: SetOnce::new(),
+                    has_trace: AtomicBool::new(false),
                     ticks: AtomicU64::new(0),
                     lost_ticks: AtomicU64::new(0),
                     stopped: SetOnce::new(),

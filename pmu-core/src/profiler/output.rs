@@ -7,6 +7,7 @@ use crate::driver::BranchSnapshot;
 use crate::event::EventId;
 use crate::hardware::Hardware;
 use crate::log::{Note, Writer};
+use crate::msr;
 use crate::sample::Details;
 use crate::trace::Trace;
 use core::fmt::Display;
@@ -49,6 +50,7 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
             core::hint::cold_path();
             return;
         };
+        own.stop_trace_now();
         let branches = own.pmu.snapshot_branches();
         self.dump_rest(cpu as u64, own, message, branches.as_ref(), &mut sink);
     }
@@ -81,7 +83,6 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
             self.write_samples(&mut writer);
             writer.end();
         };
-        // The trace stays paused meanwhile, so it ends where the panic has led.
         let mut is_written = false;
         _ = cpu.pmu.with_trace(|trace| {
             is_written = true;
@@ -159,6 +160,18 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
 }
 
 impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
+    /// Ends the trace where the panic has led, and not in the reading of the LBR. A proper pause
+    /// must wait for that, since its calls would overwrite entries.
+    #[inline(always)]
+    fn stop_trace_now(&self) {
+        const TRACE_ENABLE: u64 = 1;
+        let (true, Ok(hardware)) = (self.has_trace.load(Relaxed), self.pmu.hardware()) else {
+            return;
+        };
+        // SAFETY: a trace has started on this CPU, and only the bit that starts it changes.
+        unsafe { hardware.wrmsr(msr::RTIT_CTL, hardware.rdmsr(msr::RTIT_CTL) & !TRACE_ENABLE) };
+    }
+
     fn write_ticks(&self, number: u64, time: u64, running: &Running<H>, writer: &mut Writer<'_>) {
         if running.why_timer.is_some() {
             let count =

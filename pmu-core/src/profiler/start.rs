@@ -11,6 +11,7 @@ use crate::memory::PinnedMemory;
 use crate::sample::Details;
 use crate::trace::{NoTrace, TraceConfig, TraceMode};
 use core::fmt;
+use core::sync::atomic::Ordering::Relaxed;
 use heapless::Vec;
 
 const DEBUG_STORE: usize = 64 << 10;
@@ -88,6 +89,7 @@ impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
         let [has_branches, has_trace] = running.missing.map(has);
         let (why_timer, has_lbr_stacks) = (running.why_timer, running.handler_calls.is_some());
         let group = running.events.clone();
+        self.has_trace.store(has_trace, Relaxed);
         self.running.set(running);
         // A sample that came before this would belong to no event that the log knows.
         group.iter().try_for_each(|(id, _)| self.pmu.enable(*id))?;

@@ -5,6 +5,7 @@ use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use x86::apic::xapic::*;
 
 const BASE: usize = 0xFEE0_0000;
+const PIC_MASK: u16 = 0x21;
 const ENABLED: u32 = 1 << 8;
 const PERIODIC: u32 = 1 << 17;
 const DIVIDE_BY_1: u32 = 0b1011;
@@ -20,7 +21,9 @@ pub(crate) fn register(offset: u32) -> &'static AtomicU32 {
 /// Until it is enabled, an APIC keeps its entries masked. This also shuts the old PIC out.
 pub fn enable() {
     register(XAPIC_SVR).store(ENABLED | 0xFF, SeqCst);
-    register(XAPIC_LVT_LINT0).store(1 << 16, SeqCst);
+    // SAFETY: the port is the PIC's mask. To mask the APIC's input in its place would leave a tick
+    // that has already come with no vector.
+    unsafe { x86::io::outb(PIC_MASK, 0xFF) };
 }
 
 /// Sends [`Trap::Timer`] to this CPU so many times a second.

@@ -103,16 +103,16 @@ pvh_start:
 
     .pushsection .text.other_cpus, "ax"
     .code16                         # this part runs from a copy, at the start of a page
-    .global other_cpu_start, other_cpu_end
+    .global other_cpu_start, other_cpu_entry
 other_cpu_start:
     lgdtl %cs:(4f - other_cpu_start)
     enter_long_mode
-    ljmpl $8, $other_cpu_end
+    ljmpl $8, $other_cpu_entry
 4:  .word boot_gdt_pointer - boot_gdt - 1
     .long boot_gdt
 
     .code64
-other_cpu_end:
+other_cpu_entry:
     mov $16, %eax
     mov %eax, %ss
     mov ${stack_size}, %esp

@@ -24,7 +24,7 @@ static OTHERS_DONE: AtomicUsize = AtomicUsize::new(0);
 
 unsafe extern "C" {
     static other_cpu_start: u8;
-    static other_cpu_end: u8;
+    static other_cpu_entry: u8;
 }
 
 /// The number of this CPU, from 0. It takes no branch, and so no entry of the LBR.
@@ -50,7 +50,7 @@ pub unsafe fn run_on_all(work: &(dyn Fn(usize) + Sync)) {
     let count = unsafe {
         WORK.call_once(|| core::mem::transmute::<&(dyn Fn(usize) + Sync), &'static Work>(work));
         traps::init();
-        let (start, end) = (&raw const other_cpu_start, &raw const other_cpu_end);
+        let (start, end) = (&raw const other_cpu_start, &raw const other_cpu_entry);
         start.copy_to((START_PAGE << 12) as *mut u8, end.addr() - start.addr());
         x86::io::outw(CONFIG_KEY, CPU_COUNT);
         usize::from(x86::io::inb(CONFIG_DATA)).clamp(1, MOST)
@@ -75,7 +75,7 @@ pub(crate) extern "C" fn other_cpu_main() -> ! {
     // SAFETY: this is the start of ring 0, and the number is this CPU's alone.
     unsafe { traps::init_cpu(cpu) };
     apic::enable();
-    WORK.wait()(cpu);
+    (**WORK.wait())(cpu);
     OTHERS_DONE.fetch_add(1, SeqCst);
     halt()
 }

@@ -16,8 +16,9 @@ use pmu_core::{Event, Interrupted, PhysicalAddress, PinnedMemory, ProfilerConfig
 
 static PROFILER: Profiler<1, 64> = Profiler::new();
 static COUNTED: [Event; 2] = [Event::INSTRUCTIONS, Event::BRANCHES];
-static WITH_CALLBACK: [Event; 1] =
-    [Event::INSTRUCTIONS.period(20_011).on_overflow(&|_| _ = black_box(dispatch(READ, 4096)))];
+static WITH_CALLBACK: [Event; 1] = [Event::INSTRUCTIONS
+    .period(20_011)
+    .on_overflow(&|_| _ = black_box(dispatch(black_box(READ), 4096)))];
 
 /// 16 KiB of trace, its table, and its log of changed code.
 #[repr(align(4096))]
@@ -49,15 +50,15 @@ extern "C" fn kernel_main(start: &StartInfo) -> ! {
     println!("{}", PROFILER.start(0, processor, &config, Some(memory)).expect("it starts"));
 
     for offset in (0..4096).step_by(if has_callback { 1 } else { 512 }) {
-        black_box(dispatch(READ, offset));
+        black_box(dispatch(black_box(READ), offset));
     }
-    black_box(dispatch(READ, 4096));
+    black_box(dispatch(black_box(READ), 4096));
     kernel::exit(false)
 }
 
 #[inline(never)]
 fn dispatch(call: usize, argument: usize) -> usize {
-    black_box(&SYSTEM_CALLS)[call](argument)
+    SYSTEM_CALLS[call](argument)
 }
 
 fn sys_size(_: usize) -> usize {

@@ -1,4 +1,7 @@
 //! Mirrored balls on a chequered floor, under two lamps.
+//!
+//! QEMU takes an interrupt only where a branch has led, so it tells apart only real calls. Their
+//! names are left short, to fit the README's picture.
 
 use crate::vector::{Vector, square_root};
 
@@ -32,6 +35,7 @@ struct Hit {
 }
 
 /// The brightness that a ray sees, from 0 to about 1.
+#[unsafe(no_mangle)]
 pub fn trace(ray: Ray, bounces: u32) -> f32 {
     let Some(hit) = nearest_hit(ray) else { return 0.0 };
     let direct = shade(&hit, ray.direction);
@@ -42,6 +46,8 @@ pub fn trace(ray: Ray, bounces: u32) -> f32 {
     direct * (1.0 - hit.shine) + trace(mirrored, bounces - 1) * hit.shine
 }
 
+#[inline(never)]
+#[unsafe(no_mangle)]
 fn nearest_hit(ray: Ray) -> Option<Hit> {
     let (mut distance, mut nearest) = (distance_to_floor(ray), None);
     for ball in &BALLS {
@@ -59,9 +65,11 @@ fn nearest_hit(ray: Ray) -> Option<Hit> {
     Some(Hit { point, normal, colour, shine })
 }
 
+#[inline(never)]
+#[unsafe(no_mangle)]
 fn shade(hit: &Hit, seen_along: Vector) -> f32 {
     let mut light = 0.15;
-    for lamp in LAMPS {
+    for &lamp in &LAMPS {
         let direction = (lamp - hit.point).unit();
         if !is_in_shadow(Ray { origin: hit.point, direction }) {
             light += 0.5 * direction.dot(hit.normal).max(0.0);
@@ -71,6 +79,8 @@ fn shade(hit: &Hit, seen_along: Vector) -> f32 {
     light * hit.colour
 }
 
+#[inline(never)]
+#[unsafe(no_mangle)]
 fn is_in_shadow(ray: Ray) -> bool {
     for ball in &BALLS {
         if ball.distance(ray).is_finite() {
@@ -80,20 +90,28 @@ fn is_in_shadow(ray: Ray) -> bool {
     false
 }
 
+#[inline(never)]
+#[unsafe(no_mangle)]
 fn highlight(alignment: f32) -> f32 {
     let squared = alignment.max(0.0) * alignment;
     squared * squared * squared * squared * 0.5
 }
 
+#[inline(never)]
+#[unsafe(no_mangle)]
 fn chequer(point: Vector) -> f32 {
     if ((point.0 + 64.0) as i32 + (point.2 + 64.0) as i32) % 2 == 0 { 0.6 } else { 0.15 }
 }
 
+#[inline(never)]
+#[unsafe(no_mangle)]
 fn distance_to_floor(ray: Ray) -> f32 {
     if ray.direction.1 < 0.0 { -ray.origin.1 / ray.direction.1 } else { f32::INFINITY }
 }
 
 impl Ball {
+    #[inline(never)]
+    #[unsafe(export_name = "distance_to_ball")]
     fn distance(&self, ray: Ray) -> f32 {
         let to_centre = self.centre - ray.origin;
         let along = to_centre.dot(ray.direction);

@@ -1,0 +1,85 @@
+//! From kernels that boot in QEMU to what `pmu` and perf say of their logs.
+
+mod fixtures;
+mod guide;
+mod panics;
+mod profiles;
+
+use pmu_tests::workspace;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use tempfile::TempDir;
+
+/// Runs a command that must succeed, and gives all that it printed. `pmu` is on its path.
+#[track_caller]
+fn run_in(directory: &Path, kernel: &str, line: &str) -> String {
+    let pmu = Path::new(env!("CARGO_BIN_EXE_pmu"));
+    let path = format!("{}:{}", pmu.parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let output = Command::new("bash")
+        .args(["-o", "pipefail", "-c", &format!("exec 2>&1; {line}")])
+        .current_dir(directory)
+        .envs([("PATH", &*path), ("KERNEL", kernel), ("PMU", "pmu")])
+        .env("EXAMPLES", workspace().join("examples/kernel"))
+        .env("ELF", workspace().join("examples/kernel/target/profiling").join(kernel))
+        .stdin(Stdio::null())
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout).into();
+    assert!(output.status.success(), "{line}: {printed}");
+    printed
+}
+
+/// An example kernel that has run, and has left `serial.log` in a directory of its own.
+struct Booted {
+    directory: TempDir,
+    kernel: &'static str,
+}
+
+impl Booted {
+    fn new(kernel: &'static str, words: &str) -> Self {
+        Self::by(kernel, &format!("\"$EXAMPLES/boot\" {words} | tee serial.log"))
+    }
+
+    fn by(kernel: &'static str, line: &str) -> Self {
+        let booted = Self { directory: TempDir::new().unwrap(), kernel };
+        booted.run(line);
+        booted
+    }
+
+    #[track_caller]
+    fn run(&self, line: &str) -> String {
+        run_in(self.directory.path(), self.kernel, line)
+    }
+
+    /// What `pmu` prints for the log.
+    #[track_caller]
+    fn pmu(&self, command: &str) -> String {
+        self.run(&format!("pmu {command} serial.log --elf \"$ELF\""))
+    }
+
+    /// The most bytes that the kernel says a handler has put on its stack.
+    fn stack_used(&self, handler: &str) -> usize {
+        /// What the processor and the kernel's entry code have put there before.
+        const ENTRY: usize = 704;
+        let line = self.run("grep -a -o 'Bytes of stack: .*' serial.log");
+        let mut words = line.split([' ', ',', '\n']).skip_while(|word| *word != handler);
+        words.nth(1).unwrap().parse::<usize>().unwrap() - ENTRY
+    }
+}
+
+/// The percentage of folded stacks' weight in those that have `frames`.
+fn share(folded: &str, frames: &str) -> f64 {
+    let stacks = folded.lines().filter_map(|line| {
+        let (stack, weight) = line.rsplit_once(' ')?;
+        Some((stack, weight.parse::<f64>().ok()?))
+    });
+    let with_frames = stacks.clone().filter(|(stack, _)| stack.contains(frames));
+    100.0 * with_frames.map(|it| it.1).sum::<f64>() / stacks.map(|it| it.1).sum::<f64>()
+}
+
+#[track_caller]
+fn assert_in_order(text: &str, parts: &[impl AsRef<str>]) {
+    parts.iter().map(AsRef::as_ref).fold(text, |rest, part| {
+        rest.split_once(part).unwrap_or_else(|| panic!("no `{part}` in its place in:\n{text}")).1
+    });
+}

@@ -33,6 +33,9 @@ struct Counted {
     trace: Option<ThreadTrace>,
 }
 
+/// A thread that is not on the processor.
+type Parked = (Box<Counted>, Box<Context>);
+
 pub(crate) struct Kernel<'a> {
     pub(crate) processor: &'a Processor,
     pub(crate) needs: Needs,
@@ -41,7 +44,7 @@ pub(crate) struct Kernel<'a> {
     /// The thread on the processor, in two parts since the hooks borrow one; and the others.
     running: Option<Box<Counted>>,
     context: Option<Box<Context>>,
-    waiting: HashMap<u32, (Box<Counted>, Box<Context>)>,
+    waiting: HashMap<u32, Parked>,
     timer: Timer,
     /// Room for a sample's.
     details: Details,
@@ -152,7 +155,7 @@ impl<'a> Kernel<'a> {
     }
 
     /// Opens a new thread's events.
-    fn open(&self, thread: Thread) -> Result<(Box<Counted>, Box<Context>), pmu_core::Error> {
+    fn open(&self, thread: Thread) -> Result<Parked, pmu_core::Error> {
         let (mut task, mut ids) = (Task::new(thread.tid), Vec::new());
         for group in &self.job.groups {
             ids.extend(self.processor.driver.open_for(&mut task, group)?.ids());
@@ -165,10 +168,7 @@ impl<'a> Kernel<'a> {
     }
 
     /// Returns the thread that was running, with all of its samples and its trace taken out.
-    fn switch_task(
-        &mut self,
-        next: Option<&mut Counted>,
-    ) -> Result<Option<(Box<Counted>, Box<Context>)>, Error> {
+    fn switch_task(&mut self, next: Option<&mut Counted>) -> Result<Option<Parked>, Error> {
         let driver = &self.processor.driver;
         let parked = self.trace().map_or(Ok(()), |trace| driver.swap_trace(&mut trace.parked));
         let (leaving, coming) =

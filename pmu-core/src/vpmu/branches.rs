@@ -86,7 +86,7 @@ impl LbrKind {
 
     /// The entry that has a register at `address`, and which of its three that is.
     pub(super) fn entry_at(&self, address: u32) -> Option<(usize, usize)> {
-        self.bases.iter().enumerate().find_map(|(part, &base)| {
+        [FROM, TO, INFO].into_iter().zip(self.bases).find_map(|(part, base)| {
             let entry =
                 address.checked_sub(base.into()).filter(|entry| *entry < self.depth.into())?;
             (base != 0).then_some((entry as usize, part))
@@ -124,7 +124,7 @@ impl LbrKind {
     }
 
     fn addresses(&self, entry: u32) -> impl Iterator<Item = (usize, u32)> {
-        let parts = self.bases.into_iter().enumerate().filter(|(_, base)| *base != 0);
+        let parts = [FROM, TO, INFO].into_iter().zip(self.bases).filter(|(_, base)| *base != 0);
         parts.map(move |(part, base)| (part, u32::from(base).wrapping_add(entry)))
     }
 }

@@ -62,7 +62,7 @@ impl Events {
 
     /// The position of the extra register at `address`, and the bits that it takes.
     pub(super) fn extra_register(&self, address: u32) -> Option<(usize, u64)> {
-        let mut all = self.extra_registers.iter().enumerate();
+        let mut all = (0..MOST_EXTRA_REGISTERS).zip(&self.extra_registers);
         all.find(|(_, extra)| extra.0 == address && address != 0).map(|(at, extra)| (at, extra.1))
     }
 

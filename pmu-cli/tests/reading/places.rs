@@ -7,7 +7,7 @@ use std::collections::HashMap;
 pub(crate) struct Places {
     pub(crate) shell: Shell,
     addresses: HashMap<String, u64>,
-    start: Vec<What>,
+    pub(crate) start: Vec<What>,
 }
 
 impl Places {

@@ -125,6 +125,16 @@ fn accesses_are_shown_by_level_page_size_and_variable() {
 }
 
 #[test]
+fn a_variable_is_named_though_only_its_files_code_was_recorded() {
+    let mut places = Places::new("");
+    places.start.retain(|what| !matches!(what, What::MapData(it) if it.path.ends_with("places")));
+    let access = sample(places.at("leaf"), |it| it.address = places.at("zeros"));
+    let shell =
+        places.record(&described([event("loads", |it| it.fields = Fields::ADDRESS)]), [access]);
+    assert_eq!(shell.rows("pmu report --mem-mode")[1], "100.00% 1 zeros places leaf");
+}
+
+#[test]
 fn a_files_text_does_nothing_to_the_terminal() {
     let mut description = described([event("e\x1B[2J\n", |_| {})]);
     description.processor = "p\x1B[2J".into();

@@ -164,11 +164,12 @@ impl Symbolizer {
     /// The variable at an address of a process, or failing that what is mapped there.
     pub(crate) fn variable(&mut self, pid: u32, address: u64) -> Option<Arc<str>> {
         let region = self.spaces.region(pid, address);
-        // The variables that start as zeros go on past the end of their file's mapping.
-        let before = region.and_then(|it| self.spaces.region(pid, it.start.checked_sub(1)?));
-        let variable = [region, before].into_iter().find_map(|region| {
-            let (image, address) = self.linked(region, address)?;
-            Some(image.symbols.at(address)?.name().clone())
+        // The variables that start as zeros lie past their file's mappings, at the same distance from
+        // them as when it was linked.
+        let below = self.spaces.file_below(pid, address).map(|file| (Some(file), file.start));
+        let variable = [(region, address)].into_iter().chain(below).find_map(|(region, known)| {
+            let (image, linked) = self.linked(region, known)?;
+            Some(image.symbols.at(linked.wrapping_add(address - known))?.name().clone())
         });
         variable.or_else(|| Some(self.spaces.mapped[region?.mapped as usize].name.clone()))
     }

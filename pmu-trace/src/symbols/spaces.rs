@@ -144,6 +144,12 @@ impl Spaces {
         self.processes.get(&pid).and_then(within).or_else(|| within(&self.kernel).filter(is_kernel))
     }
 
+    /// The mapping of a file that is just below an address, or below the memory that it is in.
+    pub(super) fn file_below(&self, pid: u32, address: u64) -> Option<Region> {
+        let below = self.processes.get(&pid)?.regions.range(..=address).rev().take(2);
+        below.map(|(_, it)| *it).find(|it| self.mapped[it.mapped as usize].kind == Kind::File)
+    }
+
     /// Whether a process has mapped any of these addresses.
     pub(crate) fn has_any(&self, pid: u32, addresses: &Range<u64>) -> bool {
         let last = self.processes.get(&pid).and_then(|it| it.floor(addresses.end.checked_sub(1)?));

@@ -11,7 +11,8 @@ const LARGEST_FRAME: u64 = 16 << 10;
 
 /// Passes the return addresses of the `interrupted` code to `frame`, innermost first, until that
 /// answers `false`. It is an [`unwinder`](pmu_core::Options::unwinder) for a kernel that is built
-/// with `-C force-frame-pointers=yes`, and needs the state's stack and frame pointers.
+/// with `-C force-frame-pointers=yes`, and needs the state's stack and frame pointers. Without
+/// `-C llvm-args=-enable-shrink-wrap=false`, a sample early in a function may miss its caller.
 ///
 /// `readable` gives the memory around an address that can be read, or an empty range: the whole
 /// stack, or just the page. Each frame must lie above the last, with no gap in the readable memory

@@ -43,6 +43,13 @@ fn one_command_draws_the_ray_tracers_flame_graph() {
 }
 
 #[test]
+#[ignore = "needs qemu-system-x86_64"]
+fn the_ray_tracer_also_samples_by_pmi() {
+    let folded = Booted::new("raytracer", "cpu=icelake").pmu("convert --format folded");
+    assert!(share(&folded, "render;brightness;trace") > 50.0, "{folded}");
+}
+
+#[test]
 #[ignore = "needs qemu-system-x86_64 and perf"]
 fn by_timer_a_split_of_75_to_25_shows_within_5_points() {
     let booted = Booted::new("split", "");

@@ -9,8 +9,8 @@
 use core::hint::black_box;
 use pmu_bare::{Apic, PageTables, Processor};
 use pmu_core::{Capabilities, Counters, Details, Error, Event, Interrupted, Options, Pmu, Task};
-use pmu_core::{Emulated, Mode, Vpmu, VpmuError};
 use pmu_core::{CodeChange, DebugStore, PhysicalAddress, PinnedMemory, TraceConfig, TraceMode};
+use pmu_core::{Emulated, Mode, Vpmu, VpmuError};
 use pmu_core::{TopDown, builtin, syntax};
 
 static PMU: Pmu<Processor, 16, 64> = Pmu::new();

@@ -18,6 +18,7 @@ use pmu_sim::{Hostility, Machine, Simulator, Stepper};
 use spin::mutex::SpinMutex;
 use x86::apic::xapic::{XAPIC_LVT_PMI, XAPIC_LVT_TIMER};
 use x86::controlregs::{Cr4, cr4, cr4_write};
+use x86::msr::IA32_APIC_BASE;
 
 const TRAP_FLAG: u64 = 1 << 8;
 /// Lets ring 1 use the serial port, CLI and STI.
@@ -145,7 +146,15 @@ impl Monitor {
         self.interrupts.follow(&self.simulator, frame);
     }
 
+    /// The APIC is the real one, so the simulator is not asked where it is.
     fn emulate(&self, instruction: (Trapped, u64), frame: &mut Frame) {
+        if instruction.0 == Trapped::Rdmsr && frame.general[1] as u32 == IA32_APIC_BASE {
+            // SAFETY: this is ring 0, and every x86-64 processor has the register.
+            let base = unsafe { x86::msr::rdmsr(IA32_APIC_BASE) };
+            (frame.general[0], frame.general[2]) = (base & 0xFFFF_FFFF, base >> 32);
+            frame.rip += instruction.1;
+            return;
+        }
         let mut registers = Registers { general: frame.general, rip: frame.rip };
         match self.simulator.emulate(instruction, &mut registers) {
             Ok(()) => (frame.general, frame.rip) = (registers.general, registers.rip),

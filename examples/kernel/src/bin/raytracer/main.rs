@@ -27,7 +27,7 @@ extern "C" fn kernel_main(start: &StartInfo) -> ! {
     let machine = monitor::machine(start);
     let (picture, config) = match machine {
         None => (Picture::new(100, 32, 12), ProfilerConfig::new()),
-        Some(_) => (Picture::new(40, 12, 1), ProfilerConfig::new().events(&OFTEN).simulated(true)),
+        Some(_) => (Picture::new(32, 10, 1), ProfilerConfig::new().events(&OFTEN).simulated(true)),
     };
     let work = |cpu| {
         // SAFETY: this is ring 0, and interrupts are off until each has its handler.

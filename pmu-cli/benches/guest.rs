@@ -1,7 +1,7 @@
 //! Times Debian's kernel and perf under `pmu qemu`, against the same boot in plain QEMU.
 //!
 //! `cargo bench -p pmu-cli --bench guest -- [CPU...]`. It needs what the guest tests need. Plain QEMU
-//! has no PMU, so there perf falls back to what it can do, and the loop runs as often.
+//! has no PMU, so there perf gives up at once, and the guest has less to do.
 
 #[path = "../tests/guest/distribution.rs"]
 mod distribution;

@@ -67,7 +67,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         result => result?,
     };
     if let (Some(output), Some(trace)) = (output, trace) {
-        output.commit(trace.into_inner()?, false)?;
+        let trace = trace.into_inner()?;
+        // If QEMU refused its arguments, an earlier trace is worth more than none.
+        if trace.metadata()?.len() != 0 {
+            output.commit(trace, false)?;
+        }
     }
     Ok((status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8).into())
 }

@@ -9,7 +9,7 @@ use std::io::{self, Read, Write};
 const STARTED_BITS: u32 = 10;
 /// How many blocks the rest of a word can tell apart.
 pub(crate) const MOST_BLOCKS: usize = 1 << (32 - STARTED_BITS);
-const FIELDS: usize = 9;
+const FIELDS: usize = 10;
 const HEADER: usize = 4 * (1 + FIELDS);
 
 /// An instruction's linear address, and its privilege.
@@ -38,6 +38,17 @@ pub enum Cause {
     Pause,
 }
 
+/// The guest is waiting for the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stop {
+    /// The instruction that it would run next.
+    pub place: Place,
+    /// The length of that instruction, if it is the cause.
+    pub length: u8,
+    /// Why.
+    pub cause: Cause,
+}
+
 /// From the plugin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message<'a> {
@@ -54,7 +65,7 @@ pub enum Message<'a> {
     /// Waits for a [`Reply`] whose [`Answer::Value`] is the CPU's privilege level.
     AskLevel,
     /// Waits for a [`Reply`].
-    Stop(Place, Cause),
+    Stop(Stop),
 }
 
 /// What becomes of the instruction or the NMI that stopped the guest.
@@ -102,29 +113,31 @@ fn words<const N: usize>(bytes: &[u8]) -> [u32; N] {
 impl Message<'_> {
     #[inline]
     pub(crate) fn append_to(self, bytes: &mut Vec<u8>) {
-        let nowhere = Place::default();
-        let (kind, place, rest): (u32, _, &[u32]) = match self {
+        let (kind, rest): (u32, &[u32]) = match self {
             Self::Ran(block, started) => {
                 return bytes.extend((block << STARTED_BITS | started).to_le_bytes());
             }
-            Self::Hello(cpus) => (0, nowhere, &[cpus]),
-            Self::Boot => (1, nowhere, &[]),
-            Self::Block(place, code) => (2, place, &[code.len() as u32]),
-            Self::Forget => (3, nowhere, &[]),
-            Self::AskLevel => (4, nowhere, &[]),
-            Self::Stop(place, Cause::Cpuid(leaf, subleaf, [a, b, c, d])) => {
-                (5, place, &[leaf, subleaf, a, b, c, d])
-            }
-            Self::Stop(place, Cause::Rdmsr(msr)) => (6, place, &[msr]),
-            Self::Stop(place, Cause::Wrmsr(msr, value)) => {
-                (7, place, &[msr, halves(value)[0], halves(value)[1]])
-            }
-            Self::Stop(place, Cause::Rdpmc(index)) => (8, place, &[index]),
-            Self::Stop(place, Cause::Nmi(lvt)) => (9, place, &[lvt]),
-            Self::Stop(place, Cause::Pause) => (10, place, &[]),
+            Self::Hello(cpus) => (0, &[cpus]),
+            Self::Boot => (1, &[]),
+            Self::Block(_, code) => (2, &[code.len() as u32]),
+            Self::Forget => (3, &[]),
+            Self::AskLevel => (4, &[]),
+            Self::Stop(Stop { cause, .. }) => match cause {
+                Cause::Cpuid(leaf, subleaf, [a, b, c, d]) => (5, &[leaf, subleaf, a, b, c, d]),
+                Cause::Rdmsr(msr) => (6, &[msr]),
+                Cause::Wrmsr(msr, value) => (7, &[msr, halves(value)[0], halves(value)[1]]),
+                Cause::Rdpmc(index) => (8, &[index]),
+                Cause::Nmi(lvt) => (9, &[lvt]),
+                Cause::Pause => (10, &[]),
+            },
+        };
+        let (place, length) = match self {
+            Self::Block(place, _) => (place, 0),
+            Self::Stop(stop) => (stop.place, stop.length),
+            _ => Default::default(),
         };
         let ([low, high], end) = (halves(place.ip), bytes.len() + HEADER);
-        let start = [kind << STARTED_BITS, low, high, place.is_user.into()];
+        let start = [kind << STARTED_BITS, low, high, place.is_user.into(), length.into()];
         bytes.extend(start.iter().chain(rest).flat_map(|word| word.to_le_bytes()));
         bytes.resize(end, 0);
         if let Self::Block(_, code) = self {
@@ -140,8 +153,9 @@ impl Message<'_> {
         if started != 0 {
             return Some((Message::Ran(number, started), 4));
         }
-        let [low, high, is_user, a, b, c, d, e, f] = words::<FIELDS>(bytes.get(4..HEADER)?);
+        let [low, high, is_user, length, a, b, c, d, e, f] = words::<FIELDS>(bytes.get(4..HEADER)?);
         let place = Place { ip: whole(low, high), is_user: is_user != 0 };
+        let stop = |cause| Message::Stop(Stop { place, length: length as u8, cause });
         let message = match number {
             0 => Message::Hello(a),
             1 => Message::Boot,
@@ -151,12 +165,12 @@ impl Message<'_> {
             }
             3 => Message::Forget,
             4 => Message::AskLevel,
-            5 => Message::Stop(place, Cause::Cpuid(a, b, [c, d, e, f])),
-            6 => Message::Stop(place, Cause::Rdmsr(a)),
-            7 => Message::Stop(place, Cause::Wrmsr(a, whole(b, c))),
-            8 => Message::Stop(place, Cause::Rdpmc(a)),
-            9 => Message::Stop(place, Cause::Nmi(a)),
-            _ => Message::Stop(place, Cause::Pause),
+            5 => stop(Cause::Cpuid(a, b, [c, d, e, f])),
+            6 => stop(Cause::Rdmsr(a)),
+            7 => stop(Cause::Wrmsr(a, whole(b, c))),
+            8 => stop(Cause::Rdpmc(a)),
+            9 => stop(Cause::Nmi(a)),
+            _ => stop(Cause::Pause),
         };
         Some((message, HEADER))
     }
@@ -235,13 +249,14 @@ mod tests {
     #[test]
     fn messages_survive_being_cut_anywhere() {
         let place = Place { ip: 0xFFFF_FFFF_8100_0000, is_user: true };
+        let stop = |cause| Message::Stop(Stop { place, length: 3, cause });
         let messages = [
             Message::Hello(2),
             Message::Block(place, &[1, 0x90, 1, 0xC3, 1]),
             Message::Ran(MOST_BLOCKS as u32 - 1, 512),
-            Message::Stop(place, Cause::Cpuid(1, 2, [3, 4, 5, 6])),
-            Message::Stop(place, Cause::Wrmsr(0x38F, 7 << 32 | 15)),
-            Message::Stop(place, Cause::Pause),
+            stop(Cause::Cpuid(1, 2, [3, 4, 5, 6])),
+            stop(Cause::Wrmsr(0x38F, 7 << 32 | 15)),
+            stop(Cause::Pause),
         ];
         let mut bytes = Vec::new();
         messages.iter().for_each(|message| message.append_to(&mut bytes));

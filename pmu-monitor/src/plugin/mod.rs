@@ -5,6 +5,7 @@
 
 mod link;
 mod monitor;
+mod opcodes;
 mod qemu;
 mod tracer;
 
@@ -13,11 +14,15 @@ use crate::wire::Message;
 use link::Link;
 use monitor::{Monitor, UPPER_MEMORY};
 use qemu::{InlineCounter, NO_REGISTERS};
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use tracer::Tracer;
+
+/// Of an instruction that exits.
+const USUAL_LENGTH: u8 = 2;
 
 unsafe extern "C" {
     safe fn _exit(status: c_int) -> !;
@@ -28,6 +33,8 @@ struct Plugin {
     link: Link,
     monitor: Option<Monitor>,
     tracer: Tracer,
+    /// Of each instruction that can exit, by its address. It may have prefixes.
+    lengths: BTreeMap<u64, u8>,
     /// Whether the guest's blocks get callbacks.
     instruments: bool,
     /// Whether QEMU has been asked to translate everything again, and has not begun yet.
@@ -70,8 +77,15 @@ unsafe extern "C" fn install(
     let mut link = Link::new(unsafe { UnixStream::from_raw_fd(descriptor) });
     link.ask(Message::Hello(info.most_cpus as u32));
     let tracer = Tracer::new(counter);
-    let plugin =
-        Plugin { id, link, monitor: None, tracer, instruments: false, is_resetting: false };
+    let plugin = Plugin {
+        id,
+        link,
+        monitor: None,
+        tracer,
+        lengths: BTreeMap::new(),
+        instruments: false,
+        is_resetting: false,
+    };
     PLUGIN.store(Box::into_raw(Box::new(plugin)), Ordering::Relaxed);
     register(id);
     0
@@ -118,20 +132,30 @@ extern "C" fn on_translation(_: qemu::Id, block: qemu::Block) {
         match plugin.offset_in_monitor(ip, qemu::qemu_plugin_insn_haddr(first)) {
             Some(rom::READY) => call(on_ready, 0),
             Some(rom::REPORT) => call(on_report, 0),
-            None if plugin.instruments => {
+            Some(_) => {}
+            None => {
                 let (mut code, mut last) = (Vec::new(), 0);
                 for index in 0..qemu::qemu_plugin_tb_n_insns(block) {
                     let instruction = qemu::qemu_plugin_tb_get_insn(block, index);
                     last = code.len();
                     qemu::append_code(instruction, &mut code);
-                    plugin.tracer.started.count(instruction);
+                    if opcodes::can_exit(&code[last + 1..]) {
+                        plugin
+                            .lengths
+                            .insert(qemu::qemu_plugin_insn_vaddr(instruction), code[last]);
+                    }
+                    if plugin.instruments {
+                        plugin.tracer.started.count(instruction);
+                    }
+                }
+                if !plugin.instruments {
+                    return;
                 }
                 call(on_block, plugin.tracer.add(ip, code, last));
                 if plugin.tracer.is_full() {
                     plugin.translate_again(true);
                 }
             }
-            _ => {}
         }
     });
 }
@@ -160,8 +184,9 @@ extern "C" fn on_ready(_: c_uint, _: usize) {
 
 extern "C" fn on_report(_: c_uint, _: usize) {
     with_plugin(|plugin| {
-        let Plugin { link, monitor: Some(monitor), tracer, .. } = plugin else { return };
-        monitor.handle_exit(|place, cause| tracer.stop(place, cause, link));
+        let Plugin { link, monitor: Some(monitor), tracer, lengths, .. } = plugin else { return };
+        let length_at = |ip| lengths.get(&ip).copied().unwrap_or(USUAL_LENGTH);
+        monitor.handle_exit(length_at, |stop| tracer.stop(stop, link));
         if plugin.tracer.is_watched() && !plugin.instruments {
             plugin.translate_again(true);
         }

@@ -2,7 +2,7 @@
 
 use super::fail;
 use crate::layout::{SVME, exit, home, mailbox, order, rom, vmcb};
-use crate::wire::{Answer, Cause, Place};
+use crate::wire::{Answer, Cause, Place, Stop};
 use std::ops::Range;
 
 /// Where the firmware keeps option ROMs, and the memory that it reserves for them.
@@ -12,8 +12,6 @@ const ROM_ALIGNMENT: usize = 0x800;
 const INJECT_NMI: u64 = 0x8000_0202;
 const INJECT_UD: u64 = 0x8000_0306;
 const INJECT_GP: u64 = 0x8000_0B0D;
-/// Of CPUID, RDMSR, WRMSR and RDPMC.
-const INSTRUCTION_LENGTH: u64 = 2;
 
 /// Where the monitor is in QEMU's own memory. The guest's first megabyte is one piece there.
 #[derive(Clone, Copy)]
@@ -113,8 +111,13 @@ impl Monitor {
         }
     }
 
-    /// Readies the next entry. An exit that concerns the PMU is left to `ask`.
-    pub(super) fn handle_exit(self, ask: impl FnOnce(Place, Cause) -> Answer) {
+    /// Readies the next entry. An exit that concerns the PMU is left to `ask`. QEMU's SVM does not
+    /// say how long the instruction is, so `length_at` must.
+    pub(super) fn handle_exit(
+        self,
+        length_at: impl FnOnce(u64) -> u8,
+        ask: impl FnOnce(Stop) -> Answer,
+    ) {
         // The guest writes EFER freely, and does not know that it needs this bit.
         self.set(vmcb::EFER, self.get::<u32>(vmcb::EFER) | SVME);
         let (index, eax) = (self.mail(mailbox::INDEX), self.get::<u32>(vmcb::RAX));
@@ -134,18 +137,19 @@ impl Monitor {
             code => fail(&format!("the guest cannot go on: SVM's exit code is {code:#x}")),
         };
         let ip = self.get::<u64>(vmcb::CS + 8).wrapping_add(self.get(vmcb::RIP));
-        match ask(Place { ip, is_user: self.get::<u8>(vmcb::CPL) != 0 }, cause) {
+        let (is_user, length) = (self.get::<u8>(vmcb::CPL) != 0, length_at(ip));
+        match ask(Stop { place: Place { ip, is_user }, length, cause }) {
             Answer::Done if matches!(cause, Cause::Nmi(_)) => self.resume(order::UNBLOCK_NMIS, 0),
-            Answer::Done => self.complete(0),
+            Answer::Done => self.complete(length, 0),
             Answer::Value(value) => {
                 self.set(vmcb::RAX, value & 0xFFFF_FFFF);
                 self.post(mailbox::EDX, (value >> 32) as u32);
-                self.complete(order::LOAD_EDX);
+                self.complete(length, order::LOAD_EDX);
             }
             Answer::Cpuid([eax, ebx, ecx, edx]) => {
                 self.set(vmcb::RAX, u64::from(eax));
                 self.set(home::MAILBOX + mailbox::EBX, [ebx, ecx, edx]);
-                self.complete(order::LOAD_EBX_ECX | order::LOAD_EDX);
+                self.complete(length, order::LOAD_EBX_ECX | order::LOAD_EDX);
             }
             Answer::Fault => self.resume(0, INJECT_GP),
             Answer::Nmi => self.resume(0, INJECT_NMI),
@@ -155,8 +159,8 @@ impl Monitor {
     }
 
     /// Resumes after the instruction that exited.
-    fn complete(self, orders: u32) {
-        self.set(vmcb::RIP, self.get::<u64>(vmcb::RIP).wrapping_add(INSTRUCTION_LENGTH));
+    fn complete(self, length: u8, orders: u32) {
+        self.set(vmcb::RIP, self.get::<u64>(vmcb::RIP).wrapping_add(length.into()));
         self.set(vmcb::INTERRUPT_SHADOW, 0_u32);
         self.resume(orders, 0);
     }

@@ -5,8 +5,9 @@
 //! possible, and else by asking the host, which asks QEMU's own monitor.
 
 use super::link::Link;
+use super::opcodes;
 use super::qemu::InlineCounter;
-use crate::wire::{Answer, Cause, MOST_BLOCKS, Message, Place, Reply, Watch};
+use crate::wire::{Answer, Cause, MOST_BLOCKS, Message, Place, Reply, Stop, Watch};
 
 /// After so many blocks that nobody watches, plain code is worth translating everything again.
 const PATIENCE: u64 = 30_000_000;
@@ -68,15 +69,11 @@ impl Tracer {
 
     /// Takes a block's `code`, whose last instruction starts at `last`. Returns its index.
     pub(super) fn add(&mut self, ip: u64, code: Vec<u8>, last: usize) -> usize {
-        let (prefixes, opcode) = split_prefixes(&code[last + 1..]);
-        let is_string = matches!(opcode, [0x6C..=0x6F | 0xA4..=0xA7 | 0xAA..=0xAF]);
         self.blocks.push(Block {
             place: Place { ip, is_user: false },
             number: None,
-            ends_far: is_far(opcode),
-            is_a_turn: last == 0
-                && is_string
-                && prefixes.iter().any(|it| matches!(it, 0xF2 | 0xF3)),
+            ends_far: opcodes::is_far(&code[last + 1..]),
+            is_a_turn: last == 0 && opcodes::repeats(&code[1..]),
         });
         self.undescribed.push(code.into());
         self.blocks.len() - 1
@@ -108,7 +105,7 @@ impl Tracer {
             self.room = self.room.map(|room| room.saturating_add(1));
         }
         if self.room == Some(0) {
-            self.stop(block.place, Cause::Pause, link);
+            self.stop(Stop { place: block.place, length: 0, cause: Cause::Pause }, link);
         }
         self.current = Block { number: block.number.filter(|_| self.is_watched()), ..block };
     }
@@ -122,16 +119,16 @@ impl Tracer {
         }
     }
 
-    /// Lets the host catch up with the guest, which is at `place`.
+    /// Lets the host catch up with the guest.
     #[cold]
-    pub(super) fn stop(&mut self, place: Place, cause: Cause, link: &mut Link) -> Answer {
+    pub(super) fn stop(&mut self, stop: Stop, link: &mut Link) -> Answer {
         self.end_block(link);
-        let Reply(answer, watch) = link.ask(Message::Stop(place, cause));
-        self.current = Block { place, ..Block::default() };
+        let Reply(answer, watch) = link.ask(Message::Stop(stop));
+        self.current = Block { place: stop.place, ..Block::default() };
         self.room = None;
         if let Watch::For(instructions) = watch {
             (self.room, self.unwatched_runs) = (Some(instructions), 0);
-            self.note_region(place);
+            self.note_region(stop.place);
         }
         answer
     }
@@ -160,19 +157,5 @@ impl Tracer {
         if !place.is_user && !self.kernel_regions.contains(&(place.ip >> REGION_BITS)) {
             self.kernel_regions.push(place.ip >> REGION_BITS);
         }
-    }
-}
-
-fn split_prefixes(instruction: &[u8]) -> (&[u8], &[u8]) {
-    let is_prefix = |byte: &&u8| matches!(byte, 0x26 | 0x2E | 0x36 | 0x3E | 0x40..=0x4F | 0x64..=0x67 | 0xF0 | 0xF2 | 0xF3);
-    instruction.split_at(instruction.iter().take_while(is_prefix).count())
-}
-
-/// Far calls, jumps and returns, software interrupts, and system calls and their returns.
-fn is_far(opcode: &[u8]) -> bool {
-    match opcode {
-        [0x9A | 0xCA..=0xCF | 0xEA | 0xF1, ..] | [0x0F, 0x05 | 0x07 | 0x34 | 0x35] => true,
-        [0xFF, operand, ..] => matches!(operand >> 3 & 7, 3 | 5),
-        _ => false,
     }
 }

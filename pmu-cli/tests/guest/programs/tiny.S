@@ -177,7 +177,7 @@ lap_end:
     mov $1000, %ecx
     rep stosb
     xor %eax, %eax
-    cpuid
+    ds cpuid                        /* longer than usual */
     int $0x80
 
 on_timer:

@@ -53,8 +53,9 @@ impl Guest {
 
     /// Runs it until QEMU ends, with its serial console on standard input and output.
     ///
-    /// Its accesses to the PMU go to `script`, in the form that [`pmu_sim::script`] reads. Each
-    /// fault and each warning is explained to `note`, once.
+    /// Its accesses to the PMU go to `script`, in the form that [`pmu_sim::script`] reads. That
+    /// stays empty only if QEMU ends before the boot. Each fault and each warning is explained to
+    /// `note`, once.
     pub fn run(
         &self,
         machine: Machine,

@@ -8,12 +8,10 @@ use super::hypervisor::Hypervisor;
 use super::journal::Journal;
 use super::launch::Qemu;
 use pmu_core::{Cpuid, Interrupted};
-use pmu_monitor::{Answer, Cause, Inbox, Message, Place, Reply, Watch};
+use pmu_monitor::{Answer, Cause, Inbox, Message, Place, Reply, Stop, Watch};
 use pmu_sim::{Instruction, Simulator};
 use std::io::ErrorKind;
 
-/// Of CPUID, RDMSR, WRMSR and RDPMC.
-const INSTRUCTION_LENGTH: u8 = 2;
 /// Fields of the APIC's LVT entry.
 const MASKED: u32 = 1 << 16;
 const DELIVERY_MODE: u32 = 0x700;
@@ -78,7 +76,7 @@ impl<'a> Session<'a> {
             }
             Message::Hello(cpus) => return Err(GuestError::SeveralCpus(cpus)),
             Message::AskLevel => return only(Answer::Value(control.privilege_level()?.into())),
-            Message::Stop(place, cause) => return self.stop(place, cause, control).map(Some),
+            Message::Stop(stop) => return self.stop(stop, control).map(Some),
             Message::Boot => self.boot()?,
             Message::Block(place, code) => self.flow.define(place, code),
             Message::Ran(block, started) => self.flow.ran(block, started),
@@ -92,17 +90,12 @@ impl<'a> Session<'a> {
             self.flow.reset();
             self.hypervisor.reset()?;
             self.owes_pmi = false;
-            self.journal.comment(&self.simulator, "the machine was reset")?;
         }
-        Ok(())
+        self.journal.comment(&self.simulator, "the machine boots")
     }
 
-    fn stop(
-        &mut self,
-        at: Place,
-        cause: Cause,
-        control: &mut Control,
-    ) -> Result<Reply, GuestError> {
+    fn stop(&mut self, stop: Stop, control: &mut Control) -> Result<Reply, GuestError> {
+        let Stop { place: at, length, cause } = stop;
         self.flow.stop(at);
         let state = Interrupted::at(at.ip, ring_of(at));
         let answer = match cause {
@@ -125,7 +118,7 @@ impl<'a> Session<'a> {
         };
         let mut next = at;
         if !matches!(cause, Cause::Pause | Cause::Nmi(_)) && answer != Answer::Fault {
-            let instruction = Instruction::at(at.ip, state.ring).of_length(INSTRUCTION_LENGTH);
+            let instruction = Instruction::at(at.ip, state.ring).of_length(length);
             next.ip = instruction.next_ip;
             if self.simulator.outlook().counts {
                 self.simulator.execute(instruction);

@@ -6,7 +6,7 @@ use crate::Desk;
 #[ignore = "needs qemu-user"]
 fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
     let desk = Desk::new();
-    for (name, turns) in [("first", 3), ("second", 5)] {
+    for (name, turns) in [("first", 3), ("second", 5), ("third", 4)] {
         // QEMU reuses addresses only when it is asked to.
         let flags = "-shared -fPIC -Wl,-Ttext-segment=0x10000000";
         desk.build("plugin.c", &format!("{flags} -DNAME={name} -DTURNS={turns}"));
@@ -30,7 +30,7 @@ fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
     }
 
     std::fs::rename(desk.path("first.so"), desk.path("elsewhere")).unwrap();
-    std::fs::copy(desk.path("loader"), desk.path("first.so")).unwrap();
+    std::fs::rename(desk.path("third.so"), desk.path("first.so")).unwrap();
     assert!(
         desk.feed("pmu pt flow --count perf.data", b"")
             .err

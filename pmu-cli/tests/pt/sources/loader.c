@@ -6,12 +6,13 @@
 
 static void on_signal(int number) { (void)number; }
 
-static void *use(const char *path) {
+// It gives the page at which the library had its code.
+static size_t use(const char *path) {
     void *library = dlopen(path, RTLD_NOW);
     int (*run)(void) = dlsym(library, "run");
     run();
     dlclose(library);
-    return run;
+    return (size_t)run / 4096;
 }
 
 int main(int count, char **arguments) {

@@ -1,4 +1,4 @@
-// Built twice, with other names and numbers of turns, into libraries of the same size.
+// Built with several names and numbers of turns, into libraries that branch differently.
 __attribute__((noinline)) static int NAME(int turn) { return turn * TURNS; }
 
 int run(void) {

@@ -1,7 +1,7 @@
 //! The simulator's own VM entry and exit, with no driver.
 
 use crate::vm::*;
-use pmu_core::{PinnedMemory, Ring};
+use pmu_core::Ring;
 use pmu_sim::vmx::{Exit, Guest, Step, Vmcs, field};
 use pmu_sim::{Branch, Hostility, Instruction, Simulator, Warning};
 use pmu_tests::machine;
@@ -77,11 +77,10 @@ fn up_to_version_4_a_late_record_is_written_after_the_entry() {
 
 #[test]
 fn a_guests_trace_may_go_only_to_its_own_memory() {
-    let pins: [(fn(&Simulator, usize) -> PinnedMemory, _); 2] =
-        [(Simulator::pin, 1), (Simulator::pin_for_guest, 0)];
-    for (pin, warnings) in pins {
+    for (is_its_own, warnings) in [(false, 1), (true, 0)] {
         let cpu = programmed("icelake", &[(0x561, 0xFFF)]);
-        cpu.write_msr(0x560, pin(&cpu, 4096).physical().0).unwrap();
+        let memory = if is_its_own { cpu.pin_for_guest(4096) } else { cpu.pin(4096) };
+        cpu.write_msr(0x560, memory.physical().0).unwrap();
         let mut vmcs = Vmcs::default();
         vmcs.write(field::ENTRY_CONTROLS, 1 << 18);
         vmcs.write(field::EXIT_CONTROLS, 1 << 25);

@@ -84,3 +84,17 @@ fn a_snapshot_can_be_taken_inside_the_driver_and_inside_another() {
     assert_eq!((outer[0], &*taken.lock().unwrap()), (40 << 12, &vec![outer]));
     assert_eq!((rig.msr(0x1D9) & 1, rig.cpu.read_lvt()), (1, 0x400));
 }
+
+#[test]
+fn recording_goes_on_after_a_debug_exception_has_stopped_it() {
+    for (preset, control) in [("skylake", 0x1D9), ("sapphirerapids", 0x14CE)] {
+        let rig = Rig::new(preset);
+        assert_eq!(rig.accesses(|| rig.pmu.after_debug_exception()), 0);
+        rig.pmu.record_branches(Some(Filter::ANY)).unwrap();
+        rig.cpu.write_msr(control, rig.msr(control) & !1).unwrap();
+        jump(&rig, Ring::Kernel, [0x1000]);
+        rig.pmu.after_debug_exception();
+        jump(&rig, Ring::Kernel, [0x2000]);
+        assert_eq!(snapshot(&rig), [0x2000]);
+    }
+}

@@ -132,3 +132,18 @@ fn in_ring_0_the_handlers_own_branches_leave_the_stack_as_it_was() {
         }
     }
 }
+
+#[test]
+fn a_stack_that_is_kept_only_for_snapshots_is_each_tasks_own() {
+    let rig = rig(machine("skylake"));
+    rig.pmu.record_branches(Some(Filter::CALL_STACK)).unwrap();
+    let stack = || sources(rig.pmu.snapshot_branches().unwrap().entries());
+    let [mut one, mut two] = [1, 2].map(Task::<1, 32>::new);
+    rig.pmu.switch(None, Some(&mut one)).unwrap();
+    call(&rig, [0x1000]);
+    rig.pmu.switch(Some(&mut one), Some(&mut two)).unwrap();
+    call(&rig, [0x2000]);
+    assert_eq!(stack(), [0x2000]);
+    rig.pmu.switch(Some(&mut two), Some(&mut one)).unwrap();
+    assert_eq!(stack(), [0x1000]);
+}

@@ -243,7 +243,7 @@ fn what_a_core_cannot_record_is_refused_by_name() {
         (3, precise(Event::raw(0x0100_04C4)), Refusal::NotPrecise),
         (3, precise(Event::BRANCHES).precise(Precision::LeastSkid), Refusal::NotPrecise),
         (3, precise(Event::BRANCHES).with_xmm(), Refusal::NotInRecords),
-        (3, precise(Event::BRANCHES).period(2), Refusal::PeriodTooShort(3)),
+        (3, precise(Event::BRANCHES).period(1), Refusal::PeriodTooShort(3)),
         (1, precise(Event::BRANCHES).period(1 << 31), Refusal::PeriodTooLong((1 << 31) - 1)),
         (
             5,

@@ -225,7 +225,10 @@ fn needs_of(slot: &Slot, setup: &Setup) -> Result<Needs, Refusal> {
         _ if event.has_stack() && options.unwinder.is_none() => Refusal::NeedsUnwinder,
         Sampling::Off => return Ok(needs),
         _ if options.pmi == Pmi::None => Refusal::NeedsPmi,
-        Sampling::Period(period) if period < shortest => Refusal::PeriodTooShort(shortest),
+        // A precise event has a minimum of its own, which may be higher.
+        Sampling::Period(period) if period < shortest && event.precision < Precision::Record => {
+            Refusal::PeriodTooShort(shortest)
+        }
         Sampling::Frequency(_) if setup.tsc_hz() == 0 => Refusal::UnknownTscRate,
         Sampling::Frequency(hz) if hz == 0 || u64::from(hz) > setup.highest_frequency() => {
             Refusal::FrequencyOutOfRange(setup.highest_frequency())

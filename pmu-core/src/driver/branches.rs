@@ -56,7 +56,8 @@ pub(super) struct LbrState {
     freezes: bool,
     /// Whether those two are true of the registers.
     is_known: bool,
-    is_sampled: bool,
+    /// Whether a task must find only its own entries in it.
+    is_per_task: bool,
     /// Whether the handler has stopped it.
     is_held: bool,
     /// The ticket of the guest whose entries it still holds, or 0.
@@ -71,7 +72,7 @@ impl LbrState {
             running: None,
             freezes: false,
             is_known: false,
-            is_sampled: false,
+            is_per_task: false,
             is_held: false,
             guest_ticket: 0,
         }
@@ -85,8 +86,8 @@ impl LbrState {
         self.claim
     }
 
-    pub(super) const fn is_sampled(&self) -> bool {
-        self.is_sampled
+    pub(super) const fn is_per_task(&self) -> bool {
+        self.is_per_task
     }
 
     fn is_call_stack(&self) -> bool {
@@ -186,6 +187,7 @@ impl<'a, H: Hardware> Driver<'a, H> {
         };
         let is_user = |slot: &Slot| slot.enabled && slot.lbr == wanted;
         let is_sampled = wanted.is_some() && self.slots.iter().any(is_user);
+        let is_per_task = is_sampled || wanted == Some(BranchFilter::USER_CALLS);
         // A freeze near a call or a return can move the top of a call stack wrongly.
         let freezes = registers.lbr.can_freeze
             && self.setup.options.pmi != Pmi::None
@@ -195,9 +197,9 @@ impl<'a, H: Hardware> Driver<'a, H> {
 
         let state = &mut self.state.lbr;
         let was_known = core::mem::replace(&mut state.is_known, true);
-        let was_sampled = core::mem::replace(&mut state.is_sampled, is_sampled);
+        let was_per_task = core::mem::replace(&mut state.is_per_task, is_per_task);
         let was_running = core::mem::replace(&mut state.running, wanted);
-        let has_new_reader = is_sampled && (!was_sampled || calls.is_some());
+        let has_new_reader = is_per_task && (!was_per_task || calls.is_some());
         let has_new_filter = wanted != was_running || !was_known;
         if wanted.is_some() || !was_known {
             state.guest_ticket = 0;

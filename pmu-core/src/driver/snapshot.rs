@@ -124,6 +124,20 @@ impl Snapshots {
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
+    /// Starts the LBR again, which a debug exception stops. Call it at the end of the #DB handler, if
+    /// the kernel has breakpoints or takes single steps. With the LBR off, it touches no MSR.
+    pub fn after_debug_exception(&self) {
+        let control = self.snapshots.control.load(Relaxed);
+        if let Ok(hardware) = self.hardware()
+            && control != 0
+            && !self.snapshots.is_under_way()
+        {
+            // SAFETY: the driver has been recording through this register, and only its enable bit
+            // changes.
+            unsafe { hardware.wrmsr(control, hardware.rdmsr(control) | 1) };
+        }
+    }
+
     /// The last branches before this call, or `None` if none are being
     /// [recorded](Self::record_branches). Recording goes on afterwards as it was.
     ///

@@ -41,6 +41,10 @@ impl Tracer {
         self.is_streaming.load(Relaxed)
     }
 
+    fn can_run(&self, trace: &Trace) -> bool {
+        self.support.get().is_some_and(|support| trace.check(support).is_ok())
+    }
+
     /// Runs `f` with the trace paused. Interrupts must be off.
     fn with<H: Hardware, R>(
         &self,
@@ -56,8 +60,7 @@ impl Tracer {
         if trace.identity() != identity {
             trace.unload(hardware);
         }
-        let is_legal = self.support.get().is_some_and(|support| trace.check(support).is_ok());
-        if is_legal && !self.is_suspended.load(Relaxed) {
+        if self.can_run(trace) && !self.is_suspended.load(Relaxed) {
             trace.start(hardware).map_err(Error::NoTrace)?;
         }
         Ok(result)
@@ -196,8 +199,8 @@ impl<H: Hardware> Driver<'_, H> {
         let Some(mut on_cpu) = self.tracer.trace.try_lock() else { return };
         match on_cpu.first_mut() {
             Some(trace) if is_away => trace.unload(self.bank.hardware),
-            Some(trace) => _ = trace.start(self.bank.hardware),
-            None => {}
+            Some(trace) if self.tracer.can_run(trace) => _ = trace.start(self.bank.hardware),
+            _ => {}
         }
         if self.state.suspended {
             // Nobody serves it now, and it would give a spurious PMI when the entry is unmasked.

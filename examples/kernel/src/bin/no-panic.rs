@@ -92,6 +92,7 @@ fn use_recorders() -> Result<(), Error> {
     keep((details.stack(), details.registers(), details.xmm()));
     details.branches().for_each(keep);
 
+    pmu.after_debug_exception();
     keep((pmu.enable_lbr(), pmu.record_branches(black_box(None))));
     keep(black_box(pmu.snapshot_branches()).as_ref().map(|snapshot| snapshot.entries()));
 

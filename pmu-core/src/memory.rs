@@ -22,7 +22,7 @@ impl PinnedMemory {
     /// - It is contiguous in physical memory, starts at `physical`, and never moves.
     /// - For PEBS, it is mapped at this address in every address space, user page tables included:
     ///   present, writable, and with the accessed and dirty bits already set.
-    /// - It is given to no other driver.
+    /// - It is given to no other driver, and nothing else writes it while a driver has it.
     pub const unsafe fn new(words: &'static [AtomicU64], physical: PhysicalAddress) -> Self {
         Self { words, physical }
     }
@@ -37,7 +37,17 @@ impl PinnedMemory {
     }
 
     /// Its contents.
-    pub const fn words(&self) -> &'static [AtomicU64] {
+    ///
+    /// # Safety
+    ///
+    /// They are not written while a driver has the memory. It keeps tables there that say where the
+    /// processor writes.
+    pub const unsafe fn words(&self) -> &'static [AtomicU64] {
+        self.words
+    }
+
+    /// Its contents, for the driver that has been given it.
+    pub(crate) const fn contents(&self) -> &'static [AtomicU64] {
         self.words
     }
 

@@ -117,7 +117,7 @@ impl Layout {
 }
 
 /// The parts of a sample that are too large to go with every one: its call stack, branches and
-/// registers. [`Pmu::next_detailed`](crate::Pmu::next_detailed) fills it. It has about 2 KiB.
+/// registers. [`Pmu::next_sample`](crate::Pmu::next_sample) fills it. It has about 2 KiB.
 #[derive(Clone, Debug)]
 pub struct Details {
     pub(crate) layout: Layout,

@@ -81,7 +81,8 @@ impl Processor {
         self.simulator.idle((self.simulator.timestamp() == 0).into());
         let bytes = config.memory_for(TRACE_BYTES);
         let mut spare = self.spare_trace_memory.lock().unwrap_or_else(PoisonError::into_inner);
-        let memory = spare.pop_if(|memory| size_of_val(memory.0.words()) >= bytes);
+        // SAFETY: only its size is taken.
+        let memory = spare.pop_if(|memory| size_of_val(unsafe { memory.0.words() }) >= bytes);
         let memory = memory.unwrap_or_else(|| TraceMemory(self.simulator.pin(bytes)));
         // SAFETY: the simulator pinned it for this driver, and no other trace has it any more.
         let again = unsafe { PinnedMemory::new(memory.0.words(), memory.0.physical()) };
@@ -105,7 +106,7 @@ impl Processor {
         details: &mut Details,
     ) -> Option<Record> {
         loop {
-            let sample = self.driver.next_detailed(details)?;
+            let sample = self.driver.next_sample(details)?;
             if let Some(event) = sampled.iter().position(|id| *id == sample.event) {
                 let what = What::Sample(Sample::from_driver(event, &sample, details));
                 return Some(self.record_at(sample.time, thread, what));

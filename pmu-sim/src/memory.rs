@@ -142,13 +142,15 @@ impl Simulator {
     /// Like [`pin`](Self::pin), for memory that is a [guest](crate::vmx)'s. All other is the host's.
     pub fn pin_for_guest(&self, bytes: usize) -> PinnedMemory {
         let pinned = self.pin(bytes);
-        self.with(|cpu| cpu.memory.of_guests.push(linear(pinned.words())));
+        self.with(|cpu| cpu.memory.of_guests.push(pinned.linear()));
         pinned
     }
 
     /// Lets the processor reach memory that a kernel already has.
     pub fn adopt(&self, memory: &PinnedMemory) {
-        self.with(|cpu| cpu.memory.mapped.push((memory.words(), memory.physical().0)));
+        // SAFETY: this is the processor, which writes only where the driver has told it to.
+        let words = unsafe { memory.words() };
+        self.with(|cpu| cpu.memory.mapped.push((words, memory.physical().0)));
     }
 
     /// Takes away the memory that starts at this linear address, as a kernel that frees it would.

@@ -42,7 +42,7 @@ fn the_hosts_trace_pauses_while_a_guest_runs() {
 fn a_guest_cannot_aim_a_recorder_at_the_hosts_memory() {
     for (rig, mode) in rigs() {
         let memory = rig.cpu.pin(4096);
-        let (linear, physical) = (memory.words().as_ptr().addr() as u64, memory.physical().0);
+        let (linear, physical) = (memory.linear(), memory.physical().0);
         let mut vm = Vm::new(&rig, mode);
         vm.write(SELECT0, BRANCHES);
         let store = [(0x600, linear), (0x3F1, 1), (DEBUGCTL, 0xC0)];

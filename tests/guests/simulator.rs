@@ -57,7 +57,7 @@ fn up_to_version_4_a_late_record_is_written_after_the_entry() {
     for (preset, warnings) in [("skylake", 1), ("icelake", 0)] {
         let cpu = programmed(preset, &[(FULL_PMC0, (1 << 48) - 256)]);
         cpu.set_hostility(Hostility::default().late_records());
-        let words = cpu.pin(4096).words();
+        let words = pmu_tests::contents(&cpu.pin(4096));
         let start = words.as_ptr().addr() as u64;
         for (word, offset) in words[4..].iter().zip([1024, 1024, 4096, 4096]) {
             word.store(start + offset, Relaxed);

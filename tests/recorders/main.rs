@@ -62,7 +62,7 @@ fn user(ip: u64) -> Instruction {
 }
 
 fn words(memory: &PinnedMemory) -> Vec<u64> {
-    memory.words().iter().map(|word| word.load(Relaxed)).collect()
+    pmu_tests::contents(memory).iter().map(|word| word.load(Relaxed)).collect()
 }
 
 fn bytes(memory: &PinnedMemory) -> Vec<u8> {
@@ -70,7 +70,7 @@ fn bytes(memory: &PinnedMemory) -> Vec<u8> {
 }
 
 fn fill(memory: &PinnedMemory, first: usize, values: &[u64]) {
-    memory.words()[first..]
+    pmu_tests::contents(memory)[first..]
         .iter()
         .zip(values)
         .for_each(|(word, &value)| word.store(value, Relaxed));

@@ -12,7 +12,9 @@ pub use rig::{
     Driver, Rig, WORKING_PRESETS, machine, with_lbr_format, with_pebs_format, with_version,
 };
 
+use pmu_core::PinnedMemory;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
 
 /// Runs the snippets of the manual.
 #[cfg(doctest)]
@@ -25,6 +27,12 @@ use std::path::{Path, PathBuf};
 #[doc = include_str!("../../docs/decoding.md")]
 #[doc = include_str!("../../docs/vpmu.md")]
 struct Manual;
+
+/// The contents of memory that a simulator pinned.
+pub fn contents(memory: &PinnedMemory) -> &'static [AtomicU64] {
+    // SAFETY: no real processor follows the tables in it, and the simulator checks each address.
+    unsafe { memory.words() }
+}
 
 /// The top of the workspace.
 pub fn workspace() -> &'static Path {

@@ -143,7 +143,7 @@ impl<const SAMPLES: usize> Rig<SAMPLES> {
     pub fn detailed(&self) -> Vec<(Sample, Details)> {
         self.pmu.flush().expect("the driver is busy");
         let mut details = Details::new();
-        std::iter::from_fn(|| Some((self.pmu.next_detailed(&mut details)?, details.clone())))
+        std::iter::from_fn(|| Some((self.pmu.next_sample(&mut details)?, details.clone())))
             .collect()
     }
 

@@ -201,7 +201,7 @@ fn quiet_blocks_give_the_records_and_branches_of_single_instructions() {
             rig.pmu.flush().unwrap();
             let mut details = Details::new();
             let next = || {
-                let it = rig.pmu.next_detailed(&mut details)?;
+                let it = rig.pmu.next_sample(&mut details)?;
                 Some((
                     it.time,
                     it.interrupted.map(|at| at.ip),

@@ -298,7 +298,7 @@ fn where_there_is_no_usable_pebs_the_driver_says_why() {
         (machine("icelake"), 0, NoPebs::StoreTooSmall(4096)),
     ] {
         let rig = Rig::on(machine);
-        let memory = &rig.cpu.pin(4096).words()[..bytes / 8];
+        let memory = &pmu_tests::contents(&rig.cpu.pin(4096))[..bytes / 8];
         // SAFETY: the simulator has the memory mapped.
         let store = unsafe { pmu_core::DebugStore::new(memory) };
         assert_eq!(rig.pmu.enable_pebs(store), Err(Error::NoPebs(why)));

@@ -17,7 +17,7 @@ fn rig_with(stack: impl IntoIterator<Item = u64>) -> Rig {
 
 fn next(rig: &Rig) -> Option<(SampleFlags, Vec<u64>)> {
     let mut details = Details::new();
-    rig.pmu.next_detailed(&mut details).map(|sample| (sample.flags, details.stack().to_vec()))
+    rig.pmu.next_sample(&mut details).map(|sample| (sample.flags, details.stack().to_vec()))
 }
 
 #[test]

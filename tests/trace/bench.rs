@@ -25,7 +25,7 @@ pub(crate) fn machines() -> impl Iterator<Item = (&'static str, Machine)> {
 
 /// Memory as a kernel's allocator leaves it.
 pub(crate) fn dirty(memory: PinnedMemory) -> PinnedMemory {
-    memory.words().iter().for_each(|word| word.store(0xA5A5_A5A5_A5A5_A5A5, Relaxed));
+    pmu_tests::contents(&memory).iter().for_each(|word| word.store(0xA5A5_A5A5_A5A5_A5A5, Relaxed));
     memory
 }
 

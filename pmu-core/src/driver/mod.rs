@@ -37,7 +37,7 @@ use crate::hardware::Hardware;
 use crate::msr::lvt;
 use crate::options::{Options, Pmi};
 use crate::ring::{SampleRing, SizedRing};
-use crate::sample::{Details, Sample, SampleFlags};
+use crate::sample::{Details, Sample};
 use crate::set_once::SetOnce;
 use crate::vpmu::Policy;
 use branches::{LbrSetup, LbrState};
@@ -214,22 +214,9 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 
     /// Takes the oldest sample out of the ring, with its call stack, branches and registers. Any
     /// CPU may do so, at any time.
-    pub fn next_detailed(&self, details: &mut Details) -> Option<Sample> {
+    pub fn next_sample(&self, details: &mut Details) -> Option<Sample> {
         let ring: &SampleRing = &self.ring;
         ring.pop(Some(details))
-    }
-
-    /// Takes the oldest sample out of the ring, with its return addresses, innermost first. Any CPU
-    /// may do so, at any time. [`Sample::MAX_FRAMES`] is room enough for any stack.
-    pub fn next_sample<'a>(&self, frames: &'a mut [u64]) -> Option<(Sample, &'a [u64])> {
-        let mut details = Details::new();
-        let mut sample = self.next_detailed(&mut details)?;
-        let depth = details.stack().len();
-        frames.iter_mut().zip(details.stack()).for_each(|(to, from)| *to = *from);
-        if depth > frames.len() {
-            sample.flags |= SampleFlags::STACK_CUT_SHORT;
-        }
-        Some((sample, frames.get(..depth).unwrap_or(frames)))
     }
 
     /// Saves every total and turns the PMU off, before the CPU sleeps or goes offline. Events stay

@@ -28,7 +28,7 @@ impl DebugStore {
     ///
     /// # Safety
     /// The memory is mapped at this address in every address space, user page tables included:
-    /// present, writable, and with the accessed and dirty bits already set. It serves nothing else.
+    /// present, writable, and with the accessed and dirty bits already set. Nothing else writes it.
     pub const unsafe fn new(words: &'static [AtomicU64]) -> Self {
         Self(words)
     }
@@ -125,6 +125,6 @@ impl DebugStore {
 
 impl From<PinnedMemory> for DebugStore {
     fn from(memory: PinnedMemory) -> Self {
-        Self(memory.words())
+        Self(memory.contents())
     }
 }

@@ -135,7 +135,7 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
             let stopped = cpu.stopped.get();
             // A sink that is slower than the samples must not keep its caller for good.
             for _ in 0..SAMPLES {
-                let Some(sample) = cpu.pmu.next_detailed(&mut details) else { break };
+                let Some(sample) = cpu.pmu.next_sample(&mut details) else { break };
                 if self.sequence.load(Relaxed) >= self.describe_at.load(Relaxed) {
                     self.describe(writer);
                 }

@@ -146,7 +146,7 @@ impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
         let event = Event::INSTRUCTIONS.period(1500).with_branches(CALL_STACK);
         self.pmu.await_interrupt(event).ok()?;
         let (mut details, mut found) = (Details::new(), None);
-        while let Some(sample) = self.pmu.next_detailed(&mut details) {
+        while let Some(sample) = self.pmu.next_sample(&mut details) {
             let ip = sample.interrupted.map_or(0, |state| state.ip);
             let is_call =
                 |kind| matches!(kind, None | Some(BranchKind::Call | BranchKind::IndirectCall));

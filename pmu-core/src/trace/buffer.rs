@@ -80,7 +80,7 @@ impl Buffer {
         config: &TraceConfig,
         support: &Support,
     ) -> Result<(Self, &'static [AtomicU64]), NoTrace> {
-        let (start, all) = (memory.physical().0, memory.words());
+        let (start, all) = (memory.physical().0, memory.contents());
         let end = start.checked_add(size_of_val(all) as u64).ok_or(NoTrace::BadPhysicalAddress)?;
         if !(start ^ memory.linear()).is_multiple_of(PAGE)
             || !support.can_write(end.wrapping_sub(1))

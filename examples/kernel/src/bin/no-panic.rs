@@ -87,7 +87,7 @@ fn use_recorders() -> Result<(), Error> {
     let store = black_box(DebugStore::from(memory()));
     keep((pmu.enable_pebs(store), pmu.before_unmap(store), pmu.flush()));
     let mut details = Details::new();
-    keep(black_box(pmu.next_detailed(&mut details)).and_then(|it| it.access).map(|it| it.source()));
+    keep(black_box(pmu.next_sample(&mut details)).and_then(|it| it.access).map(|it| it.source()));
     let details = black_box(&details);
     keep((details.stack(), details.registers(), details.xmm()));
     details.branches().for_each(keep);

@@ -28,7 +28,7 @@ fn straight_line(code: &[Instruction], last: Mnemonic) -> Option<&[Instruction]>
 
 #[test]
 fn no_branch_is_taken_between_a_snapshots_call_and_the_write_that_stops_the_lbr() {
-    for profile in ["release", "checked"] {
+    for profile in ["release", "checked", "profiling"] {
         let code = instructions(profile, "hooks", Some("tracepoint"));
         let line = straight_line(&code, Mnemonic::Wrmsr).expect("a call or a jump comes first");
         let end = line.last().unwrap().ip();

@@ -25,23 +25,23 @@ macro_rules! check {
 mod cache {
     use std::hint::black_box;
 
-    pub struct Entry {
+    pub(crate) struct Entry {
         pub users: u32,
     }
 
     #[inline(never)]
-    pub fn serve(requests: &[fn(&mut Entry)]) {
+    pub(crate) fn serve(requests: &[fn(&mut Entry)]) {
         let mut entry = Entry { users: 0 };
         requests.iter().for_each(|request| request(&mut entry));
     }
 
     #[inline(never)]
-    pub fn open(entry: &mut Entry) {
+    pub(crate) fn open(entry: &mut Entry) {
         entry.users += 1;
     }
 
     #[inline(never)]
-    pub fn close(entry: &mut Entry) {
+    pub(crate) fn close(entry: &mut Entry) {
         entry.users -= 1;
         if entry.users == 0 {
             unlink(entry);
@@ -49,7 +49,7 @@ mod cache {
     }
 
     #[inline(never)]
-    pub fn evict(entry: &mut Entry) {
+    pub(crate) fn evict(entry: &mut Entry) {
         unlink(entry);
         black_box(entry);
     }

@@ -1,7 +1,7 @@
 //! A VMX hypervisor on the simulator. Its guest samples itself and moves to another machine, while
 //! the host counts its own work.
 
-mod vcpu;
+pub mod vcpu;
 
 use pmu_core::{Event, Mode, Options, Pmi, Pmu, Ring, Vpmu};
 use pmu_sim::vmx::Step;

@@ -5,7 +5,7 @@ use pmu_core::{Refusal, Ring, Skid, Task};
 use pmu_sim::{Branch, Hostility, Instruction, Machine, MsrLie, Simulator};
 use pmu_tests::{Rig, machine, with_lbr_format};
 
-pub const FORMATS: [Option<u8>; 9] =
+pub(crate) const FORMATS: [Option<u8>; 9] =
     [Some(0), Some(1), Some(2), Some(3), Some(4), Some(5), Some(6), Some(7), None];
 const KERNEL: u64 = Simulator::KERNEL_IP;
 const PERIOD: u64 = 1000;
@@ -35,14 +35,18 @@ fn rig(machine: Machine) -> Rig {
 }
 
 /// Jumps from each of these addresses to 64 bytes further on.
-pub fn jump<const N: usize>(rig: &Rig<N>, ring: Ring, sources: impl IntoIterator<Item = u64>) {
+pub(crate) fn jump<const N: usize>(
+    rig: &Rig<N>,
+    ring: Ring,
+    sources: impl IntoIterator<Item = u64>,
+) {
     for from in sources {
         rig.cpu.execute(Instruction::at(from, ring).branch(Branch::Jump, from + 64));
     }
 }
 
 /// Runs plain instructions up to the next sample, and returns its branches.
-pub fn next_branches(rig: &Rig, ring: Ring) -> Vec<BranchEntry> {
+pub(crate) fn next_branches(rig: &Rig, ring: Ring) -> Vec<BranchEntry> {
     for _ in 0..2 * PERIOD {
         if let Some((_, details)) = rig.detailed().pop() {
             return details.branches().collect();
@@ -52,7 +56,7 @@ pub fn next_branches(rig: &Rig, ring: Ring) -> Vec<BranchEntry> {
     panic!("no sample came")
 }
 
-pub fn sources(entries: &[BranchEntry]) -> Vec<u64> {
+pub(crate) fn sources(entries: &[BranchEntry]) -> Vec<u64> {
     entries.iter().map(|entry| entry.from).collect()
 }
 
@@ -248,7 +252,9 @@ fn no_task_sees_the_branches_of_the_one_before() {
         let event = EVENT.user_only().with_branches(Filter::ANY);
         let [mut one, mut two] = [1, 2].map(Task::<1>::new);
         if is_per_task {
-            [&mut one, &mut two].map(|task| rig.pmu.open_for(task, &[event]).unwrap());
+            for task in [&mut one, &mut two] {
+                rig.pmu.open_for(task, &[event]).unwrap();
+            }
         } else {
             rig.open(event);
         }

@@ -59,7 +59,9 @@ fn each_tasks_stack_survives_switches_deep_idle_and_a_move_to_another_kind_of_lb
     for (format, other) in FORMATS.into_iter().zip(FORMATS.into_iter().cycle().skip(1)) {
         let (here, there) = (rig(with_lbr_format(format)), rig(with_lbr_format(other)));
         let [mut one, mut two] = [1, 2].map(Task::<1, 32>::new);
-        [&mut one, &mut two].map(|task| here.pmu.open_for(task, &[EVENT]).unwrap());
+        for task in [&mut one, &mut two] {
+            here.pmu.open_for(task, &[EVENT]).unwrap();
+        }
         here.pmu.switch(None, Some(&mut one)).unwrap();
         call(&here, [0x1000, 0x2000, 0x3000]);
         here.pmu.switch(Some(&mut one), Some(&mut two)).unwrap();

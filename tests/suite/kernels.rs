@@ -5,7 +5,7 @@ use pmu_tests::workspace;
 use std::process::Command;
 
 /// Returns the linker's complaint, if any.
-pub fn build(arguments: &[&str]) -> Result<(), String> {
+pub(crate) fn build(arguments: &[&str]) -> Result<(), String> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(workspace().join("examples/kernel")).args([
         "build",

@@ -46,6 +46,10 @@ fn a_qemu_that_is_missing_or_loads_no_plugin_is_refused() {
 fn several_cpus_are_refused_and_qemu_explains_its_own_refusals() {
     refuses(None, "--kernel kernel -- -smp 2", "only one CPU, and QEMU's arguments ask for 2");
     refuses(None, "--kernel kernel -- -smp 1,maxcpus=4", "ask for 4");
-    let ran = refuses(None, "--kernel kernel --trace-msr trace -- -nonsense", "-nonsense: invalid option");
+    let ran = refuses(
+        None,
+        "--kernel kernel --trace-msr trace -- -nonsense",
+        "-nonsense: invalid option",
+    );
     assert!(!ran.err.contains("plugin"), "{ran:?}");
 }

@@ -66,3 +66,11 @@ fn a_fault_is_explained_and_the_trace_replays_the_same_on_every_run() {
     assert_eq!(boot(&tiny).0, shown);
     assert_eq!(replay("skylake", &tiny.path("trace")), replayed);
 }
+
+#[test]
+#[ignore = "needs qemu-system-x86 and gcc"]
+fn sampling_resumes_after_the_plugin_has_left_the_guest_alone() {
+    let ending = "mov $40000000, %ecx; 8: loop 8b; movl $0x400, lvt; call sample; show again, pmis";
+    let (shown, _) = boot(&Tiny::build(&[&format!("-DENDING={ending}")]));
+    assert_eq!(shown["again"], USER_INSTRUCTIONS / PERIOD);
+}

@@ -98,6 +98,16 @@ fn meanings(name: &str) -> Vec<String> {
         "stalled-cycles-backend" => {
             "UOPS_EXECUTED.CORE_STALL_CYCLES/any=0/ UOPS_DISPATCHED.THREAD:c1:i1"
         }
+        // perf asks for a latency of 3, and Intel's names start at 4.
+        "mem-loads" => {
+            "MEM_TRANS_RETIRED.LOAD_LATENCY_GT_4/ldlat=3/ \
+             MEM_UOPS_RETIRED.LOAD_LATENCY_GT_4/ldlat=3/ \
+             MEM_INST_RETIRED.LATENCY_ABOVE_THRESHOLD_4/ldlat=3/"
+        }
+        "mem-stores" => {
+            "MEM_TRANS_RETIRED.PRECISE_STORE MEM_TRANS_RETIRED.STORE_SAMPLE \
+             MEM_UOPS_RETIRED.STORE_LATENCY MEM_INST_RETIRED.ALL_STORES MEM_UOPS_RETIRED.ALL_STORES"
+        }
         "L1-dcache-loads" | "dTLB-loads" => LOADS,
         "L1-dcache-stores" | "dTLB-stores" => STORES,
         // From Golden Cove on, perf counts the demand reads that reach the level-2 cache.

@@ -5,6 +5,7 @@
 #![no_std]
 #![no_main]
 #![feature(abi_x86_interrupt)]
+#![allow(unused, reason = "some of it is there for the guide's blocks")]
 
 use core::fmt::{self, Write};
 use core::hint::black_box;
@@ -88,7 +89,9 @@ extern "C" fn main() -> ! {
     // In the end of each CPU's work
     println!("There are {} primes below 5000.", count_primes(5000));
     // In the shutdown
-    assert!(!cfg!(feature = "bug"), "the kernel has a bug");
+    if cfg!(feature = "bug") {
+        panic!("the kernel has a bug");
+    }
     exit(0x10)
 }
 

@@ -7,8 +7,8 @@ use anyhow::Result;
 use pmu_trace::pt::{Count, decode_pieces};
 use std::io::{self, Write};
 
-/// For counting. Each thread decodes a little before its piece too.
-const LARGE_PIECE: usize = 1 << 20;
+/// For counting. Each thread decodes a little before its piece too, and the last piece runs alone.
+const LARGE_PIECE: usize = 384 << 10;
 /// A byte of trace makes some 200 bytes of text, and a piece's text may have to wait its turn.
 const SMALL_PIECE: usize = 24 << 10;
 

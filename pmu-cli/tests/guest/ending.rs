@@ -1,7 +1,8 @@
 //! The ways in which a run ends.
 
-use crate::distribution::output_of;
-use crate::{Ran, Tiny, replay};
+use super::distribution::output_of;
+use super::{Tiny, replay};
+use crate::desk::Ran;
 use std::io::{BufRead, BufReader, Lines};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -61,7 +62,7 @@ fn being_killed_takes_qemu_along_and_keeps_the_old_trace() {
 fn a_triple_fault_ends_qemu_or_on_request_boots_again_with_a_fresh_pmu() {
     let tiny = Tiny::build(&[TRIPLE_FAULT]);
     let once = Ran::of(&mut tiny.command());
-    assert_eq!(once.status, Some(0), "{once:?}");
+    assert_eq!(once.status, 0, "{once:?}");
 
     let (mut child, mut console) = start(tiny.command().args(["-action", "reboot=reset"]));
     await_last_result(&mut console);

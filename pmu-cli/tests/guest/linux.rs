@@ -1,7 +1,8 @@
 //! Debian's kernel and perf, unmodified, as judges.
 
-use crate::distribution::{COMMAND_LINE, Linux};
-use crate::{Ran, pmu, replay};
+use super::distribution::{COMMAND_LINE, Linux};
+use super::{pmu, replay};
+use crate::desk::Ran;
 
 const LOOP: u64 = 20_000_000;
 /// As in `programs/init`.
@@ -26,7 +27,7 @@ fn debian_counts_and_samples_with_its_own_driver() {
             |line: &&str| line.starts_with("dmesg") && !line.to_lowercase().contains("perf");
         ran.out.lines().filter(|line| !is_dull(line)).for_each(|line| println!("{cpu} {line}"));
         print!("{}", ran.err);
-        assert_eq!(ran.status, Some(0));
+        assert_eq!(ran.status, 0);
         check_log(&ran);
         check_counts(&ran);
         check_samples(&ran);

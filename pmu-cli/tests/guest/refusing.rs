@@ -1,20 +1,18 @@
 //! What cannot work is refused, with the reason.
 
-use crate::{Ran, pmu};
+use crate::desk::{Desk, Ran};
 use std::fs;
 
 /// Runs `pmu qemu` beside a file `kernel`, which starts as one does, and a file `text`.
 #[track_caller]
 fn refuses(qemu: Option<&str>, line: &str, reason: &str) -> Ran {
-    let scratch = tempfile::tempdir().unwrap();
-    fs::write(scratch.path().join("kernel"), b"\x7FELF").unwrap();
-    fs::write(scratch.path().join("text"), "words\n".repeat(2000)).unwrap();
-    let mut command = pmu();
-    command.arg("qemu").args(line.split(' ')).current_dir(&scratch);
+    let desk = Desk::new();
+    desk.write("kernel", b"\x7FELF").write("text", "words\n".repeat(2000));
+    let mut command = desk.command(&format!("pmu qemu {line}"));
     let ran = Ran::of(command.envs(qemu.map(|qemu| ("PMU_QEMU_SYSTEM", qemu))));
-    assert!(ran.status == Some(1) && ran.err.contains(reason), "{ran:?}");
-    assert_eq!(fs::read(scratch.path().join("kernel")).unwrap(), b"\x7FELF");
-    assert_eq!(fs::read_dir(&scratch).unwrap().count(), 2);
+    assert!(ran.status == 1 && ran.err.contains(reason), "{ran:?}");
+    assert_eq!(fs::read(desk.path("kernel")).unwrap(), b"\x7FELF");
+    assert_eq!(fs::read_dir(desk.path("")).unwrap().count(), 2);
     ran
 }
 

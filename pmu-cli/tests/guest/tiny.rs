@@ -1,6 +1,7 @@
 //! A kernel whose every instruction is known.
 
-use crate::{PASSED, Ran, Tiny, replay};
+use super::{PASSED, Tiny, replay};
+use crate::desk::Ran;
 use std::collections::HashMap;
 
 /// As in `programs/tiny.S`.

@@ -1,7 +1,8 @@
 //! The example kernel that has only the driver in it, in ring 0 at low addresses.
 
-use crate::distribution::output_of;
-use crate::{DEBUG_EXIT, PASSED, Ran, pmu};
+use super::distribution::output_of;
+use super::{DEBUG_EXIT, PASSED, pmu};
+use crate::desk::Ran;
 use std::path::Path;
 use std::process::Command;
 

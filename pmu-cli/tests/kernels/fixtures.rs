@@ -5,13 +5,14 @@
 //! boots on the simulator. In the first, CPU 0 runs 700 turns of a loop that it has loaded at
 //! 0x100000 and then panics, while CPU 1 has no PMU. The second panics with no memory for a trace.
 
-use crate::{assert_in_order, run_in};
+use super::{assert_in_order, run_in};
+use crate::desk::single_spaced;
 use pmu_tests::workspace;
 
 /// What a command prints, with single spaces.
 fn printed(line: &str) -> String {
     let text = run_in(&workspace().join("tests/fixtures/format-1"), "", line);
-    let lines = text.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ") + "\n");
+    let lines = text.lines().map(|line| single_spaced(line) + "\n");
     lines.collect()
 }
 

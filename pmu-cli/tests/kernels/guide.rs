@@ -1,6 +1,6 @@
 //! `docs/unikernel.md`, carried out on a kernel that has none of our code.
 
-use crate::{assert_in_order, run_in, share};
+use super::{assert_in_order, run_in, share};
 use pmu_tests::workspace;
 use std::collections::BTreeMap;
 use std::fs;

@@ -1,6 +1,6 @@
 //! The flight recorder of a kernel that panics.
 
-use crate::{Booted, assert_in_order};
+use super::{Booted, assert_in_order};
 use pmu_tests::workspace;
 
 /// From the indirect jump to the panic: each function, and the code with which it goes on.

@@ -1,6 +1,6 @@
 //! Profiles whose answer is known, by timer and by PMI, on two CPUs.
 
-use crate::{Booted, share};
+use super::{Booted, share};
 
 /// The percentage in the row of a report that has `name`.
 #[track_caller]

@@ -1,6 +1,7 @@
 //! `pmu pt calls`, and code from ELF files.
 
-use crate::{Desk, FUP, PGD, PGE, TIP, packet, psb};
+use super::{FUP, PGD, PGE, TIP, packet, psb};
+use crate::desk::Desk;
 use serde_json::Value;
 
 /// A trace of `nest.s`, moved up by `bias`, with an interrupt in the second call of `leaf`.
@@ -10,8 +11,8 @@ fn desk(bias: u32, timing: [&[u8]; 2]) -> Desk {
     let interrupt = [at(FUP, 0x201), at(TIP, 0x600), at(TIP, 0x201)].concat();
     let start = [psb(), timing[0].into(), at(PGE, 0), two_returns.clone(), interrupt];
     let end = [two_returns, timing[1].into(), at(TIP, 15), vec![PGD]];
-    let desk = Desk::new();
-    desk.build("nest.s", "-g -nostdlib -static -Wl,-Ttext=0x401000");
+    let desk = Desk::with_shell();
+    desk.compile("pt/programs/nest.s", &["-g", "-Wl,-Ttext=0x401000"]);
     desk.write("trace", [start.concat(), end.concat()].concat());
     desk
 }
@@ -31,7 +32,7 @@ fn the_tree_follows_calls_tail_calls_interrupts_and_long_jumps() {
     let moved = desk(0x50_0000, [&[], &[]]);
     assert_eq!(moved.out("pmu pt calls trace --elf nest@0x500000"), expected);
 
-    let shallow = moved.feed("pmu pt calls trace --elf nest@0x500000 --depth 2", b"");
+    let shallow = moved.run("pmu pt calls trace --elf nest@0x500000 --depth 2");
     assert!(
         shallow.out.contains("11             11           2    outer\n")
             && shallow.err.contains("--depth")

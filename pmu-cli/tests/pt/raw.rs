@@ -1,11 +1,12 @@
 //! Raw streams, the flags, and input that is wrong.
 
-use crate::{Desk, LONG, PGD, PGE, SHORT, packet, pass, psb};
+use super::{LONG, PGD, PGE, SHORT, packet, pass, psb};
+use crate::desk::Desk;
 use std::io::Read;
 use std::process::Stdio;
 
 fn desk() -> Desk {
-    let desk = Desk::new();
+    let desk = Desk::with_shell();
     desk.write("short", SHORT)
         .write("long", LONG)
         .write("trace", [psb(), pass(), vec![0, 0]].concat());
@@ -87,16 +88,16 @@ fn errors_are_in_the_output_and_with_count_in_a_note() {
     desk.write("trace", [psb(), vec![0x02, 0xFF], pass(), psb(), pass(), vec![0x19]].concat());
     let error = "error bad_opc offset=0x14";
     assert!(desk.out("pmu pt flow trace --raw long@0x1000").starts_with(&format!("[{error} (")));
-    let dump = desk.feed("pmu pt dump trace", b"");
+    let dump = desk.run("pmu pt dump trace");
     assert!(
         dump.out.contains(&format!("\n[{error} ("))
             && dump.err.contains("ends inside the packet at offset 0x36")
     );
     for (command, count) in [("flow --raw long@0x1000", "2\n"), ("dump", "8\n")] {
-        let ran = desk.feed(&format!("pmu pt {command} --count trace"), b"");
+        let ran = desk.run(&format!("pmu pt {command} --count trace"));
         assert!(ran.status == 0 && ran.out == count && ran.err.contains(error), "{ran:?}");
     }
-    let ran = desk.feed("pmu pt flow trace", b"");
+    let ran = desk.run("pmu pt flow trace");
     assert!(ran.out.contains("[error nomap") && ran.err.contains("--elf or --raw"), "{ran:?}");
 }
 
@@ -106,7 +107,7 @@ fn a_ring_may_start_with_any_bytes_and_a_stream_without_a_psb_needs_no_sync() {
     desk.write("ring", [vec![0x1F, 0x8B, 8, 0], psb(), pass()].concat()).write("bare", pass());
     assert_eq!(desk.out("pmu pt flow ring --raw long@0x1000 --count"), "2\n");
     assert_eq!(desk.out("pmu pt flow bare --raw long@0x1000 --count --no-sync"), "2\n");
-    desk.fail("pmu pt flow bare --raw long@0x1000", "has no PSB");
+    desk.refuses("pmu pt flow bare --raw long@0x1000", "has no PSB");
 }
 
 #[test]
@@ -130,7 +131,7 @@ fn bad_input_is_refused_with_its_name_and_the_cause() {
         ("flow trace --threads 0", "1..=256"),
         ("calls trace -o trace", "trace is the trace itself"),
     ] {
-        desk.fail(&format!("pmu pt {arguments}"), message);
+        desk.refuses(&format!("pmu pt {arguments}"), message);
     }
 }
 
@@ -151,12 +152,7 @@ fn a_terminal_shows_a_progress_bar_and_a_pipe_does_not() {
     let desk = desk();
     long_loop(&desk, 3_000_000);
     let line = "pt flow trace --raw loop@0x1000 --count";
-    let mut script = desk.command("script --quiet --return /dev/null --command");
-    script
-        .arg(format!("\"$PMU\" {line}"))
-        .env("PMU", env!("CARGO_BIN_EXE_pmu"))
-        .env("TERM", "xterm");
-    let shown = String::from_utf8(script.stdin(Stdio::null()).output().unwrap().stdout).unwrap();
+    let shown = desk.out(&format!("TERM=xterm script -qe /dev/null -c 'pmu {line}'"));
     assert!(shown.contains(" MiB/2.94 MiB") && shown.ends_with("36006000\r\n"), "{shown:?}");
-    assert_eq!(desk.feed(&format!("pmu {line}"), b"").err, "");
+    assert_eq!(desk.run(&format!("pmu {line}")).err, "");
 }

@@ -1,6 +1,7 @@
 //! Traces in a perf.data: their streams, and the code of each moment.
 
-use crate::{Desk, LONG, SHORT, pass, psb};
+use super::{LONG, SHORT, pass, psb};
+use crate::desk::Desk;
 use pmu_trace::perf_data::Writer;
 use pmu_trace::{
     Clock, CodeBytes, CodeVersion, Description, EventInfo, Mapping, Record, Thread, TraceChunk,
@@ -26,7 +27,7 @@ impl Recording {
         let cpu = trace.per_cpu.then_some(0);
         (description.events, description.trace) = (vec![event], Some(trace));
         description.cpuid = "GenuineIntel,6,92,9".into();
-        let desk = Desk::new();
+        let desk = Desk::with_shell();
         desk.write("short", SHORT).write("long", LONG);
         let writer =
             Writer::new(File::create(desk.path("perf.data")).unwrap(), description).unwrap();
@@ -150,7 +151,7 @@ fn many_streams_come_out_one_after_another() {
 #[test]
 fn the_errata_are_those_of_the_recorded_processor_unless_another_is_named() {
     let mut file = Recording::new(|_| {});
-    file.map(1, "long").trace(1, &[start(), vec![0x02, 0xF3, crate::PGD], pass()].concat());
+    file.map(1, "long").trace(1, &[start(), vec![0x02, 0xF3, super::PGD], pass()].concat());
     let desk = file.finish();
     assert_eq!(story(&desk, ""), "long overflow long");
     assert_eq!(story(&desk, "--model 6/61/0"), "long overflow error bad_context");
@@ -164,7 +165,7 @@ fn a_file_that_has_moved_is_named_and_can_be_found_again() {
     let moved = desk.path("root").join(desk.path("long").strip_prefix("/").unwrap());
     fs::create_dir_all(moved.parent().unwrap()).unwrap();
     fs::rename(desk.path("long"), moved).unwrap();
-    let ran = desk.feed("pmu pt flow perf.data", b"");
+    let ran = desk.run("pmu pt flow perf.data");
     assert!(ran.out.contains("nomap") && ran.err.contains("/long is missing"), "{ran:?}");
     assert_eq!(story(&desk, "--symfs root"), "long");
 }
@@ -185,7 +186,7 @@ fn a_recording_that_is_cut_or_corrupt_never_panics() {
             _ => bytes[at + random.usize(..8)] = random.u8(..),
         }
         let command = random.choice(["dump", "flow", "calls"]).unwrap();
-        let ran = desk.write("bad", bytes).feed(&format!("pmu pt {command} bad"), b"");
+        let ran = desk.write("bad", bytes).run(&format!("pmu pt {command} bad"));
         assert!(
             ran.status == 0 || ran.err.starts_with("pmu: ") && !ran.err.contains("panicked"),
             "{ran:?}"

@@ -1,6 +1,6 @@
 //! Intel's test vectors and real recordings, through the command.
 
-use crate::Desk;
+use crate::desk::Desk;
 use pmu_tests::shared;
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -129,7 +129,8 @@ fn check(desk: &Desk, vector: &Value, cpu: &Value) -> Result<(), String> {
 #[test]
 #[ignore = "needs ../shared/pt"]
 fn every_vector_gives_its_packets_times_instructions_events_and_errors_on_each_of_its_cpus() {
-    let (desk, text) = (Desk::new(), fs::read_to_string(shared("pt/vectors.jsonl")).unwrap());
+    let (desk, text) =
+        (Desk::with_shell(), fs::read_to_string(shared("pt/vectors.jsonl")).unwrap());
     let mut failures = Vec::new();
     for line in text.lines() {
         let vector: Value = serde_json::from_str(line).unwrap();
@@ -153,7 +154,7 @@ fn kinds(dump: &str) -> BTreeMap<String, u64> {
 #[ignore = "needs ../shared/recordings"]
 fn real_traces_have_the_packets_that_libipt_finds() {
     let (desk, table) =
-        (Desk::new(), fs::read_to_string(shared("recordings/expected.tsv")).unwrap());
+        (Desk::with_shell(), fs::read_to_string(shared("recordings/expected.tsv")).unwrap());
     let mut expected: BTreeMap<&str, BTreeMap<String, u64>> = BTreeMap::new();
     for line in table.lines() {
         if let [file, metric, value] = line.split('\t').collect::<Vec<_>>()[..]

@@ -1,9 +1,9 @@
 //! The logs of a kernel's profiler, as the real one writes them on the simulator.
 
-use crate::damage::{consume, rounds};
-use crate::files::gzipped;
-use crate::places::Places;
-use crate::read;
+use super::damage::{consume, rounds};
+use super::files::gzipped;
+use super::places::Places;
+use super::read;
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use pmu_core::{
     BranchFilter, Event, Image, Interrupted, LogFormat, Profiler, ProfilerConfig, Ring,
@@ -45,8 +45,8 @@ impl Kernel {
 fn moved(places: &Places) -> (Image, u64) {
     let note =
         "objcopy -O binary -j .note.gnu.build-id places note; objdump -h places | grep build-id";
-    let linked = u64::from_str_radix(places.shell.out(note).split_whitespace().nth(3).unwrap(), 16);
-    let note = std::fs::read(places.shell.path("note")).unwrap().leak();
+    let linked = u64::from_str_radix(places.desk.out(note).split_whitespace().nth(3).unwrap(), 16);
+    let note = std::fs::read(places.desk.path("note")).unwrap().leak();
     (Image::from_note(note).unwrap(), (note.as_ptr().addr() as u64).wrapping_sub(linked.unwrap()))
 }
 
@@ -96,16 +96,16 @@ fn a_log_as_people_have_it_reads_like_a_clean_one() {
         [b"booting\n", &binary[..], b"done\n"].concat(),
     ];
     for (index, form) in forms.iter().enumerate() {
-        let ran = places.shell.write("log", form).run(FOLD);
+        let ran = places.desk.write("log", form).run(FOLD);
         assert!(ran.out == STACKS && !ran.err.contains("lost"), "{index}: {ran:?}");
     }
-    assert_eq!(places.shell.out("cat log | pmu convert - --elf places -f folded"), STACKS);
+    assert_eq!(places.desk.out("cat log | pmu convert - --elf places -f folded"), STACKS);
 }
 
 #[test]
 fn timer_samples_are_labelled_with_their_blind_spot() {
     let (places, log) = text_log();
-    let shell = places.shell.write("log", log);
+    let desk = places.desk.write("log", log);
     for line in [
         "pmu report log",
         "pmu convert log -f flamegraph",
@@ -113,13 +113,11 @@ fn timer_samples_are_labelled_with_their_blind_spot() {
         "pmu convert log -f perf | pmu report -",
     ] {
         assert!(
-            shell
-                .out(line)
-                .contains("timer samples, which miss code that runs with interrupts off")
+            desk.out(line).contains("timer samples, which miss code that runs with interrupts off")
         );
     }
-    assert!(shell.run("pmu report log").err.contains("log: it was sampled by timer: "));
-    let rows = shell.rows("pmu report log --elf places --sort cpu,symbol");
+    assert!(desk.run("pmu report log").err.contains("log: it was sampled by timer: "));
+    let rows = desk.rows("pmu report log --elf places --sort cpu,symbol");
     assert_eq!(
         rows[1..],
         [
@@ -135,19 +133,19 @@ fn timer_samples_are_labelled_with_their_blind_spot() {
 #[test]
 fn a_wrong_file_and_a_newer_format_are_refused_and_no_file_gives_addresses() {
     let (places, log) = text_log();
-    let shell = places.shell.write("log", &log);
+    let desk = places.desk.write("log", &log);
     assert!(
-        shell.rows("pmu convert log -f folded").iter().all(|line| line.matches(";0x").count() == 2)
+        desk.rows("pmu convert log -f folded").iter().all(|line| line.matches(";0x").count() == 2)
     );
-    shell.refuses(
+    desk.refuses(
         "pmu report log --elf /bin/sh",
         "/bin/sh is not the file that was recorded: its build id",
     );
-    shell.refuses("pmu report log --elf gone", "gone: No such file");
+    desk.refuses("pmu report log --elf gone", "gone: No such file");
     for newer in [format!("{log}{}", frame(2, b"anything")), log.replace("@pmu1:", "@pmu2:")] {
-        shell.write("log", newer).refuses("pmu report log", "it is a log of format version 2");
+        desk.write("log", newer).refuses("pmu report log", "it is a log of format version 2");
     }
-    shell.refuses("yes | pmu report -", "has no record of a kernel's log");
+    desk.refuses("yes | pmu report -", "has no record of a kernel's log");
 }
 
 #[test]
@@ -176,7 +174,7 @@ fn boots_are_added_up_but_for_those_of_another_build() {
     let (places, log) = text_log();
     let other = String::from_utf8(ticking(&Places::new("-no-pie -O1"), LogFormat::Text)).unwrap();
     let moved_again = String::from_utf8(ticking(&places, LogFormat::Text)).unwrap();
-    let ran = places.shell.write("log", [log, other, moved_again].concat()).run(FOLD);
+    let ran = places.desk.write("log", [log, other, moved_again].concat()).run(FOLD);
     assert_eq!(ran.out, "kernel;main;shape::area<int> 1000\nkernel;outer;inlined;leaf 3000\n");
     assert!(ran.err.contains("boot 2 is left out") && !ran.err.contains("lost"), "{ran:?}");
 }
@@ -236,14 +234,14 @@ fn panicking(places: &Places) -> Vec<u8> {
 #[test]
 fn a_panic_shows_its_message_and_its_path_from_branches_and_from_the_trace() {
     let places = Places::new("-no-pie");
-    let shell = places.shell.write("log", panicking(&places));
-    let report = shell.out("pmu report log --elf places");
+    let desk = places.desk.write("log", panicking(&places));
+    let report = desk.out("pmu report log --elf places");
     assert!(report.contains("# Panic on CPU 1\nit went\nwrong \\u{1b}[2J\n"), "{report}");
     assert!(report.contains("(places.c:16, places.c:12) -> leaf+0x0 (places.c:9)\n"), "{report}");
     assert!(report.contains("  instructions on CPU 1\n"), "{report}");
-    let path = shell.out("pmu pt calls log --elf places --format path --resync");
+    let path = desk.out("pmu pt calls log --elf places --format path --resync");
     assert!(path.contains("places.c:12") && path.contains("leaf"), "{path}");
-    shell.refuses("pmu pt flow log --elf /bin/sh", "is not the file that was recorded");
+    desk.refuses("pmu pt flow log --elf /bin/sh", "is not the file that was recorded");
 }
 
 fn frame(version: u8, payload: &[u8]) -> String {
@@ -281,8 +279,8 @@ fn no_payload_with_a_right_checksum_makes_anything_panic() {
 #[ignore = "needs perf"]
 fn perf_agrees_with_the_report_of_a_converted_log() {
     let (places, log) = text_log();
-    let shell = places.shell.write("log", log);
-    shell.out("pmu convert log --elf places -o perf.data");
-    let rows = shell.rows("perf report --stdio --no-children -g none -F overhead,sym");
+    let desk = places.desk.write("log", log);
+    desk.out("pmu convert log --elf places -o perf.data");
+    let rows = desk.rows("perf report --stdio --no-children -g none -F overhead,sym");
     assert_eq!(rows, ["75.00% [.] leaf", "25.00% [.] shape::area<int>"]);
 }

@@ -1,11 +1,12 @@
 //! A real program that tells its own addresses, to make recordings of.
 
-use crate::{Shell, described, event, in_turn, sample, written};
+use super::{described, event, in_turn, sample, written};
+use crate::desk::Desk;
 use pmu_trace::{Description, Mapping, What};
 use std::collections::HashMap;
 
 pub(crate) struct Places {
-    pub(crate) shell: Shell,
+    pub(crate) desk: Desk,
     addresses: HashMap<String, u64>,
     pub(crate) start: Vec<What>,
 }
@@ -13,9 +14,10 @@ pub(crate) struct Places {
 impl Places {
     /// Builds `places` with the C compiler that Rust links with, and runs it.
     pub(crate) fn new(flags: &str) -> Self {
-        let shell = Shell::new();
-        let out = shell
-            .out(&format!("cc -g -Wl,--build-id {flags} -o places $PROGRAMS/places.c && ./places"));
+        let desk = Desk::with_shell();
+        let out = desk.out(&format!(
+            "cc -g -Wl,--build-id {flags} -o places $TESTS/reading/programs/places.c && ./places"
+        ));
         let (mut addresses, mut start) = (HashMap::new(), vec![What::Exec("places".into())]);
         let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
         for line in out.lines() {
@@ -30,7 +32,7 @@ impl Places {
                 _ => panic!("{line}"),
             }
         }
-        Self { shell, addresses, start }
+        Self { desk, addresses, start }
     }
 
     pub(crate) fn at(&self, name: &str) -> u64 {
@@ -42,13 +44,13 @@ impl Places {
         &self,
         description: &Description,
         rest: impl IntoIterator<Item = What>,
-    ) -> &Shell {
+    ) -> &Desk {
         let records = in_turn(self.start.iter().cloned().chain(rest));
-        self.shell.write("perf.data", written(description, &records))
+        self.desk.write("perf.data", written(description, &records))
     }
 
     /// Three samples in `leaf`, called through `inlined`, and then one in each of `others`.
-    pub(crate) fn record_stacks(&self, others: &[&str]) -> &Shell {
+    pub(crate) fn record_stacks(&self, others: &[&str]) -> &Desk {
         let stack = vec![self.at("in_inlined"), self.at("in_main")];
         let deep = sample(self.at("leaf") + 1, |sample| sample.stack = stack);
         let others = others

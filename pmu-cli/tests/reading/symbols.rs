@@ -1,7 +1,8 @@
 //! From addresses to names.
 
-use crate::places::Places;
-use crate::{Shell, THREAD, described, event, in_turn, sample, written};
+use super::places::Places;
+use super::{THREAD, described, event, in_turn, sample, written};
+use crate::desk::Desk;
 use pmu_trace::{Mapping, Record, Symbolizer, Thread, What};
 
 const FOLD: &str = "pmu convert perf.data --format folded";
@@ -21,74 +22,76 @@ fn frames_have_demangled_names_inlined_functions_and_stubs() {
 #[test]
 fn a_caller_has_the_line_of_its_call() {
     let places = Places::new("");
-    let shell = places.record_stacks(&[]);
+    let desk = places.record_stacks(&[]);
     let lines =
         "places;main (places.c:33);outer (places.c:16);inlined (places.c:12);leaf (places.c:9) 300";
-    assert_eq!(shell.rows(&format!("{FOLD} --lines")), [lines]);
-    assert_eq!(shell.rows(&format!("{FOLD} --no-inline")), ["places;main;outer;leaf 300"]);
+    assert_eq!(desk.rows(&format!("{FOLD} --lines")), [lines]);
+    assert_eq!(desk.rows(&format!("{FOLD} --no-inline")), ["places;main;outer;leaf 300"]);
 }
 
 #[test]
 fn a_stripped_file_takes_its_names_from_its_debugging_file() {
     let places = Places::new("");
-    let shell = places.record_stacks(&["hidden", "label"]);
-    shell.out("objcopy --only-keep-debug places names && strip places");
-    let nameless = shell.rows(FOLD);
+    let desk = places.record_stacks(&["hidden", "label"]);
+    desk.out("objcopy --only-keep-debug places names && strip places");
+    let nameless = desk.rows(FOLD);
     assert!(nameless.iter().all(|line| line.starts_with("places;places+0x")), "{nameless:?}");
     let named = ["places;main;hidden 100", "places;main;label 100", DEEP];
-    assert_eq!(shell.rows(&format!("{FOLD} --elf names")), named);
+    assert_eq!(desk.rows(&format!("{FOLD} --elf names")), named);
     let by_id = "id=$(readelf -n places | sed -n 's/.*Build ID: //p'); at=root/usr/lib/debug/.build-id/${id:0:2}";
-    shell.out(&format!(
+    desk.out(&format!(
         "{by_id}; mkdir -p $at root$PWD && cp names $at/${{id:2}}.debug && cp places root$PWD"
     ));
-    assert_eq!(shell.rows(&format!("{FOLD} --symfs root")), named);
-    shell.out("objcopy --add-gnu-debuglink=names places");
-    assert_eq!(shell.rows(FOLD), named);
+    assert_eq!(desk.rows(&format!("{FOLD} --symfs root")), named);
+    desk.out("objcopy --add-gnu-debuglink=names places");
+    assert_eq!(desk.rows(FOLD), named);
 }
 
 #[test]
 fn a_changed_file_gives_addresses_and_a_wrong_one_is_refused() {
     let places = Places::new("");
-    let shell = places.record_stacks(&[]);
-    shell.out("mv places old && cc -g -O1 -Wl,--build-id -o places $PROGRAMS/places.c");
+    let desk = places.record_stacks(&[]);
+    desk.out(
+        "mv places old && cc -g -O1 -Wl,--build-id -o places $TESTS/reading/programs/places.c",
+    );
     let [main, outer] = ["in_main", "in_inlined"].map(|name| places.at(name) - 1);
     let addresses = format!("places;{main:#x};{outer:#x};{:#x} 300\n", places.at("leaf") + 1);
-    let ran = shell.run(FOLD);
+    let ran = desk.run(FOLD);
     assert!(ran.out == addresses && ran.err.contains("places has another build id"), "{ran:?}");
-    assert_eq!(shell.rows(&format!("{FOLD} --elf old")), [DEEP]);
-    shell.refuses(
+    assert_eq!(desk.rows(&format!("{FOLD} --elf old")), [DEEP]);
+    desk.refuses(
         &format!("{FOLD} --elf places"),
         "places is not the file that was recorded: its build id is",
     );
-    shell.refuses("pmu report --elf perf.data", "cannot read perf.data: it is not an ELF file");
-    let ran = shell.run(&format!("rm places; {FOLD}"));
+    desk.refuses("pmu report --elf perf.data", "cannot read perf.data: it is not an ELF file");
+    let ran = desk.run(&format!("rm places; {FOLD}"));
     assert_eq!((ran.out, &*ran.err), (addresses, ""));
 }
 
 #[test]
 fn a_file_with_no_build_id_is_known_by_its_name_or_its_place() {
     let places = Places::new("-no-pie -Wl,--build-id=none");
-    let shell = places.record_stacks(&[]);
-    shell.out("mkdir kept && cp places kept && mv places renamed");
+    let desk = places.record_stacks(&[]);
+    desk.out("mkdir kept && cp places kept && mv places renamed");
     for file in ["kept/places", "renamed"] {
-        assert_eq!(shell.rows(&format!("{FOLD} --elf {file}")), [DEEP]);
+        assert_eq!(desk.rows(&format!("{FOLD} --elf {file}")), [DEEP]);
     }
 }
 
 #[test]
 fn a_kernel_is_named_as_it_was_linked_or_as_it_was_moved() {
     let places = Places::new("-no-pie");
-    let (shell, leaf) = (&places.shell, places.at("leaf"));
+    let (desk, leaf) = (&places.desk, places.at("leaf"));
     let description = described([event("cycles", |_| {})]);
-    shell.write(
+    desk.write(
         "perf.data",
         written(&description, &in_turn([sample(leaf, |it| it.in_kernel = true)])),
     );
-    assert_eq!(shell.rows(&format!("{FOLD} --elf places")), [":70;leaf 100"]);
+    assert_eq!(desk.rows(&format!("{FOLD} --elf places")), [":70;leaf 100"]);
 
     let (slide, id) = (0xFFFF_FFFF_8000_0000, vec![0xAB; 20]);
-    shell.out(&format!(
-        "cc -no-pie -Wl,--build-id=0x{} -o vmlinux $PROGRAMS/places.c",
+    desk.out(&format!(
+        "cc -no-pie -Wl,--build-id=0x{} -o vmlinux $TESTS/reading/programs/places.c",
         "ab".repeat(20)
     ));
     let path = "[kernel.kallsyms]leaf".into();
@@ -97,26 +100,26 @@ fn a_kernel_is_named_as_it_was_linked_or_as_it_was_moved() {
         What::MapKernel(Mapping { addresses: slide..u64::MAX, path, offset: slide + leaf }),
         sample(slide + places.at("cxx"), |it| it.in_kernel = true),
     ]);
-    shell.write("perf.data", written(&description, &records));
-    assert_eq!(shell.rows(&format!("{FOLD} --vmlinux vmlinux")), [":70;shape::area<int> 100"]);
+    desk.write("perf.data", written(&description, &records));
+    assert_eq!(desk.rows(&format!("{FOLD} --vmlinux vmlinux")), [":70;shape::area<int> 100"]);
     let (cache, at) = (format!(".debug/.build-id/ab/{}", "ab".repeat(19)), places.at("cxx") - leaf);
-    shell.out(&format!(
+    desk.out(&format!(
         "mkdir -p {cache}; printf '1000 T leaf\\n{:x} t listed\\n' >{cache}/kallsyms",
         0x1000 + at
     ));
-    assert_eq!(shell.rows(FOLD), [":70;listed 100"]);
+    assert_eq!(desk.rows(FOLD), [":70;listed 100"]);
 }
 
 #[test]
 fn a_jit_names_its_code_in_a_list() {
-    let shell = Shell::new();
+    let desk = Desk::with_shell();
     let map = What::Map(Mapping { addresses: 0x1000..0x2000, path: "".into(), offset: 0 });
     let records = in_turn([map, sample(0x1010, |_| {}), sample(0x1100, |_| {})]);
-    shell.write("perf.data", written(&described([event("cycles", |_| {})]), &records));
-    shell.out(
+    desk.write("perf.data", written(&described([event("cycles", |_| {})]), &records));
+    desk.out(
         r"mkdir tmp; printf '1000 20 old\n0x1000 20 JS:*f a.js\r\nnonsense\n' >tmp/perf-70.map",
     );
-    assert_eq!(shell.rows(&format!("{FOLD} --symfs .")), [":70;0x1100 100", ":70;JS:*f a.js 100"]);
+    assert_eq!(desk.rows(&format!("{FOLD} --symfs .")), [":70;0x1100 100", ":70;JS:*f a.js 100"]);
 }
 
 #[test]

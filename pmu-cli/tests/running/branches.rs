@@ -1,6 +1,6 @@
 //! `pmu record` with the LBR, on programs whose branches are known.
 
-use crate::Desk;
+use crate::desk::Desk;
 use std::collections::BTreeSet;
 
 /// The taken branches of one turn of `loads.s`, newest first.

@@ -1,6 +1,6 @@
 //! The commands that run no program.
 
-use crate::Desk;
+use crate::desk::Desk;
 use pmu_tests::shared;
 use serde_json::{Value, json};
 use std::fs;

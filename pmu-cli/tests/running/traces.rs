@@ -1,6 +1,6 @@
 //! `pmu record -e intel_pt//u`, against libipt, perf and what is known to have run.
 
-use crate::Desk;
+use crate::desk::Desk;
 use pmu_trace::{Mapping, What};
 use std::collections::BTreeMap;
 use std::fs;

@@ -14,74 +14,8 @@ use pmu_trace::perf_data::{Reader, Writer};
 use pmu_trace::{Description, EventInfo, ReadError, Record, Sample, Thread, What};
 use std::fs::File;
 use std::io::{Cursor, Write};
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use tempfile::TempDir;
 
 const THREAD: Thread = Thread { pid: 70, tid: 70 };
-
-/// A directory to run shell commands in, with `pmu` on their path. It is also their home.
-struct Shell(TempDir);
-
-#[derive(Debug)]
-struct Ran {
-    is_success: bool,
-    out: String,
-    err: String,
-}
-
-impl Shell {
-    fn new() -> Self {
-        Self(TempDir::new().unwrap())
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> &Self {
-        std::fs::write(self.path(name), bytes).unwrap();
-        self
-    }
-
-    fn run(&self, line: &str) -> Ran {
-        let pmu = Path::new(env!("CARGO_BIN_EXE_pmu")).parent().unwrap();
-        let output = Command::new("bash")
-            .args(["-o", "pipefail", "-c", line])
-            .current_dir(self.0.path())
-            .env("PATH", format!("{}:{}", pmu.display(), std::env::var("PATH").unwrap()))
-            .env("HOME", self.0.path())
-            .env("PROGRAMS", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reading/programs"))
-            .stdin(Stdio::null())
-            .output()
-            .unwrap();
-        let [out, err] =
-            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into());
-        Ran { is_success: output.status.success(), out, err }
-    }
-
-    /// The output of a command that must succeed.
-    #[track_caller]
-    fn out(&self, line: &str) -> String {
-        let ran = self.run(line);
-        assert!(ran.is_success, "{line}: {ran:?}");
-        ran.out
-    }
-
-    /// The same by lines, with single spaces, and without empty lines and comments.
-    #[track_caller]
-    fn rows(&self, line: &str) -> Vec<String> {
-        let out = self.out(line);
-        let rows = out.lines().map(|row| row.split_whitespace().collect::<Vec<_>>().join(" "));
-        rows.filter(|row| !row.is_empty() && !row.starts_with('#')).collect()
-    }
-
-    #[track_caller]
-    fn refuses(&self, line: &str, message: &str) {
-        let ran = self.run(line);
-        assert!(!ran.is_success && ran.err.contains(message), "{line}: {ran:?}");
-    }
-}
 
 fn event(name: &str, adjust: impl FnOnce(&mut EventInfo)) -> EventInfo {
     let mut event = EventInfo::default();

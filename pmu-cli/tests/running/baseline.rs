@@ -1,4 +1,4 @@
-use crate::Desk;
+use crate::desk::Desk;
 use std::fs;
 
 const GATE: &str = "pmu stat --engine step --baseline base --max-regression";

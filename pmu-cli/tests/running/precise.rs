@@ -1,6 +1,6 @@
 //! `pmu record` with PEBS, on programs whose loads are known.
 
-use crate::Desk;
+use crate::desk::Desk;
 use pmu_trace::Sample;
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-use crate::Desk;
+use crate::desk::Desk;
 use serde_json::{Value, json};
 
 /// The fields of each event.

@@ -1,6 +1,6 @@
 //! The QEMU engine, against single steps, known programs and perf.
 
-use crate::Desk;
+use crate::desk::Desk;
 use std::fs;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;

@@ -1,21 +1,21 @@
 //! Real programs, recorded by `pmu record` and decoded again.
 
-use crate::Desk;
+use crate::desk::Desk;
 
 #[test]
 #[ignore = "needs qemu-user"]
 fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
-    let desk = Desk::new();
+    let desk = Desk::with_shell();
     for (name, turns) in [("first", 3), ("second", 5), ("third", 4)] {
         // QEMU reuses addresses only when it is asked to.
         let flags = "-shared -fPIC -Wl,-Ttext-segment=0x10000000";
-        desk.build("plugin.c", &format!("{flags} -DNAME={name} -DTURNS={turns}"));
-        std::fs::rename(desk.path("plugin"), desk.path(&format!("{name}.so"))).unwrap();
+        let source = "\"$TESTS/pt/programs/plugin.c\"";
+        desk.out(&format!("cc {flags} -DNAME={name} -DTURNS={turns} -o {name}.so {source}"));
     }
-    desk.build("loader.c", "");
+    desk.compile("pt/programs/loader.c", &[]);
     for event in ["intel_pt//u", "intel_pt/tsc=0,mtc=0,noretcomp/u"] {
         desk.out(&format!("pmu record --engine qemu -e {event} -- ./loader"));
-        let ran = desk.feed("pmu pt calls perf.data", b"");
+        let ran = desk.run("pmu pt calls perf.data");
         assert_eq!((ran.status, &*ran.err), (0, ""));
         let calls = |name: &str| -> u64 {
             let rows = ran.out.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
@@ -32,10 +32,10 @@ fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
     std::fs::rename(desk.path("first.so"), desk.path("elsewhere")).unwrap();
     std::fs::rename(desk.path("third.so"), desk.path("first.so")).unwrap();
     assert!(
-        desk.feed("pmu pt flow --count perf.data", b"")
+        desk.run("pmu pt flow --count perf.data")
             .err
             .contains("first.so is missing, or has changed")
     );
-    assert_eq!(desk.feed("pmu pt flow --count perf.data --elf elsewhere", b"").err, "");
-    desk.fail("pmu pt flow perf.data --elf first.so", "it has another build id");
+    assert_eq!(desk.run("pmu pt flow --count perf.data --elf elsewhere").err, "");
+    desk.refuses("pmu pt flow perf.data --elf first.so", "it has another build id");
 }

@@ -1,4 +1,4 @@
-//! `pmu qemu`, as a user runs it.
+//! `pmu qemu`.
 
 mod distribution;
 mod ending;
@@ -7,58 +7,43 @@ mod refusing;
 mod tiny;
 mod unikernel;
 
+use crate::desk::{Desk, PMU};
 use distribution::output_of;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use tempfile::TempDir;
 
 /// With this device, a guest that has passed makes QEMU exit with [`PASSED`].
 const DEBUG_EXIT: [&str; 3] = ["--", "-device", "isa-debug-exit,iobase=0xf4"];
-const PASSED: Option<i32> = Some(33);
+const PASSED: i32 = 33;
 
 fn pmu() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_pmu"));
+    let mut command = Command::new(PMU);
     command.stdin(Stdio::null());
     command
 }
 
-#[derive(Debug)]
-struct Ran {
-    status: Option<i32>,
-    out: String,
-    err: String,
-}
-
-impl Ran {
-    fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap();
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { status: output.status.code(), out: text(&output.stdout), err: text(&output.stderr) }
-    }
-}
-
 /// `programs/tiny.S`, built in a directory of its own.
-struct Tiny(TempDir);
+pub(crate) struct Tiny(Desk);
 
 impl Tiny {
+    /// What makes a kernel of it.
+    pub(crate) const FLAGS: [&str; 4] =
+        ["-m32", "-nostdlib", "-static", "-Wl,-Ttext-segment=0x100000,--build-id=none"];
+
     fn build(flags: &[&str]) -> Self {
-        let tiny = Self(tempfile::tempdir().unwrap());
-        let mut gcc = Command::new("gcc");
-        gcc.args(["-m32", "-nostdlib", "-static", "-Wl,-Ttext-segment=0x100000,--build-id=none"]);
-        gcc.args(flags).arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guest/programs/tiny.S"));
-        output_of(gcc.arg("-o").arg(tiny.path("kernel")));
-        tiny
+        let desk = Desk::new();
+        desk.compile("guest/programs/tiny.S", &[&Self::FLAGS, flags].concat());
+        Self(desk)
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.0.path(name)
     }
 
     /// Further arguments go to QEMU.
     fn command(&self) -> Command {
-        let mut command = pmu();
-        command.args(["qemu", "--cpu", "skylake", "--kernel", "kernel", "--trace-msr", "trace"]);
-        command.args(DEBUG_EXIT).current_dir(&self.0);
+        let mut command = self.0.command("pmu qemu --cpu skylake --kernel tiny --trace-msr trace");
+        command.args(DEBUG_EXIT).stdin(Stdio::null());
         command
     }
 }

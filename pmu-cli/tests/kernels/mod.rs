@@ -5,33 +5,22 @@ mod guide;
 mod panics;
 mod profiles;
 
+use crate::desk::Desk;
 use pmu_tests::workspace;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use tempfile::TempDir;
 
-/// Runs a command that must succeed, and gives all that it printed. `pmu` is on its path.
+/// Runs a command that must succeed in `folder`, and gives all that it printed.
 #[track_caller]
-fn run_in(directory: &Path, kernel: &str, line: &str) -> String {
-    let pmu = Path::new(env!("CARGO_BIN_EXE_pmu"));
-    let path = format!("{}:{}", pmu.parent().unwrap().display(), std::env::var("PATH").unwrap());
-    let output = Command::new("bash")
-        .args(["-o", "pipefail", "-c", &format!("exec 2>&1; {line}")])
-        .current_dir(directory)
-        .envs([("PATH", &*path), ("KERNEL", kernel), ("PMU", "pmu")])
-        .env("EXAMPLES", workspace().join("examples/kernel"))
-        .env("ELF", workspace().join("examples/kernel/target/profiling").join(kernel))
-        .stdin(Stdio::null())
-        .output()
-        .unwrap();
-    let printed = String::from_utf8_lossy(&output.stdout).into();
-    assert!(output.status.success(), "{line}: {printed}");
-    printed
+fn run_in(folder: &Path, kernel: &str, line: &str) -> String {
+    let examples = workspace().join("examples/kernel");
+    let desk = Desk::with_cargo().with("KERNEL", kernel).with("PMU", "pmu").with("FOLDER", folder);
+    let desk = desk.with("ELF", examples.join("target/profiling").join(kernel));
+    desk.with("EXAMPLES", examples).out(&format!("exec 2>&1; cd \"$FOLDER\" || exit; {line}"))
 }
 
 /// An example kernel that has run, and has left `serial.log` in a directory of its own.
 struct Booted {
-    directory: TempDir,
+    desk: Desk,
     kernel: &'static str,
 }
 
@@ -41,14 +30,14 @@ impl Booted {
     }
 
     fn by(kernel: &'static str, line: &str) -> Self {
-        let booted = Self { directory: TempDir::new().unwrap(), kernel };
+        let booted = Self { desk: Desk::new(), kernel };
         booted.run(line);
         booted
     }
 
     #[track_caller]
     fn run(&self, line: &str) -> String {
-        run_in(self.directory.path(), self.kernel, line)
+        run_in(&self.desk.path(""), self.kernel, line)
     }
 
     /// What `pmu` prints for the log.

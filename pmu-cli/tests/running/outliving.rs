@@ -1,6 +1,6 @@
 //! What is left when a run ends.
 
-use crate::Desk;
+use crate::desk::Desk;
 
 #[test]
 fn a_child_that_outlives_the_program_is_named_and_runs_on() {

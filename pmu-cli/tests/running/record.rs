@@ -1,4 +1,4 @@
-use crate::Desk;
+use crate::desk::Desk;
 use linux_perf_data::linux_perf_event_reader::EventRecord;
 use linux_perf_data::{PerfFileReader, PerfFileRecord};
 use std::fs;

@@ -1,0 +1,9 @@
+//! The `pmu` command, run as its users run it. Each folder beside this file is a module of it.
+
+mod describing;
+mod desk;
+mod guest;
+mod kernels;
+mod pt;
+mod reading;
+mod running;

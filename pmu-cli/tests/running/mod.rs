@@ -1,0 +1,50 @@
+//! `pmu stat` and `pmu record`.
+
+mod baseline;
+mod branches;
+mod engines;
+mod outliving;
+mod precise;
+mod record;
+mod stat;
+mod traces;
+
+use crate::desk::Desk;
+use pmu_trace::perf_data::Reader;
+use pmu_trace::{Record, Sample, What};
+use std::collections::HashMap;
+
+impl Desk {
+    /// Builds a file of `programs`.
+    #[track_caller]
+    pub(crate) fn build(&self, source: &str, flags: &[&str]) -> &Self {
+        self.compile(&format!("running/programs/{source}"), flags)
+    }
+
+    pub(crate) fn build_loop(&self, turns: u64) -> &Self {
+        self.build("loop.s", &[&format!("-Wa,--defsym,TURNS={turns}")])
+    }
+
+    /// The addresses of a program's labels.
+    fn labels(&self, program: &str) -> HashMap<String, u64> {
+        let entry = |line: &str| {
+            let (address, rest) = line.split_once(' ')?;
+            Some((rest[2..].into(), u64::from_str_radix(address, 16).ok()?))
+        };
+        self.succeed(&format!("nm {program}")).out.lines().filter_map(entry).collect()
+    }
+
+    /// Those of `perf.data`.
+    fn records(&self) -> Vec<Record> {
+        let file = std::fs::File::open(self.path("perf.data")).unwrap();
+        Reader::new(file).unwrap().map(Result::unwrap).collect()
+    }
+
+    fn samples(&self) -> Vec<Sample> {
+        let sample = |record: Record| match record.what {
+            What::Sample(sample) => Some(sample),
+            _ => None,
+        };
+        self.records().into_iter().filter_map(sample).collect()
+    }
+}

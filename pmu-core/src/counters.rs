@@ -5,11 +5,12 @@ use crate::bits::ones;
 use crate::count::Count;
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, NoPmu};
-use crate::error::{Error, Refusal};
+use crate::error::Error;
 use crate::event::needs::{Needs, Source};
 use crate::event::{Event, Flags, Sampling};
 use crate::hardware::Hardware;
 use crate::options::Options;
+use crate::refusal::Refusal;
 use crate::schedule::{Place, Plan};
 
 /// A driver that only counts, for firmware and kernels where every kilobyte matters.

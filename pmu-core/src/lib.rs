@@ -28,6 +28,7 @@
 #[cfg(test)]
 extern crate std;
 
+mod access;
 mod bank;
 mod bits;
 mod count;
@@ -35,8 +36,10 @@ mod counter;
 mod counters;
 mod discovery;
 mod driver;
+mod enumeration;
 mod error;
 mod event;
+mod event_id;
 mod hardware;
 mod lbr;
 mod log;
@@ -45,7 +48,9 @@ mod model;
 mod msr;
 mod options;
 mod pebs;
+mod policy;
 mod profiler;
+mod refusal;
 mod ring;
 mod sample;
 mod schedule;
@@ -56,29 +61,32 @@ mod top_down;
 mod trace;
 mod vpmu;
 
+pub use access::{DataSource, Level, MemoryAccess, Snoop};
 pub use count::{Count, SampleTotals, Totals};
 pub use counter::{Counter, CounterSet};
 pub use counters::{Counters, Running};
-pub use discovery::{Capabilities, Enumeration, NoPmu};
+pub use discovery::{Capabilities, NoPmu};
 pub use driver::{BranchSnapshot, Freeze, Group, Handled, Pmu, Switched, Task};
-pub use error::{Conflict, Error, Label, NoFreeze, Refusal};
+pub use enumeration::Enumeration;
+pub use error::{Conflict, Error, NoFreeze, Unsound};
 pub use event::{
-    Encoding, Event, EventId, NamedEvent, Precision, Sampling, Signature, Skid, Variant,
+    Encoding, Event, Label, NamedEvent, Precision, Sampling, Signature, Skid, Variant,
 };
 pub use event::{builtin, syntax};
+pub use event_id::EventId;
 pub use hardware::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
 pub use lbr::{BranchEntry, BranchFilter, BranchKind, Lbr, NoLbr};
 pub use log::{Image, LogFormat};
 pub use memory::{PhysicalAddress, PinnedMemory};
 pub use model::Microarch;
 pub use options::{Options, Pmi};
-pub use pebs::{DataSource, DebugStore, Level, MemoryAccess, NoPebs, Pebs, Snoop};
+pub use pebs::{DebugStore, NoPebs, Pebs};
+pub use policy::{BadState, GuestFault, Lack, Mode, Policy, VpmuError};
 pub use profiler::{Profiler, ProfilerConfig, Started};
+pub use refusal::Refusal;
 pub use sample::{Details, Registers, Sample, SampleFlags};
-pub use self_test::Unsound;
 pub use stop::{Progress, Stop};
 pub use top_down::{Breakdown, Level2, TopDown};
 pub use trace::{Bytes, CodeChange, CodeVersion, NoTrace, Trace, TraceChunk, TraceConfig};
 pub use trace::{TraceMode, TraceReader, TraceSource, TraceStatus};
-pub use vpmu::{BadState, SavedVpmu, Vpmu, VpmuError};
-pub use vpmu::{Emulated, Entry, GuestFault, GuestTotals, Intercepts, Lack, Mode, Policy};
+pub use vpmu::{Emulated, Entry, GuestTotals, Intercepts, SavedVpmu, Vpmu};

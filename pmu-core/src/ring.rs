@@ -6,8 +6,8 @@
 //! A sample takes one cell, and its details fill the cells after it. They are published, and
 //! claimed, together.
 
+use crate::access::MemoryAccess;
 use crate::lbr::BranchEntry;
-use crate::pebs::MemoryAccess;
 use crate::sample::{Details, Layout, Registers, SAMPLE_WORDS, Sample};
 use core::sync::atomic::{AtomicU64, Ordering};
 

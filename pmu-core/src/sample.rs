@@ -3,10 +3,10 @@
 //! A sample is one cell of words, and then whichever it has of these, in this order: its memory
 //! access, its registers, its XMM registers, its branches, and its frames.
 
-use crate::event::EventId;
+use crate::access::MemoryAccess;
+use crate::event_id::EventId;
 use crate::hardware::{Interrupted, Ring};
 use crate::lbr::BranchEntry;
-use crate::pebs::MemoryAccess;
 
 bitflags::bitflags! {
     /// What is unusual about a sample.

@@ -1,7 +1,7 @@
 //! Whether a PMU does what CPUID promises. Some hypervisors and emulators only advertise one.
 
 use crate::driver::Pmu;
-use crate::error::{Error, Label};
+use crate::error::{Error, Unsound};
 use crate::event::Event;
 use crate::hardware::Hardware;
 
@@ -12,37 +12,6 @@ const LONG: u64 = 1100;
 const TRIES: u32 = 3;
 /// The turns after an overflow within which its interrupt must come. A guest's can be slow.
 const PATIENCE: [u64; 3] = [LONG, 10_000, 100_000];
-
-/// How a PMU has failed [`Pmu::self_test`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Unsound {
-    /// A counter stays at zero.
-    #[error(
-        "it is advertised, but does not count {0}; give the guest a real one (for QEMU, \
-         `-enable-kvm -cpu host`), or let the host's event filter pass that event"
-    )]
-    NeverCounts(Label),
-    /// A counter is off by more than 2%.
-    #[error(
-        "it counted {counted} {event} of {expected}; the hypervisor or emulator only estimates \
-         them, or shares the counters with the host (for QEMU, use `-enable-kvm -cpu host`)"
-    )]
-    CountsWrongly {
-        /// The event.
-        event: Label,
-        /// What the counter saw.
-        counted: u64,
-        /// What ran.
-        expected: u64,
-    },
-    /// A counter overflows, and the handler is not called.
-    #[error(
-        "it counts, but its interrupt never came; the kernel's handler must pass it to the driver, \
-         a vector needs interrupts on, and a guest needs a virtual PMU (for QEMU, `-cpu host`)"
-    )]
-    NeverInterrupts,
-}
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
     /// Counts a known loop, and if the driver has a PMI waits for one. It takes some microseconds,

@@ -5,7 +5,8 @@
 
 use crate::driver::Pmu;
 use crate::error::Error;
-use crate::event::{Event, EventId, Sampling};
+use crate::event::{Event, Sampling};
+use crate::event_id::EventId;
 use crate::hardware::Hardware;
 
 /// What to do with the code that is to be stopped.

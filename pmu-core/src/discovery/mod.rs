@@ -4,16 +4,15 @@
 //! then corrects the known understatements of bare metal. Under a hypervisor the model promises
 //! nothing, so what is known by model alone is tried before it is trusted.
 
-mod enumeration;
 mod no_pmu;
 mod probe;
 
-pub use enumeration::Enumeration;
 pub use no_pmu::NoPmu;
 pub(crate) use probe::{keeps_writes, peek};
 
 use crate::bits::{bit, low_bits};
 use crate::counter::{Counter, CounterSet};
+use crate::enumeration::Enumeration;
 use crate::model::{Microarch, Model, Quirks};
 use crate::msr::select;
 

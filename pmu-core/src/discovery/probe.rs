@@ -1,8 +1,9 @@
 //! The part of discovery that reads MSRs. It leaves every register as it found it.
 
-use super::{Capabilities, Enumeration, NoPmu};
+use super::{Capabilities, NoPmu};
 use crate::bits::bit;
 use crate::counter::{Counter, CounterSet};
+use crate::enumeration::Enumeration;
 use crate::hardware::Hardware;
 use crate::msr::{self, fixed_control, misc_enable, perf_capabilities, select};
 use crate::options::Options;

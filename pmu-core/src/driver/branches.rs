@@ -7,11 +7,12 @@ use super::program::Idle;
 use super::slot::Slot;
 use super::units::{LbrUnit, Recorded};
 use super::{Driver, Pmu, Setup};
-use crate::error::{Error, Refusal};
+use crate::error::Error;
 use crate::event::Flags;
 use crate::hardware::Hardware;
 use crate::lbr::{BranchEntry, BranchFilter, Call, Lbr, LbrRegisters, Sieve};
 use crate::options::Pmi;
+use crate::refusal::Refusal;
 use crate::ring::Draft;
 
 pub(super) struct LbrSetup {

@@ -8,10 +8,12 @@ use super::{Driver, Pmu};
 use crate::bits::ones;
 use crate::count::{Count, Totals};
 use crate::counter::Counter;
-use crate::error::{Error, Refusal};
+use crate::error::Error;
 use crate::event::needs::Source;
-use crate::event::{Event, EventId, Flags};
+use crate::event::{Event, Flags};
+use crate::event_id::EventId;
 use crate::hardware::Hardware;
+use crate::refusal::Refusal;
 use core::cmp::Reverse;
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {

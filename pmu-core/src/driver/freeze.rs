@@ -7,7 +7,8 @@
 use super::program::Idle;
 use super::{Driver, Pmu};
 use crate::error::{Error, NoFreeze};
-use crate::event::{EventId, Flags};
+use crate::event::Flags;
+use crate::event_id::EventId;
 use crate::hardware::Hardware;
 use crate::model::{Quirks, first_microcode_with_freeze};
 use crate::options::Pmi;

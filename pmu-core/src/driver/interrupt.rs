@@ -82,18 +82,18 @@ impl<H: Hardware> Driver<'_, H> {
         };
         let entered = self.bank.hardware.timestamp();
         let pass = self.serve_once(interrupted, Some(entry));
-        let mut counters = pass.counters;
+        let mut causes = pass.causes;
         // An overflow between the start and a late unmask has lost its interrupt. One more pass is
         // enough, since from the unmask on every overflow gets an interrupt of its own.
         // A trace is not stopped with the counters, and can lose its interrupt at any moment.
         let may_have_lost = pass.unmasked_late && self.can_overflow_in_handler()
             || pass.ours && self.tracer.is_streaming();
         if may_have_lost && self.status() != 0 {
-            counters = counters.wrapping_add(self.serve_once(interrupted, None).counters);
+            causes = causes.wrapping_add(self.serve_once(interrupted, None).causes);
         }
         let spent = self.bank.hardware.timestamp().saturating_sub(entered);
         self.slots.iter_mut().for_each(|slot| slot.sampler.note_time_in_handler(spent));
-        if pass.ours { Handled::Served(counters) } else { Handled::NotOurs }
+        if pass.ours { Handled::Served(causes) } else { Handled::NotOurs }
     }
 
     /// Serves what has overflowed, and unmasks the LVT `entry` if one is given.
@@ -156,7 +156,7 @@ impl<H: Hardware> Driver<'_, H> {
         }
         unmask_if(self, Unmask::Late);
         let unmasked_late = entry.is_some() && moment == Unmask::Late;
-        Pass { ours, counters: causes, unmasked_late }
+        Pass { ours, causes, unmasked_late }
     }
 
     /// The bit of a counter that writes PEBS records only says that it is armed. Old records are
@@ -179,6 +179,7 @@ impl<H: Hardware> Driver<'_, H> {
 
 struct Pass {
     ours: bool,
-    counters: u8,
+    /// The counters and buffers that it served.
+    causes: u8,
     unmasked_late: bool,
 }

@@ -7,7 +7,7 @@
 use super::slot::Slot;
 use crate::count::Count;
 use crate::discovery::Capabilities;
-use crate::event::EventId;
+use crate::event_id::EventId;
 use crate::hardware::Hardware;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};

@@ -2,7 +2,8 @@
 
 use super::slot::Slot;
 use super::{Driver, Pmu};
-use crate::event::{Event, EventId, Flags, Sampling, Skid};
+use crate::event::{Event, Flags, Sampling, Skid};
+use crate::event_id::EventId;
 use crate::hardware::{Hardware, Interrupted, Ring};
 use crate::options::Options;
 use crate::ring::{Draft, SampleRing};

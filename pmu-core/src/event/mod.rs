@@ -5,15 +5,16 @@ pub mod builtin;
 mod details;
 mod display;
 mod field;
+mod label;
 mod named;
 pub(crate) mod needs;
 pub mod syntax;
 
+pub use label::Label;
 pub use named::{Encoding, NamedEvent, Signature, Variant};
 
 use crate::counter::CounterSet;
 use crate::discovery::Capabilities;
-use crate::error::Label;
 use crate::lbr::BranchFilter;
 use crate::msr::select;
 use crate::sample::Sample;
@@ -315,13 +316,4 @@ impl Event {
     const fn with(self, flags: Flags) -> Self {
         Self { flags: self.flags.union(flags), ..self }
     }
-}
-
-/// Names an open event. No two events get the same one, on any CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct EventId(pub(crate) u64);
-
-impl EventId {
-    /// That of the samples which a timer takes.
-    pub(crate) const TIMER: Self = Self(u64::MAX);
 }

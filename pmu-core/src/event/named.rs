@@ -2,7 +2,8 @@
 
 use crate::bits::{bit, flag};
 use crate::counter::CounterSet;
-use crate::discovery::{Capabilities, Enumeration};
+use crate::discovery::Capabilities;
+use crate::enumeration::Enumeration;
 
 /// The register values that select an event on one kind of core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

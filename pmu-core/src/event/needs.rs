@@ -4,9 +4,9 @@ use super::{Encoding, Event, Flags};
 use crate::bits::bit;
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, SLOTS_COUNTER, SLOTS_EVENT};
-use crate::error::Refusal;
 use crate::model::{Quirks, constraints};
 use crate::msr::select;
+use crate::refusal::Refusal;
 
 /// For fixed counter `m`, the event that counts the same on a general-purpose counter.
 pub(crate) const FIXED_TWINS: [u16; 7] = [0x00C0, 0x003C, 0x013C, 0x01A4, 0x0073, 0x019C, 0x02C2];

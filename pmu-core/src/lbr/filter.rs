@@ -3,8 +3,8 @@
 
 use super::classify::classify;
 use super::{BranchEntry, BranchKind, Lbr};
-use crate::error::Refusal;
 use crate::options::Options;
+use crate::refusal::Refusal;
 
 bitflags::bitflags! {
     /// The branches to record: some kinds, and perhaps the rings in which they end.

@@ -9,7 +9,7 @@ pub use frame::LogFormat;
 pub use image::Image;
 
 use crate::count::Count;
-use crate::discovery::Enumeration;
+use crate::enumeration::Enumeration;
 use core::fmt::Display;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use frame::Frame;

@@ -2,10 +2,11 @@
 
 use super::frame::{Frame, LONGEST_NUMBER};
 use super::{Kind, Writer, bits};
+use crate::access::MemoryAccess;
+use crate::access::{DataSource, Level, Snoop};
 use crate::event::{Encoding, Event, Flags, Precision, Sampling};
 use crate::hardware::Ring;
 use crate::lbr::BranchEntry;
-use crate::pebs::{DataSource, Level, MemoryAccess, Snoop};
 use crate::sample::{Details, Sample, SampleFlags};
 
 /// What an event's record takes after its name.

@@ -1,6 +1,6 @@
 //! Telling core designs apart.
 
-use crate::discovery::Enumeration;
+use crate::enumeration::Enumeration;
 
 /// A core design. Parts that share one share their events and quirks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

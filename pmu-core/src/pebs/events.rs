@@ -1,16 +1,16 @@
 //! What an event needs to be precise on one core, and what its records then mean.
 
 use super::Pebs;
-use super::access::Dialect;
-use super::record::Groups;
+use super::record::{Groups, Memory};
+use crate::access::Dialect;
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::Capabilities;
-use crate::error::Refusal;
 use crate::event::needs::Needs;
 use crate::event::{Event, Flags, Precision, Sampling};
 use crate::model::Microarch::{self, *};
 use crate::model::constraints;
 use crate::msr::select;
+use crate::refusal::Refusal;
 
 /// Precise distribution works only with periods at least this long.
 const SHORTEST_EVEN_PERIOD: u64 = 128;
@@ -35,14 +35,6 @@ pub(crate) struct Precise {
     /// Golden Cove gives a wrong data source unless event 03/82 runs on another counter.
     pub(crate) needs_auxiliary: bool,
     extra_enable: ExtraEnable,
-}
-
-/// What the memory fields of an event's records mean.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Memory {
-    pub(super) is_store: bool,
-    pub(super) has_latency: bool,
-    pub(super) dialect: Dialect,
 }
 
 /// A second bit in IA32_PEBS_ENABLE.

@@ -3,12 +3,10 @@
 //! An overflow arms the counter. The next event makes the processor append a record to a buffer and
 //! reload the counter, with no interrupt. One comes only when the buffer reaches a threshold.
 
-mod access;
 mod events;
 mod record;
 mod store;
 
-pub use access::{DataSource, Level, MemoryAccess, Snoop};
 pub(crate) use events::Precise;
 pub(crate) use record::{Groups, Record};
 pub use store::DebugStore;

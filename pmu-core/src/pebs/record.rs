@@ -1,8 +1,7 @@
 //! Reading one record, in any of the seven formats. Places and sizes are in words.
 
 use super::Pebs;
-use super::access::{Dialect, MemoryAccess};
-use super::events::Memory;
+use crate::access::{Dialect, MemoryAccess};
 use crate::discovery::Capabilities;
 use crate::model::Microarch;
 use crate::sample::Registers;
@@ -17,6 +16,14 @@ bitflags::bitflags! {
         const XMM = 1 << 2;
         const BRANCHES = 1 << 3;
     }
+}
+
+/// What the memory fields of an event's records mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Memory {
+    pub(super) is_store: bool,
+    pub(super) has_latency: bool,
+    pub(super) dialect: Dialect,
 }
 
 const FIXED_SIZES: [usize; 4] = [18, 22, 24, 25];

@@ -8,10 +8,11 @@ pub use config::ProfilerConfig;
 pub use start::Started;
 
 use crate::count::Totals;
-use crate::discovery::Enumeration;
 use crate::driver::{Handled, Pmu};
+use crate::enumeration::Enumeration;
 use crate::error::Error;
-use crate::event::{Event, EventId};
+use crate::event::Event;
+use crate::event_id::EventId;
 use crate::hardware::{Hardware, Interrupted};
 use crate::memory::PinnedMemory;
 use crate::set_once::SetOnce;

@@ -4,7 +4,7 @@ use super::config::MOST_EVENTS;
 use super::{Cpu, Profiler, Running};
 use crate::count::Count;
 use crate::driver::BranchSnapshot;
-use crate::event::EventId;
+use crate::event_id::EventId;
 use crate::hardware::Hardware;
 use crate::log::{Note, Writer};
 use crate::msr;

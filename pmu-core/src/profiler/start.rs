@@ -2,12 +2,13 @@
 
 use super::config::{MOST_EVENTS, ProfilerConfig};
 use super::{Cpu, Running};
-use crate::discovery::Enumeration;
-use crate::error::{Error, Refusal};
+use crate::enumeration::Enumeration;
+use crate::error::Error;
 use crate::event::{Event, Precision, Sampling};
 use crate::hardware::Hardware;
 use crate::lbr::{BranchEntry, BranchFilter, BranchKind};
 use crate::memory::PinnedMemory;
+use crate::refusal::Refusal;
 use crate::sample::Details;
 use crate::trace::{NoTrace, TraceConfig, TraceMode};
 use core::fmt;

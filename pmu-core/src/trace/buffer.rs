@@ -6,13 +6,12 @@
 //! A mistake in the table does not fault. The trace just ends when the processor gets there.
 
 use super::bytes::Bytes;
-use super::config::{TraceConfig, TraceMode};
+use super::config::{PAGE, TraceConfig, TraceMode};
 use super::support::{NoTrace, Support};
 use crate::memory::PinnedMemory;
 use core::num::NonZeroU64;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub(super) const PAGE: u64 = 4096;
 pub(super) const MOST_REGIONS: usize = 256;
 const LARGEST_REGION: u64 = PAGE << 15;
 /// With one entry, each region of a stream takes an interrupt.

@@ -3,6 +3,7 @@
 use crate::msr::trace_control as control;
 use core::ops::RangeInclusive;
 
+pub(super) const PAGE: u64 = 4096;
 pub(super) const MOST_RANGES: usize = 4;
 
 /// What happens when the buffer is full.
@@ -139,15 +140,15 @@ impl TraceConfig {
     /// The memory to give for a buffer of so many bytes. On a core with only one region, the buffer
     /// is the largest power of two in it that is aligned to its size.
     pub const fn memory_for(&self, buffer: usize) -> usize {
-        buffer.saturating_add(self.log_bytes()).saturating_add(super::buffer::PAGE as usize)
+        buffer.saturating_add(self.log_bytes()).saturating_add(PAGE as usize)
     }
 
     pub(super) const fn log_bytes(&self) -> usize {
-        const PAGE: usize = super::buffer::PAGE as usize;
-        if self.code_log < PAGE {
-            PAGE
+        let page = PAGE as usize;
+        if self.code_log < page {
+            page
         } else {
-            self.code_log.saturating_add(PAGE - 1) & !(PAGE - 1)
+            self.code_log.saturating_add(page - 1) & !(page - 1)
         }
     }
 

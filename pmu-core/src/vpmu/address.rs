@@ -1,10 +1,10 @@
 //! Which of a guest's registers an address names, and which bits that takes. It all follows from
 //! the policy, as the guest's CPUID does.
 
-use super::policy::Policy;
 use crate::bits::{low_bits, when};
 use crate::counter::Counter;
 use crate::msr::{self, debugctl, fixed_control, global, select};
+use crate::policy::Policy;
 use core::ops::RangeInclusive;
 
 /// Every MSR that is part of the PMU on some processor, whether or not a guest has it.

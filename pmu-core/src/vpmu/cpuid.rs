@@ -1,10 +1,10 @@
 //! What CPUID and the capability registers tell a guest.
 
 use super::Vpmu;
-use super::policy::Policy;
 use crate::bits::{bit, low_bits, when};
 use crate::hardware::Cpuid;
 use crate::msr::{misc_enable, perf_capabilities};
+use crate::policy::Policy;
 
 /// Linux takes a shorter list of architectural events for no PMU at all.
 const FEWEST_LISTED_EVENTS: u32 = 7;

@@ -1,10 +1,10 @@
 //! Counting the instructions that the hypervisor completes for a guest.
 
 use super::Vpmu;
-use super::error::VpmuError;
 use crate::driver::Pmu;
 use crate::hardware::{Hardware, Interrupted, Ring};
 use crate::msr::select;
+use crate::policy::VpmuError;
 
 /// An instruction that exited and was completed by the hypervisor, so that it never retired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,17 +10,13 @@ mod branches;
 mod cpuid;
 mod emulation;
 mod entry;
-mod error;
-mod events;
-mod policy;
+mod offer;
 mod registers;
 mod saved;
 mod transition;
 
 pub use emulation::Emulated;
 pub use entry::{Entry, Intercepts};
-pub use error::{BadState, GuestFault, Lack, VpmuError};
-pub use policy::{Mode, Policy};
 pub use saved::SavedVpmu;
 
 use crate::counter::CounterSet;
@@ -28,6 +24,7 @@ use crate::driver::{Loan, Pmu};
 use crate::hardware::Hardware;
 use crate::msr::lvt;
 use crate::options::Pmi;
+use crate::policy::{GuestFault, Policy};
 use address::{PMU_MSRS, Register};
 use registers::Registers;
 use transition::Throttle;

@@ -2,13 +2,13 @@
 
 use super::address::Register::{self, *};
 use super::branches::Branches;
-use super::error::GuestFault;
-use super::events::MOST_EXTRA_REGISTERS;
-use super::policy::Policy;
 use crate::bits::{bit, when};
 use crate::counter::{Counter, CounterSet, PerCounter};
 use crate::event::needs::FIXED_TWINS;
 use crate::msr::{debugctl, fixed_control, global, lvt, select};
+use crate::policy::GuestFault;
+use crate::policy::MOST_EXTRA_REGISTERS;
+use crate::policy::Policy;
 
 pub(super) const RINGS: u64 = select::USER | select::KERNEL;
 

@@ -5,13 +5,13 @@
 
 use super::Vpmu;
 use super::address::Register;
-use super::error::{BadState, VpmuError};
-use super::policy::{ADDRESSABLE, Mode, NEWEST_VERSION, Policy};
 use super::registers::Registers;
 use crate::counter::CounterSet;
 use crate::driver::Pmu;
 use crate::hardware::Hardware;
 use crate::model::Microarch::{self, *};
+use crate::policy::{ADDRESSABLE, Mode, NEWEST_VERSION, Policy};
+use crate::policy::{BadState, VpmuError};
 
 const MAGIC: [u8; 8] = *b"PMUGUEST";
 const FORMAT: u32 = 1;

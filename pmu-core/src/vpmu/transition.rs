@@ -2,8 +2,6 @@
 
 use super::address::Register;
 use super::entry::Entry;
-use super::error::VpmuError;
-use super::policy::Mode;
 use super::registers::RINGS;
 use super::{Open, Vpmu};
 use crate::bits::when;
@@ -16,6 +14,8 @@ use crate::hardware::Hardware;
 use crate::model::Quirks;
 use crate::msr::{debugctl, global, select};
 use crate::options::Options;
+use crate::policy::Mode;
+use crate::policy::VpmuError;
 
 impl Vpmu {
     /// Sets the PMU up for the guest. Call it before each VM entry, with interrupts off, and apply

@@ -25,7 +25,7 @@ use crate::hardware::{Hardware, Interrupted, Ring};
 use crate::model::Quirks;
 use crate::msr::global;
 use crate::options::Options;
-use crate::vpmu::{Policy, VpmuError};
+use crate::policy::{Policy, VpmuError};
 
 pub(super) struct Lending {
     pub(super) is_in_guest: bool,

@@ -11,11 +11,12 @@ use super::slot::{Slot, those};
 use super::units::PebsUnit;
 use super::{Driver, Pmu, Setup};
 use crate::bits::ones;
-use crate::error::{Error, Refusal};
+use crate::error::Error;
 use crate::event::Sampling;
 use crate::hardware::{Hardware, Interrupted};
 use crate::msr;
 use crate::pebs::{DebugStore, Groups, NoPebs, Pebs, Precise};
+use crate::refusal::Refusal;
 
 /// The most events that any core wants between the loading of a counter and its overflow.
 const LONGEST_DELAY: u64 = 128;

@@ -22,6 +22,7 @@
 //! # Ok::<(), syntax::SyntaxError>(())
 //! ```
 
+mod draft;
 mod error;
 mod modifiers;
 mod single;

@@ -1,7 +1,7 @@
 //! What follows an event's colon: perf's letters, and the words of Intel's metric files.
 
+use super::draft::Draft;
 use super::error::{Cause, Mistake};
-use super::single::Draft;
 use super::text::{after, number, split_first};
 use crate::event::field::Field;
 use crate::event::{Flags, Precision};

@@ -1,8 +1,8 @@
 //! The terms between an event's slashes.
 
 use super::Lookup;
+use super::draft::{Draft, split_name};
 use super::error::{Cause, Mistake};
-use super::single::{Draft, split_name};
 use super::text::{number, split_first, split_once, split_outside};
 use crate::event::field::Field;
 

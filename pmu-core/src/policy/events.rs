@@ -5,8 +5,8 @@ use crate::bits::{bit, when};
 use crate::discovery::Capabilities;
 use crate::model::Microarch;
 
-pub(super) const MOST_CODES: usize = 32;
-pub(super) const MOST_EXTRA_REGISTERS: usize = 8;
+pub(crate) const MOST_CODES: usize = 32;
+pub(crate) const MOST_EXTRA_REGISTERS: usize = 8;
 
 /// The architectural events, by their bits in CPUID.
 const ARCHITECTURAL: [u16; 13] = [
@@ -15,21 +15,21 @@ const ARCHITECTURAL: [u16; 13] = [
 ];
 
 /// An extra register's address and the bits that it takes. Zeros are none.
-pub(super) type Extra = (u32, u64);
+pub(crate) type Extra = (u32, u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Events {
+pub(crate) struct Events {
     /// The design whose own events are allowed. With `Unknown`, only the architectural ones are.
-    pub(super) design: Microarch,
+    pub(crate) design: Microarch,
     /// The architectural events that exist, by their bits in CPUID.
-    pub(super) architectural: u32,
+    pub(crate) architectural: u32,
     /// The only codes that are allowed. Zeros are none.
-    pub(super) codes: Option<[u16; MOST_CODES]>,
-    pub(super) extra_registers: [Extra; MOST_EXTRA_REGISTERS],
+    pub(crate) codes: Option<[u16; MOST_CODES]>,
+    pub(crate) extra_registers: [Extra; MOST_EXTRA_REGISTERS],
 }
 
 impl Events {
-    pub(super) fn discover(on: &Capabilities) -> Self {
+    pub(crate) fn discover(on: &Capabilities) -> Self {
         let mut extra_registers = [(0, 0); _];
         for ((position, register), extra) in
             (0..8).zip(on.model.extra_registers).zip(&mut extra_registers)
@@ -46,7 +46,7 @@ impl Events {
         }
     }
 
-    pub(super) fn allow(&self, code: u16) -> bool {
+    pub(crate) fn allow(&self, code: u16) -> bool {
         // No event has number 0.
         code & 0xFF != 0
             && (self.design != Microarch::Unknown || ARCHITECTURAL.contains(&code))
@@ -54,23 +54,23 @@ impl Events {
     }
 
     /// The architectural events that exist and are allowed, by their bits in CPUID.
-    pub(super) fn advertised(&self) -> u32 {
+    pub(crate) fn advertised(&self) -> u32 {
         let allowed =
             (0..32).zip(ARCHITECTURAL).map(|(index, code)| when(self.allow(code), bit(index)));
         self.architectural & allowed.fold(0, |all, one| all | one) as u32
     }
 
     /// The position of the extra register at `address`, and the bits that it takes.
-    pub(super) fn extra_register(&self, address: u32) -> Option<(usize, u64)> {
+    pub(crate) fn extra_register(&self, address: u32) -> Option<(usize, u64)> {
         let mut all = (0..MOST_EXTRA_REGISTERS).zip(&self.extra_registers);
         all.find(|(_, extra)| extra.0 == address && address != 0).map(|(at, extra)| (at, extra.1))
     }
 
-    pub(super) fn architectural_only(self) -> Self {
+    pub(crate) fn architectural_only(self) -> Self {
         Self { design: Microarch::Unknown, extra_registers: [(0, 0); _], ..self }
     }
 
-    pub(super) fn only(self, codes: &[u16]) -> Result<Self, VpmuError> {
+    pub(crate) fn only(self, codes: &[u16]) -> Result<Self, VpmuError> {
         if codes.len() > MOST_CODES {
             return Err(VpmuError::TooManyEvents(MOST_CODES));
         }
@@ -80,7 +80,7 @@ impl Events {
         Ok(Self { codes: Some(listed), ..self })
     }
 
-    pub(super) fn common(self, other: &Self) -> Self {
+    pub(crate) fn common(self, other: &Self) -> Self {
         let mut common = if self.design == other.design { self } else { self.architectural_only() };
         common.architectural &= other.architectural;
         for extra in &mut common.extra_registers {
@@ -91,7 +91,7 @@ impl Events {
         other.codes.and_then(|codes| common.only(&codes).ok()).unwrap_or(common)
     }
 
-    pub(super) fn check_against(&self, offer: &Self) -> Result<(), Lack> {
+    pub(crate) fn check_against(&self, offer: &Self) -> Result<(), Lack> {
         let is_lacking = |(address, valid): &&Extra| {
             valid & !offer.extra_register(*address).map_or(0, |(_, offered)| offered) != 0
         };

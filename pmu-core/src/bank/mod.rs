@@ -4,12 +4,15 @@
 //! changes, and skips writes that would change nothing. Bits that belong to others, such as
 //! firmware's counters and the rest of IA32_DEBUGCTL, are carried along unchanged.
 
-use crate::bits::{bit, low_bits, when};
+mod errata;
+mod freezes;
+mod takeover;
+
+use crate::bits::{bit, low_bits};
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, SLOTS_COUNTER};
 use crate::hardware::{Hardware, MsrFault};
-use crate::model::Quirks;
-use crate::msr::{self, debugctl, fixed_control, global, lvt, misc_enable, select};
+use crate::msr::{self, fixed_control, global, lvt, select};
 use crate::schedule::Place;
 
 /// The driver's copy of the registers. It is all zeros at first, so a `static` costs no image.
@@ -59,61 +62,6 @@ pub(crate) struct Bank<'a, H> {
 }
 
 impl<H: Hardware> Bank<'_, H> {
-    /// Puts all that the driver owns into a known state, whatever ran before.
-    pub(crate) fn take_over(&mut self, exclude_smm: bool) {
-        let capabilities = self.capabilities;
-        let ours = capabilities.usable_counters();
-        *self.shadow = Shadow { dirty: ours, ..Shadow::new() };
-        if self.has_global_registers() {
-            // GLOBAL_CTRL comes out of reset with the general-purpose counters enabled.
-            let held = capabilities.held_by_firmware.global_bits();
-            self.shadow.firmware_running = self.read_msr(msr::GLOBAL_CTRL) & held;
-            self.write_msr(msr::GLOBAL_CTRL, self.shadow.firmware_running);
-        }
-        if capabilities.counters.fixed() != 0 {
-            self.shadow.fixed_control = self.read_msr(msr::FIXED_CTR_CTRL);
-            self.shadow.next_fixed_control = self.shadow.fixed_control;
-        }
-        // No selector has this value, so the commit below writes them all.
-        self.shadow.selects = [u64::MAX; 16];
-        self.commit(CounterSet::EMPTY, false, true);
-        self.stop_inherited_pebs();
-        self.stop_inherited_trace();
-
-        let in_smm =
-            if exclude_smm && capabilities.smm_freeze { debugctl::FREEZE_IN_SMM } else { 0 };
-        let debugctl = self.change_debugctl(debugctl::FREEZE_ON_PMI, in_smm);
-        self.shadow.smm_restarts_counters = debugctl.unwrap_or(0) & debugctl::FREEZE_IN_SMM != 0;
-        if capabilities.cpuid.tsx_takes_counter_3 && ours.contains(Counter::general(3)) {
-            self.shadow.transactions_were_aborting = self.read_msr(msr::TSX_FORCE_ABORT) & 1 != 0;
-        }
-        self.acknowledge(self.status());
-    }
-
-    /// PEBS left on by an earlier kernel would write records to where its buffer once was.
-    fn stop_inherited_pebs(&self) {
-        let has_pebs = self.capabilities.cpuid.debug_store
-            && self
-                .try_read_msr(msr::MISC_ENABLE)
-                .is_ok_and(|bits| bits & misc_enable::PEBS_UNAVAILABLE == 0);
-        if let Some(Ok(enabled @ 1..)) = has_pebs.then(|| self.try_read_msr(msr::PEBS_ENABLE)) {
-            self.write_msr(
-                msr::PEBS_ENABLE,
-                enabled & self.capabilities.held_by_firmware.global_bits(),
-            );
-        }
-    }
-
-    /// So would a trace.
-    fn stop_inherited_trace(&self) {
-        let has_trace = self.capabilities.cpuid.processor_trace;
-        if let Some(Ok(control)) = has_trace.then(|| self.try_read_msr(msr::RTIT_CTL))
-            && control & 1 != 0
-        {
-            self.write_msr(msr::RTIT_CTL, control & !1);
-        }
-    }
-
     /// Stops the driver's counters, all at one instant where there are global registers.
     pub(crate) fn stop(&self) {
         self.set_running(false);
@@ -264,48 +212,12 @@ impl<H: Hardware> Bank<'_, H> {
         self.shadow.smm_restarts_counters
     }
 
-    /// Skylake's microcode uses counter 3 during transactions, unless they all abort.
-    fn abort_transactions(&mut self, on: bool) {
-        if self.shadow.aborting_transactions != on && !self.shadow.transactions_were_aborting {
-            self.shadow.aborting_transactions = on;
-            let others = self.read_msr(msr::TSX_FORCE_ABORT) & !1;
-            self.write_msr(msr::TSX_FORCE_ABORT, others | u64::from(on));
-        }
-    }
-
     /// Zeroes the counters that are not `in_use`, so that user code finds nothing in them.
     pub(crate) fn wipe(&mut self, in_use: CounterSet) {
         for counter in self.shadow.dirty.without(in_use).iter() {
             self.load(counter, 0);
         }
         self.shadow.dirty = in_use;
-    }
-
-    /// Whether a new selector calls for the reset sequence, and the driver has its four counters.
-    pub(crate) fn has_reset_sequence(&self) -> bool {
-        self.needs_reset_sequence() && self.capabilities.usable_counters().general() == 0xF
-    }
-
-    /// Whether a counter needs the reset sequence, which would wreck one of firmware's.
-    pub(crate) fn may_miscount(&self, counter: Counter) -> bool {
-        !counter.is_fixed() && self.needs_reset_sequence() && !self.has_reset_sequence()
-    }
-
-    /// Under a hypervisor, that is the host's business.
-    fn needs_reset_sequence(&self) -> bool {
-        self.capabilities.has(Quirks::RESET_SEQUENCE) && !self.capabilities.cpuid.hypervisor
-    }
-
-    /// Intel's workaround for errata AAK100, AAP53 and BD53. It uses counters 0 to 3, which must be
-    /// stopped and hold nothing of value.
-    pub(crate) fn run_reset_sequence(&mut self) {
-        for (number, selector) in (0..).zip([0x43_00B5, 0x43_00D2, 0x43_00B1, 0x43_00B1]) {
-            self.configure(Counter::general(number), selector);
-            self.load(Counter::general(number), 0);
-        }
-        self.write_msr(msr::GLOBAL_CTRL, self.shadow.firmware_running | 0xF);
-        self.write_msr(msr::GLOBAL_CTRL, self.shadow.firmware_running);
-        (0..4).for_each(|number| self.configure(Counter::general(number), 0));
     }
 
     /// Reads the eight fractions. Only for a processor with `capabilities.metrics`.
@@ -329,49 +241,6 @@ impl<H: Hardware> Bank<'_, H> {
         );
     }
 
-    /// Sets again the freeze bits that a VM exit has cleared.
-    pub(crate) fn restore_freezes(&self, counters: bool, lbr: bool) {
-        let bits = when(counters, debugctl::FREEZE_ON_PMI)
-            | when(lbr, debugctl::FREEZE_LBRS)
-            | when(self.shadow.smm_restarts_counters, debugctl::FREEZE_IN_SMM);
-        if bits != 0 {
-            _ = self.change_debugctl(0, bits);
-        }
-    }
-
-    /// Sets or clears freeze-on-PMI, and says whether the processor went along.
-    pub(crate) fn set_freeze(&self, on: bool) -> bool {
-        let wanted = if on { debugctl::FREEZE_ON_PMI } else { 0 };
-        let result = self.change_debugctl(debugctl::FREEZE_ON_PMI, wanted);
-        if !on && self.capabilities.version() >= 4 {
-            // A PMI may be on its way, and must not hold the counters meanwhile.
-            self.acknowledge(global::COUNTERS_FROZEN);
-        }
-        result.is_ok_and(|value| value & debugctl::FREEZE_ON_PMI == wanted)
-    }
-
-    /// Sets or clears freeze-LBRs-on-PMI, which discovery has found to work.
-    pub(crate) fn set_lbr_freeze(&self, on: bool) {
-        _ = self.change_debugctl(debugctl::FREEZE_LBRS, if on { debugctl::FREEZE_LBRS } else { 0 });
-    }
-
-    /// Returns the register's new value. Debuggers and the processor itself change it too, so there
-    /// is no copy. A hypervisor may fault on a bit, or drop it.
-    fn change_debugctl(&self, clear: u64, set: u64) -> Result<u64, MsrFault> {
-        let old = self.try_read_msr(msr::DEBUGCTL)?;
-        let new = old & !clear | set;
-        if new == old {
-            return Ok(old);
-        }
-        // SAFETY: only the freeze bits change, and they do no more than stop counters and LBRs.
-        unsafe { self.hardware.try_wrmsr(msr::DEBUGCTL, new) }?;
-        if set == 0 { Ok(new) } else { self.try_read_msr(msr::DEBUGCTL) }
-    }
-
-    pub(crate) fn microcode_revision(&self) -> Option<u32> {
-        self.try_read_msr(msr::BIOS_SIGN_ID).ok().map(|signature| (signature >> 32) as u32)
-    }
-
     /// Writes an entry from [`Pmi::lvt_entry`](crate::Pmi), masked or not.
     pub(crate) fn set_lvt(&self, entry: u32, masked: bool) {
         // SAFETY: the entry has a vector of 32 or more, or the NMI mode, and at most the mask.
@@ -383,17 +252,17 @@ impl<H: Hardware> Bank<'_, H> {
     }
 
     fn read_msr(&self, address: u32) -> u64 {
-        // SAFETY: each caller in this file has checked `capabilities` for the register.
+        // SAFETY: each caller in this module has checked `capabilities` for the register.
         unsafe { self.hardware.rdmsr(address) }
     }
 
     fn try_read_msr(&self, address: u32) -> Result<u64, MsrFault> {
-        // SAFETY: this file reads only control and identification registers, which has no effect.
+        // SAFETY: this module reads only control and identification registers, which has no effect.
         unsafe { self.hardware.try_rdmsr(address) }
     }
 
     fn write_msr(&self, address: u32, value: u64) {
-        // SAFETY: each caller in this file has checked `capabilities` for the register, and sets
+        // SAFETY: each caller in this module has checked `capabilities` for the register, and sets
         // only bits that it read there or that discovery found. None of the registers names memory,
         // and PEBS_ENABLE and RTIT_CTL only ever lose bits.
         unsafe { self.hardware.wrmsr(address, value) }

@@ -1,20 +1,24 @@
 //! What a guest sees of the PMU.
 
-use super::branches::LbrKind;
-use super::error::{Lack, VpmuError};
-use super::events::Events;
+mod error;
+mod events;
+mod lbr;
+
+pub use error::{BadState, GuestFault, Lack, VpmuError};
+pub(crate) use events::{Events, MOST_EXTRA_REGISTERS};
+pub(crate) use lbr::LbrKind;
+
 use crate::bits::{flag, low_bits, when};
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, SLOTS_COUNTER};
-use crate::driver::Pmu;
 use crate::hardware::Hardware;
 use crate::lbr::Lbr;
 use crate::msr::{self, debugctl, select};
 
 /// Version 6 adds only second addresses for the counters.
-pub(super) const NEWEST_VERSION: u8 = 5;
+pub(crate) const NEWEST_VERSION: u8 = 5;
 /// The counters that have addresses below version 6.
-pub(super) const ADDRESSABLE: CounterSet = CounterSet::new(0x3FF, 0x7F);
+pub(crate) const ADDRESSABLE: CounterSet = CounterSet::new(0x3FF, 0x7F);
 
 /// How a guest's counters get onto the processor's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,39 +31,26 @@ pub enum Mode {
     PassThrough,
 }
 
-/// What a guest sees of the PMU. It starts as [all that a CPU can give](Pmu::guest_policy), and can
+/// What a guest sees of the PMU. It starts as [all that a CPU can give](crate::Pmu::guest_policy), and can
 /// only be narrowed, so it never promises what does not work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Policy {
-    pub(super) mode: Mode,
-    pub(super) version: u8,
+    pub(crate) mode: Mode,
+    pub(crate) version: u8,
     /// The general-purpose ones are numbered without a gap.
-    pub(super) counters: CounterSet,
-    pub(super) general_width: u8,
-    pub(super) fixed_width: u8,
+    pub(crate) counters: CounterSet,
+    pub(crate) general_width: u8,
+    pub(crate) fixed_width: u8,
     /// The number of fractions in PERF_METRICS.
-    pub(super) metrics: u8,
+    pub(crate) metrics: u8,
     /// The bits of an event select that are not in version 1.
-    pub(super) select_bits: u64,
+    pub(crate) select_bits: u64,
     /// The bits of IA32_DEBUGCTL that are not the PMU's.
-    pub(super) debug_bits: u64,
-    pub(super) has_force_abort: bool,
-    pub(super) events: Events,
-    pub(super) lbr: Option<LbrKind>,
-}
-
-impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
-    /// All that this CPU can give a guest in `mode`. It takes over the last branch records, as
-    /// [`enable_lbr`](Self::enable_lbr) does.
-    pub fn guest_policy(&self, mode: Mode) -> Result<Policy, VpmuError> {
-        let mut policy = Policy { mode, ..*self.offer()? };
-        if mode == Mode::PassThrough {
-            let usable = self.capabilities()?.usable_counters();
-            policy = policy.general_counters(usable.general().trailing_ones() as u8);
-        }
-        policy.check(self).map(|()| policy)
-    }
+    pub(crate) debug_bits: u64,
+    pub(crate) has_force_abort: bool,
+    pub(crate) events: Events,
+    pub(crate) lbr: Option<LbrKind>,
 }
 
 impl Policy {
@@ -115,14 +106,6 @@ impl Policy {
         Ok(common.within(other.counters))
     }
 
-    /// Says why, if a guest with this policy cannot run on the CPU of `pmu`.
-    pub fn check<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
-        &self,
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
-    ) -> Result<(), VpmuError> {
-        self.check_against(pmu.offer()?, pmu.capabilities()?).map_err(VpmuError::Lacks)
-    }
-
     /// How the guest's counters get onto the processor's.
     pub const fn mode(&self) -> Mode {
         self.mode
@@ -171,7 +154,7 @@ impl Policy {
     }
 
     /// The bits that `counter` has.
-    pub(super) const fn value_mask(&self, counter: Counter) -> u64 {
+    pub(crate) const fn value_mask(&self, counter: Counter) -> u64 {
         low_bits(if counter.is_fixed() { self.fixed_width } else { self.general_width } as u32)
     }
 
@@ -180,7 +163,7 @@ impl Policy {
     }
 
     /// Drops what its version cannot enumerate, and what has lost its base.
-    pub(super) fn tidied(mut self) -> Self {
+    pub(crate) fn tidied(mut self) -> Self {
         let fixed = match self.version {
             ..2 => 0,
             2..5 => low_bits(self.counters.fixed().trailing_ones().min(3)) as u16,
@@ -194,7 +177,7 @@ impl Policy {
         self
     }
 
-    fn check_against(&self, offer: &Self, on: &Capabilities) -> Result<(), Lack> {
+    pub(crate) fn check_against(&self, offer: &Self, on: &Capabilities) -> Result<(), Lack> {
         let require = |has: bool, lack: Lack| if has { Ok(()) } else { Err(lack) };
         let (needed, offered) = (self.version, offer.version);
         require(needed <= offered, Lack::Version { needed, offered })?;

@@ -1,6 +1,6 @@
 //! Finds the load that misses the cache, with PEBS on a simulated Ice Lake.
 
-use pmu_core::{Event, Level, Ring, builtin};
+use pmu_core::{Event, MemoryLevel, Ring, builtin};
 use pmu_host::Session;
 use pmu_sim::Machine;
 use pmu_trace::{Symbolizer, Thread, What};
@@ -33,7 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     pmu.close(event)?;
 
     // For each instruction, the latencies of its samples by where they found their data.
-    let mut loads = BTreeMap::<u64, BTreeMap<Level, Vec<u32>>>::new();
+    let mut loads = BTreeMap::<u64, BTreeMap<MemoryLevel, Vec<u32>>>::new();
     for (state, access) in pmu.drain().filter_map(|it| it.interrupted.zip(it.access)) {
         let levels = loads.entry(state.ip).or_default();
         levels.entry(access.source().level).or_default().extend(access.latency);
@@ -44,7 +44,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     println!("One load in {PERIOD}, on a simulated Ice Lake. Levels and cycles are modelled.\n");
-    println!("Samples  Level  Cycles  Load");
+    println!("Samples  MemoryLevel  Cycles  Load");
     let mut worst = (0, String::new());
     for (ip, levels) in loads {
         let load = names.locate(0, ip);
@@ -54,7 +54,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         for (level, cycles) in levels.into_iter().filter(|(_, cycles)| cycles.len() > 2) {
             let mean = cycles.iter().sum::<u32>() / cycles.len() as u32;
             println!("{:7}  {:5}  {mean:6}  {load}", cycles.len(), format!("{level:?}"));
-            misses += if level == Level::L1 { 0 } else { cycles.len() };
+            misses += if level == MemoryLevel::L1 { 0 } else { cycles.len() };
         }
         worst = worst.max((misses, format!("{load}{line}")));
     }

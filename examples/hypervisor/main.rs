@@ -3,7 +3,8 @@
 
 pub mod vcpu;
 
-use pmu_core::{Event, Mode, Options, Pmi, Pmu, Ring, Vpmu};
+use pmu_core::vpmu::Mode;
+use pmu_core::{Event, Options, Pmi, Pmu, Ring, Vpmu};
 use pmu_sim::vmx::Step;
 use pmu_sim::{Instruction, Machine, Simulator};
 use std::error::Error;

@@ -1,12 +1,12 @@
 //! The wiring of a `Vpmu` into a VMX hypervisor. On silicon, `Vmcs` is VMREAD and VMWRITE, and
 //! `run_guest` is VMRESUME.
 
-use pmu_core::{Emulated, Entry, Hardware, Interrupted, MsrFault, Pmi, Pmu, Vpmu};
+use pmu_core::vpmu::{Emulated, Entry, GuestPmi};
+use pmu_core::{Hardware, Interrupted, MsrFault, Pmu, Vpmu};
 use pmu_sim::Simulator;
 use pmu_sim::vmx::{Exit, Guest, Step, Vmcs, field};
 use std::error::Error;
 
-const GLOBAL_CTRL: u32 = 0x38F;
 /// The performance entry of the guest's x2APIC.
 pub const LVT: u32 = 0x834;
 const RDPMC_EXITING: u32 = 1 << 11;
@@ -32,7 +32,7 @@ impl Vcpu {
         &mut self,
         cpu: &Simulator,
         pmu: &Pmu<Simulator, EVENTS, SAMPLES>,
-    ) -> Result<Option<Pmi>, Box<dyn Error>> {
+    ) -> Result<Option<GuestPmi>, Box<dyn Error>> {
         loop {
             let exit = self.run_once(cpu, pmu)?;
             match (self.vpmu.take_pmi(), exit) {
@@ -78,9 +78,8 @@ impl Vcpu {
             vmcs.write(controls, vmcs.read(controls) & !u64::from(ours) | u64::from(wanted));
         }
         entry.vmcs_fields().for_each(|(encoding, value)| vmcs.write(encoding, value));
-        let list = |value| Vec::from_iter(entry.needs_msr_lists.then_some((GLOBAL_CTRL, value)));
-        vmcs.entry_loads = list(entry.guest_global_control);
-        vmcs.exit_loads = list(entry.host_global_control);
+        vmcs.entry_loads = entry.entry_msr_loads().collect();
+        vmcs.exit_loads = entry.exit_msr_loads().collect();
         if entry.intercepts_changed {
             for msr in Vpmu::msrs() {
                 let intercepts = self.vpmu.intercepts(msr);
@@ -106,7 +105,7 @@ impl Vcpu {
             // This hypervisor has no other registers, and a `Vpmu` refuses those that are not its own.
             Step::Rdmsr(msr) => vpmu.read_msr(pmu, msr),
             Step::Wrmsr(msr, value) => vpmu.write_msr(pmu, msr, value).map(|()| 0),
-            Step::Rdpmc(index) => vpmu.rdpmc(index),
+            Step::Rdpmc(index) => vpmu.read_pmc(index),
             Step::Cpuid(leaf, subleaf) => {
                 Ok(vpmu.cpuid(leaf, subleaf, cpu.cpuid(leaf, subleaf)).eax.into())
             }

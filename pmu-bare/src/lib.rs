@@ -33,14 +33,14 @@ pub use guarded::recover;
 pub use image::find_image;
 pub use paging::PageTables;
 
-use core::arch::{asm, naked_asm};
+use core::arch::asm;
 use pmu_core::{Cpuid, Hardware, MsrFault};
 use x86::bits64::rflags::RFlags;
 use x86::controlregs::Cr4;
 
 /// A whole kernel's profiler and flight recorder, on up to `CPUS` real processors.
-pub type Profiler<const CPUS: usize = 1, const SAMPLES: usize = 4096> =
-    pmu_core::Profiler<Processor, CPUS, SAMPLES>;
+pub type Profiler<const CPUS: usize = 1, const SAMPLES: usize = 4096, const EVENTS: usize = 8> =
+    pmu_core::Profiler<Processor, CPUS, SAMPLES, EVENTS>;
 
 /// The logical processor that the code is running on.
 #[derive(Debug)]
@@ -54,7 +54,10 @@ impl Processor {
     /// # Safety
     ///
     /// - The value, and the driver that gets it, are used in ring 0 (or where their instructions
-    ///   are trapped and answered) and on this logical processor alone.
+    ///   are trapped and answered) and on this logical processor alone. Only the methods that say
+    ///   so may be called on another. No caller moves to another during a call, `measure` included.
+    /// - This processor has no other driver at the same time.
+    /// - Memory from a simulator is given to the driver only if that simulator answers for it.
     /// - The APIC is in the mode that `apic` says, and an address in it stays mapped, uncached, in
     ///   every address space.
     /// - The #GP handler calls [`recover`], and resumes where that says.
@@ -152,15 +155,6 @@ unsafe impl Hardware for Processor {
     fn timestamp(&self) -> u64 {
         // SAFETY: every x86-64 processor has the instruction, and it has no effect.
         unsafe { x86::time::rdtsc() }
-    }
-
-    #[inline(always)]
-    fn spin(&self, turns: u64) {
-        #[unsafe(naked)]
-        extern "sysv64" fn spin(turns: u64) {
-            naked_asm!("2: dec rdi", "jnz 2b", "ret")
-        }
-        spin(turns.max(1));
     }
 
     #[inline(always)]

@@ -86,7 +86,7 @@ fn write_log(directory: &Path, size: u64) -> Result<u64> {
         for (ip, stack) in &samples {
             STACK.with_borrow_mut(|it| it.clone_from(stack));
             cpu.idle(100_000);
-            profiler.on_tick(0, Interrupted::at(*ip, Ring::Kernel));
+            profiler.tick(0, Interrupted::at(*ip, Ring::Kernel));
             profiler.write(|bytes| text.extend_from_slice(bytes));
         }
         count += samples.len() as u64;

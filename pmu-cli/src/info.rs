@@ -126,9 +126,9 @@ fn as_text(cpu: &Cpu, found: &Result<Capabilities, NoPmu>) -> String {
     table + if found.is_ok() { footnote } else { "" }
 }
 
-fn counters(present: u16, width: u8, enumerated: u32) -> String {
+fn counters(present: u32, width: u8, enumerated: u32) -> String {
     let numbers: Vec<String> =
-        (0..16).filter(|n| present >> n & 1 == 1).map(|n| n.to_string()).collect();
+        (0..32).filter(|n| present >> n & 1 == 1).map(|n| n.to_string()).collect();
     let mut text =
         if present == 0 { "none".into() } else { format!("{} of {width} bits", numbers.len()) };
     if present & present.wrapping_add(1) != 0 {

@@ -2,7 +2,8 @@
 
 use crate::{cpu, files};
 use anyhow::{Context, Result};
-use pmu_sim::{Simulator, script};
+use pmu_sim::Simulator;
+use pmu_sim::internal::script;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;

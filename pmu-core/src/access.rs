@@ -25,7 +25,7 @@ pub struct MemoryAccess {
 #[non_exhaustive]
 pub struct DataSource {
     /// The place that had the data.
-    pub level: Level,
+    pub level: MemoryLevel,
     /// Whether that place belongs to another socket.
     pub is_remote: bool,
     /// What the other cores' caches answered.
@@ -43,7 +43,7 @@ pub struct DataSource {
 /// A place in the memory hierarchy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
-pub enum Level {
+pub enum MemoryLevel {
     /// The record does not say, or has a reserved code.
     #[default]
     Unknown,
@@ -146,15 +146,15 @@ impl Dialect {
     }
 
     /// The level, whether it is remote, and the snoop.
-    fn meaning(self, code: u32) -> (Level, bool, Snoop) {
-        use {Dialect as D, Level::*, Snoop::*};
+    fn meaning(self, code: u32) -> (MemoryLevel, bool, Snoop) {
+        use {Dialect as D, MemoryLevel::*, Snoop::*};
         let local = |level, snoop| (level, false, snoop);
         let remote = |level, snoop| (level, true, snoop);
         let is_server = matches!(self, D::SkylakeServer | D::GoldenCoveServer);
         let like_skylake = is_server || matches!(self, D::Skylake | D::GoldenCove);
         let beyond_l3 = if is_server { PersistentMemory } else { L4 };
         match (self, code) {
-            (D::None, _) => local(Level::Unknown, Snoop::Unknown),
+            (D::None, _) => local(MemoryLevel::Unknown, Snoop::Unknown),
             (D::StoreHit | D::PreciseStore, 0) => local(BeyondL1, Snoop::Unknown),
             (D::StoreHit | D::PreciseStore, _) => local(L1, Snoop::Unknown),
             (_, 0) => local(BeyondL3, Snoop::Unknown),
@@ -169,7 +169,7 @@ impl Dialect {
             (D::LionCove, 0xF) => local(BeyondL3, Modified),
             (D::LionCove, 0x10) => local(L4, NotNeeded),
             (D::LionCove, 0x11) => local(Dram, NotNeeded),
-            (D::LionCove, _) => local(Level::Unknown, Snoop::Unknown),
+            (D::LionCove, _) => local(MemoryLevel::Unknown, Snoop::Unknown),
 
             (D::Nehalem | D::Gracemont, 5) => local(L3, Hit),
             (D::Nehalem | D::Gracemont, 6) | (D::Crestmont, 8) => local(L3, Modified),
@@ -195,7 +195,7 @@ impl Dialect {
             (_, 0xD) => remote(Dram, Miss),
             (_, 0xE) => local(Io, NotNeeded),
             (_, 0xF) => local(Uncacheable, NotNeeded),
-            _ => local(Level::Unknown, Snoop::Unknown),
+            _ => local(MemoryLevel::Unknown, Snoop::Unknown),
         }
     }
 }
@@ -254,7 +254,7 @@ impl MemoryAccess {
 
 #[cfg(test)]
 mod tests {
-    use super::{Dialect as D, Level::*, Snoop::*, *};
+    use super::{Dialect as D, MemoryLevel::*, Snoop::*, *};
 
     fn access(dialect: Dialect, raw_source: u32) -> MemoryAccess {
         MemoryAccess { dialect, raw_source, ..MemoryAccess::unpack([0; 4]) }
@@ -274,10 +274,10 @@ mod tests {
             (D::SandyBridge, 0xC, Dram, false, Miss),
             (D::GoldenCove, 0xC, L3, true, Forwarded),
             (D::LionCove, 0x11, Dram, false, NotNeeded),
-            (D::LionCove, 0xA, Level::Unknown, false, Snoop::Unknown),
-            (D::Crestmont, 0x11, Level::Unknown, false, Snoop::Unknown),
+            (D::LionCove, 0xA, MemoryLevel::Unknown, false, Snoop::Unknown),
+            (D::Crestmont, 0x11, MemoryLevel::Unknown, false, Snoop::Unknown),
             (D::StoreHit, 0xE, BeyondL1, false, Snoop::Unknown),
-            (D::None, 1, Level::Unknown, false, Snoop::Unknown),
+            (D::None, 1, MemoryLevel::Unknown, false, Snoop::Unknown),
         ] {
             let found = access(dialect, code).source();
             let found = (found.level, found.is_remote, found.snoop);

@@ -5,6 +5,7 @@ use core::{fmt, ops};
 
 /// The position of the first fixed counter in a [`CounterSet`].
 const FIRST_FIXED: u8 = 16;
+const ALL_GENERAL: u32 = (1 << FIRST_FIXED) - 1;
 
 /// One general-purpose or fixed counter.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -66,7 +67,7 @@ impl fmt::Debug for Counter {
     }
 }
 
-/// A set of counters, with room for 16 of each kind.
+/// A set of counters. Today it has room for 16 of each kind.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct CounterSet(pub(crate) u32);
 
@@ -75,19 +76,19 @@ impl CounterSet {
     pub const EMPTY: Self = Self(0);
     pub(crate) const ALL: Self = Self(u32::MAX);
 
-    /// The counters whose numbers are set in the two bitmaps.
-    pub const fn new(general: u16, fixed: u16) -> Self {
-        Self((fixed as u32) << FIRST_FIXED | general as u32)
+    /// The counters whose numbers are set in the two bitmaps, as far as there is room for them.
+    pub const fn new(general: u32, fixed: u32) -> Self {
+        Self(fixed << FIRST_FIXED | general & ALL_GENERAL)
     }
 
     /// The bitmap of general-purpose counters.
-    pub const fn general(self) -> u16 {
-        self.0 as u16
+    pub const fn general(self) -> u32 {
+        self.0 & ALL_GENERAL
     }
 
     /// The bitmap of fixed counters.
-    pub const fn fixed(self) -> u16 {
-        (self.0 >> FIRST_FIXED) as u16
+    pub const fn fixed(self) -> u32 {
+        self.0 >> FIRST_FIXED
     }
 
     /// Whether there is no counter in the set.

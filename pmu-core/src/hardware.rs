@@ -65,12 +65,18 @@ impl Interrupted {
 
 /// One logical processor: real (`pmu-bare`) or simulated (`pmu-sim`).
 ///
+/// Implement it where a kernel has its own accessors, or reaches the registers by hypercalls. Any
+/// method that a later release adds will have a default.
+///
 /// # Safety
 ///
 /// The driver decides from these answers which registers exist and what they accept, so an
 /// implementer promises that:
 ///
-/// - every method but [`timestamp`](Self::timestamp) acts on one and the same logical processor;
+/// - every method does just what it says, and CPUID describes the registers that the others reach;
+/// - every method but [`timestamp`](Self::timestamp), which any CPU may call, acts on one and the
+///   same logical processor;
+/// - the compiler moves no access to memory across an access to a register;
 /// - [`try_rdmsr`](Self::try_rdmsr) and [`try_wrmsr`](Self::try_wrmsr) survive a #GP;
 /// - every method may be called from an NMI that interrupted any other.
 pub unsafe trait Hardware {
@@ -113,7 +119,7 @@ pub unsafe trait Hardware {
     /// Writes the performance entry of the local APIC's vector table.
     ///
     /// # Safety
-    /// `entry` must have no reserved bit set.
+    /// `entry` must have no reserved bit set, and unless it is masked its interrupt must have a handler.
     unsafe fn write_lvt(&self, entry: u32);
 
     /// Sets or clears CR4.PCE, which lets user code run RDPMC.
@@ -124,8 +130,22 @@ pub unsafe trait Hardware {
 
     /// Calls a function that is nothing but a loop of so many turns, at least one. Each is two
     /// instructions, of which one is a conditional jump, within 16 bytes of the function's start.
-    fn spin(&self, turns: u64);
+    /// [`self_test`](crate::Pmu::self_test) counts it.
+    #[inline(always)]
+    fn spin(&self, turns: u64) {
+        known_loop(turns.max(1));
+    }
 
     /// Runs `f` with maskable interrupts off. An NMI can still come.
     fn without_interrupts<R>(&self, f: impl FnOnce() -> R) -> R;
 }
+
+#[cfg(target_arch = "x86_64")]
+#[unsafe(naked)]
+extern "sysv64" fn known_loop(turns: u64) {
+    core::arch::naked_asm!("2: dec rdi", "jnz 2b", "ret")
+}
+
+/// Here the processor can only be a simulated one, which does not see the host's instructions.
+#[cfg(not(target_arch = "x86_64"))]
+fn known_loop(_turns: u64) {}

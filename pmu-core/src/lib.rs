@@ -3,7 +3,7 @@
 //! It needs no `std`, never allocates, has no path that panics, and never waits. It reaches the
 //! processor through the [`Hardware`] trait, which `pmu-bare` implements on silicon and `pmu-sim`
 //! in software. Start at [`Pmu`]: one for each CPU, in a `static`. Where size matters and
-//! counting is enough, use [`Counters`]. For a flame graph of a whole kernel, use [`Profiler`].
+//! counting is enough, use [`CountingPmu`]. For a flame graph of a whole kernel, use [`Profiler`].
 //!
 //! ```
 //! use pmu_core::{Error, Event, Hardware, Options, Pmu};
@@ -33,13 +33,14 @@ mod bank;
 mod bits;
 mod count;
 mod counter;
-mod counters;
+mod counting;
 mod discovery;
 mod driver;
 mod enumeration;
 mod error;
 mod event;
 mod event_id;
+mod flag_set;
 mod hardware;
 mod lbr;
 mod log;
@@ -59,16 +60,16 @@ mod set_once;
 mod stop;
 mod top_down;
 mod trace;
-mod vpmu;
+pub mod vpmu;
 
-pub use access::{DataSource, Level, MemoryAccess, Snoop};
+pub use access::{DataSource, MemoryAccess, MemoryLevel, Snoop};
 pub use count::{Count, SampleTotals, Totals};
 pub use counter::{Counter, CounterSet};
-pub use counters::{Counters, Running};
+pub use counting::{CountingPmu, Running};
 pub use discovery::{Capabilities, NoPmu};
 pub use driver::{BranchSnapshot, Freeze, Group, Handled, Pmu, Switched, Task};
 pub use enumeration::Enumeration;
-pub use error::{Conflict, Error, NoFreeze, Unsound};
+pub use error::{Conflict, Error, NoFreeze, SelfTestError};
 pub use event::{
     Encoding, Event, Label, NamedEvent, Precision, Sampling, Signature, Skid, Variant,
 };
@@ -81,12 +82,12 @@ pub use memory::{PhysicalAddress, PinnedMemory};
 pub use model::Microarch;
 pub use options::{Options, Pmi};
 pub use pebs::{DebugStore, NoPebs, Pebs};
-pub use policy::{BadState, GuestFault, Lack, Mode, Policy, VpmuError};
 pub use profiler::{Profiler, ProfilerConfig, Started};
 pub use refusal::Refusal;
 pub use sample::{Details, Registers, Sample, SampleFlags};
 pub use stop::{Progress, Stop};
-pub use top_down::{Breakdown, Level2, TopDown};
-pub use trace::{Bytes, CodeChange, CodeVersion, NoTrace, Trace, TraceChunk, TraceConfig};
+pub use top_down::{Breakdown, TopDown, TopDownLevel2};
+pub use trace::{CodeChange, CodeVersion, NoTrace, Trace, TraceBytes, TraceChunk, TraceConfig};
 pub use trace::{TraceMode, TraceReader, TraceSource, TraceStatus};
-pub use vpmu::{Emulated, Entry, GuestTotals, Intercepts, SavedVpmu, Vpmu};
+#[doc(no_inline)]
+pub use vpmu::Vpmu;

@@ -19,10 +19,13 @@ impl PinnedMemory {
     ///
     /// # Safety
     ///
-    /// - It is contiguous in physical memory, starts at `physical`, and never moves.
-    /// - For PEBS, it is mapped at this address in every address space, user page tables included:
-    ///   present, writable, and with the accessed and dirty bits already set.
-    /// - It is given to no other driver, and nothing else writes it while a driver has it.
+    /// - It is contiguous in physical memory, starts at `physical`, and never moves. It is
+    ///   ordinary write-back memory.
+    /// - If any of it is ever made a [`DebugStore`](crate::DebugStore), or given to a
+    ///   [`Profiler`](crate::Profiler) with a precise event, it is mapped at this address in every
+    ///   address space, user page tables included: present, writable, and with the accessed and
+    ///   dirty bits already set.
+    /// - No other `PinnedMemory` has it, and nothing else writes it while a driver does.
     pub const unsafe fn new(words: &'static [AtomicU64], physical: PhysicalAddress) -> Self {
         Self { words, physical }
     }

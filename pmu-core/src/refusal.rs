@@ -31,6 +31,9 @@ pub enum Refusal {
     /// The event samples, and the driver was started without an interrupt.
     #[error("sampling needs the PMI; start the driver with `Options::pmi`")]
     NeedsPmi,
+    /// The event samples, and has neither a ring for its samples nor a callback.
+    #[error("the driver has no room for samples; raise `SAMPLES` in `Pmu<H, EVENTS, SAMPLES>`")]
+    NeedsRing,
     /// The event asks for call stacks, and the driver was started without an unwinder.
     #[error("call stacks need an unwinder; start the driver with `Options::unwinder`")]
     NeedsUnwinder,
@@ -101,7 +104,7 @@ pub enum Refusal {
     )]
     MetricNeedsSlots,
     /// The event samples, follows a task or a guest, or comes from PERF_METRICS.
-    #[error("`Counters` only counts plain events; use `Pmu`")]
+    #[error("`CountingPmu` only counts plain events; use `Pmu`")]
     NeedsFullDriver,
     /// The event counts in guests, and asks for PEBS or LBR.
     #[error("samples of a guest can have neither a `p` nor branches")]

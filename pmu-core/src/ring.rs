@@ -185,7 +185,7 @@ mod tests {
                 n % 5,
                 n + 6,
             )),
-            flags: SampleFlags::from_bits_truncate(n as u8),
+            flags: SampleFlags::from_bits(n as u8),
             access: n.is_multiple_of(7).then(|| MemoryAccess::unpack([n, n, n, 1 << 56])),
             data_page_size: (n % 2) << 21,
             code_page_size: (n % 3) << 12,

@@ -5,12 +5,13 @@
 
 use crate::access::MemoryAccess;
 use crate::event_id::EventId;
+use crate::flag_set::flag_set;
 use crate::hardware::{Interrupted, Ring};
 use crate::lbr::BranchEntry;
 
-bitflags::bitflags! {
+// The log format has these bits as they are.
+flag_set! {
     /// What is unusual about a sample.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct SampleFlags: u8 {
         /// The event counts user code only, and its interrupt or its record shows the kernel.
         const SKIDDED_INTO_KERNEL = 1;
@@ -226,7 +227,7 @@ impl Sample {
             count,
             overshoot: (small >> 32) as u32,
             interrupted: unpack_state([header, ip, sp]),
-            flags: SampleFlags::from_bits_retain(flags),
+            flags: SampleFlags::from_bits(flags),
             access: (header & HAS_ACCESS != 0).then(|| MemoryAccess::unpack(access())),
             data_page_size: size(data_page),
             code_page_size: size(code_page),

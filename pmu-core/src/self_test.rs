@@ -1,7 +1,7 @@
 //! Whether a PMU does what CPUID promises. Some hypervisors and emulators only advertise one.
 
 use crate::driver::Pmu;
-use crate::error::{Error, Unsound};
+use crate::error::{Error, SelfTestError};
 use crate::event::Event;
 use crate::hardware::Hardware;
 
@@ -39,10 +39,14 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         for ((short, long), (event, each)) in counts.zip(events.iter().zip([2, 1])) {
             let (counted, expected) = (long.saturating_sub(short), (LONG - SHORT) * each);
             if long == 0 {
-                return Err(Error::Unsound(Unsound::NeverCounts(event.label())));
+                return Err(Error::SelfTest(SelfTestError::NeverCounts(event.label())));
             } else if counted.abs_diff(expected) > expected / 50 {
                 let event = event.label();
-                return Err(Error::Unsound(Unsound::CountsWrongly { event, counted, expected }));
+                return Err(Error::SelfTest(SelfTestError::CountsWrongly {
+                    event,
+                    counted,
+                    expected,
+                }));
             }
         }
         Ok(())
@@ -56,6 +60,6 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             self.has_overflowed(id)
         });
         self.close(id)?;
-        if has_come { Ok(()) } else { Err(Error::Unsound(Unsound::NeverInterrupts)) }
+        if has_come { Ok(()) } else { Err(Error::SelfTest(SelfTestError::NeverInterrupts)) }
     }
 }

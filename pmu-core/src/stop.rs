@@ -58,7 +58,7 @@ pub struct Stop {
 impl Stop {
     /// The margin of [`Pmu::stop_after`], in events. No bound on skid is documented; replay
     /// debuggers allow 100 to 125 branches, and a branch comes every few instructions.
-    pub const MARGIN: u64 = 1024;
+    const MARGIN: u64 = 1024;
 
     /// The event that counts towards the stop. Close it afterwards.
     pub const fn event(&self) -> EventId {
@@ -87,8 +87,10 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     /// Opens `event` so that code can be stopped right after its `n`th occurrence. The event is
     /// [exact](Event::exact), so freeze-on-PMI is off while it is active.
     ///
-    /// It should count only the code to be stopped, as a user-only or per-task event does, and be
-    /// one that retires deterministically: instructions or branches.
+    /// The interrupt is asked for about a thousand events early.
+    ///
+    /// The event should count only the code to be stopped, as a user-only or per-task one does, and
+    /// be one that retires deterministically: instructions or branches.
     pub fn stop_after(&self, event: Event, n: u64) -> Result<Stop, Error> {
         self.stop_after_with_margin(event, n, Stop::MARGIN)
     }

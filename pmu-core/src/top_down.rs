@@ -28,15 +28,15 @@ pub struct Breakdown {
     /// Slots that the back end could not take.
     pub backend_bound: u64,
     /// A part of each class, on cores whose PERF_METRICS has eight fractions.
-    pub level_2: Option<Level2>,
+    pub level_2: Option<TopDownLevel2>,
     /// Whether an event missed something, as when multiplexed, so that this is an estimate.
-    pub estimated: bool,
+    pub is_estimate: bool,
 }
 
 /// One part of each class of a [`Breakdown`], in slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Level2 {
+pub struct TopDownLevel2 {
     /// Of the retiring: instructions of several micro-operations. The rest are light.
     pub heavy_operations: u64,
     /// Of the bad speculation: mispredicted branches. The rest are machine clears.
@@ -199,12 +199,12 @@ impl TopDown {
         &self,
         read: &dyn Fn(EventId) -> Result<Count, Error>,
     ) -> Result<Option<Breakdown>, Error> {
-        let (mut values, mut all_ran, mut estimated) = ([0; MOST_EVENTS], true, false);
+        let (mut values, mut all_ran, mut is_estimate) = ([0; MOST_EVENTS], true, false);
         for (value, id) in values.iter_mut().zip(&self.ids) {
             let count = read(*id)?;
             *value = count.estimate().unwrap_or(0);
             all_ran &= count.estimate().is_some();
-            estimated |= count.time_missed != 0 || count.has_gaps;
+            is_estimate |= count.time_missed != 0 || count.has_gaps;
         }
         let rest = |all: u64, parts: [u64; 3]| parts.into_iter().fold(all, u64::saturating_sub);
         let [first, a, b, c, d, heavy_operations, branch_mispredicts, fetch_latency, memory_bound] =
@@ -224,7 +224,7 @@ impl TopDown {
                 [slots, a, wasted, frontend, rest(slots, [a, wasted, frontend])]
             }
         };
-        let level_2 = self.ids.is_full().then_some(Level2 {
+        let level_2 = self.ids.is_full().then_some(TopDownLevel2 {
             heavy_operations,
             branch_mispredicts,
             fetch_latency,
@@ -237,7 +237,7 @@ impl TopDown {
             frontend_bound,
             backend_bound,
             level_2,
-            estimated,
+            is_estimate,
         }))
     }
 }

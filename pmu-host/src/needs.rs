@@ -3,7 +3,7 @@
 use crate::outcome::Job;
 use crate::processor::Processor;
 use pmu_core::{Event, Precision};
-use pmu_sim::Modelling;
+use pmu_sim::internal::Modelling;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Needs {
@@ -45,9 +45,7 @@ impl Needs {
             xmm: has(Event::has_xmm),
             lookups: memory || has(Event::has_code_page_size),
             trace: job.trace.is_some(),
-            ptwrite: job
-                .trace
-                .is_some_and(|it| [false, true].map(|ip| it.ptwrite(ip)).contains(&it)),
+            ptwrite: job.trace.is_some_and(|it| it.ptwrite(true) == it),
         }
     }
 

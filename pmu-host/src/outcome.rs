@@ -152,7 +152,7 @@ impl SlotTotals {
         self.bad_speculation += found.bad_speculation;
         self.frontend_bound += found.frontend_bound;
         self.backend_bound += found.backend_bound;
-        self.estimated |= found.estimated;
+        self.estimated |= found.is_estimate;
         if let Some(parts) = found.level_2 {
             let parts = [
                 parts.heavy_operations,

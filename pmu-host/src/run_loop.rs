@@ -4,7 +4,8 @@
 use crate::kernel::Kernel;
 use crate::needs::Needs;
 use crate::outcome::{Error, Outcome};
-use pmu_sim::{Access, Block, Instruction, Pipeline, Run, Watcher};
+use pmu_sim::Instruction;
+use pmu_sim::internal::{Access, Block, Pipeline, Run, Watcher};
 use std::ffi::{OsStr, OsString};
 
 /// What an engine does.

@@ -3,7 +3,7 @@
 /// Where an access found its line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
-pub enum Level {
+pub enum MemoryLevel {
     /// The level-1 cache.
     L1,
     /// A fill buffer: the line was already on its way.
@@ -20,7 +20,7 @@ pub enum Level {
     RemoteMemory,
 }
 
-impl Level {
+impl MemoryLevel {
     /// A typical latency of a load, in cycles.
     pub const fn latency(self) -> u16 {
         [5, 9, 14, 40, 75, 170, 300][self as usize]
@@ -32,7 +32,7 @@ impl Level {
 pub(crate) struct Data {
     pub(crate) address: u64,
     /// `None` if nobody has said. It then hits in the first level, and no event counts the hit.
-    pub(crate) level: Option<Level>,
+    pub(crate) level: Option<MemoryLevel>,
     pub(crate) latency: u16,
     pub(crate) missed_tlb: bool,
     pub(crate) locked: bool,
@@ -43,7 +43,7 @@ impl Data {
     pub(crate) const UNTOLD: Self = Self {
         address: 0,
         level: None,
-        latency: Level::L1.latency(),
+        latency: MemoryLevel::L1.latency(),
         missed_tlb: false,
         locked: false,
         blocked: false,

@@ -1,6 +1,6 @@
 //! Retired instructions: what every source of work gives the simulator.
 
-use crate::data::{Data, Level};
+use crate::data::{Data, MemoryLevel};
 use pmu_core::Ring;
 
 /// A kind of control transfer.
@@ -27,6 +27,7 @@ pub enum Branch {
 
 /// What became of the issue slots of one cycle. Those not named are back-end bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Slots {
     /// Slots that retired work.
     pub retiring: u8,
@@ -39,8 +40,14 @@ pub struct Slots {
     pub level_2: [u8; 4],
 }
 
-/// One retired instruction. It takes one cycle, and one tick of the time-stamp counter, unless a
-/// [`Pipeline`](crate::Pipeline) with the model times it.
+impl Slots {
+    /// So many slots of each class, with no parts at level 2.
+    pub const fn new(retiring: u8, bad_speculation: u8, frontend_bound: u8) -> Self {
+        Self { retiring, bad_speculation, frontend_bound, level_2: [0; 4] }
+    }
+}
+
+/// One retired instruction. In a script it takes one cycle, and one tick of the time-stamp counter.
 ///
 /// ```
 /// use pmu_core::Ring;
@@ -106,7 +113,7 @@ impl Instruction {
             stores: false,
             length: Self::LENGTH as u8,
             is_heavy: false,
-            slots: Slots { retiring: 1, bad_speculation: 0, frontend_bound: 0, level_2: [0; 4] },
+            slots: Slots::new(1, 0, 0),
             scripted: None,
             data: Data::UNTOLD,
             mispredicted: false,
@@ -163,7 +170,7 @@ impl Instruction {
 
     /// Says where its access found the line, and after how many cycles. The events for hits and
     /// misses count it, but it still takes one cycle.
-    pub const fn served_by(self, level: Level, latency: u16) -> Self {
+    pub const fn served_by(self, level: MemoryLevel, latency: u16) -> Self {
         Self { data: Data { level: Some(level), latency, ..self.data }, ..self }
     }
 

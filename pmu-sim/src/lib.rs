@@ -31,11 +31,13 @@
 extern crate alloc;
 
 mod access;
+mod addresses;
 mod block;
 mod cpu;
 mod data;
 #[cfg(feature = "decode")]
 mod decode;
+mod emulators;
 mod fault;
 mod hardware;
 mod hostility;
@@ -43,9 +45,10 @@ mod instruction;
 mod machine;
 mod memory;
 mod model;
+mod pinning;
 mod pipeline;
 mod registers;
-pub mod script;
+mod script;
 mod signal;
 mod simulator;
 #[cfg(feature = "decode")]
@@ -53,19 +56,32 @@ mod stepper;
 mod tally;
 mod text;
 pub mod trap;
+mod vmcs;
 pub mod vmx;
 
-pub use access::Access;
-pub use block::{Block, Run};
-pub use cpu::{Interrupt, Outlook, Retired, Truth};
-pub use data::{Level, RegisterFile};
+pub use cpu::{Interrupt, Retired, Truth};
+pub use data::{MemoryLevel, RegisterFile};
 pub use fault::{Fault, Warning};
 pub use hostility::{Hostility, Moment, Surprise};
 pub use instruction::{Branch, Instruction, Slots};
 pub use machine::{Caches, DumpError, Geometry, Machine, MsrLie};
-pub use model::Modelling;
-pub use pipeline::{Pipeline, Watcher};
 pub use signal::Fidelity;
 pub use simulator::Simulator;
 #[cfg(feature = "decode")]
 pub use stepper::Stepper;
+
+/// What the engines of `pmu-host` and the `pmu` command need. It is not part of the API, and any
+/// release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::access::Access;
+    pub use crate::block::{Block, Run};
+    pub use crate::emulators::Outlook;
+    pub use crate::model::Modelling;
+    pub use crate::pipeline::{Pipeline, Watcher};
+
+    /// Scripts of register accesses.
+    pub mod script {
+        pub use crate::script::*;
+    }
+}

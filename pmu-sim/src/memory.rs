@@ -1,14 +1,12 @@
 //! The memory that a simulated processor may write by itself.
 
-use crate::Simulator;
 use alloc::vec::Vec;
 use core::cell::Cell;
 use core::iter::repeat_with;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use pmu_core::{PhysicalAddress, PinnedMemory};
 use spin::mutex::SpinMutex;
 
-const PAGE: usize = 4096;
+pub(crate) const PAGE: usize = 4096;
 /// Above 32 bits, so that a driver that cuts an address short misses.
 const FIRST_PHYSICAL: u64 = 1 << 32;
 
@@ -28,11 +26,11 @@ pub(crate) struct Stray(pub(crate) u64);
 
 pub(crate) struct Memory {
     /// Each with its physical address.
-    mapped: Vec<(Words, u64)>,
-    borrowed: Vec<Words>,
-    next_physical: u64,
+    pub(crate) mapped: Vec<(Words, u64)>,
+    pub(crate) borrowed: Vec<Words>,
+    pub(crate) next_physical: u64,
     /// The linear addresses at which the memory of guests starts.
-    of_guests: Vec<u64>,
+    pub(crate) of_guests: Vec<u64>,
     pub(crate) is_in_guest: bool,
     /// The names of PEBS and of Intel PT, if they have written the memory of the side that was not
     /// running.
@@ -98,12 +96,12 @@ impl Drop for Memory {
     }
 }
 
-fn linear(words: Words) -> u64 {
+pub(crate) fn linear(words: Words) -> u64 {
     words.as_ptr().addr() as u64
 }
 
 /// Zeroed memory of `size` bytes that starts a page.
-fn borrow(size: usize) -> Words {
+pub(crate) fn borrow(size: usize) -> Words {
     let recycled = {
         let mut pool = POOL.lock();
         pool.iter().position(|words| size_of_val(*words) == size).map(|at| pool.swap_remove(at))
@@ -114,47 +112,4 @@ fn borrow(size: usize) -> Words {
     }
     let all = Vec::from_iter(repeat_with(AtomicU64::default).take((size + PAGE) / 8)).leak();
     &all[all.as_ptr().addr().wrapping_neg() % PAGE / 8..][..size / 8]
-}
-
-impl Simulator {
-    /// Zeroed memory for PEBS or Intel PT, of `bytes` rounded up to whole words. It starts a page.
-    /// Its physical address is made up, and is aligned to its size rounded up to a power of two.
-    ///
-    /// Once the last handle to this processor is gone, another may be given the same memory.
-    pub fn pin(&self, bytes: usize) -> PinnedMemory {
-        let size = bytes.max(PAGE).next_power_of_two();
-        let all = borrow(size);
-        let words = &all[..bytes.div_ceil(8)];
-        let physical = self.with(|cpu| {
-            let memory = &mut cpu.memory;
-            let physical = memory.next_physical.next_multiple_of(size as u64);
-            // With a gap, so that an overrun finds nothing.
-            memory.next_physical = physical + (size + PAGE) as u64;
-            memory.borrowed.push(all);
-            memory.mapped.push((words, physical));
-            physical
-        });
-        // SAFETY: this processor finds the words at both addresses, whatever its CR3, and nobody
-        // else is given them while it exists.
-        unsafe { PinnedMemory::new(words, PhysicalAddress(physical)) }
-    }
-
-    /// Like [`pin`](Self::pin), for memory that is a [guest](crate::vmx)'s. All other is the host's.
-    pub fn pin_for_guest(&self, bytes: usize) -> PinnedMemory {
-        let pinned = self.pin(bytes);
-        self.with(|cpu| cpu.memory.of_guests.push(pinned.linear()));
-        pinned
-    }
-
-    /// Lets the processor reach memory that a kernel already has.
-    pub fn adopt(&self, memory: &PinnedMemory) {
-        // SAFETY: this is the processor, which writes only where the driver has told it to.
-        let words = unsafe { memory.words() };
-        self.with(|cpu| cpu.memory.mapped.push((words, memory.physical().0)));
-    }
-
-    /// Takes away the memory that starts at this linear address, as a kernel that frees it would.
-    pub fn unmap(&self, start: u64) {
-        self.with(|cpu| cpu.memory.mapped.retain(|(words, _)| linear(words) != start));
-    }
 }

@@ -1,7 +1,8 @@
 //! Register scripts: a few lines of RDMSR and WRMSR, answered with reasons.
 //!
 //! ```
-//! use pmu_sim::{Machine, Simulator, script};
+//! use pmu_sim::internal::script;
+//! use pmu_sim::{Machine, Simulator};
 //!
 //! let simulator = Simulator::new(Machine::preset("skylake").unwrap());
 //! let commands = script::parse("wrmsr 0x186 0x4100c0  # user instructions\nrun 5\nrdpmc 0").unwrap();

@@ -1,5 +1,6 @@
 //! The handle through which tests and drivers reach a simulated processor.
 
+use crate::addresses;
 use crate::cpu::{Cpu, Interrupt, Truth};
 use crate::data::RegisterFile;
 use crate::fault::{Fault, Warning};
@@ -9,6 +10,7 @@ use crate::machine::Machine;
 use crate::signal::{Fidelity, Signal};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::fmt;
 use core::sync::atomic::{AtomicU32, Ordering};
 use pmu_core::{Interrupted, Ring};
 use spin::mutex::SpinMutex;
@@ -21,8 +23,8 @@ type Handler = Arc<dyn Fn(Interrupt) + Send + Sync>;
 /// One simulated logical processor. Clones are handles to the same one; make a new simulator for
 /// each CPU of a machine.
 ///
-/// It is a [`Hardware`](pmu_core::Hardware), so a driver runs on it. A plain access that would fault on silicon panics
-/// with the reason, as does a storm of interrupts in which nothing else runs.
+/// It is a [`Hardware`](pmu_core::Hardware), so a driver runs on it. A plain access that would
+/// fault on silicon panics with the reason, as does a storm of interrupts in which nothing else runs.
 #[derive(Clone)]
 pub struct Simulator(Arc<SpinMutex<Shared>>);
 
@@ -37,11 +39,11 @@ struct Shared {
 
 impl Simulator {
     /// Where [`run`](Self::run) starts in user code.
-    pub const USER_IP: u64 = 0x40_0000;
+    pub const USER_IP: u64 = addresses::USER_IP;
     /// Where [`run`](Self::run) starts in the kernel.
-    pub const KERNEL_IP: u64 = 0xFFFF_FFFF_8100_0000;
+    pub const KERNEL_IP: u64 = addresses::KERNEL_IP;
     /// Where the driver and interrupt handlers seem to be, when they call the simulator directly.
-    pub const DRIVER_IP: u64 = 0xFFFF_FFFF_8000_0000;
+    pub const DRIVER_IP: u64 = addresses::DRIVER_IP;
 
     /// A processor as firmware leaves it. It is kind until [`set_hostility`](Self::set_hostility).
     pub fn new(machine: Machine) -> Self {
@@ -193,7 +195,8 @@ impl Simulator {
         }
     }
 
-    /// Whether, for real code, the event needs a [`Pipeline`](crate::Pipeline) with the model.
+    /// Whether, for real code, the event needs a `Pipeline` with the model.
+    #[doc(hidden)]
     pub fn needs_model_for(&self, config: u64, config1: u64) -> bool {
         self.fidelity_of(config, config1) == Fidelity::Modelled
     }
@@ -245,6 +248,7 @@ impl Simulator {
     }
 
     /// Whether a call is in progress. A trap that has interrupted one must not make another.
+    #[doc(hidden)]
     pub fn is_busy(&self) -> bool {
         self.0.is_locked()
     }
@@ -262,5 +266,11 @@ impl Simulator {
             entry.store(*last, Ordering::SeqCst);
         }
         result
+    }
+}
+
+impl fmt::Debug for Simulator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Simulator").finish_non_exhaustive()
     }
 }

@@ -90,6 +90,7 @@ impl Stepper {
     /// The accesses that the pending instruction, or this turn of it, is about to make. `general`
     /// is in the processor's order: RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, and R8 to R15. Gathers
     /// and scatters are left out.
+    #[doc(hidden)]
     pub fn accesses(&mut self, general: &[u64; 16], fs_base: u64, gs_base: u64) -> &[Access] {
         let Some(Pending { repeats, decoded, .. }) = &self.pending else { return &[] };
         if *repeats && general[1] == 0 {
@@ -123,11 +124,13 @@ impl Stepper {
     }
 
     /// The instruction that is about to run, as it would retire if it fell through.
+    #[doc(hidden)]
     pub fn pending(&self) -> Option<Instruction> {
         self.pending.map(|pending| pending.instruction)
     }
 
     /// Its bytes.
+    #[doc(hidden)]
     pub fn pending_code(&self) -> &[u8] {
         self.pending.as_ref().map_or(&[], |pending| &pending.bytes[..pending.decoded.len()])
     }
@@ -135,6 +138,7 @@ impl Stepper {
     /// If the instruction that is about to run is PTWRITE, which few hosts have, takes its operand
     /// and returns the address at which to go on without running it. `read` fills a buffer from
     /// memory, and says whether it could. The other arguments are those of [`accesses`](Self::accesses).
+    #[doc(hidden)]
     pub fn emulate_ptwrite(
         &mut self,
         general: &[u64; 16],
@@ -160,6 +164,7 @@ impl Stepper {
     }
 
     /// Whether the instruction that is about to run is SYSCALL.
+    #[doc(hidden)]
     pub fn is_at_syscall(&self) -> bool {
         self.pending.is_some_and(|pending| pending.decoded.mnemonic() == Mnemonic::Syscall)
     }

@@ -1,7 +1,7 @@
 //! What some real code did. Every signal is a sum over this, so tallies can be cut anywhere.
 
 use crate::block::{Counts, Run};
-use crate::data::Level;
+use crate::data::MemoryLevel;
 use crate::instruction::{Branch, Instruction};
 
 /// The kinds of [`Branch`], and none.
@@ -109,7 +109,7 @@ impl Tally {
     }
 
     pub(crate) fn loads_slower_than(&self, latency: u16) -> u64 {
-        if latency < Level::L1.latency() {
+        if latency < MemoryLevel::L1.latency() {
             return self.loads;
         }
         let slower = self.slow_loads.iter().filter(|(taken, _)| *taken > latency);

@@ -16,11 +16,19 @@ const CR4_PCE: u64 = 1 << 8;
 
 /// The registers of the code that trapped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Registers {
     /// In the processor's order: RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, and R8 to R15.
     pub general: [u64; 16],
     /// The address of the instruction.
     pub rip: u64,
+}
+
+impl Registers {
+    /// The registers at a trap.
+    pub const fn new(general: [u64; 16], rip: u64) -> Self {
+        Self { general, rip }
+    }
 }
 
 /// An instruction that the simulator can answer.

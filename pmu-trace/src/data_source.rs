@@ -1,6 +1,6 @@
 //! Where the data of a sampled access came from.
 
-use pmu_core::{Level, MemoryAccess, Snoop};
+use pmu_core::{MemoryAccess, MemoryLevel, Snoop};
 
 // Where each part of the word begins. In most, the lowest bit means that it is not known.
 const OPERATION: u32 = 0;
@@ -114,20 +114,20 @@ impl DataSource {
         const TLB_L1: u64 = 8;
         const TLB_L2: u64 = 0x10;
         let ((bit, number, _), outcome) = match (source.level, source.is_remote) {
-            (Level::L1, _) => (L1, HIT),
-            (Level::FillBuffer, _) => (FILL_BUFFER, HIT),
-            (Level::BeyondL1, _) => (L1, MISS),
-            (Level::L2, _) => (L2, HIT),
-            (Level::L2MissBuffer, _) => (L2_MISS_BUFFER, HIT),
-            (Level::L3, false) => (L3, HIT),
-            (Level::L3, true) => ((REMOTE_CACHE.0, L3.1, L3.2), HIT),
-            (Level::BeyondL3, _) => (L3, MISS),
-            (Level::L4, _) => (L4, HIT),
-            (Level::Dram, false) => (RAM, HIT),
-            (Level::Dram, true) => (REMOTE_RAM, HIT),
-            (Level::PersistentMemory, _) => (PERSISTENT, HIT),
-            (Level::Io, _) => (IO, HIT),
-            (Level::Uncacheable, _) => (UNCACHED, HIT),
+            (MemoryLevel::L1, _) => (L1, HIT),
+            (MemoryLevel::FillBuffer, _) => (FILL_BUFFER, HIT),
+            (MemoryLevel::BeyondL1, _) => (L1, MISS),
+            (MemoryLevel::L2, _) => (L2, HIT),
+            (MemoryLevel::L2MissBuffer, _) => (L2_MISS_BUFFER, HIT),
+            (MemoryLevel::L3, false) => (L3, HIT),
+            (MemoryLevel::L3, true) => ((REMOTE_CACHE.0, L3.1, L3.2), HIT),
+            (MemoryLevel::BeyondL3, _) => (L3, MISS),
+            (MemoryLevel::L4, _) => (L4, HIT),
+            (MemoryLevel::Dram, false) => (RAM, HIT),
+            (MemoryLevel::Dram, true) => (REMOTE_RAM, HIT),
+            (MemoryLevel::PersistentMemory, _) => (PERSISTENT, HIT),
+            (MemoryLevel::Io, _) => (IO, HIT),
+            (MemoryLevel::Uncacheable, _) => (UNCACHED, HIT),
             _ => (NOWHERE, NOT_KNOWN),
         };
         // Older versions of perf know these places only by their bits.
@@ -160,7 +160,7 @@ impl DataSource {
 mod tests {
     use super::*;
 
-    fn load(level: Level, is_remote: bool) -> DataSource {
+    fn load(level: MemoryLevel, is_remote: bool) -> DataSource {
         let mut source = pmu_core::DataSource::default();
         (source.level, source.is_remote, source.snoop) = (level, is_remote, Snoop::NotNeeded);
         (source.missed_tlb, source.is_locked) = (Some(false), Some(false));
@@ -170,27 +170,27 @@ mod tests {
     #[test]
     fn each_of_the_drivers_levels_keeps_its_meaning() {
         for (level, is_remote, name) in [
-            (Level::L1, false, "L1 hit"),
-            (Level::BeyondL1, false, "L1 miss"),
-            (Level::FillBuffer, false, "LFB hit"),
-            (Level::L2MissBuffer, false, "L2 MHB hit"),
-            (Level::L3, true, "remote L3 hit"),
-            (Level::BeyondL3, false, "L3 miss"),
-            (Level::Dram, false, "RAM hit"),
-            (Level::Dram, true, "remote RAM hit"),
-            (Level::PersistentMemory, true, "remote PMEM hit"),
-            (Level::Io, false, "I/O hit"),
-            (Level::Uncacheable, false, "uncached hit"),
+            (MemoryLevel::L1, false, "L1 hit"),
+            (MemoryLevel::BeyondL1, false, "L1 miss"),
+            (MemoryLevel::FillBuffer, false, "LFB hit"),
+            (MemoryLevel::L2MissBuffer, false, "L2 MHB hit"),
+            (MemoryLevel::L3, true, "remote L3 hit"),
+            (MemoryLevel::BeyondL3, false, "L3 miss"),
+            (MemoryLevel::Dram, false, "RAM hit"),
+            (MemoryLevel::Dram, true, "remote RAM hit"),
+            (MemoryLevel::PersistentMemory, true, "remote PMEM hit"),
+            (MemoryLevel::Io, false, "I/O hit"),
+            (MemoryLevel::Uncacheable, false, "uncached hit"),
         ] {
             assert_eq!(load(level, is_remote).level().as_deref(), Some(name));
         }
-        assert_eq!(load(Level::Unknown, false).level(), None);
+        assert_eq!(load(MemoryLevel::Unknown, false).level(), None);
         assert_eq!(DataSource::default().level(), None);
     }
 
     #[test]
     fn a_hit_in_l1_is_the_word_that_linux_writes() {
-        let hit = load(Level::L1, false);
+        let hit = load(MemoryLevel::L1, false);
         assert_eq!(hit, DataSource(0x102_6810_0142));
         let parts = [hit.operation(), hit.tlb(), hit.snoop(), hit.locked()];
         assert_eq!(parts, ["load", "hit", "none", "no"].map(Some));

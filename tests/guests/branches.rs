@@ -1,7 +1,8 @@
 //! A guest's last branch records.
 
 use crate::vm::*;
-use pmu_core::{BranchFilter, Mode, Ring};
+use pmu_core::vpmu::Mode;
+use pmu_core::{BranchFilter, Ring};
 use pmu_sim::vmx::Step;
 use pmu_sim::{Branch, Instruction, Simulator};
 use pmu_tests::Rig;
@@ -20,7 +21,7 @@ fn nobody_sees_the_branches_of_another() {
                     vm.branches(*ip, 2);
                     rig.branches(5);
                     assert_eq!(vm.last_branches(), vec![*ip; 2 * round]);
-                    vm.vcpu.vpmu.leave(&rig.pmu).unwrap();
+                    vm.vcpu.vpmu.unload(&rig.pmu).unwrap();
                 }
             }
             rig.branches(1);
@@ -51,7 +52,7 @@ fn branches_that_somebody_else_has_overwritten_are_emptied_and_reported() {
         let mut vm = Vm::new(&rig, mode);
         vm.start_lbr();
         vm.branches(GUEST_IP, 3);
-        vm.vcpu.vpmu.leave(&rig.pmu).unwrap();
+        vm.vcpu.vpmu.unload(&rig.pmu).unwrap();
         vm.branches(GUEST_IP, 3);
         rig.pmu.record_branches(Some(BranchFilter::ANY)).unwrap();
         rig.branches(40);
@@ -67,7 +68,7 @@ fn a_kernel_address_in_format_4_is_written_back_without_a_fault() {
     let [mut vm, mut other] = [(); 2].map(|()| Vm::new(&rig, Mode::PassThrough));
     vm.start_lbr();
     vm.branches(Simulator::KERNEL_IP, 1);
-    vm.vcpu.vpmu.leave(&rig.pmu).unwrap();
+    vm.vcpu.vpmu.unload(&rig.pmu).unwrap();
     other.start_lbr();
     let address = |from: &u64| from << 3;
     assert!(vm.last_branches().iter().map(address).eq([address(&Simulator::KERNEL_IP)]));

@@ -1,7 +1,9 @@
 //! PMIs, on whichever side they land.
 
 use crate::vm::*;
-use pmu_core::{Event, Mode, Pmi, SampleFlags};
+use pmu_core::vpmu::GuestPmi;
+use pmu_core::vpmu::Mode;
+use pmu_core::{Event, SampleFlags};
 use pmu_sim::{Moment, Surprise};
 use pmu_tests::{Rig, machine};
 
@@ -13,7 +15,7 @@ fn a_pmi_that_skids_past_the_exit_still_reaches_the_guest() {
         let mut vm = Vm::new(&rig, mode);
         vm.arm(INSTRUCTIONS, 100);
         vm.user(105);
-        assert_eq!((&vm.pmis[..], rig.cpu.truth().pmis), (&[Pmi::Nmi][..], 0));
+        assert_eq!((&vm.pmis[..], rig.cpu.truth().pmis), (&[GuestPmi::Nmi][..], 0));
         rig.kernel(50);
         assert!(matches!(rig.answers()[..], [answer] if answer.is_ours()));
         assert_eq!((vm.read(STATUS), vm.read(LVT), vm.pmis.len()), (1, 0x1_0400, 1));
@@ -53,7 +55,7 @@ fn the_freeze_is_that_of_the_guests_version() {
     for mode in MODES {
         let rig = Rig::new("icelake").skid(20);
         for (version, status, control) in [(3, 1, 0), (4, 1 << 59 | 1, 0xFF)] {
-            let mut vm = Vm::with(&rig, rig.pmu.guest_policy(mode).unwrap().version(version));
+            let mut vm = Vm::with(&rig, rig.pmu.guest_policy(mode).unwrap().max_version(version));
             vm.write(DEBUGCTL, FREEZE);
             vm.arm(INSTRUCTIONS, 100);
             vm.user(500);
@@ -94,7 +96,7 @@ fn a_pmi_goes_through_the_guests_lvt_entry() {
         vm.write(LVT, entry);
         vm.user(50);
     }
-    assert_eq!(vm.pmis, [Pmi::Vector(0x40), Pmi::Nmi]);
+    assert_eq!(vm.pmis, [GuestPmi::Vector(0x40), GuestPmi::Nmi]);
 }
 
 #[test]

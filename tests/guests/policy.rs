@@ -1,8 +1,10 @@
 //! A guest has what its CPUID says, and no more.
 
 use crate::vm::*;
-use pmu_core::{Capabilities, Cpuid, Enumeration, GuestFault, Hardware, Lack, Mode, Options};
-use pmu_core::{Policy, Vpmu, VpmuError};
+use pmu_core::Vpmu;
+use pmu_core::vpmu::{GuestFault, Lack, Mode};
+use pmu_core::vpmu::{Policy, VpmuError};
+use pmu_core::{Capabilities, Cpuid, Enumeration, Hardware, Options};
 use pmu_sim::vmx::Step;
 use pmu_sim::{Machine, Simulator};
 use pmu_tests::{Rig, WORKING_PRESETS, machine, with_version};
@@ -22,9 +24,9 @@ fn as_advertised(vm: &mut Vm<'_>) -> Simulator {
 fn a_guests_registers_are_those_of_a_bare_processor_with_its_cpuid() {
     let narrowings: [fn(Policy) -> Policy; 4] = [
         |all| all,
-        |all| all.general_counters(2),
-        |all| all.version(4).general_counters(3),
-        |all| all.version(2),
+        |all| all.max_general_counters(2),
+        |all| all.max_version(4).max_general_counters(3),
+        |all| all.max_version(2),
     ];
     for ((rig, mode), narrow) in narrowings.into_iter().flat_map(|it| rigs().zip([it; 8])) {
         let policy = narrow(rig.pmu.guest_policy(mode).unwrap());
@@ -73,7 +75,7 @@ fn a_guests_registers_are_those_of_a_bare_processor_with_its_cpuid() {
 fn the_driver_finds_in_a_guests_cpuid_what_the_policy_says() {
     for preset in WORKING_PRESETS {
         let rig = Rig::new(preset);
-        let policy = rig.pmu.guest_policy(Mode::Emulated).unwrap().general_counters(3);
+        let policy = rig.pmu.guest_policy(Mode::Emulated).unwrap().max_general_counters(3);
         let vm = Vm::with(&rig, policy);
         let mut cpuid = Enumeration::read(&cpuid_of(&vm));
         cpuid.hypervisor = true;
@@ -101,7 +103,7 @@ fn an_event_that_is_not_allowed_counts_nothing_and_is_not_advertised() {
 #[test]
 fn a_guest_of_version_1_counts_with_no_global_register() {
     for (rig, mode) in rigs() {
-        let mut vm = Vm::with(&rig, rig.pmu.guest_policy(mode).unwrap().version(1));
+        let mut vm = Vm::with(&rig, rig.pmu.guest_policy(mode).unwrap().max_version(1));
         assert!(vm.faults(Step::Rdmsr(CONTROL)) && vm.faults(Step::Rdmsr(FIXED0)));
         vm.arm(INSTRUCTIONS, 100);
         vm.user(130);

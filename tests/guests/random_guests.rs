@@ -5,7 +5,8 @@
 
 use crate::vm::*;
 use fastrand::Rng;
-use pmu_core::{BranchFilter, Event, EventId, Mode, Precision, Ring, Vpmu};
+use pmu_core::vpmu::Mode;
+use pmu_core::{BranchFilter, Event, EventId, Precision, Ring, Vpmu};
 use pmu_sim::vmx::Step;
 use pmu_sim::{Branch, Hostility, Instruction, Simulator, Warning};
 use pmu_tests::{Rig, machine};
@@ -190,7 +191,7 @@ fn run(seed: u64, modes: [Mode; 2], is_unkind: bool) -> (u64, usize) {
         let tenant = &mut tenants[random.usize(..2)];
         (0..random.u32(1..8)).for_each(|_| tenant.act(random));
         if !is_unkind || random.bool() {
-            tenant.vm.vcpu.vpmu.leave(&rig.pmu).unwrap();
+            tenant.vm.vcpu.vpmu.unload(&rig.pmu).unwrap();
         }
         ledger.act(&rig, random);
     }

@@ -1,7 +1,9 @@
 //! Snapshots and migration.
 
 use crate::vm::*;
-use pmu_core::{BadState, Emulated, Interrupted, Lack, Mode, Pmi, Ring, Vpmu, VpmuError};
+use pmu_core::vpmu::GuestPmi;
+use pmu_core::vpmu::{BadState, Emulated, Lack, Mode, VpmuError};
+use pmu_core::{Interrupted, Ring, Vpmu};
 use pmu_tests::{Rig, machine};
 
 /// CRC-32, as the manual describes it.
@@ -37,7 +39,7 @@ fn a_restored_guest_goes_on_where_it_was() {
         vm.branches(GUEST_IP, 96);
         assert_eq!(vm.pmis, []);
         vm.branches(GUEST_IP, 1);
-        assert_eq!(vm.pmis, [Pmi::Nmi]);
+        assert_eq!(vm.pmis, [GuestPmi::Nmi]);
     }
 }
 

@@ -1,7 +1,8 @@
 //! What changes hands at a VM entry and exit.
 
 use crate::vm::*;
-use pmu_core::{BranchFilter, Error, Event, Mode, Ring, VpmuError};
+use pmu_core::vpmu::{Mode, VpmuError};
+use pmu_core::{BranchFilter, Error, Event, Ring};
 use pmu_sim::vmx::{Exit, Step};
 use pmu_sim::{Hostility, Instruction, Moment, Surprise};
 use pmu_tests::{Rig, machine};
@@ -85,7 +86,7 @@ fn a_virtual_cpu_keeps_its_counts_as_it_moves_between_hybrid_cores() {
         let mut vm = Vm::with(&cores[0], big.common(&small).unwrap());
         vm.arm(INSTRUCTIONS, 1000);
         for core in cores.iter().cycle().take(7) {
-            vm.vcpu.vpmu.leave(&vm.rig.pmu).unwrap();
+            vm.vcpu.vpmu.unload(&vm.rig.pmu).unwrap();
             vm.rig = core;
             vm.user(150);
             core.user(1000);
@@ -169,8 +170,8 @@ fn calls_out_of_order_are_refused_and_change_nothing() {
     _ = first.enter(&rig.pmu).unwrap();
     assert_eq!(first.enter(&rig.pmu), Err(VpmuError::Entered));
     assert_eq!(first.save(&rig.pmu), Err(VpmuError::Entered));
-    assert_eq!(second.enter(&rig.pmu), Err(VpmuError::Driver(Error::Busy)));
-    assert_eq!(rig.pmu.close(id), Err(Error::Busy));
+    assert_eq!(second.enter(&rig.pmu), Err(VpmuError::Driver(Error::InGuest)));
+    assert_eq!(rig.pmu.close(id), Err(Error::InGuest));
     assert_eq!(first.exit(&other.pmu), Err(VpmuError::NotEntered));
     first.exit(&rig.pmu).unwrap();
     rig.pmu.suspend().unwrap();

@@ -1,6 +1,8 @@
 //! A virtual CPU whose guest does what a test says, at once.
 
-use pmu_core::{Mode, MsrFault, Pmi, Policy, Ring, Vpmu};
+use pmu_core::vpmu::GuestPmi;
+use pmu_core::vpmu::{Mode, Policy};
+use pmu_core::{MsrFault, Ring, Vpmu};
 use pmu_sim::vmx::Step;
 use pmu_sim::{Branch, Instruction};
 use pmu_tests::Rig;
@@ -41,7 +43,7 @@ pub(crate) struct Vm<'a> {
     pub(crate) rig: &'a Rig,
     pub(crate) vcpu: Vcpu,
     /// The PMIs that have been injected.
-    pub(crate) pmis: Vec<Pmi>,
+    pub(crate) pmis: Vec<GuestPmi>,
 }
 
 impl<'a> Vm<'a> {

@@ -4,7 +4,7 @@ use crate::pebs::Store;
 use crate::program::Program;
 use crate::trace_registers::*;
 use crate::{DEBUGCTL, Registers, bytes, fill};
-use pmu_sim::{Block, Modelling, Pipeline, Run};
+use pmu_sim::internal::{Block, Modelling, Pipeline, Run};
 use std::sync::{Arc, Mutex};
 
 /// A walk through a program, as blocks with where each led.

@@ -2,7 +2,7 @@
 
 use crate::{Registers, STATUS, UNMASKED_NMI, fill, user, words};
 use pmu_core::{PinnedMemory, Ring};
-use pmu_sim::{Branch, Hostility, Level, Machine, Moment, Simulator, Surprise, Warning};
+use pmu_sim::{Branch, Hostility, Machine, MemoryLevel, Moment, Simulator, Surprise, Warning};
 use pmu_tests::machine;
 
 pub(crate) const ENABLE: u32 = 0x3F1;
@@ -183,7 +183,13 @@ fn load_latency_counts_the_loads_above_its_threshold_and_misses_count_by_level()
         (0x188, 0x41_20D1),
         (0x189, 0x41_00C5),
     ]);
-    for level in [Level::L1, Level::L2, Level::L3, Level::OtherCore, Level::Memory] {
+    for level in [
+        MemoryLevel::L1,
+        MemoryLevel::L2,
+        MemoryLevel::L3,
+        MemoryLevel::OtherCore,
+        MemoryLevel::Memory,
+    ] {
         store.cpu.execute(user(0).load().served_by(level, level.latency()));
     }
     store.cpu.execute(user(0).branch(Branch::Return, 0).mispredicted());

@@ -2,7 +2,7 @@
 
 use crate::pebs::{ENABLE, Store};
 use crate::{DEBUGCTL, Registers, user, with_capabilities};
-use pmu_sim::{Branch, Instruction, Level, Machine, Moment, Surprise, Warning};
+use pmu_sim::{Branch, Instruction, Machine, MemoryLevel, Moment, Surprise, Warning};
 use pmu_tests::machine;
 
 const DATA_CONFIG: u32 = 0x3F2;
@@ -11,7 +11,7 @@ const ADAPTIVE: u64 = 1 << 34;
 /// An indirect jump through memory that leaves 7 in RCX, and misses.
 fn probe() -> Instruction {
     let jump = user(0x1000).branch(Branch::IndirectJump, 0x2000).setting(1, 7);
-    jump.load_from(0xDA7A).served_by(Level::Memory, 200).missing_tlb()
+    jump.load_from(0xDA7A).served_by(MemoryLevel::Memory, 200).missing_tlb()
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn memory_group(
 #[test]
 fn each_family_has_its_own_data_sources_and_latencies() {
     let core = |core| machine("graniterapids").with_cpuid(0x1A, 0, |leaf| leaf.eax = core);
-    let load = user(0).load_from(0xDA7A).served_by(Level::OtherCore, 60).locked().blocked();
+    let load = user(0).load_from(0xDA7A).served_by(MemoryLevel::OtherCore, 60).locked().blocked();
     let both = 60 << 32 | 63;
     for (machine, event, source, latency) in [
         (machine("nehalem"), 0x100B, 0x06, 60),
@@ -123,8 +123,11 @@ fn stores_tell_less_and_the_fields_that_an_event_lacks_are_junk() {
     let store = user(0).store_to(0xDA7A);
     let group = |preset, event, instruction| memory_group(machine(preset), event, instruction).0;
     assert_eq!(group("haswell", 0x82D0, store)[..2], [0xDA7A, 1]);
-    assert_eq!(group("icelake", 0x82D0, store.served_by(Level::L2, 14))[..2], [0xDA7A, 0]);
-    assert_eq!(group("sapphirerapids", 0x02CD, store.served_by(Level::L2, 14))[..2], [0xDA7A, 3]);
+    assert_eq!(group("icelake", 0x82D0, store.served_by(MemoryLevel::L2, 14))[..2], [0xDA7A, 0]);
+    assert_eq!(
+        group("sapphirerapids", 0x02CD, store.served_by(MemoryLevel::L2, 14))[..2],
+        [0xDA7A, 3]
+    );
     let [address, source, latency] = group("skylake", 0x81D0, probe());
     assert!(address == 0xDA7A && ![0, 0x1A].contains(&source) && ![0, 200].contains(&latency));
     assert!(![0, 0xDA7A].contains(&group("icelake", 0xC0, probe())[0]));

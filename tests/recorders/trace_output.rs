@@ -195,7 +195,8 @@ fn output_outside_the_given_memory_is_a_warning_and_never_happens() {
     cpu.set(&[(BASE, ring.physical().0), (POINTERS, 0x1FFF), (CTL, ON), (CTL, 0)]);
     let stray = Warning::StrayAccess { by: "Intel PT", address: ring.physical().0 };
     assert_eq!((cpu.take_warnings(), bytes(&ring)[0]), (vec![Warning::LongSingleRange, stray], 0));
-    cpu.adopt(&ring);
+    // SAFETY: there is no real processor.
+    unsafe { cpu.adopt(&ring) };
     cpu.set(&[(POINTERS, 0xFFF), (STATE, 0), (CTL, ON), (CTL, 0)]);
     assert_eq!((cpu.take_warnings(), bytes(&ring)[0]), (vec![], 2));
 }

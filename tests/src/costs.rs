@@ -3,7 +3,8 @@
 
 use crate::Rig;
 use crate::vcpu::Vcpu;
-use pmu_core::{BranchFilter, Event, Mode, Precision, Task, Vpmu};
+use pmu_core::vpmu::Mode;
+use pmu_core::{BranchFilter, Event, Precision, Task, Vpmu};
 
 const LATE_UNMASK: &str = "GLOBAL_STATUS, read again after the late unmask: a counter that runs in \
                            the handler can overflow while the LVT entry is masked, and lose its PMI";

@@ -1,4 +1,4 @@
-use pmu_core::{Counters, Error, Event, Options, Refusal, Ring};
+use pmu_core::{CountingPmu, Error, Event, Options, Refusal, Ring};
 use pmu_sim::{Hostility, Instruction, Simulator, Warning};
 use pmu_tests::{Rig, WORKING_PRESETS, costs, machine, with_version};
 
@@ -190,7 +190,7 @@ fn the_small_driver_counts_the_same_on_every_machine() {
     for machine in (1..=6).map(with_version).chain(WORKING_PRESETS.map(machine)) {
         let cpu = Simulator::new(machine.with_counter_width(16));
         cpu.set_hostility(Hostility::default().access_cost(3));
-        let mut counters = Counters::new(cpu.clone(), &Options::new()).unwrap();
+        let mut counters = CountingPmu::new(cpu.clone(), &Options::new()).unwrap();
         let events = [Event::INSTRUCTIONS, Event::CYCLES, Event::BRANCHES].map(Event::user_only);
         let ((), counts) = counters.measure(events, || cpu.run(1234, Ring::User)).unwrap();
         assert_eq!(counts.map(|count| count.exact()), [Some(1234), Some(1234), Some(0)]);
@@ -206,7 +206,7 @@ fn the_small_driver_counts_the_same_on_every_machine() {
         assert!(matches!(sampled, Err(Error::Refused { reason: Refusal::NeedsFullDriver, .. })));
         let held = counters.capabilities().held_by_firmware;
         assert_eq!(
-            Counters::new(cpu.clone(), &Options::new()).unwrap().capabilities().held_by_firmware,
+            CountingPmu::new(cpu.clone(), &Options::new()).unwrap().capabilities().held_by_firmware,
             held
         );
         assert_eq!(cpu.take_warnings(), []);

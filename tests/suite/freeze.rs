@@ -15,7 +15,7 @@ fn freeze_is_off_until_asked_for_and_then_its_losses_are_marked() {
         let counted = rig.open(Event::CYCLES);
         rig.open(Event::INSTRUCTIONS.period(100));
         rig.user(550);
-        assert_eq!((rig.pmu.freeze(), rig.exact(counted)), (Ok(Freeze::NotRequested), 550));
+        assert_eq!((rig.pmu.freeze_state(), rig.exact(counted)), (Ok(Freeze::NotRequested), 550));
         assert!(rig.samples().iter().map(|sample| sample.overshoot).eq([10; 5]));
 
         assert_eq!(rig.pmu.request_freeze(true), Ok(form));
@@ -38,7 +38,7 @@ fn an_exact_event_turns_freeze_off_while_it_is_active_whichever_came_first() {
             rig.pmu.request_freeze(true).unwrap();
             rig.open(Event::INSTRUCTIONS.period(100));
             let exact = early.unwrap_or_else(|| rig.open(Event::CYCLES.exact()));
-            let state = || (rig.pmu.freeze().unwrap(), is_set(&rig));
+            let state = || (rig.pmu.freeze_state().unwrap(), is_set(&rig));
             assert_eq!(state(), (Freeze::HeldOffBy(exact), false));
             rig.user(1050);
             assert_eq!(rig.exact(exact), 1050);
@@ -147,7 +147,7 @@ fn where_freeze_cannot_be_had_the_error_says_why_and_sampling_works() {
     ] {
         let rig = Rig::on(machine).skid(5);
         assert_eq!(rig.pmu.request_freeze(true), Err(Error::NoFreeze(why)));
-        assert_eq!(rig.pmu.freeze(), Ok(Freeze::Unavailable(why)));
+        assert_eq!(rig.pmu.freeze_state(), Ok(Freeze::Unavailable(why)));
         let id = rig.open(Event::INSTRUCTIONS.period(100));
         rig.user(550);
         assert_eq!((rig.samples().len(), rig.exact(id)), (5, 550));

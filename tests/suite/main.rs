@@ -9,6 +9,7 @@ mod freeze;
 mod interrupts;
 mod kernels;
 mod machine_code;
+mod misuse;
 mod model;
 mod nmi_sweep;
 mod page_sizes;

@@ -4,10 +4,8 @@ use pmu_core::{
     BranchEntry, BranchFilter, Breakdown, Details, Event, MemoryAccess, Ring, TopDown, builtin,
     syntax,
 };
-use pmu_sim::{
-    Access, Block, Branch, Instruction, Machine, Modelling, Moment, Pipeline, Run, Simulator,
-    Stepper, Surprise, Truth, Watcher,
-};
+use pmu_sim::internal::{Access, Block, Modelling, Pipeline, Run, Watcher};
+use pmu_sim::{Branch, Instruction, Machine, Moment, Simulator, Stepper, Surprise, Truth};
 use pmu_tests::{Rig, WORKING_PRESETS, machine, shared};
 use proptest::prelude::*;
 use std::convert::Infallible;

@@ -1,6 +1,6 @@
 //! PEBS: addresses, latencies and data sources.
 
-use pmu_core::{Event, Level, MemoryAccess, Precision, Refusal, Ring, SampleFlags, builtin};
+use pmu_core::{Event, MemoryAccess, MemoryLevel, Precision, Refusal, Ring, SampleFlags, builtin};
 use pmu_sim::{Instruction, Machine, Simulator};
 use pmu_tests::{Rig, machine, with_pebs_format};
 
@@ -40,10 +40,10 @@ fn load_latency_gives_the_level_and_the_time_in_every_family() {
     for (index, machine) in big.chain([machine("alderlake-e"), crestmont()]).enumerate() {
         let rig = rig(machine, named("mem-loads"));
         for (served, latency, level) in [
-            (pmu_sim::Level::L1, 5, Level::L1),
-            (pmu_sim::Level::L2, 14, Level::L2),
-            (pmu_sim::Level::L3, 50, Level::L3),
-            (pmu_sim::Level::Memory, 300, Level::Dram),
+            (pmu_sim::MemoryLevel::L1, 5, MemoryLevel::L1),
+            (pmu_sim::MemoryLevel::L2, 14, MemoryLevel::L2),
+            (pmu_sim::MemoryLevel::L3, 50, MemoryLevel::L3),
+            (pmu_sim::MemoryLevel::Memory, 300, MemoryLevel::Dram),
         ] {
             let load = ACCESS.load_from(0x7000 + u64::from(latency)).served_by(served, latency);
             let access = sampled(&rig, load).unwrap();
@@ -67,7 +67,7 @@ fn load_latency_gives_the_level_and_the_time_in_every_family() {
 fn only_loads_above_the_threshold_are_counted() {
     let rig = rig(machine("icelake"), named("mem-loads").config1(100));
     for latency in [20, 300].repeat(PERIOD as usize) {
-        let load = ACCESS.load_from(latency.into()).served_by(pmu_sim::Level::L3, latency);
+        let load = ACCESS.load_from(latency.into()).served_by(pmu_sim::MemoryLevel::L3, latency);
         rig.cpu.execute(load);
     }
     let samples = rig.detailed();
@@ -77,14 +77,16 @@ fn only_loads_above_the_threshold_are_counted() {
 #[test]
 fn stores_tell_as_much_as_each_family_records() {
     for (machine, on_a_miss, has_latency) in [
-        (sandy_bridge(), Level::BeyondL1, false),
-        (machine("haswell"), Level::BeyondL1, false),
-        (machine("icelake"), Level::BeyondL1, false),
-        (machine("sapphirerapids"), Level::L2, true),
-        (machine("alderlake-e"), Level::L2, true),
+        (sandy_bridge(), MemoryLevel::BeyondL1, false),
+        (machine("haswell"), MemoryLevel::BeyondL1, false),
+        (machine("icelake"), MemoryLevel::BeyondL1, false),
+        (machine("sapphirerapids"), MemoryLevel::L2, true),
+        (machine("alderlake-e"), MemoryLevel::L2, true),
     ] {
         let rig = rig(machine, named("mem-stores"));
-        for (served, level) in [(pmu_sim::Level::L1, Level::L1), (pmu_sim::Level::L2, on_a_miss)] {
+        for (served, level) in
+            [(pmu_sim::MemoryLevel::L1, MemoryLevel::L1), (pmu_sim::MemoryLevel::L2, on_a_miss)]
+        {
             let access = sampled(&rig, ACCESS.store_to(0x9000).served_by(served, 12)).unwrap();
             assert_eq!((access.address, access.is_store), (Some(0x9000), true));
             assert_eq!((access.source().level, access.latency.is_some()), (level, has_latency));
@@ -98,7 +100,7 @@ fn the_junk_in_fields_that_an_event_does_not_fill_never_shows() {
         let load = ACCESS.load_from(0x7000);
         let access = sampled(&rig(machine(preset), named("L1-dcache-loads")), load).unwrap();
         assert_eq!((access.address, access.latency, access.raw_source), (Some(0x7000), None, 0));
-        assert_eq!((access.source().level, access.raw_transaction), (Level::Unknown, 0));
+        assert_eq!((access.source().level, access.raw_transaction), (MemoryLevel::Unknown, 0));
         assert_eq!(sampled(&rig(machine(preset), named("instructions").period(192)), load), None);
     }
 }
@@ -120,7 +122,7 @@ fn golden_coves_auxiliary_event_takes_a_counter_for_as_long_as_it_is_needed() {
     let loads = Event::raw(0x81D0);
     (0..3).for_each(|_| _ = rig.open(loads));
     assert!(matches!(rig.pmu.open(loads), Err(pmu_core::Error::Conflict(_))));
-    assert_eq!(sampled(&rig, ACCESS.load_from(8)).unwrap().source().level, Level::L1);
+    assert_eq!(sampled(&rig, ACCESS.load_from(8)).unwrap().source().level, MemoryLevel::L1);
     rig.pmu.close(latency).unwrap();
     rig.open(loads);
 }

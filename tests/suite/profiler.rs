@@ -1,7 +1,7 @@
 //! The profiler of a whole kernel: its self-test, its way to the timer, and its stack walk.
 
 use pmu_bare::walk_frames;
-use pmu_core::{Error, Event, Interrupted, Pmi, Profiler, ProfilerConfig, Ring, Unsound};
+use pmu_core::{Error, Event, Interrupted, Pmi, Profiler, ProfilerConfig, Ring, SelfTestError};
 use pmu_sim::{Hostility, Simulator};
 use pmu_tests::{Rig, WORKING_PRESETS, machine};
 use std::sync::Arc;
@@ -35,7 +35,7 @@ fn the_self_test_names_the_fault_of_each_lying_pmu_and_what_to_change() {
 fn the_self_test_notices_a_handler_that_does_not_call_the_driver() {
     let rig = Rig::new("skylake");
     rig.cpu.on_interrupt(|_| ());
-    assert_eq!(rig.pmu.self_test(), Err(Error::Unsound(Unsound::NeverInterrupts)));
+    assert_eq!(rig.pmu.self_test(), Err(Error::SelfTest(SelfTestError::NeverInterrupts)));
 }
 
 #[test]
@@ -49,14 +49,14 @@ fn a_cpu_samples_by_timer_just_when_its_pmu_is_of_no_use() {
         (machine("skylake").with_disabled_apic(), Some("APIC is disabled")),
     ] {
         let (cpu, profiler) = (Simulator::new(machine), Arc::new(Profiler::<_, 1, 64>::new()));
-        cpu.connect(&profiler, |profiler, interrupt| _ = profiler.on_pmi(0, interrupt.state));
+        cpu.connect(&profiler, |profiler, interrupt| _ = profiler.handle_pmi(0, interrupt.state));
         static EVENTS: [Event; 1] = [Event::INSTRUCTIONS.period(1000)];
         let config = ProfilerConfig::new().events(&EVENTS);
         let started = profiler.start(0, cpu.clone(), &config, None).unwrap().to_string();
         assert!(started.contains(why.unwrap_or("sampling by PMI")), "{started}");
         for _ in 0..5 {
             cpu.run(2000, Ring::Kernel);
-            profiler.on_tick(0, Interrupted::at(0x1234, Ring::Kernel));
+            profiler.tick(0, Interrupted::at(0x1234, Ring::Kernel));
         }
         let samples = profiler.driver(0).unwrap().drain();
         let by_timer: Vec<_> = samples.map(|it| it.interrupted.unwrap().ip == 0x1234).collect();

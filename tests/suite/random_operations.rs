@@ -164,7 +164,7 @@ impl Model<'_> {
     }
 
     fn check(&self) {
-        let freeze = self.rig.pmu.freeze().unwrap();
+        let freeze = self.rig.pmu.freeze_state().unwrap();
         for expected in &self.events {
             let Expected { id, event, closed, .. } = expected;
             let count =

@@ -43,7 +43,7 @@ fn a_refusal_names_just_the_events_that_conflict() {
 
     let message =
         Rig::new("icelake").pmu.open_group(&[Event::INSTRUCTIONS; 10]).unwrap_err().to_string();
-    assert!(message.contains("instructions, instructions and 1 more;"), "{message}");
+    assert!(message.contains("instructions, instructions and 3 more;"), "{message}");
 }
 
 #[test]

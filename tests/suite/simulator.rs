@@ -1,7 +1,8 @@
 //! The simulator on its own, through register scripts, against the rules of Intel's manual.
 
 use pmu_core::{Hardware, Interrupted, Ring};
-use pmu_sim::{Fidelity, Hostility, Machine, Moment, Simulator, Surprise, script};
+use pmu_sim::internal::script;
+use pmu_sim::{Fidelity, Hostility, Machine, Moment, Simulator, Surprise};
 use pmu_tests::{machine, with_version};
 
 /// Each line is a command, and after `=>` the start of its answer. `..` skips to a later part. A

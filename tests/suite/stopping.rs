@@ -90,11 +90,11 @@ fn only_the_margin_is_stepped_and_freeze_is_off_meanwhile() {
     let rig = Rig::new("icelake").skid(24);
     rig.pmu.request_freeze(true).unwrap();
     let mut stop = rig.pmu.stop_after(Event::INSTRUCTIONS.user_only(), 50_000).unwrap();
-    assert_eq!(rig.pmu.freeze(), Ok(Freeze::HeldOffBy(stop.event())));
-    assert_eq!(Program::new(1).run_to(&rig, &mut stop), (Progress::Reached, Stop::MARGIN - 24));
+    assert_eq!(rig.pmu.freeze_state(), Ok(Freeze::HeldOffBy(stop.event())));
+    assert_eq!(Program::new(1).run_to(&rig, &mut stop), (Progress::Reached, 1024 - 24));
     assert_eq!((rig.cpu.truth().pmis, rig.samples()), (1, vec![]));
     rig.pmu.close(stop.event()).unwrap();
-    assert_eq!(rig.pmu.freeze(), Ok(Freeze::Streamlined));
+    assert_eq!(rig.pmu.freeze_state(), Ok(Freeze::Streamlined));
 }
 
 #[test]

@@ -8,7 +8,8 @@ fn cycles(
     [retiring, bad_speculation, frontend_bound]: [u8; 3],
     level_2: [u8; 4],
 ) {
-    let slots = Slots { retiring, bad_speculation, frontend_bound, level_2 };
+    let mut slots = Slots::new(retiring, bad_speculation, frontend_bound);
+    slots.level_2 = level_2;
     rig.cpu.repeat(Instruction::at(0x1000, Ring::User).slots(slots), times);
 }
 
@@ -61,7 +62,7 @@ fn level_1_is_right_on_every_family_that_has_the_events() {
         workload(&rig, width);
         let found = analysis.close(&rig.pmu).unwrap().unwrap();
         assert_eq!(
-            (found.slots, percent(&found), found.estimated),
+            (found.slots, percent(&found), found.is_estimate),
             (10_000 * u64::from(width), [40, 10, 20, 30], false),
             "{name}"
         );
@@ -99,7 +100,7 @@ fn with_two_counters_the_events_take_turns_if_they_may() {
     assert_eq!(analysis.read(&rig.pmu), Ok(None));
     workload(&rig, 2);
     let found = analysis.close(&rig.pmu).unwrap().unwrap();
-    assert_eq!((percent(&found), found.estimated), ([40, 10, 20, 30], true));
+    assert_eq!((percent(&found), found.is_estimate), ([40, 10, 20, 30], true));
 }
 
 #[test]

@@ -73,7 +73,7 @@ fn a_ring_that_has_wrapped_before_its_first_pause_is_whole() {
 
 #[test]
 fn a_ring_that_stops_just_short_of_a_lap_keeps_its_last_bytes() {
-    let config = TraceConfig::new(Ring).branches(false).ptwrite(false).tsc(false);
+    let config = TraceConfig::new(Ring).branches(false).ptwrite(true).tsc(false);
     let write = Instruction::at(Simulator::USER_IP, pmu_core::Ring::User);
     for (short, long) in (0..5).flat_map(|short| (400..410).map(move |long| (short, long))) {
         let rig = Rig::new("sapphirerapids");

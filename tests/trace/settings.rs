@@ -29,7 +29,7 @@ fn what_cpuid_does_not_offer_is_refused_before_it_can_fault() {
         (machine("broadwell"), PLAIN.only_in(1..=2), "only 0 address ranges"),
         (machine("broadwell"), PLAIN.branches(false), "without branches"),
         (machine("broadwell"), RING.single_range(), "no single-range"),
-        (machine("skylake"), PLAIN.ptwrite(false), "no PTWRITE"),
+        (machine("skylake"), PLAIN.ptwrite(true), "no PTWRITE"),
         (machine("skylake"), PLAIN.mtc(1), "MTC period; bit n of 0x249"),
         (machine("skylake"), PLAIN.mtc(200), "MTC period"),
         (machine("skylake"), PLAIN.cyc(14), "CYC threshold"),
@@ -118,7 +118,7 @@ fn the_filters_by_ring_cr3_and_address_keep_what_they_name() {
 fn range_ends_are_inclusive_and_are_made_canonical() {
     let rig = Rig::new("alderlake-e");
     let config =
-        PLAIN.branches(false).ptwrite(false).only_in(0x2000..=0x2FFF).only_in(1 << 46..=1 << 63);
+        PLAIN.branches(false).ptwrite(true).only_in(0x2000..=0x2FFF).only_in(1 << 46..=1 << 63);
     rig.start(config, 4 * KIB);
     let ips = [0x1FFF, 0x2000, 0x2FFF, 0x3000, (1 << 47) - 1];
     ips.iter().for_each(|&ip| rig.cpu.execute(Instruction::at(ip, Ring::User).ptwrite(ip)));
@@ -161,7 +161,7 @@ fn ptwrites_come_after_their_instructions_and_compression_saves_bytes() {
     };
     assert!(run(PLAIN).1 < run(PLAIN.return_compression(false)).1);
     assert_eq!(ptwrites(&run(PLAIN).0), []);
-    for (listing, _) in [run(PLAIN.ptwrite(false)), run(PLAIN.ptwrite(true))] {
+    for (listing, _) in [run(PLAIN.ptwrite(true)), run(PLAIN.ptwrite(true).ptwrite_ip(true))] {
         let events = listing.events.iter().filter(|(_, event)| event.kind.name() == "ptwrite");
         assert_eq!(
             ptwrites(&listing),
@@ -178,7 +178,7 @@ fn a_trace_carries_what_a_decoder_needs_to_tell_the_time() {
     for (config, error) in [(PLAIN.mtc(3), 8 * 39), (PLAIN.mtc(0), 39), (PLAIN.mtc(6).cyc(0), 40)] {
         let (rig, mut program) = (Rig::on(machine.clone()), Program::user(5));
         rig.cpu.idle(1 << 40);
-        rig.start(config.ptwrite(false).psb_period(5), 256 * KIB);
+        rig.start(config.ptwrite(true).psb_period(5), 256 * KIB);
         let times = Vec::from_iter((0..20_000).map(|_| {
             rig.cpu.idle(20);
             program.run(&rig.cpu, 1);

@@ -46,9 +46,11 @@ fn a_switch_or_a_pause_costs_a_few_accesses_and_none_without_a_trace() {
 #[test]
 fn a_trace_moves_to_a_core_that_can_run_it_and_stays_with_its_task_otherwise() {
     let [big, small, old] = ["alderlake-p", "alderlake-e", "skylake"].map(Rig::new);
-    let (config, mut program) = (TraceConfig::new(UntilFull).ptwrite(true), Program::user(1));
+    let (config, mut program) =
+        (TraceConfig::new(UntilFull).ptwrite(true).ptwrite_ip(true), Program::user(1));
     let memory = big.cpu.pin(config.memory_for(64 * KIB));
-    small.cpu.adopt(&memory);
+    // SAFETY: there is no real processor.
+    unsafe { small.cpu.adopt(&memory) };
     let mut trace = big.pmu.new_trace(config, memory).ok();
     for rig in [&big, &small, &big] {
         rig.pmu.swap_trace(&mut trace).unwrap();

@@ -1,7 +1,8 @@
 //! The input is a preset and a script, or else accesses and runs, which are written as one.
 
 use crate::bytes::Bytes;
-use pmu_sim::{Machine, Simulator, script};
+use pmu_sim::internal::script;
+use pmu_sim::{Machine, Simulator};
 
 /// A run that makes records or interrupts takes time for each.
 const LONGEST_RUN: u64 = u32::MAX as u64;

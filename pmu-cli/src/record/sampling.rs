@@ -181,7 +181,7 @@ fn parse_filter(names: &str) -> Result<BranchFilter> {
     );
     if filter.contains(BranchFilter::CALL_STACK) {
         // perf wants `call` beside `stack`.
-        filter -= BranchFilter::ANY_CALL;
+        filter.set(BranchFilter::ANY_CALL, false);
     } else if !filter.intersects(BranchFilter::ANY) {
         filter |= BranchFilter::ANY;
     }

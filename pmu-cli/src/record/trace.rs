@@ -96,7 +96,7 @@ fn parse(text: &str) -> Result<TraceConfig> {
     if cyc.unwrap_or(cyc_threshold.is_some()) {
         config = config.cyc(cyc_threshold.unwrap_or(0));
     }
-    Ok(if ptwrite.unwrap_or(ptwrite_ip) { config.ptwrite(ptwrite_ip) } else { config })
+    Ok(config.ptwrite_ip(ptwrite_ip).ptwrite(ptwrite.unwrap_or(ptwrite_ip)))
 }
 
 fn add_filter(config: TraceConfig, filter: &str) -> Result<TraceConfig> {

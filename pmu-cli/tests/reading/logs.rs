@@ -8,7 +8,7 @@ use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use pmu_core::{
     BranchFilter, Event, Image, Interrupted, LogFormat, Profiler, ProfilerConfig, Ring,
 };
-use pmu_sim::{Branch, Instruction, Level, Machine, Simulator};
+use pmu_sim::{Branch, Instruction, Machine, MemoryLevel, Simulator};
 use pmu_trace::ReadError;
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ impl Kernel {
         let profiler = Arc::new(Profiler::new());
         let cpus = [0, 1].map(|number| {
             let cpu = Simulator::new(Machine::preset(preset).unwrap());
-            cpu.connect(&profiler, move |it, interrupt| _ = it.on_pmi(number, interrupt.state));
+            cpu.connect(&profiler, move |it, interrupt| _ = it.handle_pmi(number, interrupt.state));
             profiler.start(number, cpu.clone(), &config, Some(cpu.pin(256 << 10))).unwrap();
             cpu
         });
@@ -59,7 +59,7 @@ fn ticking(places: &Places, format: LogFormat) -> Vec<u8> {
         let place = if tick % 4 == 3 { ["cxx", "in_main"] } else { ["leaf", "in_inlined"] };
         let [ip, caller] = place.map(|name| places.at(name).wrapping_add(slide));
         kernel.cpus[tick % 2].idle(1000);
-        kernel.profiler.on_tick(tick % 2, Interrupted::from_frame(ip, 8, caller));
+        kernel.profiler.tick(tick % 2, Interrupted::from_frame(ip, 8, caller));
         if tick % 100 == 99 {
             kernel.profiler.write(|bytes| kernel.log.extend(bytes));
         }
@@ -189,8 +189,9 @@ fn loading() -> Vec<u8> {
         .with_branches(BranchFilter::ANY)];
     let kernel = Kernel::boot("icelake", ProfilerConfig::new().events(&EVENTS).simulated(true));
     for _ in 0..80 {
-        let load =
-            Instruction::at(0x5000, Ring::Kernel).load_from(0x9008).served_by(Level::Memory, 200);
+        let load = Instruction::at(0x5000, Ring::Kernel)
+            .load_from(0x9008)
+            .served_by(MemoryLevel::Memory, 200);
         kernel.cpus[1].execute(load.missing_tlb());
         kernel.cpus[1].execute(
             Instruction::at(0x5010, Ring::Kernel).branch(Branch::Jump, 0x5000).mispredicted(),
@@ -221,7 +222,8 @@ fn a_precise_sample_keeps_its_access_registers_and_branches() {
 /// Panics after the call from `outer` to `leaf`.
 fn panicking(places: &Places) -> Vec<u8> {
     let (image, slide) = moved(places);
-    let mut kernel = Kernel::boot("icelake", ProfilerConfig::new().flight_recorder().image(image));
+    let mut kernel =
+        Kernel::boot("icelake", ProfilerConfig::new().flight_recorder(true).image(image));
     let [call, leaf] =
         [places.at("in_inlined") - 5, places.at("leaf")].map(|it| it.wrapping_add(slide));
     kernel.cpus[1]

@@ -75,7 +75,7 @@ impl<H: Hardware> Bank<'_, H> {
     fn set_running(&self, on: bool) {
         let Shadow { running, firmware_running, smm_restarts_counters, .. } = *self.shadow;
         if !self.has_global_registers() {
-            for counter in CounterSet::new(running as u16, 0).iter() {
+            for counter in CounterSet::new(running as u32, 0).iter() {
                 let selector = self.shadow.selects.get(usize::from(counter.number()));
                 let selector = selector.filter(|_| on).copied().unwrap_or(0);
                 self.write_msr(self.capabilities.select_msr(counter), selector);

@@ -147,5 +147,5 @@ fn existing_counters(cpuid: &Enumeration, microarch: Microarch) -> CounterSet {
         ..6 => CounterSet::new(0x3FF, 0x7F),
         6.. => CounterSet::new(0xFFFF, 0xFF),
     };
-    CounterSet::new(general as u16, fixed as u16) & addressable
+    CounterSet::new(general, fixed) & addressable
 }

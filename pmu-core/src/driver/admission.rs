@@ -245,6 +245,8 @@ fn resolve_details(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
     let page_sizes = Flags::DATA_PAGE_SIZE | Flags::CODE_PAGE_SIZE;
     if matches!(event.sampling, Sampling::Off | Sampling::Once(_)) {
         return Ok(());
+    } else if !setup.has_ring && event.callback.is_none() {
+        return Err(Refusal::NeedsRing);
     } else if event.has(Flags::IN_GUESTS) {
         // A record would be written through the guest's page tables.
         let is_plain = event.branches.is_none() && event.precision <= Precision::IfPossible;

@@ -121,7 +121,8 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     }
 
     /// Lets events that share counters take turns, ends throttles whose time is up, adjusts periods,
-    /// and lets a stream that was full go on. Call it from a timer, every few milliseconds. With nothing to do it touches no MSR.
+    /// and lets a stream that was full go on. Call it from a timer, every few milliseconds. With
+    /// nothing to do it touches no MSR.
     pub fn tick(&self) -> Result<(), Error> {
         self.locked(|driver| {
             driver.tick();

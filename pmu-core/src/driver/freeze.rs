@@ -60,7 +60,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     }
 
     /// Whether freeze-on-PMI is in force on this CPU, and why.
-    pub fn freeze(&self) -> Result<Freeze, Error> {
+    pub fn freeze_state(&self) -> Result<Freeze, Error> {
         self.locked(|driver| Ok(driver.state.freeze))
     }
 }

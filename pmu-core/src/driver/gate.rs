@@ -75,9 +75,8 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         let installed = self.installed.get().ok_or(Error::NotInitialised)?;
         let mut result = Err(Error::Busy);
         self.enter(installed, &mut |driver| {
-            if !driver.state.lending.is_in_guest {
-                result = operation(driver);
-            }
+            let is_lent = driver.state.lending.is_in_guest;
+            result = if is_lent { Err(Error::InGuest) } else { operation(driver) };
         });
         result
     }

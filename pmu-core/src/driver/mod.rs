@@ -41,6 +41,7 @@ use crate::ring::{SampleRing, SizedRing};
 use crate::sample::{Details, Sample};
 use crate::set_once::SetOnce;
 use branches::{LbrSetup, LbrState};
+use core::fmt;
 use gate::Gate;
 use guests::Lending;
 use heapless::{Vec, VecView};
@@ -83,6 +84,7 @@ struct Installed<H> {
 struct Setup {
     capabilities: Capabilities,
     options: Options,
+    has_ring: bool,
     pebs: SetOnce<PebsSetup>,
     lbr: SetOnce<LbrSetup>,
     /// The most that a guest can have of this CPU.
@@ -178,6 +180,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         let setup = Setup {
             capabilities,
             options,
+            has_ring: SAMPLES > 0,
             pebs: SetOnce::new(),
             lbr: SetOnce::new(),
             offer: SetOnce::new(),
@@ -310,5 +313,13 @@ impl Setup {
     fn highest_frequency(&self) -> u64 {
         let allowed = self.tsc_hz().saturating_mul(self.options.throttle_interrupts.into());
         allowed.checked_div(self.options.throttle_ticks).unwrap_or(u64::MAX).min(u32::MAX.into())
+    }
+}
+
+impl<H, const EVENTS: usize, const SAMPLES: usize> fmt::Debug for Pmu<H, EVENTS, SAMPLES> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pmu")
+            .field("capabilities", &self.installed.get().map(|it| &it.setup.capabilities))
+            .finish_non_exhaustive()
     }
 }

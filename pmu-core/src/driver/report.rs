@@ -100,13 +100,15 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         let (ring, mut is_kept): (&SampleRing, _) = (&self.ring, false);
         let mut push = || {
             is_kept = ring.begin(None).is_some_and(|mut draft| {
-                let is_whole =
-                    options.unwinder.is_none() || unwind(&state, true, options, &mut draft);
+                // A guest's stack pointer means nothing to the host's unwinder.
+                let is_whole = options.unwinder.is_none()
+                    || !state.is_guest && unwind(&state, true, options, &mut draft);
                 let mut sample = Sample {
                     interrupted: Some(state),
                     ..Sample::of(EventId::TIMER, time, 1, count)
                 };
                 sample.flags.set(SampleFlags::STACK_CUT_SHORT, !is_whole);
+                sample.flags.set(SampleFlags::GUEST, state.is_guest);
                 draft.finish(&sample)
             });
         };

@@ -46,7 +46,7 @@ pub(super) struct Stopped {
 const CHANGED: u32 = 1 << 16;
 
 const fn filter_of(bits: u32) -> BranchFilter {
-    BranchFilter::from_bits_retain(bits as u16)
+    BranchFilter::from_bits(bits as u16)
 }
 
 impl Snapshots {

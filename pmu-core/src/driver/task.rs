@@ -13,6 +13,7 @@ use crate::event::Event;
 use crate::event_id::EventId;
 use crate::hardware::Hardware;
 use crate::lbr::Call;
+use core::fmt;
 use heapless::{Vec, VecView};
 
 /// The PMU state of one task, with room for `EVENTS` events. Keep it with the task's registers,
@@ -148,6 +149,8 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     ///
     /// Idle counters are zeroed first. Those that count for the whole CPU can be read too, so grant
     /// this only to code that may know them.
+    ///
+    /// It writes CR4.PCE. A kernel that keeps a copy of CR4, as in a VMCS, must keep that bit in step.
     pub fn allow_user_rdpmc(&self, allowed: bool) -> Result<(), Error> {
         self.locked(|driver| {
             driver.pause();
@@ -287,5 +290,14 @@ impl<H: Hardware> Driver<'_, H> {
             return Err(Error::TooManyEvents { capacity });
         }
         Ok(owner)
+    }
+}
+
+impl<const EVENTS: usize, const CALLS: usize> fmt::Debug for Task<EVENTS, CALLS> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Task")
+            .field("id", &self.header.id)
+            .field("is_running", &self.header.running)
+            .finish_non_exhaustive()
     }
 }

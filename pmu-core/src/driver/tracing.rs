@@ -21,6 +21,7 @@ pub(super) struct Tracer {
     is_on: AtomicBool,
     is_streaming: AtomicBool,
     is_suspended: AtomicBool,
+    has_pmi: AtomicBool,
     support: SetOnce<Support>,
     /// Unlike an `Option`, it is all zeros while it is empty.
     trace: SpinMutex<heapless::Vec<Trace, 1>>,
@@ -32,6 +33,7 @@ impl Tracer {
             is_on: AtomicBool::new(false),
             is_streaming: AtomicBool::new(false),
             is_suspended: AtomicBool::new(false),
+            has_pmi: AtomicBool::new(false),
             support: SetOnce::new(),
             trace: SpinMutex::new(heapless::Vec::new()),
         }
@@ -43,6 +45,7 @@ impl Tracer {
 
     fn can_run(&self, trace: &Trace) -> bool {
         self.support.get().is_some_and(|support| trace.check(support).is_ok())
+            && (trace.mode() != TraceMode::Stream || self.has_pmi.load(Relaxed))
     }
 
     /// Runs `f` with the trace paused. Interrupts must be off.
@@ -59,6 +62,7 @@ impl Tracer {
         // `f` could put another trace in its place, which must not get this one's registers.
         if trace.identity() != identity {
             trace.unload(hardware);
+            self.is_streaming.store(trace.mode() == TraceMode::Stream, Relaxed);
         }
         if self.can_run(trace) && !self.is_suspended.load(Relaxed) {
             trace.start(hardware).map_err(Error::NoTrace)?;
@@ -74,7 +78,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     /// [`TraceConfig::memory_for`] says how much memory to give.
     pub fn new_trace(&self, config: TraceConfig, memory: PinnedMemory) -> Result<Trace, Error> {
         let support = self.locked(|driver| driver.trace_support())?;
-        Trace::new(config, &memory, &support).map_err(Error::NoTrace)
+        Trace::new(config, memory, &support).map_err(Error::NoTrace)
     }
 
     /// Puts a trace on this CPU, where it goes on from its last position. If that fails, the trace
@@ -142,6 +146,7 @@ impl<H: Hardware> Driver<'_, H> {
         }
         let found = Support::discover(self.bank.hardware, &self.setup.capabilities);
         let support = found.map_err(Error::NoTrace)?;
+        self.tracer.has_pmi.store(self.setup.options.pmi != Pmi::None, Relaxed);
         self.tracer.support.set(support);
         self.units.trace.set(TraceUnit {
             commit: |driver| driver.commit_trace(),

@@ -1,33 +1,29 @@
 //! The error for events that cannot all run.
 
-use crate::event::{Label, NamedEvent};
+use crate::event::Label;
 use core::fmt;
 
 /// How many rivals a [`Conflict`] names. More would make every `Result` of the driver large.
-const NAMED_RIVALS: usize = 8;
+const NAMED_RIVALS: usize = 6;
 
 /// Events that cannot all run: together they need more counters, or extra registers, than they
 /// can use. Without any one of the rivals, the refused event would fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Conflict {
     refused: Label,
-    // Two arrays pack more tightly than one of labels.
-    names: [Option<&'static NamedEvent>; NAMED_RIVALS],
-    configs: [u32; NAMED_RIVALS],
+    named_rivals: [Label; NAMED_RIVALS],
     rivals: u8,
     over_extra_register: bool,
 }
 
 impl Conflict {
     pub(crate) const fn new(refused: Label, over_extra_register: bool) -> Self {
-        let (names, configs) = ([None; NAMED_RIVALS], [0; NAMED_RIVALS]);
-        Self { refused, names, configs, rivals: 0, over_extra_register }
+        Self { refused, named_rivals: [refused; _], rivals: 0, over_extra_register }
     }
 
     pub(crate) fn add_rival(&mut self, rival: Label) {
-        let next = usize::from(self.rivals);
-        if let (Some(name), Some(config)) = (self.names.get_mut(next), self.configs.get_mut(next)) {
-            (*name, *config) = (rival.named, rival.config as u32);
+        if let Some(next) = self.named_rivals.get_mut(usize::from(self.rivals)) {
+            *next = rival;
         }
         self.rivals = self.rivals.saturating_add(1);
     }
@@ -37,12 +33,9 @@ impl Conflict {
         self.refused
     }
 
-    /// The first eight events that hold what it needs.
+    /// The first few of the events that hold what it needs.
     pub fn rivals(&self) -> impl Iterator<Item = Label> {
-        let labels = self.names.into_iter().zip(self.configs);
-        labels
-            .take(self.rivals.into())
-            .map(|(named, config)| Label { named, config: config.into() })
+        self.named_rivals.into_iter().take(self.rivals.into())
     }
 }
 

@@ -4,7 +4,7 @@ mod conflict;
 mod unsound;
 
 pub use conflict::Conflict;
-pub use unsound::Unsound;
+pub use unsound::SelfTestError;
 
 use crate::discovery::NoPmu;
 use crate::event::Label;
@@ -35,10 +35,12 @@ pub enum Error {
         "the local APIC is disabled, so no PMI can come; set bit 8 of its spurious-vector register first"
     )]
     ApicDisabled,
-    /// The call interrupted the driver, which never waits for itself, or came between a
-    /// [`Vpmu`](crate::Vpmu)'s entry and exit.
+    /// The call interrupted the driver, which never waits for itself.
     #[error("the call came from inside the driver, by an NMI or a callback; make it afterwards")]
     Busy,
+    /// The call came between a [`Vpmu`](crate::Vpmu)'s entry and exit.
+    #[error("the PMU is set up for a guest; call `Vpmu::exit` first")]
+    InGuest,
     /// The event is closed, or belongs to another CPU or to a task that is not here.
     #[error("the event is not open here: it was closed, or belongs to another CPU or task")]
     NotOpen,
@@ -70,7 +72,7 @@ pub enum Error {
     NoLbr(NoLbr),
     /// The PMU does not do what CPUID promises.
     #[error("the PMU has failed its self-test: {0}")]
-    Unsound(Unsound),
+    SelfTest(SelfTestError),
     /// A profiler was given the number of a CPU for which it has no room.
     #[error("the profiler has room for {cpus} CPUs, numbered from 0; raise `CPUS`")]
     NoSuchCpu {

@@ -5,7 +5,7 @@ use crate::event::Label;
 /// How a PMU has failed [`Pmu::self_test`](crate::Pmu::self_test).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Unsound {
+pub enum SelfTestError {
     /// A counter stays at zero.
     #[error(
         "it is advertised, but does not count {0}; give the guest a real one (for QEMU, \

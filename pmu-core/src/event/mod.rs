@@ -48,6 +48,8 @@ pub enum Sampling {
     /// So many times a second, by a period that the driver adjusts.
     Frequency(u32),
     /// Once, after so many events, with no sample.
+    #[doc(hidden)]
+    #[non_exhaustive]
     Once(u64),
 }
 

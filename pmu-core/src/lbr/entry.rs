@@ -36,7 +36,7 @@ impl BranchKind {
 
     /// The filter that records it.
     pub(crate) const fn filter(self) -> BranchFilter {
-        BranchFilter::from_bits_retain(crate::bits::bit(self as u32) as u16)
+        BranchFilter::from_bits(crate::bits::bit(self as u32) as u16)
     }
 }
 
@@ -69,7 +69,7 @@ const ABORT: u64 = 1 << 20;
 const KIND_SHIFT: u32 = 24;
 
 impl BranchEntry {
-    /// The most entries that come with a sample or a snapshot.
+    /// The most entries that come with a sample or a snapshot. A later release may have more.
     pub const MAX: usize = 32;
     pub(crate) const WORDS: usize = 3;
 

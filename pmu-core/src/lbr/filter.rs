@@ -3,10 +3,12 @@
 
 use super::classify::classify;
 use super::{BranchEntry, BranchKind, Lbr};
+use crate::flag_set::flag_set;
 use crate::options::Options;
 use crate::refusal::Refusal;
 
-bitflags::bitflags! {
+// The log format has these bits as they are.
+flag_set! {
     /// The branches to record: some kinds, and perhaps the rings in which they end.
     ///
     /// With no ring named, the event's own rings hold.
@@ -17,7 +19,6 @@ bitflags::bitflags! {
     /// let calls = BranchFilter::ANY_CALL | BranchFilter::RETURN;
     /// let event = Event::CYCLES.user_only().period(100_003).with_branches(calls);
     /// ```
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct BranchFilter: u16 {
         /// Conditional jumps that were taken.
         const CONDITIONAL = 1;
@@ -38,7 +39,8 @@ bitflags::bitflags! {
         /// Every kind.
         const ANY = 0x7F;
         /// The calls that have not returned yet. It goes with no kind, and with no ring is for user
-        /// code. Its entries have only addresses. In ring 0, the newest are those from the kernel's interrupt entry to the driver.
+        /// code. Its entries have only addresses. In ring 0, the newest are those from the kernel's
+        /// interrupt entry to the driver.
         const CALL_STACK = 1 << 7;
         /// Branches that end in rings 1 to 3.
         const USER = 1 << 8;

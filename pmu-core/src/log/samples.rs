@@ -3,7 +3,7 @@
 use super::frame::{Frame, LONGEST_NUMBER};
 use super::{Kind, Writer, bits};
 use crate::access::MemoryAccess;
-use crate::access::{DataSource, Level, Snoop};
+use crate::access::{DataSource, MemoryLevel, Snoop};
 use crate::event::{Encoding, Event, Flags, Precision, Sampling};
 use crate::hardware::Ring;
 use crate::lbr::BranchEntry;
@@ -137,19 +137,19 @@ fn add_access(frame: &mut Frame, access: &MemoryAccess) {
 /// The numbers are spelt out, since they must outlast any change to the types.
 fn source_word(source: DataSource) -> u64 {
     let level = match source.level {
-        Level::Unknown => 0,
-        Level::L1 => 1,
-        Level::FillBuffer => 2,
-        Level::BeyondL1 => 3,
-        Level::L2 => 4,
-        Level::L2MissBuffer => 5,
-        Level::L3 => 6,
-        Level::BeyondL3 => 7,
-        Level::L4 => 8,
-        Level::Dram => 9,
-        Level::PersistentMemory => 10,
-        Level::Io => 11,
-        Level::Uncacheable => 12,
+        MemoryLevel::Unknown => 0,
+        MemoryLevel::L1 => 1,
+        MemoryLevel::FillBuffer => 2,
+        MemoryLevel::BeyondL1 => 3,
+        MemoryLevel::L2 => 4,
+        MemoryLevel::L2MissBuffer => 5,
+        MemoryLevel::L3 => 6,
+        MemoryLevel::BeyondL3 => 7,
+        MemoryLevel::L4 => 8,
+        MemoryLevel::Dram => 9,
+        MemoryLevel::PersistentMemory => 10,
+        MemoryLevel::Io => 11,
+        MemoryLevel::Uncacheable => 12,
     };
     let snoop = match source.snoop {
         Snoop::Unknown => 0,

@@ -34,7 +34,7 @@ const fn with_cmask(row: Constraint) -> Constraint {
 }
 
 /// The counters that the first matching row of `table` allows for `config`.
-pub(crate) fn allowed(table: &[Constraint], model: u8, config: u64) -> u16 {
+pub(crate) fn allowed(table: &[Constraint], model: u8, config: u64) -> u32 {
     let [number, umask, ..] = config.to_le_bytes();
     let matches = |row: &&Constraint| {
         (row.first..=row.last).contains(&number)
@@ -42,7 +42,7 @@ pub(crate) fn allowed(table: &[Constraint], model: u8, config: u64) -> u16 {
             && (row.model == 0 || row.model == model)
             && (!row.needs_cmask || config & select::CMASK != 0)
     };
-    table.iter().find(matches).map_or(u16::MAX, |row| row.counters)
+    table.iter().find(matches).map_or(ANY, |row| row.counters).into()
 }
 
 const ANY: u16 = u16::MAX;

@@ -54,6 +54,9 @@ pub enum NoPebs {
     /// The debug store has no room for its table and a few records.
     #[error("the debug store must have at least {0} bytes")]
     StoreTooSmall(usize),
+    /// The debug store has been given to a driver before.
+    #[error("another CPU has that debug store; give each its own")]
+    StoreInUse,
 }
 
 impl Pebs {
@@ -110,7 +113,7 @@ fn capable_counters(format: u8, is_adaptive: bool, on: &Capabilities) -> Counter
     // The debug store has only so many reload values.
     let with_reload_value = match format {
         ..5 => CounterSet::new(0xFF, 0xF),
-        5.. => CounterSet::new(u16::MAX, u16::MAX),
+        5.. => CounterSet::new(u32::MAX, u32::MAX),
     };
     match on.microarch {
         _ if is_adaptive => with_reload_value,

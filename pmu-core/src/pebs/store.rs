@@ -1,6 +1,6 @@
 //! The debug store: a table that tells the processor where to write, and the buffer after it.
 
-use super::Pebs;
+use super::{NoPebs, Pebs};
 use crate::counter::Counter;
 use crate::memory::PinnedMemory;
 use core::sync::atomic::AtomicU64;
@@ -12,6 +12,8 @@ const INDEX: usize = 5;
 const MAXIMUM: usize = 6;
 const THRESHOLD: usize = 7;
 const GENERAL_RELOADS: usize = 8;
+/// No format reaches this far. It is set once a driver has the store.
+const IN_USE: usize = 63;
 const TABLE: usize = 64;
 
 /// The memory into which one CPU writes its PEBS records.
@@ -28,7 +30,8 @@ impl DebugStore {
     ///
     /// # Safety
     /// The memory is mapped at this address in every address space, user page tables included:
-    /// present, writable, and with the accessed and dirty bits already set. Nothing else writes it.
+    /// present, writable, and with the accessed and dirty bits already set. It starts as zeros,
+    /// and nothing else writes it.
     pub const unsafe fn new(words: &'static [AtomicU64]) -> Self {
         Self(words)
     }
@@ -49,12 +52,17 @@ impl DebugStore {
         self.0.as_ptr().addr() as u64
     }
 
-    /// Empties it, with no room for any record yet.
-    pub(crate) fn reset(self) {
-        self.0.iter().take(TABLE).for_each(|word| word.store(0, Relaxed));
+    /// Empties it, with no room for any record yet, unless another driver has it. A copy of the
+    /// handle must not let two processors share one index.
+    pub(crate) fn claim(self) -> Result<(), NoPebs> {
+        if self.0.get(IN_USE).is_none_or(|word| word.swap(1, SeqCst) != 0) {
+            return Err(NoPebs::StoreInUse);
+        }
+        self.0.iter().take(IN_USE).for_each(|word| word.store(0, Relaxed));
         for field in [BASE, INDEX, MAXIMUM, THRESHOLD] {
             self.set(field, self.base());
         }
+        Ok(())
     }
 
     /// How many records of so many words fit.
@@ -125,6 +133,8 @@ impl DebugStore {
 
 impl From<PinnedMemory> for DebugStore {
     fn from(memory: PinnedMemory) -> Self {
-        Self(memory.contents())
+        let store = Self(memory.contents());
+        store.set(IN_USE, 0);
+        store
     }
 }

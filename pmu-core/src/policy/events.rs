@@ -1,6 +1,6 @@
 //! Which events a guest may count, and the extra registers that go with them.
 
-use super::error::{Lack, VpmuError};
+use super::error::Lack;
 use crate::bits::{bit, when};
 use crate::discovery::Capabilities;
 use crate::model::Microarch;
@@ -70,14 +70,11 @@ impl Events {
         Self { design: Microarch::Unknown, extra_registers: [(0, 0); _], ..self }
     }
 
-    pub(crate) fn only(self, codes: &[u16]) -> Result<Self, VpmuError> {
-        if codes.len() > MOST_CODES {
-            return Err(VpmuError::TooManyEvents(MOST_CODES));
-        }
+    pub(crate) fn only(self, codes: impl Iterator<Item = u16>) -> Self {
         let mut listed = [0; MOST_CODES];
-        let allowed = codes.iter().filter(|code| self.allow(**code));
-        listed.iter_mut().zip(allowed).for_each(|(to, from)| *to = *from);
-        Ok(Self { codes: Some(listed), ..self })
+        let allowed = codes.filter(|code| self.allow(*code));
+        listed.iter_mut().zip(allowed).for_each(|(to, from)| *to = from);
+        Self { codes: Some(listed), ..self }
     }
 
     pub(crate) fn common(self, other: &Self) -> Self {
@@ -88,7 +85,7 @@ impl Events {
                 .extra_register(extra.0)
                 .map_or((0, 0), |(_, valid)| (extra.0, extra.1 & valid));
         }
-        other.codes.and_then(|codes| common.only(&codes).ok()).unwrap_or(common)
+        other.codes.map_or(common, |codes| common.only(codes.into_iter()))
     }
 
     pub(crate) fn check_against(&self, offer: &Self) -> Result<(), Lack> {

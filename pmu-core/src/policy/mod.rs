@@ -5,7 +5,7 @@ mod events;
 mod lbr;
 
 pub use error::{BadState, GuestFault, Lack, VpmuError};
-pub(crate) use events::{Events, MOST_EXTRA_REGISTERS};
+pub(crate) use events::{Events, MOST_CODES, MOST_EXTRA_REGISTERS};
 pub(crate) use lbr::LbrKind;
 
 use crate::bits::{flag, low_bits, when};
@@ -31,8 +31,9 @@ pub enum Mode {
     PassThrough,
 }
 
-/// What a guest sees of the PMU. It starts as [all that a CPU can give](crate::Pmu::guest_policy), and can
-/// only be narrowed, so it never promises what does not work.
+/// What a guest sees of the PMU. It starts as [all the counters and last branch records that a CPU
+/// can give](crate::Pmu::guest_policy), and is narrowed from there, so it never promises what does
+/// not work. What a later release offers beyond those will have to be asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Policy {
@@ -56,18 +57,18 @@ pub struct Policy {
 impl Policy {
     /// Shows at most this version of architectural performance monitoring, and at least 1. There
     /// are no fixed counters in version 1, and at most three below version 5.
-    pub fn version(self, most: u8) -> Self {
+    pub fn max_version(self, most: u8) -> Self {
         Self { version: self.version.min(most).max(1), ..self }.tidied()
     }
 
     /// Shows at most so many general-purpose counters, and at least 1.
-    pub fn general_counters(self, most: u8) -> Self {
-        self.within(CounterSet::new(low_bits(most.max(1).into()) as u16, u16::MAX))
+    pub fn max_general_counters(self, most: u8) -> Self {
+        self.within(CounterSet::new(low_bits(most.max(1).into()) as u32, u32::MAX))
     }
 
     /// Shows only the fixed counters with numbers below `most`.
-    pub fn fixed_counters(self, most: u8) -> Self {
-        self.within(CounterSet::new(u16::MAX, low_bits(most.into()) as u16))
+    pub fn max_fixed_counters(self, most: u8) -> Self {
+        self.within(CounterSet::new(u32::MAX, low_bits(most.into()) as u32))
     }
 
     /// Hides the last branch records.
@@ -81,11 +82,17 @@ impl Policy {
         Self { events: self.events.architectural_only(), ..self }
     }
 
-    /// Allows only the events with these codes, of which there can be 32: the unit mask in the high
-    /// byte, and the event number in the low. Any other counts nothing. A fixed counter goes by the
-    /// code of the same event on a general-purpose one.
-    pub fn only_events(self, codes: &[u16]) -> Result<Self, VpmuError> {
-        Ok(Self { events: self.events.only(codes)?, ..self })
+    /// Allows only these events, of which there can be 32. Any other counts nothing.
+    ///
+    /// Each is perf's raw `config`, of which the event number and the unit masks matter. A fixed
+    /// counter goes by the same event on a general-purpose one.
+    pub fn only_events(self, configs: &[u64]) -> Result<Self, VpmuError> {
+        if configs.len() > MOST_CODES {
+            return Err(VpmuError::TooManyEvents(MOST_CODES));
+        }
+        // No guest can set the second unit mask, and without it the code is another event's.
+        let reachable = configs.iter().filter(|config| *config & select::UMASK2 == 0);
+        Ok(Self { events: self.events.only(reachable.map(|config| *config as u16)), ..self })
     }
 
     /// What both policies give, for a guest that moves between the cores of a hybrid part, or
@@ -136,7 +143,7 @@ impl Policy {
             mode: Mode::Emulated,
             version: on.version().min(NEWEST_VERSION),
             counters: CounterSet::new(
-                low_bits(usable.general().count_ones()) as u16,
+                low_bits(usable.general().count_ones()) as u32,
                 usable.fixed(),
             ),
             general_width: on.general_width,
@@ -166,7 +173,7 @@ impl Policy {
     pub(crate) fn tidied(mut self) -> Self {
         let fixed = match self.version {
             ..2 => 0,
-            2..5 => low_bits(self.counters.fixed().trailing_ones().min(3)) as u16,
+            2..5 => low_bits(self.counters.fixed().trailing_ones().min(3)) as u32,
             5.. => self.counters.fixed(),
         };
         self.counters = CounterSet::new(self.counters.general(), fixed);

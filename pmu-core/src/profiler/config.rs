@@ -57,14 +57,14 @@ impl ProfilerConfig {
     /// Takes call stacks from the LBR where that can keep them, which needs no frame pointers. They
     /// have the innermost 16 or 32 calls, less the handler's own. Elsewhere [`stacks`](Self::stacks)
     /// still holds.
-    pub const fn stacks_by_lbr(self) -> Self {
-        Self { stacks_by_lbr: true, ..self }
+    pub const fn stacks_by_lbr(self, stacks_by_lbr: bool) -> Self {
+        Self { stacks_by_lbr, ..self }
     }
 
     /// Keeps the last branches, and a ring of Intel PT in the memory given at the start, for
     /// [`dump`](super::Profiler::dump). A CPU has whichever of them it can.
-    pub const fn flight_recorder(self) -> Self {
-        Self { has_flight_recorder: true, ..self }
+    pub const fn flight_recorder(self, has_flight_recorder: bool) -> Self {
+        Self { has_flight_recorder, ..self }
     }
 
     /// Chooses the form of the log.

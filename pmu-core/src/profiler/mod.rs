@@ -17,21 +17,21 @@ use crate::hardware::{Hardware, Interrupted};
 use crate::memory::PinnedMemory;
 use crate::set_once::SetOnce;
 use config::MOST_EVENTS;
+use core::fmt;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use heapless::Vec;
-
-/// The room for events on each CPU: the profiler's, and a few of the kernel's own.
-const EVENTS: usize = 8;
 
 /// Samples a kernel on up to `CPUS` CPUs, by PMI or else by its own timer, and writes a log that
 /// `pmu convert` and `pmu report` read.
 ///
 /// Each CPU has a ring of `SAMPLES` cells of 64 bytes. A sample takes one, and one more for every
-/// eight frames. It is made for a `static`, where it takes no room in the kernel's image.
+/// eight frames. It has room for `EVENTS` open events: the profiler's, and the kernel's own. It is
+/// made for a `static`, where it takes no room in the kernel's image.
 ///
 /// A method that takes a `cpu` must be called on that CPU. The numbers are the kernel's, from 0.
-pub struct Profiler<H, const CPUS: usize = 1, const SAMPLES: usize = 4096> {
-    cpus: [Cpu<H, SAMPLES>; CPUS],
+pub struct Profiler<H, const CPUS: usize = 1, const SAMPLES: usize = 4096, const EVENTS: usize = 8>
+{
+    cpus: [Cpu<H, EVENTS, SAMPLES>; CPUS],
     /// The number of the next record, and that from which the descriptions are due again.
     sequence: AtomicU64,
     describe_at: AtomicU64,
@@ -39,7 +39,7 @@ pub struct Profiler<H, const CPUS: usize = 1, const SAMPLES: usize = 4096> {
     tag: AtomicU64,
 }
 
-struct Cpu<H, const SAMPLES: usize> {
+struct Cpu<H, const EVENTS: usize, const SAMPLES: usize> {
     pmu: Pmu<H, EVENTS, SAMPLES>,
     running: SetOnce<Running<H>>,
     has_trace: AtomicBool,
@@ -66,7 +66,9 @@ struct Running<H> {
     missing: [Option<Error>; 2],
 }
 
-impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAMPLES> {
+impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
+    Profiler<H, CPUS, SAMPLES, EVENTS>
+{
     /// A profiler that waits for [`start`](Self::start).
     pub const fn new() -> Self {
         Self {
@@ -88,12 +90,13 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
         }
     }
 
-    /// Starts sampling on this CPU, once the kernel's handlers call [`on_pmi`](Self::on_pmi) and
-    /// [`on_tick`](Self::on_tick). With no PMU, or one that fails its
+    /// Starts sampling on this CPU, once the kernel's handlers call [`handle_pmi`](Self::handle_pmi) and
+    /// [`tick`](Self::tick). With no PMU, or one that fails its
     /// [`self_test`](Pmu::self_test), it samples by timer.
     ///
     /// Precise events take the last 64 KiB of `memory`, and the flight recorder's trace the rest.
-    /// The errors are the kernel's own mistakes, and events that this core does not have.
+    /// The errors are the kernel's own mistakes, and events that this core does not have. After
+    /// the latter it can be called again with other events; the first call's options then hold.
     pub fn start(
         &self,
         cpu: usize,
@@ -105,12 +108,12 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
     }
 
     /// Call it from the handler of the NMI, or of the vector that the options name.
-    pub fn on_pmi(&self, cpu: usize, interrupted: Interrupted) -> Handled {
+    pub fn handle_pmi(&self, cpu: usize, interrupted: Interrupted) -> Handled {
         self.cpus.get(cpu).map_or(Handled::NotOurs, |cpu| cpu.pmu.handle_pmi(interrupted))
     }
 
     /// Call it from the handler of the kernel's timer. It takes a sample if the PMU cannot.
-    pub fn on_tick(&self, cpu: usize, interrupted: Interrupted) {
+    pub fn tick(&self, cpu: usize, interrupted: Interrupted) {
         let Some(cpu) = self.cpus.get(cpu).filter(|cpu| cpu.stopped.get().is_none()) else {
             return;
         };
@@ -146,15 +149,25 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
     }
 }
 
-impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Default for Profiler<H, CPUS, SAMPLES> {
+impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize> Default
+    for Profiler<H, CPUS, SAMPLES, EVENTS>
+{
     fn default() -> Self {
         Self::new()
     }
 }
 
-impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMPLES> {
     fn now(&self) -> u64 {
         let clock = self.running.get().and_then(|running| running.clock.as_ref());
         clock.or(self.pmu.hardware().ok()).map_or(0, H::timestamp)
+    }
+}
+
+impl<H, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize> fmt::Debug
+    for Profiler<H, CPUS, SAMPLES, EVENTS>
+{
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Profiler").finish_non_exhaustive()
     }
 }

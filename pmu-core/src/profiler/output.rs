@@ -18,7 +18,9 @@ const DESCRIBE_EVERY: u64 = 1024;
 /// The number of the timer among the events.
 const TIMER: u64 = MOST_EVENTS as u64;
 
-impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAMPLES> {
+impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
+    Profiler<H, CPUS, SAMPLES, EVENTS>
+{
     /// Empties every CPU's ring into the log. Call it now and then, from any CPU and outside the
     /// handlers, which never wait for it.
     ///
@@ -59,7 +61,7 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
     fn dump_rest(
         &self,
         number: u64,
-        cpu: &Cpu<H, SAMPLES>,
+        cpu: &Cpu<H, EVENTS, SAMPLES>,
         message: &dyn Display,
         branches: Option<&BranchSnapshot>,
         sink: &mut dyn FnMut(&[u8]),
@@ -93,7 +95,7 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
         }
     }
 
-    fn started(&self) -> impl Iterator<Item = (u64, &Cpu<H, SAMPLES>, &Running<H>)> {
+    fn started(&self) -> impl Iterator<Item = (u64, &Cpu<H, EVENTS, SAMPLES>, &Running<H>)> {
         let numbered = (0..CPUS as u64).zip(&self.cpus);
         numbered.filter_map(|(number, cpu)| Some((number, cpu, cpu.running.get()?)))
     }
@@ -159,7 +161,7 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize> Profiler<H, CPUS, SAM
     }
 }
 
-impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMPLES> {
     /// Ends the trace where the panic has led, and not in the reading of the LBR. A proper pause
     /// must wait for that, since its calls would overwrite entries.
     #[inline(always)]

@@ -49,7 +49,7 @@ impl fmt::Display for Started {
     }
 }
 
-impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
+impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMPLES> {
     pub(super) fn start(
         &self,
         hardware: H,
@@ -72,15 +72,16 @@ impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
             missing: [None; 2],
         };
         running.why_timer = match self.pmu.init_or_give_back(hardware, config.options.clone()) {
-            Ok(()) => self.pmu.self_test().err(),
+            // The second is a try after refused events.
+            Ok(()) | Err((Error::AlreadyInitialised, _)) => self.pmu.self_test().err(),
             Err((why, hardware)) => {
                 running.clock = hardware;
                 Some(why)
             }
         };
         match running.why_timer {
-            // These are the kernel's mistakes, and not the machine's limits.
-            Some(why @ (Error::ReservedVector(_) | Error::AlreadyInitialised)) => return Err(why),
+            // This is the kernel's mistake, and not the machine's limit.
+            Some(why @ Error::ReservedVector(_)) => return Err(why),
             Some(_) => {}
             None => self.open_all(&mut running, memory)?,
         }
@@ -109,10 +110,10 @@ impl<H: Hardware, const SAMPLES: usize> Cpu<H, SAMPLES> {
         {
             // An event that demands PEBS is refused below, and one that only prefers it does without.
             let demands = events.iter().any(|event| event.precision() > Precision::IfPossible);
-            self.pmu
-                .enable_pebs(store)
-                .map(drop)
-                .or_else(|why| if demands { Err(why) } else { Ok(()) })?;
+            match self.pmu.enable_pebs(store) {
+                Err(why) if demands && why != Error::AlreadyInitialised => return Err(why),
+                _ => {}
+            }
         }
         if events.iter().any(|event| event.branch_filter().is_some()) {
             self.pmu.enable_lbr()?;

@@ -113,7 +113,7 @@ impl Plan {
         }
         let current = now.and_then(|place| place.counter).map_or(0, |counter| counter.only().0);
         // A fixed counter is of use to few events, so it goes first.
-        let fixed = CounterSet::new(0, u16::MAX).0;
+        let fixed = CounterSet::new(0, u32::MAX).0;
         let choose = |free| narrow(narrow(narrow(free, current), !busy.0), fixed).trailing_zeros();
         self.counters
             .add(event, needs.counters.0, &choose)

@@ -5,7 +5,7 @@
 //!
 //! A mistake in the table does not fault. The trace just ends when the processor gets there.
 
-use super::bytes::Bytes;
+use super::bytes::TraceBytes;
 use super::config::{PAGE, TraceConfig, TraceMode};
 use super::support::{NoTrace, Support};
 use crate::memory::PinnedMemory;
@@ -205,8 +205,8 @@ impl Buffer {
         }
     }
 
-    pub(super) fn bytes(&self, from: u64, to: u64) -> Bytes<'static> {
-        Bytes::new(self.words, (from % self.size) as usize, to.saturating_sub(from) as usize)
+    pub(super) fn bytes(&self, from: u64, to: u64) -> TraceBytes<'static> {
+        TraceBytes::new(self.words, (from % self.size) as usize, to.saturating_sub(from) as usize)
     }
 }
 

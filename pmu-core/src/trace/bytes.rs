@@ -5,13 +5,13 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 /// Bytes of a trace, or of a version of code, where they lie. Take them one by one, or
 /// [many at a time](Self::copy_to).
 #[derive(Clone, Debug)]
-pub struct Bytes<'a> {
+pub struct TraceBytes<'a> {
     words: &'a [AtomicU64],
     offset: usize,
     left: usize,
 }
 
-impl<'a> Bytes<'a> {
+impl<'a> TraceBytes<'a> {
     /// So many bytes from `offset` on. At the end of `words`, they go on from its start.
     pub(super) const fn new(words: &'a [AtomicU64], offset: usize, len: usize) -> Self {
         Self { words, offset, left: len }
@@ -44,7 +44,7 @@ impl<'a> Bytes<'a> {
     }
 }
 
-impl Iterator for Bytes<'_> {
+impl Iterator for TraceBytes<'_> {
     type Item = u8;
 
     fn next(&mut self) -> Option<u8> {
@@ -59,7 +59,7 @@ impl Iterator for Bytes<'_> {
     }
 }
 
-impl ExactSizeIterator for Bytes<'_> {}
+impl ExactSizeIterator for TraceBytes<'_> {}
 
 #[cfg(test)]
 mod tests {
@@ -72,7 +72,7 @@ mod tests {
         let words: [AtomicU64; 5] = core::array::from_fn(|index| word(index).into());
         for (offset, len, piece) in (0..40 * 41 * 20).map(|n| (n % 40, n / 40 % 41, n / 1640 + 1)) {
             let expected: Vec<u8> = (offset..offset + len).map(|at| (at % 40) as u8).collect();
-            let mut bytes = Bytes::new(&words, offset, len);
+            let mut bytes = TraceBytes::new(&words, offset, len);
             assert!(bytes.clone().eq(expected.iter().copied()));
             let (mut copied, mut buffer) = (Vec::<u8>::new(), [0; 20]);
             while let length @ 1.. = bytes.copy_to(&mut buffer[..piece]) {

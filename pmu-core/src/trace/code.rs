@@ -6,7 +6,7 @@
 //! When it is full it lets go of what no byte of the trace needs any more. Then it keeps entries
 //! without their bytes, and last of all one entry that covers every change that it had to leave out.
 
-use super::bytes::Bytes;
+use super::bytes::TraceBytes;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -39,7 +39,7 @@ pub struct CodeVersion<'a> {
     /// Its length in bytes.
     pub len: u64,
     /// Its bytes, unless the log had no room for them or they were changing.
-    pub bytes: Option<Bytes<'a>>,
+    pub bytes: Option<TraceBytes<'a>>,
     /// The positions in the trace for which it holds: `p..u64::MAX`, or `0..p`.
     pub positions: Range<u64>,
 }
@@ -128,7 +128,7 @@ impl CodeLog {
     pub(super) fn versions(&self, oldest: u64) -> impl Iterator<Item = CodeVersion<'_>> {
         self.entries().filter(move |(_, entry)| entry.expires > oldest).flat_map(|(at, entry)| {
             let words = self.words.get(at.wrapping_add(HEADER)..).unwrap_or_default();
-            let bytes = Bytes::new(words, 0, entry.len() as usize);
+            let bytes = TraceBytes::new(words, 0, entry.len() as usize);
             let bytes = entry.kind.contains(Kind::HAS_BYTES).then_some(bytes);
             let kinds = [(Kind::TAKEN, 0..entry.position), (Kind::PUT, entry.position..u64::MAX)];
             let kinds = kinds.into_iter().filter(move |(kind, _)| entry.kind.contains(*kind));

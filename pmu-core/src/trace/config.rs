@@ -110,9 +110,16 @@ impl TraceConfig {
         Self { psb_period: Some(period), ..self }
     }
 
-    /// Records the operand of each PTWRITE instruction, and `with_ip` its address too.
-    pub const fn ptwrite(self, with_ip: bool) -> Self {
-        self.set(control::PTWRITE, true).set(control::PTWRITE_IP, with_ip)
+    /// Whether the operand of each PTWRITE instruction is recorded.
+    pub const fn ptwrite(self, on: bool) -> Self {
+        let bits = if on { control::PTWRITE } else { control::PTWRITE | control::PTWRITE_IP };
+        self.set(bits, on)
+    }
+
+    /// Whether the address of each PTWRITE instruction is recorded too, which turns them on.
+    pub const fn ptwrite_ip(self, on: bool) -> Self {
+        let bits = if on { control::PTWRITE | control::PTWRITE_IP } else { control::PTWRITE_IP };
+        self.set(bits, on)
     }
 
     /// Whether a return to its caller takes one bit, and not an address.

@@ -11,7 +11,7 @@ mod reader;
 mod running;
 mod support;
 
-pub use bytes::Bytes;
+pub use bytes::TraceBytes;
 pub use code::{CodeChange, CodeVersion};
 pub use config::{TraceConfig, TraceMode};
 pub use reader::{TraceChunk, TraceReader};
@@ -52,6 +52,7 @@ pub struct Trace {
     source: TraceSource,
     /// IA32_RTIT_CTL, without the bit that starts it.
     control: u64,
+    memory: PinnedMemory,
     buffer: Buffer,
     code: CodeLog,
     /// The position at which it last stopped.
@@ -65,10 +66,10 @@ pub struct Trace {
 impl Trace {
     pub(crate) fn new(
         mut config: TraceConfig,
-        memory: &PinnedMemory,
+        memory: PinnedMemory,
         support: &Support,
     ) -> Result<Self, NoTrace> {
-        let (buffer, log) = Buffer::lay_out(memory, &config, support)?;
+        let (buffer, log) = Buffer::lay_out(&memory, &config, support)?;
         support.complete(&mut config, buffer.size.get())?;
         let table = match buffer.output {
             Output::SingleRange => 0,
@@ -78,6 +79,7 @@ impl Trace {
             config,
             source: support.source,
             control: support.control_for(&config)? | table,
+            memory,
             buffer,
             code: CodeLog::new(log),
             position: 0,
@@ -145,15 +147,23 @@ impl Trace {
 
     /// Those bytes, oldest first. A ring that has wrapped starts in the middle of a packet, so
     /// decode it from its first PSB.
-    pub fn bytes(&self) -> Bytes<'_> {
+    pub fn bytes(&self) -> TraceBytes<'_> {
         let Range { start, end } = self.positions();
         self.buffer.bytes(start, end)
     }
 
     /// The reading end of a stream. There is only one.
     pub fn take_reader(&mut self) -> Option<TraceReader> {
-        let is_first = !core::mem::replace(&mut self.has_reader, true);
-        (is_first && self.config.mode == TraceMode::Stream).then_some(TraceReader(self.buffer))
+        let is_stream = self.config.mode == TraceMode::Stream;
+        let is_first = !core::mem::replace(&mut self.has_reader, is_stream);
+        (is_first && is_stream).then_some(TraceReader(self.buffer))
+    }
+
+    /// Ends it, and gives its memory back, as when its task exits. If its `reader` has been taken,
+    /// that must end with it; otherwise the memory stays that reader's, and this is `None`.
+    pub fn into_memory(self, reader: Option<TraceReader>) -> Option<PinnedMemory> {
+        let is_returned = reader.is_some_and(|reader| reader.0.table == self.identity());
+        (is_returned || !self.has_reader).then_some(self.memory)
     }
 
     /// Like [`Pmu::before_code_change`](crate::Pmu::before_code_change), for a trace that is on no

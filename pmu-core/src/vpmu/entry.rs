@@ -1,11 +1,14 @@
 //! What the hypervisor must switch in the VM entry and exit themselves.
 
 use crate::bits::{bit, when};
+use crate::msr;
 
 /// The values for one VM entry and its exit, from [`Vpmu::enter`](crate::Vpmu::enter).
 ///
-/// With VMX, put them in the VMCS. Without, write the guest's values as the last thing before it
-/// runs, GLOBAL_CTRL last of all. As the first thing afterwards, write the host's GLOBAL_CTRL, and
+/// With VMX, put its controls, fields and lists of MSRs in the VMCS. One of the controls also loads
+/// the guest's DR7, so keep that field right. Without VMX, write the guest's values as the last
+/// thing before it runs, GLOBAL_CTRL last of all.
+/// As the first thing afterwards, write the host's GLOBAL_CTRL, and
 /// zero to IA32_DEBUGCTL and to IA32_LBR_CTL if there is one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -26,12 +29,12 @@ pub struct Entry {
     pub intercepts_changed: bool,
     /// Whether GLOBAL_CTRL must be switched by the MSR lists. The VMCS's own controls for it can
     /// clear the fixed counters' bits on Nehalem and Westmere.
-    pub needs_msr_lists: bool,
+    pub(super) needs_msr_lists: bool,
 }
 
 impl Entry {
     /// The VM-entry controls that are the PMU's. Set or clear each as
-    /// [`entry_controls`](Self::entry_controls) says.
+    /// [`entry_controls`](Self::entry_controls) says. A later release may have more.
     pub const ENTRY_CONTROLS: u32 = (LOAD_DEBUGCTL | LOAD_GUEST_CONTROL | LOAD_LBR_CTL) as u32;
     /// The VM-exit controls that are the PMU's.
     pub const EXIT_CONTROLS: u32 = (LOAD_HOST_CONTROL | CLEAR_LBR_CTL) as u32;
@@ -59,6 +62,16 @@ impl Entry {
             (0x2C04, control(self.host_global_control)),
         ];
         fields.into_iter().filter_map(|(encoding, value)| Some((encoding, value?)))
+    }
+
+    /// The MSRs, with their values, that must be in the VM-entry MSR-load list.
+    pub fn entry_msr_loads(&self) -> impl Iterator<Item = (u32, u64)> + use<> {
+        self.needs_msr_lists.then_some((msr::GLOBAL_CTRL, self.guest_global_control)).into_iter()
+    }
+
+    /// The same for the VM-exit MSR-load list.
+    pub fn exit_msr_loads(&self) -> impl Iterator<Item = (u32, u64)> + use<> {
+        self.needs_msr_lists.then_some((msr::GLOBAL_CTRL, self.host_global_control)).into_iter()
     }
 
     const fn uses_controls(&self) -> bool {

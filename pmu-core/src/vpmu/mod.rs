@@ -1,9 +1,9 @@
-//! A virtual PMU.
-//!
-//! The guest's `registers` live here, and its `policy` says which exist. At each entry, `transition`
-//! asks the driver for the counters that they call for, and at each exit takes back what was
-//! counted. So between two runs the copy is whole, and a guest can move or be saved. Only the last
-//! branches, which take a hundred accesses, are left in the processor until they are wanted.
+//! A virtual PMU for a hypervisor's guests. Start at [`Vpmu`].
+
+// The guest's `registers` live here, and its policy says which exist. At each entry, `transition`
+// asks the driver for the counters that they call for, and at each exit takes back what was
+// counted. So between two runs the copy is whole, and a guest can move or be saved. Only the last
+// branches, which take a hundred accesses, are left in the processor until they are wanted.
 
 mod address;
 mod branches;
@@ -15,6 +15,7 @@ mod registers;
 mod saved;
 mod transition;
 
+pub use crate::policy::{BadState, GuestFault, Lack, Mode, Policy, VpmuError};
 pub use emulation::Emulated;
 pub use entry::{Entry, Intercepts};
 pub use saved::SavedVpmu;
@@ -23,9 +24,8 @@ use crate::counter::CounterSet;
 use crate::driver::{Loan, Pmu};
 use crate::hardware::Hardware;
 use crate::msr::lvt;
-use crate::options::Pmi;
-use crate::policy::{GuestFault, Policy};
 use address::{PMU_MSRS, Register};
+use core::fmt;
 use registers::Registers;
 use transition::Throttle;
 
@@ -49,6 +49,15 @@ pub struct Vpmu {
     open: Option<Open>,
     throttle: Throttle,
     totals: GuestTotals,
+}
+
+/// An interrupt to inject into a guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GuestPmi {
+    /// An NMI.
+    Nmi,
+    /// An ordinary interrupt with this vector.
+    Vector(u8),
 }
 
 /// The registers that are loaded for a guest to reach with no exit.
@@ -129,7 +138,7 @@ impl Vpmu {
         let register = self.policy.register(msr).ok_or(GuestFault::Absent)?;
         if matches!(register, Register::LbrEntry(..) | Register::LbrTop) {
             // With the driver busy, the older copy is all there is.
-            _ = self.leave(pmu);
+            _ = self.unload(pmu);
         }
         Ok(self.registers.read(register, &self.policy))
     }
@@ -151,7 +160,7 @@ impl Vpmu {
             _ => false,
         };
         if needs_reload {
-            _ = self.leave(pmu);
+            _ = self.unload(pmu);
             self.loan.lbr_ticket = 0;
         }
         self.registers.write(register, value, &self.policy)
@@ -159,7 +168,7 @@ impl Vpmu {
 
     /// Answers the guest's RDPMC of the counter that ECX names. The processor checks CR4.PCE before
     /// it exits; an emulator must do so itself.
-    pub fn rdpmc(&self, index: u32) -> Result<u64, GuestFault> {
+    pub fn read_pmc(&self, index: u32) -> Result<u64, GuestFault> {
         let register = self.policy.counter_register(index).ok_or(GuestFault::Absent)?;
         Ok(self.registers.read(register, &self.policy))
     }
@@ -177,16 +186,25 @@ impl Vpmu {
     /// The PMI to inject, if there is one. Ask before each [`enter`](Self::enter).
     ///
     /// As on silicon, it masks the guest's LVT entry, and one that meets the mask is dropped.
-    pub const fn take_pmi(&mut self) -> Option<Pmi> {
+    pub const fn take_pmi(&mut self) -> Option<GuestPmi> {
         let entry = self.registers.lvt;
         if !core::mem::replace(&mut self.registers.has_pmi, false) || entry & lvt::MASKED != 0 {
             return None;
         }
         self.registers.lvt |= lvt::MASKED;
         match (entry & 0x700, entry as u8) {
-            (lvt::NMI, _) => Some(Pmi::Nmi),
-            (0, vector @ 16..) => Some(Pmi::Vector(vector)),
+            (lvt::NMI, _) => Some(GuestPmi::Nmi),
+            (0, vector @ 16..) => Some(GuestPmi::Vector(vector)),
             _ => None,
         }
+    }
+}
+
+impl fmt::Debug for Vpmu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Vpmu")
+            .field("policy", &self.policy)
+            .field("is_entered", &self.is_entered)
+            .finish_non_exhaustive()
     }
 }

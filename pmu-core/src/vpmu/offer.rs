@@ -5,13 +5,13 @@ use crate::hardware::Hardware;
 use crate::policy::{Mode, Policy, VpmuError};
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
-    /// All that this CPU can give a guest in `mode`. It takes over the last branch records, as
-    /// [`enable_lbr`](Self::enable_lbr) does.
+    /// All the counters and last branch records that this CPU can give a guest in `mode`. It takes
+    /// the latter over, as [`enable_lbr`](Self::enable_lbr) does.
     pub fn guest_policy(&self, mode: Mode) -> Result<Policy, VpmuError> {
         let mut policy = Policy { mode, ..*self.offer()? };
         if mode == Mode::PassThrough {
             let usable = self.capabilities()?.usable_counters();
-            policy = policy.general_counters(usable.general().trailing_ones() as u8);
+            policy = policy.max_general_counters(usable.general().trailing_ones() as u8);
         }
         policy.check(self).map(|()| policy)
     }

@@ -46,7 +46,7 @@ impl Vpmu {
         &mut self,
         pmu: &Pmu<H, EVENTS, SAMPLES>,
     ) -> Result<SavedVpmu, VpmuError> {
-        self.leave(pmu)?;
+        self.unload(pmu)?;
         Ok(encode(self.policy, self.registers.clone()))
     }
 
@@ -200,7 +200,7 @@ fn walk_policy(policy: &mut Policy, walker: &mut Walker<'_>) -> Result<(), BadSt
     policy.mode = if passes_through { Mode::PassThrough } else { Mode::Emulated };
     walker.field(&mut policy.version);
     let counters = walker.number(policy.counters.global_bits());
-    policy.counters = CounterSet::new(counters as u16, (counters >> 32) as u16);
+    policy.counters = CounterSet::new(counters as u32, (counters >> 32) as u32);
     for field in [&mut policy.general_width, &mut policy.fixed_width, &mut policy.metrics] {
         walker.field(field);
     }

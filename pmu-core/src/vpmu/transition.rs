@@ -20,7 +20,7 @@ use crate::policy::VpmuError;
 impl Vpmu {
     /// Sets the PMU up for the guest. Call it before each VM entry, with interrupts off, and apply
     /// what it returns. The host's events stand still, and its driver answers
-    /// [`Busy`](crate::Error::Busy) to all but reads and PMIs, until [`exit`](Self::exit).
+    /// [`InGuest`](crate::Error::InGuest) to all but reads and PMIs, until [`exit`](Self::exit).
     pub fn enter<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
         &mut self,
         pmu: &Pmu<H, EVENTS, SAMPLES>,
@@ -69,7 +69,7 @@ impl Vpmu {
 
     /// Fetches the last branches, which an exit leaves in the processor. Call it when the virtual
     /// CPU is about to give up this physical one, or they are lost.
-    pub fn leave<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+    pub fn unload<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
         &mut self,
         pmu: &Pmu<H, EVENTS, SAMPLES>,
     ) -> Result<(), VpmuError> {

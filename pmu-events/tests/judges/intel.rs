@@ -55,7 +55,7 @@ pub(crate) struct Record {
     pub(crate) msrs: Vec<u64>,
     pub(crate) msr_value: u64,
     /// The general-purpose counters. A fixed event has none.
-    pub(crate) counters: u16,
+    pub(crate) counters: u32,
 }
 
 fn number(text: &str) -> u64 {

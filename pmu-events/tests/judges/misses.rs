@@ -3,7 +3,8 @@
 use crate::intel::{SUBJECTS, assert_none};
 use crate::signals::{CODE, names};
 use pmu_core::{Ring, builtin, syntax};
-use pmu_sim::{Access, Branch, Fidelity, Instruction, Machine, Pipeline, Simulator};
+use pmu_sim::internal::{Access, Pipeline};
+use pmu_sim::{Branch, Fidelity, Instruction, Machine, Simulator};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// How many requests the workload sends to the level-2 cache, the level-3 cache and memory. Each
@@ -36,7 +37,7 @@ fn observe(machine: &Machine, config: u64, extra: Option<(u32, u64)>) -> u64 {
         cpu.write_msr(selector, config | 0x41_0000).unwrap();
     }
     // What prepares the caches runs in the kernel, where it is not counted.
-    let mut pipeline = Pipeline::new(&cpu, pmu_sim::Modelling::Everything);
+    let mut pipeline = Pipeline::new(&cpu, pmu_sim::internal::Modelling::Everything);
     let mut request = |kind, address, ring| {
         let here = Instruction::at(0, ring);
         if kind < 2 {

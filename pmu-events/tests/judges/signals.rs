@@ -22,7 +22,7 @@ fn probes() -> Vec<(Probe, Instruction)> {
     let accesses = accesses.map(|(loads, stores)| Probe { loads, stores, ..plain });
     let slots = [(2, 0, 0), (0, 1, 0), (0, 8, 0), (0, 0, 1), (0, 0, 8)];
     let slots = slots.map(|(retiring, bad_speculation, frontend_bound)| Probe {
-        slots: Slots { retiring, bad_speculation, frontend_bound, level_2: [0; 4] },
+        slots: Slots::new(retiring, bad_speculation, frontend_bound),
         ..plain
     });
     let with_instruction = |probe: Probe| {

@@ -34,10 +34,10 @@ extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_voi
     let (cause, machine) =
         unsafe { ((*info).si_code, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext) };
     let saved = &mut machine.gregs;
-    let mut registers = Registers {
-        general: GENERAL.map(|place| saved[place as usize] as u64),
-        rip: saved[libc::REG_RIP as usize] as u64,
-    };
+    let mut registers = Registers::new(
+        GENERAL.map(|place| saved[place as usize] as u64),
+        saved[libc::REG_RIP as usize] as u64,
+    );
     let stepping = saved[libc::REG_EFL as usize] & TRAP_FLAG != 0;
     let handled = current_scope().is_some_and(|scope| match (signal, cause) {
         (libc::SIGTRAP, libc::TRAP_TRACE) => {

@@ -3,8 +3,9 @@
 use super::controls::{self, fault_on_cpuid, fault_on_rdtsc, set_trap_flag};
 use super::steps::{Steps, byte_at};
 use pmu_core::{Interrupted, Ring};
+use pmu_sim::internal::Pipeline;
 use pmu_sim::trap::{Registers, Trapped};
-use pmu_sim::{Fault, Pipeline, Simulator};
+use pmu_sim::{Fault, Simulator};
 use std::cell::{Cell, RefCell};
 use std::ptr;
 

@@ -2,8 +2,9 @@
 
 use crate::processor::has_ptwrite;
 use pmu_core::Ring;
+use pmu_sim::internal::Access;
 use pmu_sim::trap::Registers;
-use pmu_sim::{Access, Instruction, Stepper};
+use pmu_sim::{Instruction, Stepper};
 use std::ptr;
 
 /// The few accesses of one instruction. A signal handler must not allocate.

@@ -1,6 +1,7 @@
 //! Call stacks, from the calls and returns that an engine sees. No frame pointer is needed.
 
-use pmu_sim::{Access, Branch};
+use pmu_sim::Branch;
+use pmu_sim::internal::Access;
 
 /// A thread's calls that have not returned, outermost first.
 #[derive(Clone, Default)]

@@ -3,7 +3,8 @@
 use super::Kernel;
 use super::hooks::lend;
 use crate::outcome::Error;
-use pmu_sim::{Access, Instruction, Run, Watcher};
+use pmu_sim::Instruction;
+use pmu_sim::internal::{Access, Run, Watcher};
 
 /// The instructions from one turn of multiplexed events to the next grow with the run: a short
 /// program needs short turns, and a long one cannot afford them. Both limits are prime, so as not

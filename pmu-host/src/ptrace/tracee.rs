@@ -7,7 +7,8 @@ use crate::processor::has_ptwrite;
 use crate::run_loop::RunLoop;
 use libc::{pid_t, user_regs_struct};
 use pmu_core::Ring;
-use pmu_sim::{Access, RegisterFile, Stepper};
+use pmu_sim::internal::Access;
+use pmu_sim::{RegisterFile, Stepper};
 use pmu_trace::Thread;
 
 const CS_64_BIT: u64 = 0x33;

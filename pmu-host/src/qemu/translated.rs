@@ -1,7 +1,7 @@
 //! What the reader keeps of each block.
 
 use pmu_qemu::Hazard;
-use pmu_sim::Block;
+use pmu_sim::internal::Block;
 
 const PAGE: u64 = 4096;
 /// QEMU reads at most so many bytes of an instruction at once.

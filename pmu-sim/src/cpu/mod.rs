@@ -3,21 +3,19 @@
 mod access;
 mod audit;
 mod counting;
-mod emulators;
 mod interrupts;
 mod lbr;
+mod outlook;
 mod pebs;
 mod recording;
 mod tallying;
 mod trace;
 mod vmx;
 
-pub use emulators::Outlook;
 pub use interrupts::Interrupt;
 pub(crate) use recording::{Recorders, Run};
-pub(crate) use trace::Control as TraceControl;
 
-use crate::data::{Level, RegisterFile};
+use crate::data::{MemoryLevel, RegisterFile};
 use crate::fault::Warning;
 use crate::hostility::Hostility;
 use crate::instruction::Instruction;
@@ -158,7 +156,7 @@ pub(crate) struct Cpu {
     lbr_filter: lbr::Filter,
     pebs: Pebs,
     trace: Trace,
-    last_level: Level,
+    last_level: MemoryLevel,
     pub(crate) memory: Memory,
     pub(crate) register_file: RegisterFile,
     pub(crate) time_stamp: u64,
@@ -189,7 +187,11 @@ impl Cpu {
             lbr_filter: lbr::Filter::default(),
             pebs: Pebs::default(),
             trace: Trace::default(),
-            last_level: if machine.caches().l3.is_some() { Level::L3 } else { Level::L2 },
+            last_level: if machine.caches().l3.is_some() {
+                MemoryLevel::L3
+            } else {
+                MemoryLevel::L2
+            },
             memory: Memory::new(),
             register_file: RegisterFile::default(),
             machine,

@@ -85,7 +85,7 @@ impl Cpu {
     }
 
     /// An interrupt, or the return from one, is a far branch.
-    pub(super) fn record_interrupt(&mut self, from: Interrupted, to: Interrupted) {
+    pub(crate) fn record_interrupt(&mut self, from: Interrupted, to: Interrupted) {
         self.find_lbr_filter_again();
         let far = Instruction::at(from.ip, from.ring).branch(Branch::Far, to.ip);
         self.record_branch(&Run::of(&far, self.time_stamp), from.ring, to.ring);

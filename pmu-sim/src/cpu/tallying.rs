@@ -2,7 +2,7 @@
 
 use super::Cpu;
 use super::counting::Running;
-use crate::data::Level;
+use crate::data::MemoryLevel;
 use crate::instruction::Instruction;
 use crate::machine::profile::ones;
 use crate::signal::Signal;
@@ -42,7 +42,7 @@ impl Cpu {
                 Signal::Instructions => limit(&mut room.instructions, left),
                 Signal::Branches(_) | Signal::AllBranches => limit(&mut room.branches, left),
                 Signal::Loads | Signal::LoadHits(None, _) => limit(&mut room.loads, left),
-                Signal::SlowLoads(threshold) if threshold < Level::L1.latency() => {
+                Signal::SlowLoads(threshold) if threshold < MemoryLevel::L1.latency() => {
                     limit(&mut room.loads, left)
                 }
                 Signal::Stores | Signal::SampledStores => limit(&mut room.stores, left),

@@ -3,7 +3,7 @@
 
 use super::Cpu;
 use crate::fault::{Fault, Warning};
-use crate::vmx::{Vmcs, field};
+use crate::vmcs::{Vmcs, field};
 
 const DEBUGCTL: u32 = 0x1D9;
 const GLOBAL_CTRL: u32 = 0x38F;

@@ -1,7 +1,7 @@
 //! What each core design does with PEBS: its events, its counters, and its codes for data sources.
 
 use super::designs::Design::{self, *};
-use crate::data::{Data, Level};
+use crate::data::{Data, MemoryLevel};
 
 /// What the memory fields of an event's records hold. The others are junk.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,12 +82,12 @@ impl Design {
     /// The data source of a [`MemoryFields::StoreHit`] event.
     pub(crate) fn store_status(self, data: &Data) -> u64 {
         let flags = u64::from(data.missed_tlb) << 4 | u64::from(data.locked) << 5;
-        u64::from(data.level <= Some(Level::L1)) | if self == SandyBridge { flags } else { 0 }
+        u64::from(data.level <= Some(MemoryLevel::L1)) | if self == SandyBridge { flags } else { 0 }
     }
 
     /// The data source of a [`MemoryFields::All`] event.
     pub(crate) fn data_source(self, data: &Data) -> u64 {
-        // By `Level`, and then the bits for a TLB miss, a lock and a blocked load.
+        // By `MemoryLevel`, and then the bits for a TLB miss, a lock and a blocked load.
         let (codes, [tlb, lock, block]): ([u8; 7], [u64; 3]) = match self {
             Nehalem | Westmere => ([1, 2, 3, 4, 6, 0xC, 0xD], [0; 3]),
             SandyBridge | Haswell | Broadwell => ([1, 2, 3, 4, 7, 0xC, 0xD], [0x10, 0x20, 0]),
@@ -99,7 +99,7 @@ impl Design {
             _ if self >= Crestmont => ([1, 2, 3, 4, 8, 0xA, 0xB], [0x40, 0x20, 0x80]),
             _ => ([1, 2, 3, 4, 7, 0xA, 0xB], [0x10, 0x20, 0]),
         };
-        let code = u64::from(codes[data.level.unwrap_or(Level::L1) as usize]);
+        let code = u64::from(codes[data.level.unwrap_or(MemoryLevel::L1) as usize]);
         let flags = [(tlb, data.missed_tlb), (lock, data.locked), (block, data.blocked)];
         flags.iter().filter(|(_, set)| *set).fold(code, |all, (bit, _)| all | bit)
     }

@@ -3,7 +3,7 @@
 use super::timing::*;
 use crate::access::Access;
 use crate::block::Run;
-use crate::data::Level;
+use crate::data::MemoryLevel;
 use crate::tally::{Miss, Misses, SlowLoads, Source};
 
 /// The furthest place from which a request needed a line.
@@ -18,8 +18,8 @@ pub(crate) enum Supplier {
 impl Supplier {
     const ALL: [Self; 4] = [Self::L1, Self::L2, Self::L3, Self::Memory];
 
-    pub(crate) fn level(self) -> Level {
-        [Level::L1, Level::L2, Level::L3, Level::Memory][self as usize]
+    pub(crate) fn level(self) -> MemoryLevel {
+        [MemoryLevel::L1, MemoryLevel::L2, MemoryLevel::L3, MemoryLevel::Memory][self as usize]
     }
 
     /// The cycles until a load has its data.

@@ -32,7 +32,7 @@ use timing::Timing;
 pub(crate) const BATCH: usize = 1024;
 const _: () = assert!(BATCH <= Counts::MOST_BLOCKS);
 
-/// How much of a core a [`Pipeline`](crate::Pipeline) models.
+/// How much of a core a `Pipeline` models.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Modelling {

@@ -20,7 +20,8 @@ use pmu_core::{Interrupted, Ring};
 ///
 /// ```
 /// # #[cfg(feature = "decode")] {
-/// use pmu_sim::{Block, Machine, Modelling, Pipeline, Run, Simulator};
+/// use pmu_sim::internal::{Block, Modelling, Pipeline, Run};
+/// use pmu_sim::{Machine, Simulator};
 ///
 /// let cpu = Simulator::new(Machine::preset("icelake").unwrap());
 /// let mut pipeline = Pipeline::new(&cpu, Modelling::Everything);

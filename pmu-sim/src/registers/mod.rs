@@ -2,6 +2,7 @@
 
 mod fields;
 mod rules;
+pub(crate) mod trace_control;
 
 pub(crate) use fields::{Bits, Decoded};
 

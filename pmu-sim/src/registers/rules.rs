@@ -3,7 +3,7 @@
 use super::FIXED;
 use super::Register::{self, *};
 use super::TraceRegister::*;
-use crate::cpu::TraceControl;
+use super::trace_control::Control as TraceControl;
 use crate::fault::Reason;
 use crate::machine::Platform;
 use crate::machine::designs::Design;

@@ -2,7 +2,7 @@
 
 mod misses;
 
-use crate::data::Level;
+use crate::data::MemoryLevel;
 use crate::instruction::{Branch, Instruction};
 use crate::machine::designs::Design::{self, *};
 use crate::tally::{Miss, Source, Tally};
@@ -234,13 +234,20 @@ impl Signal {
 
     /// How often the signal occurs in the cycle of `instruction`, on a core with `width` slots
     /// whose last cache is `last_level`.
-    pub(crate) fn occurrences(self, instruction: &Instruction, width: u8, last_level: Level) -> u8 {
+    pub(crate) fn occurrences(
+        self,
+        instruction: &Instruction,
+        width: u8,
+        last_level: MemoryLevel,
+    ) -> u8 {
         let (slots, data) = (&instruction.slots, &instruction.data);
         let had = |miss| match miss {
-            Miss::L1 => data.level > Some(Level::FillBuffer),
-            Miss::L2 => data.level > Some(Level::L2),
+            Miss::L1 => data.level > Some(MemoryLevel::FillBuffer),
+            Miss::L2 => data.level > Some(MemoryLevel::L2),
             Miss::Inner => data.level >= Some(last_level),
-            Miss::LastLevel => data.level > Some(last_level) && data.level >= Some(Level::Memory),
+            Miss::LastLevel => {
+                data.level > Some(last_level) && data.level >= Some(MemoryLevel::Memory)
+            }
             Miss::FirstTlb | Miss::EveryTlb => data.missed_tlb,
         };
         let is_by = |source: &Source| match source {
@@ -273,7 +280,7 @@ impl Signal {
             EmptyCycles => (slots.frontend_bound >= width).into(),
             Misses(sources, miss) => (sources.iter().any(is_by) && had(miss)).into(),
             LoadHits(missed, spared) => {
-                let got_there = missed.map_or(data.level == Some(Level::L1), had);
+                let got_there = missed.map_or(data.level == Some(MemoryLevel::L1), had);
                 (instruction.loads && got_there && !had(spared)).into()
             }
             Mispredicted(kinds) => {

@@ -5,7 +5,10 @@ use crate::data_source::DataSource;
 use crate::description::{EventInfo, Fields};
 use crate::driver;
 use crate::sample::Sample;
-use pmu_core::{BranchEntry, BranchKind, Level, SampleFlags, Snoop};
+use pmu_core::{BranchEntry, BranchKind, MemoryLevel, Snoop};
+
+/// Among a sample's flags.
+const EXACT_IP: u64 = 32;
 
 pub(super) mod kind {
     pub(crate) const MACHINE: u64 = 0;
@@ -129,8 +132,7 @@ impl<'a> Payload<'a> {
             excludes_kernel: !kernel,
             precision: precision.min(3) as u8,
             has_stack,
-            branches: (filter != 0)
-                .then(|| pmu_core::BranchFilter::from_bits_truncate(filter as u16).into()),
+            branches: (filter != 0).then(|| branch_filter(filter).into()),
             registers: registers(general, EventInfo::GENERAL_REGISTERS)
                 | registers(xmm, EventInfo::XMM_REGISTERS),
             fields,
@@ -145,7 +147,7 @@ impl<'a> Payload<'a> {
         let [period, sample_flags, parts] = self.numbers()?;
         let [place, _, task, access, pages, general, xmm, branches, stack] = flags(parts);
         let mut sample = Sample::new(0, period, if place { Some(self.address()?) } else { None });
-        sample.is_exact = sample_flags & u64::from(SampleFlags::EXACT_IP.bits()) != 0;
+        sample.is_exact = sample_flags & EXACT_IP != 0;
         let task = if task { Some(self.number()?) } else { None };
         let mut transaction = 0;
         if access {
@@ -193,10 +195,10 @@ impl<'a> Payload<'a> {
 }
 
 fn data_source(word: u64) -> pmu_core::DataSource {
-    use {Level::*, Snoop::*};
+    use {MemoryLevel::*, Snoop::*};
     #[rustfmt::skip]
     let levels = [
-        Level::Unknown, L1, FillBuffer, BeyondL1, L2, L2MissBuffer, L3, BeyondL3, L4, Dram,
+        MemoryLevel::Unknown, L1, FillBuffer, BeyondL1, L2, L2MissBuffer, L3, BeyondL3, L4, Dram,
         PersistentMemory, Io, Uncacheable,
     ];
     let snoops = [Snoop::Unknown, NotNeeded, Miss, Hit, Forwarded, Modified];
@@ -208,4 +210,23 @@ fn data_source(word: u64) -> pmu_core::DataSource {
     [source.missed_tlb, source.is_locked, source.blocked_by_data, source.blocked_by_address] =
         [8, 10, 12, 14].map(answer);
     source
+}
+
+fn branch_filter(word: u64) -> pmu_core::BranchFilter {
+    use pmu_core::BranchFilter as F;
+    let named = [
+        F::CONDITIONAL,
+        F::INDIRECT_JUMP,
+        F::JUMP,
+        F::INDIRECT_CALL,
+        F::CALL,
+        F::RETURN,
+        F::FAR,
+        F::CALL_STACK,
+        F::USER,
+        F::KERNEL,
+        F::WITH_KINDS,
+    ];
+    let present = named.into_iter().zip(flags::<11>(word)).filter(|(_, is_set)| *is_set);
+    present.fold(F::empty(), |all, (one, _)| all | one)
 }

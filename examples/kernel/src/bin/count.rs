@@ -7,7 +7,7 @@ use core::hint::black_box;
 use kernel::traps::{self, Frame, RING_0_CODE, Trap};
 use kernel::{exit, println};
 use pmu_bare::{Apic, Processor};
-use pmu_core::{Counters, Event, Options};
+use pmu_core::{CountingPmu, Event, Options};
 
 extern "C" fn on_protection_fault(frame: &mut Frame) {
     frame.rip = pmu_bare::recover(frame.rip).unwrap_or_else(|| exit(false));
@@ -23,7 +23,7 @@ extern "C" fn kernel_main() -> ! {
         Processor::new(Apic::X2Apic)
     };
     let work = || (0..1000).map(black_box).sum::<u64>();
-    match Counters::new(processor, &Options::new()) {
+    match CountingPmu::new(processor, &Options::new()) {
         Ok(mut counters) => match counters.measure([Event::INSTRUCTIONS, Event::CYCLES], work) {
             Ok((sum, [instructions, cycles])) => {
                 println!("{sum}: {} instructions, {} cycles", instructions.raw(), cycles.raw())

@@ -8,9 +8,10 @@
 
 use core::hint::black_box;
 use pmu_bare::{Apic, PageTables, Processor};
-use pmu_core::{Capabilities, Counters, Details, Error, Event, Interrupted, Options, Pmu, Task};
+use pmu_core::Vpmu;
+use pmu_core::vpmu::{Emulated, Mode, VpmuError};
+use pmu_core::{Capabilities, CountingPmu, Details, Error, Event, Interrupted, Options, Pmu, Task};
 use pmu_core::{CodeChange, DebugStore, PhysicalAddress, PinnedMemory, TraceConfig, TraceMode};
-use pmu_core::{Emulated, Mode, Vpmu, VpmuError};
 use pmu_core::{TopDown, builtin, syntax};
 
 static PMU: Pmu<Processor, 16, 64> = Pmu::new();
@@ -41,7 +42,7 @@ fn use_everything() -> Result<(), Error> {
     let event = black_box(Event::CYCLES);
     let events = black_box(core::slice::from_ref(&event));
     keep(event.encoding(capabilities));
-    keep(Counters::new(processor(), black_box(&Options::new()))?.measure([event; 3], || ()));
+    keep(CountingPmu::new(processor(), black_box(&Options::new()))?.measure([event; 3], || ()));
     keep(pmu.measure([event; 3], || ()));
     keep(pmu.open_group(events)?.get(black_box(0)));
     let id = black_box(pmu.open(event)?);
@@ -50,7 +51,7 @@ fn use_everything() -> Result<(), Error> {
     keep((pmu.totals(id), pmu.disable(id), pmu.enable(id), pmu.counter(id), pmu.close(id)));
     keep((
         pmu.request_freeze(black_box(true)),
-        pmu.freeze(),
+        pmu.freeze_state(),
         pmu.allow_user_rdpmc(black_box(true)),
     ));
     keep(pmu.handle_pmi(black_box(Interrupted::from_frame(0, 0, 0))));
@@ -120,8 +121,8 @@ fn use_profiler() -> Result<(), Error> {
     let processor = unsafe { Processor::new(black_box(Apic::X2Apic)) };
     keep(pmu_core::Image::from_note(black_box(&[])));
     keep(profiler.start(cpu, processor, black_box(&config), black_box(None))?);
-    keep(profiler.on_pmi(cpu, black_box(Interrupted::from_frame(0, 0, 0))));
-    profiler.on_tick(cpu, black_box(Interrupted::from_frame(0, 0, 0)));
+    keep(profiler.handle_pmi(cpu, black_box(Interrupted::from_frame(0, 0, 0))));
+    profiler.tick(cpu, black_box(Interrupted::from_frame(0, 0, 0)));
     profiler.stop(cpu)
 }
 
@@ -129,16 +130,18 @@ fn use_guests() -> Result<(), VpmuError> {
     let pmu = black_box(&PMU);
     let policy = black_box(pmu.guest_policy(black_box(Mode::Emulated))?);
     let most = black_box(0);
-    keep(policy.version(most).general_counters(most).fixed_counters(most).without_lbr());
+    keep(
+        policy.max_version(most).max_general_counters(most).max_fixed_counters(most).without_lbr(),
+    );
     keep(policy.architectural_events().only_events(black_box(&[]))?.common(black_box(&policy)));
 
     let mut vpmu = black_box(Vpmu::new(policy));
     let entry = black_box(vpmu.enter(pmu)?);
     keep((entry.entry_controls(), entry.exit_controls()));
-    entry.vmcs_fields().for_each(keep);
-    keep((black_box(&mut vpmu).exit(pmu), black_box(&mut vpmu).leave(pmu)));
+    entry.vmcs_fields().chain(entry.entry_msr_loads()).chain(entry.exit_msr_loads()).for_each(keep);
+    keep((black_box(&mut vpmu).exit(pmu), black_box(&mut vpmu).unload(pmu)));
     let msr = black_box(0);
-    keep((Vpmu::handles(msr), vpmu.intercepts(msr), vpmu.rdpmc(msr), vpmu.read_msr(pmu, msr)));
+    keep((Vpmu::handles(msr), vpmu.intercepts(msr), vpmu.read_pmc(msr), vpmu.read_msr(pmu, msr)));
     keep(vpmu.write_msr(pmu, msr, black_box(0)));
     keep(vpmu.cpuid(black_box(0), black_box(0), black_box(Default::default())));
     let at = black_box(Interrupted::from_frame(0, 0, 0));

@@ -45,7 +45,8 @@ extern "C" fn kernel_main(start: &StartInfo) -> ! {
         machine.iter().for_each(|machine| monitor::enter(machine, Some(&memory)));
         (processor, memory, find_image(kernel::build_id_note()))
     };
-    let config = ProfilerConfig::new().flight_recorder().image(image).simulated(machine.is_some());
+    let config =
+        ProfilerConfig::new().flight_recorder(true).image(image).simulated(machine.is_some());
     let config = config.events(if has_callback { &WITH_CALLBACK } else { &COUNTED });
     println!("{}", PROFILER.start(0, processor, &config, Some(memory)).expect("it starts"));
 
@@ -85,7 +86,7 @@ fn find_sector(block: usize) -> usize {
 }
 
 extern "C" fn on_nmi(frame: &mut Frame) {
-    PROFILER.on_pmi(cpus::current(), Interrupted::from_frame(frame.rip, frame.cs, frame.rsp));
+    PROFILER.handle_pmi(cpus::current(), Interrupted::from_frame(frame.rip, frame.cs, frame.rsp));
 }
 
 extern "C" fn on_protection_fault(frame: &mut Frame) {

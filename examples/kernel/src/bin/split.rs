@@ -85,7 +85,7 @@ fn config(start: &StartInfo) -> ProfilerConfig {
         None => config,
     };
     if start.has("lbr") {
-        return config.stacks_by_lbr();
+        return config.stacks_by_lbr(true);
     }
     // SAFETY: the kernel's code and stacks stay mapped.
     config
@@ -127,16 +127,16 @@ fn state(frame: &Frame) -> Interrupted {
 
 extern "C" fn on_timer(frame: &mut Frame) {
     TICKS[cpus::current()].fetch_add(1, Relaxed);
-    PROFILER.on_tick(cpus::current(), state(frame));
+    PROFILER.tick(cpus::current(), state(frame));
     apic::end_interrupt();
 }
 
 extern "C" fn on_nmi(frame: &mut Frame) {
-    PROFILER.on_pmi(cpus::current(), state(frame));
+    PROFILER.handle_pmi(cpus::current(), state(frame));
 }
 
 extern "C" fn on_vector(frame: &mut Frame) {
-    PROFILER.on_pmi(cpus::current(), state(frame));
+    PROFILER.handle_pmi(cpus::current(), state(frame));
     apic::end_interrupt();
 }
 

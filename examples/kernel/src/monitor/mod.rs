@@ -53,7 +53,8 @@ pub unsafe fn enter(machine: &Machine, memory: Option<&PinnedMemory>) {
     let simulator = Simulator::new(machine.clone());
     simulator.set_hostility(Hostility::seeded(1 + cpus::current() as u64).skid(0..=20));
     simulator.map_xapic(apic::register(XAPIC_LVT_PMI));
-    memory.iter().for_each(|memory| simulator.adopt(memory));
+    // SAFETY: the payload cannot reach the real registers, so only the simulator gets the memory.
+    memory.iter().for_each(|memory| unsafe { simulator.adopt(memory) });
     apic::register(XAPIC_LVT_TIMER).store(MASKED, core::sync::atomic::Ordering::SeqCst);
     let monitor = Monitor { simulator, stepper: Stepper::new(), interrupts: Interrupts::new() };
     *MONITORS[cpus::current()].lock() = Some(monitor);
@@ -155,7 +156,7 @@ impl Monitor {
             frame.rip += instruction.1;
             return;
         }
-        let mut registers = Registers { general: frame.general, rip: frame.rip };
+        let mut registers = Registers::new(frame.general, frame.rip);
         match self.simulator.emulate(instruction, &mut registers) {
             Ok(()) => (frame.general, frame.rip) = (registers.general, registers.rip),
             Err(fault) => {

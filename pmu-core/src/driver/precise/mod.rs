@@ -80,7 +80,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             if store.bytes() < DebugStore::SMALLEST {
                 return Err(Error::NoPebs(NoPebs::StoreTooSmall(DebugStore::SMALLEST)));
             }
-            store.reset();
+            store.claim().map_err(Error::NoPebs)?;
             driver.units.pebs.set(PebsUnit {
                 arm: |driver, index| driver.arm_precise(index),
                 stop: |driver, index| driver.stop_precise(index),

@@ -6,7 +6,8 @@
 use super::code::{Block, Step};
 use super::retiring::{Order, Retirer};
 use pmu_monitor::Place;
-use pmu_sim::{Branch, Outlook, Simulator};
+use pmu_sim::internal::Outlook;
+use pmu_sim::{Branch, Simulator};
 use std::collections::VecDeque;
 
 /// So many interrupted tasks are remembered.

@@ -4,7 +4,8 @@
 //! a PMI has to be handled. SVM switches none of the PMU's registers, so that is done here.
 
 use super::{GuestError, identity};
-use pmu_core::{Cpuid, Entry, GuestFault, Interrupted, Mode, Options, Pmi, Pmu, Ring, Vpmu};
+use pmu_core::vpmu::{Entry, GuestFault, Mode};
+use pmu_core::{Cpuid, Interrupted, Options, Pmi, Pmu, Ring, Vpmu};
 use pmu_monitor::Cause;
 use pmu_sim::{Machine, Simulator};
 
@@ -84,7 +85,7 @@ impl Hypervisor {
                 }
                 Cause::Rdmsr(msr) => vpmu.read_msr(driver, msr).map(Some),
                 Cause::Wrmsr(msr, value) => vpmu.write_msr(driver, msr, value).map(|()| None),
-                Cause::Rdpmc(index) => vpmu.rdpmc(index).map(Some),
+                Cause::Rdpmc(index) => vpmu.read_pmc(index).map(Some),
                 _ => Ok(None),
             })?;
         Ok(result.map_err(|fault| self.explain(access, fault)))

@@ -53,7 +53,7 @@ impl Guest {
 
     /// Runs it until QEMU ends, with its serial console on standard input and output.
     ///
-    /// Its accesses to the PMU go to `script`, in the form that [`pmu_sim::script`] reads. That
+    /// Its accesses to the PMU go to `script`, in the form that [`pmu_sim::internal::script`] reads. That
     /// stays empty only if QEMU ends before the boot. Each fault and each warning is explained to
     /// `note`, once.
     pub fn run(

@@ -7,7 +7,7 @@ pub(super) use arrivals::SMM_CODE;
 use super::Cpu;
 use super::counting::COUNTERS_FROZEN;
 use super::lbr::LBRS_FROZEN;
-use crate::Simulator;
+use crate::addresses::DRIVER_IP;
 use crate::fault::Warning;
 use crate::hostility::Moment;
 use alloc::vec::Vec;
@@ -15,7 +15,7 @@ use arrivals::{Arrival, MOST_PLANNED};
 use pmu_core::{Interrupted, Ring};
 
 const MASKED: u32 = 1 << 16;
-const HANDLER: Interrupted = Interrupted::at(Simulator::DRIVER_IP, Ring::Kernel);
+const HANDLER: Interrupted = Interrupted::at(DRIVER_IP, Ring::Kernel);
 
 /// An interrupt that the processor takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,14 +1,14 @@
 //! From control flow to packets, for as long as TraceEn stays set.
 
 use super::Settings;
-use super::control::{FILTERS, Flag, STOPS};
 use super::packets::{Encoder, IpPacket};
 use super::returns::Returns;
 use super::timing::Clock;
-use crate::Simulator;
+use crate::addresses::{DRIVER_IP, KERNEL_IP};
 use crate::cpu::Run;
 use crate::instruction::Branch;
 use crate::machine::trace::Errata;
+use crate::registers::trace_control::{FILTERS, Flag, STOPS};
 use pmu_core::Ring;
 
 /// How control got somewhere, by what a decoder must be told of that.
@@ -57,7 +57,7 @@ impl Flow {
             clock,
             returns: Returns::new(),
             errata,
-            ip: Simulator::DRIVER_IP,
+            ip: DRIVER_IP,
             ring: Ring::Kernel,
             in_context: false,
             in_range: !settings.control.range_uses().contains(&FILTERS),
@@ -124,7 +124,7 @@ impl Flow {
     #[cold]
     fn go_far(&mut self, ip: u64, ring: Ring) {
         if (self.ring, ring) == (Ring::User, Ring::User) && !self.has(Flag::Kernel) {
-            self.transfer(Way::Target, Simulator::KERNEL_IP, Ring::Kernel);
+            self.transfer(Way::Target, KERNEL_IP, Ring::Kernel);
         }
         self.transfer(Way::Target, ip, ring);
     }

@@ -1,6 +1,5 @@
 //! Intel PT. Control [flow] becomes [packets], which wait a while and then go to the [output].
 
-mod control;
 mod flow;
 mod output;
 mod packets;
@@ -8,16 +7,14 @@ mod registers;
 mod returns;
 mod timing;
 
-pub(crate) use control::Control;
-
 use super::interrupts::SMM_CODE;
 use super::{Cpu, Run};
-use crate::Simulator;
+use crate::addresses::{DRIVER_IP, KERNEL_IP};
 use crate::fault::Warning;
 use crate::instruction::Instruction;
 use crate::machine::designs::Design;
 use crate::machine::trace::{Errata, Feature};
-use control::Flag;
+use crate::registers::trace_control::{Control, Flag};
 use flow::Flow;
 use output::{End, Outcome, Output};
 use packets::{Encoder, HELD_BACK};
@@ -64,7 +61,7 @@ impl Settings {
 
 /// No decoder has the code of firmware, or of a driver that calls the simulator directly.
 fn is_unseen(ip: u64) -> bool {
-    (Simulator::DRIVER_IP..Simulator::KERNEL_IP).contains(&ip) || SMM_CODE.contains(&ip)
+    (DRIVER_IP..KERNEL_IP).contains(&ip) || SMM_CODE.contains(&ip)
 }
 
 #[derive(Default)]
@@ -167,7 +164,7 @@ impl Cpu {
     /// Leaves the traced code, for a driver or a handler that calls the simulator directly.
     pub(crate) fn trace_into_driver(&mut self) {
         let now = self.time_stamp;
-        self.with_flow(|flow| flow.arrive(Simulator::DRIVER_IP, Ring::Kernel, now));
+        self.with_flow(|flow| flow.arrive(DRIVER_IP, Ring::Kernel, now));
     }
 
     pub(crate) fn set_cr3(&mut self, cr3: u64) {

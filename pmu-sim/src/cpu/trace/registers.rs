@@ -1,11 +1,11 @@
 //! Reading and writing the MSRs of Intel PT.
 
-use super::control::{Control, Flag};
 use super::{Cpu, ERROR, PMI_PENDING, PSB_PENDING, STOPPED};
 use crate::fault::Reason;
 use crate::machine::profile::ones;
 use crate::machine::trace::Feature;
 use crate::registers::TraceRegister::{self, *};
+use crate::registers::trace_control::{Control, Flag};
 
 impl Cpu {
     /// While TraceEn is set, the output registers show where it began.

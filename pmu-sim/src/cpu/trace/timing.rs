@@ -1,8 +1,8 @@
 //! The packets that tell time. The core runs at the rate of the time stamp.
 
-use super::control::{Control, Flag};
 use super::packets::Encoder;
 use crate::machine::trace::TraceProfile;
+use crate::registers::trace_control::{Control, Flag};
 
 /// Of the MTCs that fell due with no branch between them, the earlier ones are dropped.
 const MOST_MTCS_AT_ONCE: u64 = 4;

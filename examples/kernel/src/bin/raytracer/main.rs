@@ -53,12 +53,12 @@ extern "C" fn kernel_main(start: &StartInfo) -> ! {
 }
 
 extern "C" fn on_timer(frame: &mut Frame) {
-    PROFILER.on_tick(cpus::current(), profiling::state(frame));
+    PROFILER.tick(cpus::current(), profiling::state(frame));
     apic::end_interrupt();
 }
 
 extern "C" fn on_nmi(frame: &mut Frame) {
-    PROFILER.on_pmi(cpus::current(), profiling::state(frame));
+    PROFILER.handle_pmi(cpus::current(), profiling::state(frame));
 }
 
 extern "C" fn on_protection_fault(frame: &mut Frame) {

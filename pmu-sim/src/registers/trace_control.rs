@@ -7,7 +7,7 @@ use crate::machine::trace::{Feature, TraceProfile};
 
 /// The bits that are flags.
 #[derive(Clone, Copy)]
-pub(super) enum Flag {
+pub(crate) enum Flag {
     Enable = 0,
     Cycles = 1,
     Kernel = 2,
@@ -26,23 +26,23 @@ pub(super) enum Flag {
 }
 
 /// What an address range does.
-pub(super) const FILTERS: u32 = 1;
-pub(super) const STOPS: u32 = 2;
+pub(crate) const FILTERS: u32 = 1;
+pub(crate) const STOPS: u32 = 2;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Control(pub(crate) u64);
 
 impl Control {
-    pub(super) fn has(self, flag: Flag) -> bool {
+    pub(crate) fn has(self, flag: Flag) -> bool {
         self.0 >> flag as u32 & 1 == 1
     }
 
     /// MTCFreq, CycThresh and PSBFreq.
-    pub(super) fn periods(self) -> [u32; 3] {
+    pub(crate) fn periods(self) -> [u32; 3] {
         [14, 19, 24].map(|lowest| (self.0 >> lowest) as u32 & 0xF)
     }
 
-    pub(super) fn range_uses(self) -> [u32; 4] {
+    pub(crate) fn range_uses(self) -> [u32; 4] {
         [32, 36, 40, 44].map(|lowest| (self.0 >> lowest) as u32 & 0xF)
     }
 
@@ -64,7 +64,7 @@ impl Control {
     }
 
     /// Checks a value with no reserved bit, that is to replace `old`.
-    pub(super) fn check(self, old: Self, on: &Profile) -> Result<(), Reason> {
+    pub(crate) fn check(self, old: Self, on: &Profile) -> Result<(), Reason> {
         let is_listed = |(value, legal): (u32, u16)| value == 0 || legal >> value & 1 == 1;
         let starts = self.has(Flag::Enable);
         let is_single_range = !self.has(Flag::Topa) && !self.has(Flag::Fabric);

@@ -12,6 +12,7 @@ use crate::hardware::Hardware;
 use crate::options::Options;
 use crate::refusal::Refusal;
 use crate::schedule::{Place, Plan};
+use core::fmt;
 
 /// A driver that only counts, for firmware and kernels where every kilobyte matters.
 ///
@@ -19,22 +20,22 @@ use crate::schedule::{Place, Plan};
 /// [`Pmu`](crate::Pmu), which does all the rest. A CPU can have one or the other.
 ///
 /// ```
-/// use pmu_core::{Counters, Error, Event, Hardware, Options};
+/// use pmu_core::{CountingPmu, Error, Event, Hardware, Options};
 ///
 /// fn cycles_of<H: Hardware>(hardware: H, work: fn()) -> Result<u64, Error> {
-///     let mut counters = Counters::new(hardware, &Options::new())?;
+///     let mut counters = CountingPmu::new(hardware, &Options::new())?;
 ///     let ((), [cycles]) = counters.measure([Event::CYCLES], work)?;
 ///     Ok(cycles.raw())
 /// }
 /// ```
-pub struct Counters<H> {
+pub struct CountingPmu<H> {
     hardware: H,
     capabilities: Capabilities,
     shadow: Shadow,
     sibling_is_idle: bool,
 }
 
-/// Events that [`Counters::start`] has started. They stop when this is dropped.
+/// Events that [`CountingPmu::start`] has started. They stop when this is dropped.
 pub struct Running<'a, H: Hardware, const N: usize> {
     bank: Bank<'a, H>,
     lanes: [Lane; N],
@@ -50,7 +51,7 @@ struct Lane {
     total: u64,
 }
 
-impl<H: Hardware> Counters<H> {
+impl<H: Hardware> CountingPmu<H> {
     /// Finds out what the processor offers, and takes over the counters that nobody else is using.
     /// Of the `options`, those about interrupts and multiplexing do not apply.
     pub fn new(hardware: H, options: &Options) -> Result<Self, NoPmu> {
@@ -159,5 +160,19 @@ impl<H: Hardware, const N: usize> Drop for Running<'_, H, N> {
     fn drop(&mut self) {
         self.bank.stop();
         self.bank.commit(CounterSet::EMPTY, false, true);
+    }
+}
+
+impl<H> fmt::Debug for CountingPmu<H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CountingPmu")
+            .field("capabilities", &self.capabilities)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<H: Hardware, const N: usize> fmt::Debug for Running<'_, H, N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Running").finish_non_exhaustive()
     }
 }

@@ -76,7 +76,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let Some((condition, Some(snapshot))) = FAILURE.get() else { return Ok(()) };
     let mut names = Symbolizer::default();
     for mapping in pmu_host::own_mappings()? {
-        names.add(&Record { time: 0, thread: Thread::default(), what: What::Map(mapping) });
+        names.add(&Record::new(0, Thread::default(), What::Map(mapping)));
     }
     println!("`{condition}` has failed. The way there, on a simulated Ice Lake, newest last:\n");
     for branch in snapshot.entries().iter().rev() {

@@ -2,10 +2,10 @@
 
 use crate::bytes::stored;
 use pmu_trace::export::{Detail, Stacks, Timeline};
+use pmu_trace::internal::{CallTree, Calls, Names, Table, Totals, Transfers, View};
 use pmu_trace::perf_data::Writer;
-use pmu_trace::pt::{CallTree, Calls, Names, Program, TraceFile, Transfers, decode_pieces};
-use pmu_trace::report::{Table, Totals, View};
-use pmu_trace::{Description, ReadError, Record, Symbolizer, What};
+use pmu_trace::pt::{Program, TraceFile, decode_pieces};
+use pmu_trace::{Description, ReadError, ReadOptions, Record, Recording, Symbolizer, What};
 use std::io::{self, Cursor};
 use std::num::NonZero;
 
@@ -25,8 +25,8 @@ pub(crate) struct Contents {
 impl Contents {
     pub(crate) fn of(file: &[u8]) -> Self {
         let mut contents = Self::default();
-        let read = pmu_trace::open(stored(file), &[], |_, _| ()).and_then(|recording| {
-            let mut recording = recording.keep_order();
+        let read = Recording::read(stored(file), ReadOptions::new()).and_then(|recording| {
+            let mut recording = recording.in_file_order();
             let mut records = recording.by_ref().take(MOST_RECORDS);
             let read = records.try_for_each(|record| record.map(|it| contents.records.push(it)));
             assert!(read.is_ok() || recording.next().is_none(), "an error is the last item");
@@ -64,7 +64,7 @@ impl Contents {
     }
 
     fn samples(&self) -> impl Iterator<Item = impl PartialEq + use<>> {
-        self.records.iter().filter_map(|Record { time, thread, what }| {
+        self.records.iter().filter_map(|Record { time, thread, what, .. }| {
             let What::Sample(it) = what else { return None };
             Some((*time, *thread, it.event, it.period, it.ip.unwrap_or(0), it.is_exact))
         })
@@ -78,8 +78,8 @@ impl Contents {
             Table::new(View::Branches, columns("addr_from,symbol_to,mispredict")),
             Table::new(View::Accesses, columns("mem,tlb,snoop,op,symbol_daddr,data_page_size")),
         ];
-        let (mut symbolizer, mut totals) =
-            (Symbolizer::default().with_root(ROOT.into()), Totals::default());
+        let (mut symbolizer, mut totals) = (Symbolizer::default(), Totals::default());
+        symbolizer.set_root(ROOT)?;
         let (mut stacks, mut timeline) =
             (Stacks::new(Detail::Lines), Timeline::new(io::sink(), Detail::Lines)?);
         for record in records {
@@ -103,7 +103,7 @@ impl Contents {
 /// Follows each stream through its code, to a tree of calls.
 pub(crate) fn decode(file: &TraceFile) -> Result<(), ReadError> {
     let (mut program, mut names, options) = (Program::default(), Names::default(), file.options());
-    program.set_root(ROOT.as_ref())?;
+    program.set_root(ROOT)?;
     for stream in file.streams() {
         let (layout, mut tree) = (program.layout(file, stream, &options)?, CallTree::new(16));
         let mut calls = Calls::new(&layout, &mut names, &mut tree);

@@ -7,8 +7,8 @@
 use anyhow::{Context, Result, ensure};
 use pmu_core::{Image, Interrupted, Profiler, ProfilerConfig, Ring};
 use pmu_sim::{Machine, Simulator};
+use pmu_trace::Recording;
 use pmu_trace::What;
-use pmu_trace::perf_data::Reader;
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::Write;
@@ -65,7 +65,7 @@ fn main() -> Result<()> {
 /// Returns the number of samples.
 fn write_log(directory: &Path, size: u64) -> Result<u64> {
     let (mut samples, mut code) = (Vec::new(), None);
-    for record in Reader::open(&directory.join("short.data"))? {
+    for record in Recording::open(directory.join("short.data"))? {
         match record?.what {
             What::Sample(sample) => samples.extend(sample.ip.map(|ip| (ip, sample.stack))),
             What::Map(mapping) if mapping.path.ends_with("kernel") => code = Some(mapping),

@@ -5,8 +5,9 @@ use crate::recording::{Input, Options};
 use crate::{note, printable};
 use anyhow::{Context, Result, bail, ensure};
 use pmu_trace::export::{Detail, Stacks, Timeline};
-use pmu_trace::report::Totals;
-use pmu_trace::{EventInfo, Mapping, Record, Symbolizer, What, perf_data};
+use pmu_trace::internal::TIMER_REMARK;
+use pmu_trace::internal::Totals;
+use pmu_trace::{Record, Symbolizer, What, perf_data};
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -137,7 +138,9 @@ fn is_of(events: &[usize], record: &Record) -> bool {
 fn with_given_file(symbolizer: &Symbolizer, record: &Record) -> Option<Record> {
     let What::Map(mapping) = &record.what else { return None };
     let path = std::path::absolute(symbolizer.elf_for(&mapping.path)?).ok()?;
-    Some(Record { what: What::Map(Mapping { path, ..mapping.clone() }), ..*record })
+    let mut moved = mapping.clone();
+    moved.path = path;
+    Some(Record::new(record.time, record.thread, What::Map(moved)))
 }
 
 impl Conversion {
@@ -187,7 +190,7 @@ impl Conversion {
             note(format_args!("{} is modelled", printable(&first.name)));
         }
         if format == Format::Folded && first.is_timer() {
-            note(format_args!("these are {}", EventInfo::TIMER_REMARK));
+            note(format_args!("these are {}", TIMER_REMARK));
         }
         let written = match format {
             Format::Pprof => stacks.write_pprof(symbolizer, description, &events, &mut out),

@@ -18,7 +18,7 @@ mod report;
 mod stat;
 
 use clap::Parser;
-use pmu_trace::printable;
+use pmu_trace::internal::printable;
 use std::io::{self, Write};
 use std::process::ExitCode;
 

@@ -34,7 +34,7 @@ impl Program {
         on_record: impl FnMut(Record) -> io::Result<()> + Send,
     ) -> Result<Outcome> {
         let (name, arguments) = self.words.split_first().context("no program was given")?;
-        pmu_host::outlive_programs();
+        pmu_host::internal::outlive_programs();
         let outcome = session.run(engine, name, arguments, job, on_record)?;
         for warning in session.simulator().take_warnings() {
             note(format_args!("warning: {warning}"));

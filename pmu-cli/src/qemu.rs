@@ -3,7 +3,7 @@
 use crate::files::{self, Output};
 use crate::{cpu, note};
 use anyhow::{Context, Result, ensure};
-use pmu_host::{Guest, GuestError};
+use pmu_host::internal::{Guest, GuestError};
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -55,7 +55,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let output = output.transpose()?;
     let mut trace = output.as_ref().map(Output::scratch).transpose()?.map(BufWriter::new);
 
-    pmu_host::outlive_programs();
+    pmu_host::internal::outlive_programs();
     let script: &mut dyn Write = match &mut trace {
         Some(trace) => trace,
         None => &mut io::sink(),

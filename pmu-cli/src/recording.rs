@@ -3,9 +3,8 @@
 
 use crate::{files, note, printable};
 use anyhow::{Context, Result, bail, ensure};
-use pmu_trace::perf_data::Reader;
-use pmu_trace::report::Totals;
-use pmu_trace::{Description, ReadError, Record, Recording, Symbolizer, What};
+use pmu_trace::internal::Totals;
+use pmu_trace::{Description, ReadError, ReadOptions, Record, Recording, Symbolizer, What};
 use std::path::{Path, PathBuf};
 
 /// How often the progress bar moves, and the memory in use is looked at.
@@ -33,11 +32,13 @@ impl Options {
         }
         if let Some(root) = &self.symfs {
             ensure!(root.is_dir(), "--symfs {} is not a directory", files::name_of(root));
-            symbolizer = symbolizer.with_root(root.clone());
+            symbolizer
+                .set_root(root)
+                .with_context(|| format!("cannot read {}", files::name_of(root)))?;
         }
         for path in &self.elf_files {
             symbolizer
-                .use_elf(path)
+                .add_elf(path)
                 .with_context(|| format!("cannot read {}", files::name_of(path)))?;
         }
         Ok(symbolizer)
@@ -55,7 +56,7 @@ fn mebibytes_in_use() -> Option<u64> {
 /// A recording in any format.
 pub(crate) struct Input {
     pub(crate) name: String,
-    recording: Box<dyn Recording>,
+    recording: Recording,
     /// In MiB. A small compressed file can hold any number of distinct stacks or mappings.
     max_memory: u64,
     has_told_losses: bool,
@@ -69,9 +70,11 @@ impl Input {
             bar.get_or_insert_with(|| files::progress_bar(length)).set_position(read)
         };
         let recording = match path != "-" && path.is_dir() {
-            true => Reader::open(path).map(|it| Box::new(it) as _).map_err(Into::into),
-            false => files::open(path)
-                .and_then(|it| Ok(pmu_trace::open(it, &options.elf_files, progress)?)),
+            true => Recording::open(path).map_err(Into::into),
+            false => files::open(path).and_then(|file| {
+                let options = ReadOptions::new().elf_files(&options.elf_files);
+                Ok(Recording::read(file, options.on_progress(progress))?)
+            }),
         };
         drop(bar);
         let recording = recording.with_context(|| format!("cannot read {name}"))?;
@@ -84,7 +87,7 @@ impl Input {
     /// For writing it again. In our own traces, the order of the file says which code ran.
     pub(crate) fn into_copy(self) -> Self {
         let is_own_trace = self.description().trace.is_some() && self.description().is_simulated();
-        if is_own_trace { Self { recording: self.recording.keep_order(), ..self } } else { self }
+        if is_own_trace { Self { recording: self.recording.in_file_order(), ..self } } else { self }
     }
 
     pub(crate) fn description(&self) -> &Description {

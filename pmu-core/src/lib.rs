@@ -58,6 +58,7 @@ mod schedule;
 mod self_test;
 mod set_once;
 mod stop;
+mod sums;
 mod top_down;
 mod trace;
 pub mod vpmu;

@@ -5,20 +5,50 @@ use std::path::{Path, PathBuf};
 /// Why events could not be read, found or written as Rust.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum Error {
+    /// The directory is no copy of Intel's files.
     #[error(
         "{} is not a directory with a mapfile.csv; name the top directory of a copy of \
          https://github.com/intel/perfmon",
         .directory.display()
     )]
-    NoMapfile { directory: PathBuf },
+    #[non_exhaustive]
+    NoMapfile {
+        /// The directory.
+        directory: PathBuf,
+    },
+    /// A file could not be read or written.
     #[error("{}: {error}", .path.display())]
-    Io { path: PathBuf, error: std::io::Error },
+    #[non_exhaustive]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// Why not.
+        error: std::io::Error,
+    },
+    /// A file makes no sense as a whole, or is past a limit.
     #[error("{}: {problem}", .path.display())]
-    File { path: PathBuf, problem: String },
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong.
+        problem: String,
+    },
+    /// One field of one event makes no sense.
     #[error("{}: event {event}: {field} {problem}", .path.display())]
-    Field { path: PathBuf, event: String, field: &'static str, problem: String },
+    #[non_exhaustive]
+    Field {
+        /// The file.
+        path: PathBuf,
+        /// Its name, or failing that its number.
+        event: String,
+        /// Intel's name for the field.
+        field: &'static str,
+        /// What is wrong.
+        problem: String,
+    },
+    /// No event has the name.
     #[error(
         "unknown event `{name}`{}{}",
         suggestion(.near),
@@ -28,21 +58,56 @@ pub enum Error {
             ""
         }
     )]
-    UnknownEvent { name: String, near: Vec<String>, only_builtins: bool },
+    #[non_exhaustive]
+    UnknownEvent {
+        /// The name that was given.
+        name: String,
+        /// Known names that are near it, nearest first.
+        near: Vec<String>,
+        /// Whether none of Intel's files was searched.
+        only_builtins: bool,
+    },
+    /// It is one of perf's generic events, and the processors lack it.
     #[error("none of the chosen processors has `{name}`")]
-    NotOnProcessors { name: String },
+    #[non_exhaustive]
+    NotOnProcessors {
+        /// The name that was given.
+        name: String,
+    },
+    /// No processor has the name.
     #[error(
         "unknown processor `{name}`{} (give a code name such as `skylake-sp`, or a key such as \
          `GenuineIntel-6-55-4`)",
         suggestion(.near)
     )]
-    UnknownProcessor { name: String, near: Vec<String> },
+    #[non_exhaustive]
+    UnknownProcessor {
+        /// The name that was given.
+        name: String,
+        /// Known names that are near it, nearest first.
+        near: Vec<String>,
+    },
+    /// The CPUID is another vendor's.
     #[error("the processor's vendor is {vendor}, and these events are Intel's")]
-    NotIntel { vendor: String },
+    #[non_exhaustive]
+    NotIntel {
+        /// The vendor's name.
+        vendor: String,
+    },
+    /// [`Tables`](crate::Tables) were given none.
     #[error("no processor is chosen; name those that the code is to run on")]
     NoProcessor,
+    /// Two events have names that differ only in their punctuation.
     #[error("`{first}` and `{second}` would both be the constant {constant}; leave one out")]
-    SameConstant { first: String, second: String, constant: String },
+    #[non_exhaustive]
+    SameConstant {
+        /// The one's name.
+        first: String,
+        /// The other's.
+        second: String,
+        /// What both would be called.
+        constant: String,
+    },
 }
 
 impl Error {

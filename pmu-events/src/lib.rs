@@ -34,10 +34,4 @@ mod text;
 pub use catalogue::{Catalogue, Entry};
 pub use error::Error;
 pub use processor::Processor;
-pub use tables::Tables;
-
-/// The environment variable that names the directory of Intel's files.
-pub const DIRECTORY_VARIABLE: &str = "PMU_EVENTS";
-
-/// The size in bytes of the largest file that is read. Intel's largest core file has 2 MB.
-pub const MAX_FILE_SIZE: u64 = 16 << 20;
+pub use tables::{DIRECTORY_VARIABLE, Tables};

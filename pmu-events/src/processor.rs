@@ -9,6 +9,13 @@ use std::str::FromStr;
 ///
 /// It parses from a code name such as `Ice Lake-SP`, from Intel's short name such as `ICX`, or from
 /// a key such as `GenuineIntel-6-55-4`, whose family is decimal and whose model is hexadecimal.
+///
+/// ```
+/// use pmu_events::Processor;
+///
+/// assert_eq!("Sapphire Rapids".parse::<Processor>()?, "GenuineIntel-6-8F".parse()?);
+/// # Ok::<(), pmu_events::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Processor {
     pub(crate) signatures: Vec<Signature>,

@@ -2,10 +2,13 @@
 
 use crate::cores::{Cores, find_builtin};
 use crate::rust::{Source, Value};
-use crate::{DIRECTORY_VARIABLE, Error, Processor};
+use crate::{Error, Processor};
 use pmu_core::builtin::Kind;
 use std::path::{Path, PathBuf};
 use std::{env, fs, process};
+
+/// The environment variable that names the directory of Intel's files.
+pub const DIRECTORY_VARIABLE: &str = "PMU_EVENTS";
 
 /// Turns chosen names into constants for chosen processors, so that a kernel links only those.
 ///
@@ -80,6 +83,16 @@ impl Tables {
     }
 
     /// The Rust source, for `include!` or as the file of a module.
+    ///
+    /// ```
+    /// let tables = pmu_events::Tables::new().builtins_only().processors(["skylake-sp"]);
+    /// let source = tables.clone().events(["dTLB-load-misses"]).generate()?;
+    /// assert!(source.contains("pub const DTLB_LOAD_MISSES: ::pmu_core::Event"));
+    ///
+    /// let error = tables.events(["cylces"]).generate().unwrap_err();
+    /// assert!(error.to_string().contains("did you mean cycles"));
+    /// # Ok::<(), pmu_events::Error>(())
+    /// ```
     pub fn generate(&self) -> Result<String, Error> {
         self.source(&self.cores()?)
     }

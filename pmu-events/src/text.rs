@@ -1,9 +1,12 @@
 //! Reading a text file as editors and shells save it.
 
-use crate::{Error, MAX_FILE_SIZE};
+use crate::Error;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+
+/// The size in bytes of the largest file that is read. Intel's largest core file has 2 MB.
+const MAX_FILE_SIZE: u64 = 16 << 20;
 
 /// The text of a file in UTF-8 or UTF-16, with or without a byte-order mark.
 pub(crate) fn read(path: &Path) -> Result<String, Error> {

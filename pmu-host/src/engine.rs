@@ -13,6 +13,12 @@ pub struct Engine {
     source: Box<dyn Source>,
 }
 
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
 impl Engine {
     /// Single steps, with ptrace. It needs nothing installed and runs the program natively, at some
     /// tens of thousands of instructions a second.

@@ -8,6 +8,8 @@
 //!
 //! Instructions, branches, loads and stores are exact, and a repeated string instruction counts
 //! once. What Linux itself runs is not seen.
+//!
+//! On any other system this crate is empty.
 
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
@@ -28,9 +30,14 @@ mod signals;
 pub use engine::Engine;
 pub use in_process::{step, step_modelled, trap, xapic_page};
 pub use maps::own_mappings;
-pub use outcome::{Error, Job, Outcome, SlotTotals, Total};
+pub use outcome::{Error, Job, Outcome};
 pub use processor::Driver;
 pub use qemu::NoQemu;
-pub use qemu::guest::{Guest, GuestError};
 pub use session::Session;
-pub use signals::outlive_programs;
+
+/// What the `pmu` command needs. None of it is promised: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::qemu::guest::{Guest, GuestError};
+    pub use crate::signals::outlive_programs;
+}

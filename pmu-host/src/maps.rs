@@ -29,7 +29,7 @@ pub(crate) fn holding(tid: u32, address: u64) -> Option<Mapping> {
 /// `addresses` must lie within the mapping.
 pub(crate) fn part_of(mapping: &Mapping, addresses: Range<u64>) -> Mapping {
     let offset = mapping.offset.wrapping_add(addresses.start - mapping.addresses.start);
-    Mapping { addresses, path: mapping.path.clone(), offset }
+    Mapping::new(addresses, mapping.path.clone(), offset)
 }
 
 fn executable(line: &[u8]) -> Option<Mapping> {
@@ -44,11 +44,11 @@ pub(crate) fn parse(line: &[u8]) -> Option<(Mapping, bool)> {
     };
     let hex = |digits: &str| u64::from_str_radix(digits, 16).ok();
     let (start, end) = str::from_utf8(addresses).ok()?.split_once('-')?;
-    let mapping = Mapping {
-        addresses: hex(start)?..hex(end)?,
-        path: OsStr::from_bytes(path.first().map_or(&[], |path| path.trim_ascii_start())).into(),
-        offset: hex(str::from_utf8(offset).ok()?)?,
-    };
+    let mapping = Mapping::new(
+        hex(start)?..hex(end)?,
+        OsStr::from_bytes(path.first().map_or(&[], |path| path.trim_ascii_start())),
+        hex(str::from_utf8(offset).ok()?)?,
+    );
     Some((mapping, *execute == b'x'))
 }
 

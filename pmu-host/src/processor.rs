@@ -7,7 +7,7 @@ use pmu_core::{
     Trace, TraceConfig,
 };
 use pmu_sim::{Machine, Simulator};
-use pmu_trace::{Clock, Record, Sample, Thread, What};
+use pmu_trace::{Record, Sample, Thread, TimeBase, What};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// For processors whose CPUID does not give their rate.
@@ -16,14 +16,14 @@ const DEBUG_STORE_BYTES: usize = 64 << 10;
 /// For each thread that is alive. Just before each quarter is full, instructions retire singly.
 const TRACE_BYTES: usize = 1 << 20;
 
-/// The driver of a [`Session`](crate::Session).
+/// The driver of a [`Session`](crate::Session). A later release may give it more room, so use this name.
 pub type Driver = Pmu<Simulator, 64, 4096>;
 
 pub(crate) struct Processor {
     pub(crate) simulator: Simulator,
     pub(crate) driver: Arc<Driver>,
     pub(crate) capabilities: Capabilities,
-    pub(crate) clock: Clock,
+    pub(crate) time_base: TimeBase,
     tsc_hz: u64,
     debug_store: OnceLock<Result<DebugStore, Error>>,
     /// The simulator never takes memory back.
@@ -52,9 +52,17 @@ impl Processor {
             .tsc_hz(tsc_hz);
         let capabilities = *driver.init(simulator.clone(), hooks::install(options))?;
         // perf takes a time of 0 to mean none.
-        let (clock, (debug_store, spare_trace_memory)) =
-            (Clock::new(tsc_hz, 1), Default::default());
-        Ok(Self { simulator, driver, capabilities, clock, tsc_hz, debug_store, spare_trace_memory })
+        let (time_base, (debug_store, spare_trace_memory)) =
+            (TimeBase::new(tsc_hz, 1), Default::default());
+        Ok(Self {
+            simulator,
+            driver,
+            capabilities,
+            time_base,
+            tsc_hz,
+            debug_store,
+            spare_trace_memory,
+        })
     }
 
     /// Starts PEBS and the LBR once a job needs them.
@@ -119,6 +127,6 @@ impl Processor {
     }
 
     fn record_at(&self, ticks: u64, thread: Thread, what: What) -> Record {
-        Record { time: self.clock.nanoseconds(ticks), thread, what }
+        Record::new(self.time_base.nanoseconds(ticks), thread, what)
     }
 }

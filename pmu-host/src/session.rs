@@ -7,13 +7,13 @@ use crate::processor::{Driver, Processor};
 use crate::run_loop::RunLoop;
 use pmu_core::{Capabilities, Details, EventId, TraceConfig};
 use pmu_sim::{Machine, Simulator};
-use pmu_trace::{Record, Thread, TraceInfo, What};
+use pmu_trace::{EventInfo, Record, Thread, TraceInfo, What};
 use std::ffi::{OsStr, OsString};
 use std::io;
 
 /// The real driver on one simulated processor, ready for real programs.
 ///
-/// ```no_run
+/// ```
 /// use pmu_core::Event;
 /// use pmu_host::{Engine, Job, Session};
 /// use pmu_sim::Machine;
@@ -22,11 +22,17 @@ use std::io;
 /// let engine = Engine::qemu().unwrap_or_else(|_| Engine::step());
 /// let mut job = Job::default();
 /// job.groups.push(vec![Event::BRANCHES.user_only()]);
-/// let outcome = session.run(&engine, "true".as_ref(), &[], &job, |_| Ok(()))?;
-/// println!("{} branches", outcome.totals[0].raw);
+/// let outcome = session.run(&engine, "true", &[], &job, |_| Ok(()))?;
+/// assert!(outcome.status.success() && outcome.totals[0].count.exact() > Some(100));
 /// # Ok::<(), pmu_host::Error>(())
 /// ```
 pub struct Session(Processor);
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Session").field("capabilities", self.capabilities()).finish_non_exhaustive()
+    }
+}
 
 impl Session {
     /// Starts the driver on a simulator of `machine`, with the PMI and with multiplexing. The
@@ -60,15 +66,22 @@ impl Session {
         Kernel::new(&self.0, job, &mut |_| Ok(()))?.switch_to(Thread::default())
     }
 
-    /// What a recording must say of a trace: the value of `IA32_RTIT_CTL`, and its clocks.
-    pub fn describe_trace(&self, config: TraceConfig) -> Result<(u64, TraceInfo), pmu_core::Error> {
+    /// What a recording must say of a trace: its event, and its clocks. The caller lists the event,
+    /// and puts its position in the [`TraceInfo`].
+    pub fn describe_trace(
+        &self,
+        config: TraceConfig,
+    ) -> Result<(EventInfo, TraceInfo), pmu_core::Error> {
         let (trace, memory) = self.0.new_trace(config)?;
         let mut info = TraceInfo::default();
-        info.clock = Some(self.0.clock);
+        info.time_base = Some(self.0.time_base);
         info.tsc_to_crystal = trace.source().tsc_to_crystal.unwrap_or_default();
         info.nominal_ratio = trace.source().nominal_ratio.unwrap_or_default();
+        let mut event = EventInfo::default();
+        (event.name, event.config) = ("intel_pt//u".into(), trace.control());
+        (event.rate, event.excludes_kernel) = (1, true);
         self.0.recycle(memory);
-        Ok((trace.control(), info))
+        Ok((event, info))
     }
 
     /// Runs a program until its first process ends, with address randomisation off. Its threads and
@@ -80,7 +93,7 @@ impl Session {
     pub fn run(
         &self,
         engine: &Engine,
-        program: &OsStr,
+        program: impl AsRef<OsStr>,
         arguments: &[OsString],
         job: &Job,
         mut on_record: impl FnMut(Record) -> io::Result<()> + Send,
@@ -89,7 +102,7 @@ impl Session {
         let kernel = Kernel::new(&self.0, job, &mut on_record)?;
         engine.check(kernel.needs)?;
         let mut run_loop = RunLoop::new(kernel);
-        let outcome = engine.run(program, arguments, &mut run_loop)?;
+        let outcome = engine.run(program.as_ref(), arguments, &mut run_loop)?;
         run_loop.kernel.finish(outcome)
     }
 

@@ -11,6 +11,18 @@ use crate::{Options, Timing};
 const FRACTION: u32 = 24;
 
 /// Follows the time through a trace. Give it every packet, in order.
+///
+/// ```
+/// use pmu_pt::{Clock, Options, packet::Packet};
+///
+/// let mut options = Options::default();
+/// options.timing.tsc_to_crystal = (100, 1);
+/// let mut clock = Clock::new(&options);
+/// for packet in [Packet::Tsc(5000), Packet::Tma { ctc: 0, fast_counter: 0 }, Packet::Mtc(3)] {
+///     clock.advance(&packet);
+/// }
+/// assert_eq!(clock.now(), Some(5300));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Clock {
     timing: Timing,
@@ -173,7 +185,7 @@ impl Clock {
     }
 
     fn crystal_to_tsc(&self, ticks: u64) -> Option<u64> {
-        let Timing { cpuid_15_eax: eax, cpuid_15_ebx: ebx, .. } = self.timing;
-        ticks.wrapping_mul(ebx.into()).checked_div(eax.into()).filter(|_| ebx != 0)
+        let (tsc, crystal) = self.timing.tsc_to_crystal;
+        ticks.wrapping_mul(tsc.into()).checked_div(crystal.into()).filter(|_| tsc != 0)
     }
 }

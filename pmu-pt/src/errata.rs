@@ -4,24 +4,26 @@ use core::str::FromStr;
 
 /// A processor, as CPUID's display family, display model and stepping name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Cpu {
+pub struct Processor {
+    /// 6 for all but the latest.
     pub family: u16,
+    /// Such as 0x55 for Skylake's server parts.
     pub model: u8,
+    /// From 0 to 15.
     pub stepping: u8,
 }
 
-/// The text is not the name of a [`Cpu`].
+/// The text is not the name of a [`Processor`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("expected FAMILY/MODEL/STEPPING in decimal or with 0x, such as 6/85/4")]
 #[non_exhaustive]
-pub struct ParseCpuError;
+pub struct ParseProcessorError;
 
-impl FromStr for Cpu {
-    type Err = ParseCpuError;
+impl FromStr for Processor {
+    type Err = ParseProcessorError;
 
     /// Reads `FAMILY/MODEL` or `FAMILY/MODEL/STEPPING`.
-    fn from_str(text: &str) -> Result<Self, ParseCpuError> {
+    fn from_str(text: &str) -> Result<Self, ParseProcessorError> {
         fn number<T: TryFrom<u32>>(text: &str) -> Option<T> {
             let text = text.trim();
             let hex = text.strip_prefix("0x").or(text.strip_prefix("0X"));
@@ -33,11 +35,18 @@ impl FromStr for Cpu {
             let (family, model) = (number(parts.next()?)?, number(parts.next()?)?);
             Some(Self { family, model, stepping: parts.next().map_or(Some(0), number)? })
         };
-        read().ok_or(ParseCpuError)
+        read().ok_or(ParseProcessorError)
     }
 }
 
 /// The errata to work around, by Intel's names.
+///
+/// ```
+/// let mut options = pmu_pt::Options::default();
+/// options.errata = pmu_pt::Errata::of("6/0x5e/3".parse()?);
+/// assert!(options.errata.skd007 && !options.errata.apl11);
+/// # Ok::<(), pmu_pt::ParseProcessorError>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Errata {
@@ -65,10 +74,11 @@ pub struct Errata {
 
 impl Errata {
     /// Those of a processor. One that is not known has none.
-    pub fn of(cpu: Cpu) -> Self {
-        let among = |models: &[u8]| cpu.family == 6 && models.contains(&cpu.model);
-        let later_server = (cpu.family, cpu.model) == (19, 1);
-        let later_hybrid = cpu.family == 18 && matches!(cpu.model, 1 | 3);
+    pub fn of(processor: Processor) -> Self {
+        let Processor { family, model, .. } = processor;
+        let among = |models: &[u8]| family == 6 && models.contains(&model);
+        let later_server = (family, model) == (19, 1);
+        let later_hybrid = family == 18 && matches!(model, 1 | 3);
 
         let broadwell = among(&[0x3D, 0x47, 0x4F, 0x56]);
         let skylake_client = among(&[0x4E, 0x5E, 0x8E, 0x9E, 0xA5, 0xA6]);

@@ -32,7 +32,7 @@ mod options;
 pub mod packet;
 
 pub use clock::Clock;
-pub use errata::{Cpu, Errata, ParseCpuError};
+pub use errata::{Errata, ParseProcessorError, Processor};
 pub use error::Error;
 pub use options::{Options, Timing};
 
@@ -46,6 +46,6 @@ mod image;
 #[cfg(feature = "flow")]
 pub use {
     code::{Block, Exit, Run},
-    flow::{Batch, Count, Decoder, Event, EventKind, Gap, Listing, Piece, Sink, decode_pieces},
+    flow::{Batch, Decoder, Event, EventKind, Gap, Listing, Piece, Sink, Tally, decode_pieces},
     image::{Code, Image},
 };

@@ -38,10 +38,8 @@ impl Options {
 pub struct Timing {
     /// `IA32_RTIT_CTL.MTCFreq`: an MTC comes every 2^this ticks of the crystal.
     pub mtc_frequency: u8,
-    /// EAX of CPUID leaf 0x15. A crystal tick lasts EBX / EAX ticks of the TSC.
-    pub cpuid_15_eax: u32,
-    /// EBX of CPUID leaf 0x15.
-    pub cpuid_15_ebx: u32,
+    /// TSC ticks and the crystal's ticks in the same time: EBX and EAX of CPUID leaf 0x15.
+    pub tsc_to_crystal: (u32, u32),
     /// The highest non-turbo ratio, from bits 15:8 of `MSR_PLATFORM_INFO`.
     pub nominal_ratio: u8,
     /// Count from 0 until a TSC packet comes, so that a trace without any has times.

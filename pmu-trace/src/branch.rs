@@ -2,7 +2,8 @@
 
 /// One taken branch. Linux leaves the unused entries of a stack in it, with both addresses 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Branch {
+#[non_exhaustive]
+pub struct BranchEntry {
     /// The address of the branch.
     pub from: u64,
     /// The address that it went to.
@@ -12,7 +13,12 @@ pub struct Branch {
     pub flags: u64,
 }
 
-impl Branch {
+impl BranchEntry {
+    /// With `flags` of 0, nothing is known but its addresses.
+    pub const fn new(from: u64, to: u64, flags: u64) -> Self {
+        Self { from, to, flags }
+    }
+
     /// Whether it was mispredicted, if the processor says.
     pub const fn mispredicted(&self) -> Option<bool> {
         if self.flags & 3 == 0 { None } else { Some(self.flags & 1 != 0) }

@@ -1,7 +1,10 @@
 //! What a recording says about itself.
 
-use crate::branch::{Branch, BranchFilter};
+use crate::branch::{BranchEntry, BranchFilter};
 use crate::trace::TraceInfo;
+
+/// What to tell of samples that [a timer](EventInfo::is_timer) took.
+pub const TIMER_REMARK: &str = "timer samples, which miss code that runs with interrupts off";
 
 /// What a recording says about itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,7 +21,7 @@ pub struct Description {
     /// How its Intel PT trace was made, if it has one.
     pub trace: Option<TraceInfo>,
     /// What a kernel's counters had reached. A perf.data keeps neither this nor what follows.
-    pub counts: Vec<Counted>,
+    pub counts: Vec<EventCount>,
     /// A kernel's panics.
     pub panics: Vec<Panic>,
     /// What else its reader should know, each as a clause about "it".
@@ -26,9 +29,9 @@ pub struct Description {
 }
 
 /// The count of an event on one CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Counted {
+pub struct EventCount {
     /// The event's position in the recording's list.
     pub event: usize,
     /// The CPU.
@@ -50,7 +53,7 @@ pub struct Panic {
     /// The kernel's message.
     pub message: String,
     /// The last branches before it, newest first.
-    pub branches: Vec<Branch>,
+    pub branches: Vec<BranchEntry>,
     /// Why parts of the flight recorder are missing.
     pub missing: Vec<String>,
 }
@@ -100,9 +103,6 @@ pub struct EventInfo {
 
 impl EventInfo {
     pub(crate) const TIMER: &str = "timer";
-    /// What to tell of samples that [a timer](Self::is_timer) took.
-    pub const TIMER_REMARK: &str = "timer samples, which miss code that runs with interrupts off";
-
     /// Whether it is a kernel's own timer tick, and no event of the PMU.
     pub fn is_timer(&self) -> bool {
         self.name == Self::TIMER

@@ -1,12 +1,10 @@
 //! From the driver's types to those of a recording.
 
-use crate::branch::{Branch, BranchFilter};
+use crate::branch::{BranchEntry, BranchFilter};
 use crate::data_source::DataSource;
 use crate::description::EventInfo;
 use crate::sample::Sample;
-use pmu_core::{
-    BranchEntry, BranchKind, Details, Encoding, Event, Precision, Ring, SampleFlags, Sampling,
-};
+use pmu_core::{BranchKind, Details, Encoding, Event, Precision, Ring, SampleFlags, Sampling};
 
 impl EventInfo {
     /// The [`registers`](Self::registers) of an event that has the driver's general registers.
@@ -64,7 +62,7 @@ impl Sample {
             is_exact: sample.flags.contains(SampleFlags::EXACT_IP),
             in_kernel: sample.interrupted.is_some_and(|state| state.ring == Ring::Kernel),
             stack: details.stack().to_vec(),
-            branches: details.branches().map(Branch::from).collect(),
+            branches: details.branches().map(BranchEntry::from).collect(),
             address: access.and_then(|it| it.address).unwrap_or(0),
             weight: access.and_then(|it| it.latency).unwrap_or(0).into(),
             instruction_latency: access.and_then(|it| it.instruction_latency).unwrap_or(0),
@@ -92,8 +90,8 @@ pub(crate) fn transaction(word: u64, registers: &[u64]) -> u64 {
     flags | if is_explicit { (eax >> 24 & 0xFF) << 32 } else { 0 }
 }
 
-impl From<BranchEntry> for Branch {
-    fn from(entry: BranchEntry) -> Self {
+impl From<pmu_core::BranchEntry> for BranchEntry {
+    fn from(entry: pmu_core::BranchEntry) -> Self {
         let kind = match entry.kind {
             Some(BranchKind::Conditional) => 1,
             Some(BranchKind::Jump) => 2,

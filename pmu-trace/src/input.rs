@@ -1,8 +1,8 @@
 //! The bytes of a file or a pipe, uncompressed.
 
+use crate::error::ReadError;
 use crate::log;
 use crate::perf_data::format::{MAGIC, OLD_MAGIC, PIPE_HEADER_SIZE, SWAPPED_MAGIC};
-use crate::recording::ReadError;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -15,8 +15,8 @@ const ZSTD_SKIPPABLE: &[u8] = b"\x50\x2A\x4D\x18";
 const BUFFER_SIZE: usize = 256 << 10;
 
 /// Whether a file that begins with these bytes, at least 8 of them, is one for a
-/// [`Reader`](crate::perf_data::Reader): a perf.data, or something compressed.
-pub fn recognises(start: &[u8]) -> bool {
+/// reader of perf's files: a perf.data, or something compressed.
+pub(crate) fn recognises(start: &[u8]) -> bool {
     let magics = [MAGIC, OLD_MAGIC, SWAPPED_MAGIC, GZIP, ZSTD, ZSTD_SKIPPABLE];
     magics.iter().any(|magic| start.starts_with(magic))
 }

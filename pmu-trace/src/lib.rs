@@ -1,41 +1,53 @@
-//! What comes after a recording: perf.data files, symbols, reports and other tools' formats.
+//! What comes after a recording: perf.data files, kernels' logs, symbols and other tools' formats.
 //!
-//! A [`Recording`] is a [`Description`] and a stream of [`Record`]s, which come from the driver or
-//! from a file that [`open`] reads. Give them to:
+//! A recording is a [`Description`] and a stream of [`Record`]s, which come from the driver or from
+//! a file that a [`Recording`] reads.
 //!
-//! - a [`perf_data::Writer`], for perf and the tools that read its files;
-//! - a [`Profile`], for a table of functions in three lines;
-//! - a [`Symbolizer`], which names addresses, and then to the tables of [`report`] or the formats
-//!   of [`export`].
+//! | For | Give the records to |
+//! |---|---|
+//! | a table of functions | a [`Profile`] |
+//! | the names and source lines of addresses | a [`Symbolizer`] |
+//! | a flame graph, pprof or Perfetto | the types of [`export`] |
+//! | perf, and the tools that read its files | a [`perf_data::Writer`] |
+//!
+//! [`pt`] decodes the Intel PT in a file.
+//!
+//! A type with the name of one of the driver's, such as [`Sample`] or [`BranchEntry`], is the same
+//! thing as a file keeps it: owned, and in the terms of Linux's perf.
+
+#![forbid(unsafe_code)]
 
 mod branch;
+mod build_id;
 mod data_source;
 mod description;
 mod driver;
+mod error;
 pub mod export;
 mod input;
-pub mod log;
+#[doc(hidden)]
+pub mod internal;
+mod log;
 mod open;
 pub mod perf_data;
-pub mod perfetto;
+mod perfetto;
 mod profile;
 pub mod pt;
 mod record;
-mod recording;
-pub mod report;
+mod report;
 mod sample;
+mod source;
 mod symbols;
 mod text;
 mod trace;
 
-pub use branch::{Branch, BranchFilter};
+pub use branch::{BranchEntry, BranchFilter};
 pub use data_source::DataSource;
-pub use description::{Counted, Description, EventInfo, Fields, Panic};
-pub use open::open;
-pub use profile::{Profile, Row};
+pub use description::{Description, EventCount, EventInfo, Fields, Panic};
+pub use error::{ReadError, WrongElf};
+pub use open::{ReadOptions, Recording};
+pub use profile::{Profile, ProfileRow};
 pub use record::{Mapping, Record, Thread, What};
-pub use recording::{ReadError, Recording};
 pub use sample::Sample;
-pub use symbols::{Frame, Location, Symbolizer, WrongElf};
-pub use text::printable;
-pub use trace::{Clock, CodeBytes, CodeVersion, TraceChunk, TraceInfo, TracePlace};
+pub use symbols::{Frame, Location, Symbolizer};
+pub use trace::{CodeBytes, CodeVersion, TimeBase, TraceChunk, TraceInfo, TracePlace};

@@ -1,23 +1,129 @@
-//! Tells the formats of recordings apart.
+//! Opening a recording, whatever its format.
 
+use crate::description::Description;
+use crate::error::ReadError;
 use crate::input::Input;
-use crate::recording::{ReadError, Recording};
+use crate::record::Record;
+use crate::source::Source;
 use crate::{log, perf_data};
+use std::fmt;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-/// Reads a perf.data or a kernel's log, whichever the file or the pipe has.
-///
-/// A log names no files, so `kernels` are the ELF files that it may have come from. It is read once
-/// before this returns, and `progress` is told how much of how many bytes that has reached.
-pub fn open(
-    file: File,
-    kernels: &[PathBuf],
-    mut progress: impl FnMut(u64, Option<u64>),
-) -> Result<Box<dyn Recording>, ReadError> {
-    let mut input = Input::new(file)?;
-    if !input.is_perf_data()? {
-        return Ok(Box::new(log::Reader::new(input, kernels, &mut progress)?));
+type OnProgress<'a> = Box<dyn FnMut(u64, Option<u64>) + 'a>;
+
+/// How to read a [`Recording`] or a [`TraceFile`](crate::pt::TraceFile).
+#[derive(Default)]
+#[must_use]
+pub struct ReadOptions<'a> {
+    pub(crate) elf_files: Vec<PathBuf>,
+    on_progress: Option<OnProgress<'a>>,
+}
+
+impl<'a> ReadOptions<'a> {
+    /// With no ELF files.
+    pub fn new() -> Self {
+        Self::default()
     }
-    Ok(Box::new(perf_data::Reader::of(input, Vec::new())?))
+
+    /// Adds files that a kernel's log may have come from. The log itself names none.
+    pub fn elf_files(mut self, paths: impl IntoIterator<Item: Into<PathBuf>>) -> Self {
+        self.elf_files.extend(paths.into_iter().map(Into::into));
+        self
+    }
+
+    /// A log is read once as it is opened. Meanwhile `tell` is given the
+    /// [`progress`](Recording::progress).
+    pub fn on_progress(self, tell: impl FnMut(u64, Option<u64>) + 'a) -> Self {
+        Self { on_progress: Some(Box::new(tell)), ..self }
+    }
+
+    pub(crate) fn read_log(mut self, input: Input) -> Result<log::Reader, ReadError> {
+        let mut tell = |read, length| self.on_progress.iter_mut().for_each(|it| it(read, length));
+        log::Reader::new(input, &self.elf_files, &mut tell)
+    }
+}
+
+impl fmt::Debug for ReadOptions<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReadOptions").field("elf_files", &self.elf_files).finish_non_exhaustive()
+    }
+}
+
+/// A perf.data or a kernel's log that is being read, as an iterator of its records.
+///
+/// A perf.data may be ours or Linux's: plain, in the format for pipes, or with its records
+/// compressed by `perf record -z`. In a log, each boot becomes a process that has mapped the
+/// kernel's ELF file, with a thread for each CPU and each task. Either may be compressed as a whole
+/// by gzip or zstd.
+///
+/// Each thread's records come in the order of their times, after the mappings that they need. A
+/// trace comes in the order of the file, with at most 1 MiB in a record. An error is the last item,
+/// and comes after every whole record.
+///
+/// ```
+/// use pmu_trace::{Profile, Recording};
+///
+/// # let directory = pmu_trace::internal::example()?;
+/// # let path = directory.path().join("perf.data");
+/// let recording = Recording::open(&path)?;
+/// assert_eq!(recording.description().events[0].name, "instructions:u");
+/// let mut profile = Profile::default();
+/// for record in recording {
+///     profile.add(&record?);
+/// }
+/// assert_eq!(profile.rows()[0].share, 0.75);
+/// # Ok::<(), pmu_trace::ReadError>(())
+/// ```
+pub struct Recording(Box<dyn Source>);
+
+impl Recording {
+    /// Opens a file, or a directory such as `perf record --threads` makes.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, ReadError> {
+        match path.as_ref() {
+            path if path.is_dir() => Ok(Self(Box::new(perf_data::Reader::open(path)?))),
+            path => Self::read(File::open(path)?, ReadOptions::new()),
+        }
+    }
+
+    /// Reads a file from its start, or a pipe. What comes through a pipe in any but perf's format
+    /// for pipes is first copied to a temporary file.
+    pub fn read(file: File, options: ReadOptions<'_>) -> Result<Self, ReadError> {
+        let mut input = Input::new(file)?;
+        Ok(Self(if input.is_perf_data()? {
+            Box::new(perf_data::Reader::of(input, Vec::new())?)
+        } else {
+            Box::new(options.read_log(input)?)
+        }))
+    }
+
+    /// Gives the records as the file has them, whatever their times. Call it before taking any.
+    #[must_use]
+    pub fn in_file_order(self) -> Self {
+        Self(self.0.keep_order())
+    }
+
+    /// What it says about itself. It has every event that a record has referred to so far.
+    pub fn description(&self) -> &Description {
+        self.0.description()
+    }
+
+    /// How many bytes of the input have been read, and how many it has if that is known.
+    pub fn progress(&self) -> (u64, Option<u64>) {
+        self.0.progress()
+    }
+}
+
+impl Iterator for Recording {
+    type Item = Result<Record, ReadError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.0.next()
+    }
+}
+
+impl fmt::Debug for Recording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recording").field("description", self.description()).finish_non_exhaustive()
+    }
 }

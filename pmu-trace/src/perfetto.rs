@@ -8,16 +8,16 @@ use std::io::{self, Write};
 /// that goes back within a thread is taken as no time having passed.
 ///
 /// ```
-/// use pmu_trace::{Thread, perfetto::Writer};
+/// use pmu_trace::{Thread, internal::PerfettoWriter};
 ///
-/// let (mut writer, thread) = (Writer::new(Vec::new())?, Thread { pid: 7, tid: 7 });
+/// let (mut writer, thread) = (PerfettoWriter::new(Vec::new())?, Thread { pid: 7, tid: 7 });
 /// writer.begin(thread, 1500, "main")?;
 /// writer.end(thread, 4000)?;
 /// let json = String::from_utf8_lossy(&writer.finish()?).into_owned();
 /// assert!(json.contains(r#"{"ph":"B","pid":7,"tid":7,"ts":1.500,"name":"main"}"#));
 /// # Ok::<(), std::io::Error>(())
 /// ```
-pub struct Writer<W> {
+pub struct PerfettoWriter<W> {
     out: W,
     is_empty: bool,
     tracks: BTreeMap<(u32, u32), Track>,
@@ -29,7 +29,7 @@ struct Track {
     time: u64,
 }
 
-impl<W: Write> Writer<W> {
+impl<W: Write> PerfettoWriter<W> {
     /// Starts a timeline. It makes many small writes, so `out` should have a buffer.
     pub fn new(mut out: W) -> io::Result<Self> {
         out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;

@@ -2,12 +2,14 @@
 
 use crate::record::{Record, What};
 use crate::symbols::Symbolizer;
+use crate::text::printable;
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
 /// Adds up the samples of one event by the function that they landed in. It shows as a table.
-#[derive(Default)]
+/// [`Recording`](crate::Recording) has an example.
+#[derive(Debug, Default)]
 pub struct Profile {
     symbolizer: Symbolizer,
     /// Samples and events.
@@ -17,7 +19,7 @@ pub struct Profile {
 /// One function of a [`Profile`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Row {
+pub struct ProfileRow {
     /// Its name, or failing that an address.
     pub function: String,
     /// The samples that landed in it.
@@ -38,14 +40,14 @@ impl Profile {
     }
 
     /// The functions, the busiest first.
-    pub fn rows(&self) -> Vec<Row> {
+    pub fn rows(&self) -> Vec<ProfileRow> {
         let all: f64 = self.functions.values().map(|&(_, events)| events as f64).sum();
-        let row = |(function, &(samples, events)): (&Arc<str>, &(u64, u64))| Row {
+        let row = |(function, &(samples, events)): (&Arc<str>, &(u64, u64))| ProfileRow {
             function: function.to_string(),
             samples,
             share: events as f64 / all.max(1.0),
         };
-        let mut rows: Vec<Row> = self.functions.iter().map(row).collect();
+        let mut rows: Vec<ProfileRow> = self.functions.iter().map(row).collect();
         rows.sort_by(|a, b| b.share.total_cmp(&a.share).then_with(|| a.function.cmp(&b.function)));
         rows
     }
@@ -61,7 +63,7 @@ impl fmt::Display for Profile {
                 "{:7.2}%  {:7}  {}",
                 row.share * 100.0,
                 row.samples,
-                crate::printable(&row.function)
+                printable(&row.function)
             )?;
         }
         Ok(())

@@ -17,6 +17,7 @@ pub struct Thread {
 
 /// One thing that happened.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Record {
     /// When, in nanoseconds, or 0 if that is not known.
     pub time: u64,
@@ -24,6 +25,13 @@ pub struct Record {
     pub thread: Thread,
     /// What it was.
     pub what: What,
+}
+
+impl Record {
+    /// What happened in a thread at a time.
+    pub const fn new(time: u64, thread: Thread, what: What) -> Self {
+        Self { time, thread, what }
+    }
 }
 
 /// The kinds of [`Record`].
@@ -74,6 +82,7 @@ pub enum What {
 
 /// Memory that a process or the kernel has mapped.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Mapping {
     /// Its addresses.
     pub addresses: Range<u64>,
@@ -81,4 +90,11 @@ pub struct Mapping {
     pub path: PathBuf,
     /// The offset in the file of its first address.
     pub offset: u64,
+}
+
+impl Mapping {
+    /// The part of a file that begins at `offset`, at some addresses.
+    pub fn new(addresses: Range<u64>, path: impl Into<PathBuf>, offset: u64) -> Self {
+        Self { addresses, path: path.into(), offset }
+    }
 }

@@ -1,6 +1,6 @@
 //! One overflow, with all that was recorded about it.
 
-use crate::branch::Branch;
+use crate::branch::BranchEntry;
 use crate::data_source::DataSource;
 
 /// One overflow. A file keeps the parts that the event's [`EventInfo`](crate::EventInfo) lists.
@@ -24,7 +24,7 @@ pub struct Sample {
     /// The return addresses, innermost first, if the event has call stacks.
     pub stack: Vec<u64>,
     /// The last branches, newest first.
-    pub branches: Vec<Branch>,
+    pub branches: Vec<BranchEntry>,
     /// The values of the event's [`registers`](crate::EventInfo::registers), lowest bit first, or
     /// none.
     pub registers: Vec<u64>,

@@ -17,7 +17,7 @@ pub struct TraceInfo {
     /// Whether the chunks are snapshots of a ring, which may overlap or leave gaps.
     pub is_snapshot: bool,
     /// How time stamps in the trace become the times of records, if they can.
-    pub clock: Option<Clock>,
+    pub time_base: Option<TimeBase>,
     /// TSC ticks and the crystal's ticks in the same time: EBX and EAX of CPUID leaf 0x15, or zeros.
     pub tsc_to_crystal: (u32, u32),
     /// The highest frequency without turbo, in units of the bus clock, or 0.
@@ -26,7 +26,8 @@ pub struct TraceInfo {
 
 /// Turns the time-stamp counter into nanoseconds: `zero + (ticks * multiplier >> shift)`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Clock {
+#[non_exhaustive]
+pub struct TimeBase {
     /// The time at tick 0, modulo 2⁶⁴.
     pub zero: u64,
     /// The length of a tick, in units of 2⁻ˢʰⁱᶠᵗ ns.
@@ -35,8 +36,8 @@ pub struct Clock {
     pub shift: u8,
 }
 
-impl Clock {
-    /// The clock of a counter that ticks `hz` times a second, and was 0 at the time `zero`.
+impl TimeBase {
+    /// That of a counter that ticks `hz` times a second, and was 0 at the time `zero`.
     pub fn new(hz: u64, zero: u64) -> Self {
         let fits = |shift: u8| {
             let multiplier = (1_000_000_000u128 << shift) / u128::from(hz.max(1));
@@ -59,6 +60,7 @@ impl Clock {
 
 /// A place in a stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct TracePlace {
     /// The stream's CPU. With none, it is the stream of the record's thread.
     pub cpu: Option<u32>,
@@ -66,8 +68,16 @@ pub struct TracePlace {
     pub position: u64,
 }
 
+impl TracePlace {
+    /// A position in a CPU's stream, or with none in that of the record's thread.
+    pub const fn new(cpu: Option<u32>, position: u64) -> Self {
+        Self { cpu, position }
+    }
+}
+
 /// Bytes of a stream. They may begin or end inside a packet.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct TraceChunk {
     /// The place of the first.
     pub start: TracePlace,
@@ -76,9 +86,17 @@ pub struct TraceChunk {
     pub bytes: Vec<u8>,
 }
 
+impl TraceChunk {
+    /// The bytes from a place on.
+    pub const fn new(start: TracePlace, bytes: Vec<u8>) -> Self {
+        Self { start, bytes }
+    }
+}
+
 /// The code that was at some addresses during a part of a stream. It hides what is mapped there.
 /// A file keeps versions in the order in which they were written.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct CodeVersion {
     /// The stream's CPU. With none, it is the stream of the record's thread.
     pub cpu: Option<u32>,
@@ -90,8 +108,21 @@ pub struct CodeVersion {
     pub bytes: CodeBytes,
 }
 
+impl CodeVersion {
+    /// The code at `address`, during some positions of a stream.
+    pub const fn new(
+        cpu: Option<u32>,
+        positions: Range<u64>,
+        address: u64,
+        bytes: CodeBytes,
+    ) -> Self {
+        Self { cpu, positions, address, bytes }
+    }
+}
+
 /// The contents of a [`CodeVersion`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum CodeBytes {
     /// The bytes. A file splits a long version into adjoining ones.
     Kept(Vec<u8>),

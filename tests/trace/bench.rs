@@ -126,8 +126,7 @@ pub(crate) fn decode(trace: &Trace, programs: &[&Program]) -> Listing {
     let mut image = image_of(programs);
     image.extend(trace.code_versions().map(code_of));
     let (source, mut options) = (trace.source(), Options::default());
-    (options.timing.cpuid_15_ebx, options.timing.cpuid_15_eax) =
-        source.tsc_to_crystal.unwrap_or_default();
+    options.timing.tsc_to_crystal = source.tsc_to_crystal.unwrap_or_default();
     options.timing.nominal_ratio = source.nominal_ratio.unwrap_or(0);
     options.timing.mtc_frequency = (trace.control() >> 14 & 0xF) as u8;
     let (mut decoder, mut listing) = (Decoder::new(&image, &options), Listing::default());

@@ -2,8 +2,8 @@
 
 use crate::bytes::Bytes;
 use crate::guest::{Host, PRESETS, sampling};
-use pmu_core::vpmu::Mode;
 use pmu_core::Vpmu;
+use pmu_core::vpmu::Mode;
 
 pub(super) fn check(input: Bytes<'_>) {
     final_state(input);

@@ -3,6 +3,7 @@
 use crate::bytes::{Bytes, checksum, joined, stored};
 use crate::consumers::{Contents, decode};
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
+use pmu_trace::ReadOptions;
 use pmu_trace::pt::TraceFile;
 
 pub(super) const BINARY: &[u8] = include_bytes!("../../../tests/fixtures/format-1/binary.log");
@@ -26,8 +27,8 @@ pub(super) fn check(mut input: Bytes<'_>) {
     assert_eq!(Contents::of(text.as_bytes()), contents, "the two forms differ");
     contents.consume();
     if contents.description.trace.is_some() {
-        let mut recording = pmu_trace::open(stored(&binary), &[], |_, _| ()).unwrap();
-        TraceFile::of(&mut *recording).iter().for_each(|file| decode(file).unwrap());
+        let file = TraceFile::read(stored(&binary), ReadOptions::new());
+        file.iter().for_each(|file| decode(file).unwrap());
     }
 }
 

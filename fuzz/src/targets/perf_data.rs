@@ -4,7 +4,7 @@ use super::log;
 use crate::bytes::{Bytes, stored};
 use crate::consumers::{Contents, decode};
 use pmu_trace::pt::TraceFile;
-use pmu_trace::{Mapping, Record, Thread, What};
+use pmu_trace::{Mapping, ReadOptions, Record, Recording, Thread, What};
 
 pub(super) fn check(Bytes(file): Bytes<'_>) {
     let contents = Contents::of(file);
@@ -12,25 +12,22 @@ pub(super) fn check(Bytes(file): Bytes<'_>) {
     if !contents.is_all() || contents.description.events.is_empty() {
         return;
     }
-    let sorted = pmu_trace::open(stored(file), &[], |_, _| ()).unwrap();
+    let sorted = Recording::read(stored(file), ReadOptions::new()).unwrap();
     assert_eq!(sorted.flatten().count(), contents.records.len(), "sorting lost or made records");
     if contents.error.is_none() && file.starts_with(b"PERF") {
         let compressed = zstd::bulk::compress(file, 1).unwrap();
         assert_eq!(Contents::of(&compressed), contents, "compressed, it reads otherwise");
     }
     if contents.description.trace.is_some() {
-        TraceFile::open(stored(file)).iter().for_each(|file| decode(file).unwrap());
+        let file = TraceFile::read(stored(file), ReadOptions::new());
+        file.iter().for_each(|file| decode(file).unwrap());
     }
 }
 
 pub(super) fn seeds() -> Vec<Vec<u8>> {
     let mut all = Contents::of(log::BINARY);
     let Record { time, thread, .. } = all.records[0];
-    let mapping = |start: u64, path: &str| Mapping {
-        addresses: start..start + 0x4000,
-        path: path.into(),
-        offset: 0x1000,
-    };
+    let mapping = |start: u64, path: &str| Mapping::new(start..start + 0x4000, path, 0x1000);
     let others = [
         What::Name("worker".into()),
         What::BuildId { path: "/program".into(), id: vec![7; 20] },
@@ -44,7 +41,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         What::LostRecords(2),
         What::Exit,
     ];
-    all.records.splice(1..1, others.map(|what| Record { time, thread, what }));
+    all.records.splice(1..1, others.map(|what| Record::new(time, thread, what)));
     let only = |is_kept: fn(&What) -> bool| {
         let records = all.records.iter().filter(|it| is_kept(&it.what)).cloned().collect();
         Contents { description: all.description.clone(), records, error: None }.written()

@@ -3,8 +3,8 @@
 use super::log;
 use crate::bytes::Bytes;
 use crate::consumers::Contents;
-use pmu_pt::packet::{Counter, Packet, Packets, Reader, Visitor};
-use pmu_pt::{Code, Count, Decoder, Errata, Error, Image, Listing, Options, Piece, decode_pieces};
+use pmu_pt::packet::{Packet, PacketCounter, Packets, Reader, Visitor};
+use pmu_pt::{Code, Decoder, Errata, Error, Image, Listing, Options, Piece, Tally, decode_pieces};
 use pmu_trace::{CodeBytes, What};
 use std::convert::Infallible;
 
@@ -28,7 +28,7 @@ pub(super) fn check(mut input: Bytes<'_>) {
     options.filters[0] = is_filtered.then_some(BASE..=BASE + 16);
     let timing = &mut options.timing;
     (timing.mtc_frequency, timing.nominal_ratio) = (input.byte() % 16, input.byte());
-    (timing.cpuid_15_eax, timing.cpuid_15_ebx) = (input.byte().into(), input.byte().into());
+    timing.tsc_to_crystal = (input.byte().into(), input.byte().into());
     let (piece, length) = (usize::from(input.byte()) + 1, input.byte());
     let code = input.take(length.into());
     let mut image = Image::from_iter([Code::new(BASE, code)]);
@@ -62,7 +62,7 @@ fn check_packets(trace: &[u8], options: &Options, piece: usize) {
     reader.finish(&mut found);
     assert_eq!(found.0, whole);
 
-    let mut counter = Counter::new(options);
+    let mut counter = PacketCounter::new(options);
     counter.feed(0, trace);
     counter.finish();
     let packets = whole.iter().filter_map(|(_, packet)| packet.as_ref().ok());
@@ -71,7 +71,7 @@ fn check_packets(trace: &[u8], options: &Options, piece: usize) {
 
 /// Pieces of one byte never reach the fast path, and threads each start from a guess.
 fn check_flow(trace: &[u8], image: &Image, options: &Options, split: (usize, usize)) {
-    let (mut whole, mut count) = (Listing::default(), Count::default());
+    let (mut whole, mut count) = (Listing::default(), Tally::default());
     let mut decoder = Decoder::new(image, options);
     decoder.decode(trace, &mut whole);
     decoder.decode(trace, &mut count);

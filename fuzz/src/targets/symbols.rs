@@ -20,20 +20,17 @@ pub(super) fn check(mut input: Bytes<'_>) {
             .and_then(|()| fs::hard_link(&program, directory.join(name)))
             .unwrap();
     }
-    let mapping = |start: u64, path: &str, offset| Mapping {
-        addresses: start..start + SIZE,
-        path: path.into(),
-        offset,
-    };
-    let mut symbolizer = Symbolizer::default().with_root(root.path().into());
+    let mapping = |start: u64, path: &str, offset| Mapping::new(start..start + SIZE, path, offset);
+    let mut symbolizer = Symbolizer::default();
+    symbolizer.set_root(root.path()).unwrap();
     for what in [
         What::Map(mapping(STARTS[0], "/program", 0)),
         What::Map(mapping(STARTS[1], "", 0)),
         What::MapKernel(mapping(STARTS[2], "[kernel.kallsyms]_text", STARTS[2])),
     ] {
-        symbolizer.add(&Record { time: 0, thread: Thread { pid: 1, tid: 1 }, what });
+        symbolizer.add(&Record::new(0, Thread { pid: 1, tid: 1 }, what));
     }
-    let is_elf = symbolizer.use_elf(&program).is_ok();
+    let is_elf = symbolizer.add_elf(&program).is_ok();
     assert!(Program::default().add_elf(&program, 0).is_err() || is_elf);
     for address in STARTS.into_iter().chain([0]).flat_map(|it| [it, it + offset]) {
         let location = symbolizer.locate(1, address);

@@ -10,8 +10,8 @@ mod memory;
 mod subject;
 
 use anyhow::{Context, Result, bail, ensure};
-use pmu_trace::pt::packet::{Counter, Packet, Packets};
-use pmu_trace::pt::{Count, Decoder, Event, Run, Sink};
+use pmu_trace::pt::packet::{Packet, PacketCounter, Packets};
+use pmu_trace::pt::{Decoder, Event, Run, Sink, Tally};
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -60,7 +60,7 @@ fn compare(
     peers: &Peers,
 ) -> Result<()> {
     let subject = &Subject::new(usual, directory)?;
-    let instructions = decode(subject, Count::default(), |count| count.instructions)?.1;
+    let instructions = decode(subject, Tally::default(), |count| count.instructions)?.1;
     println!(
         "{name}: {:.1} MB, {:.0} M instructions",
         subject.bytes.len() as f64 / 1e6,
@@ -80,7 +80,7 @@ fn compare(
 
     let [counted, visited, command, by_libipt] = race(
         [
-            &|| decode(subject, Count::default(), |count| count.instructions),
+            &|| decode(subject, Tally::default(), |count| count.instructions),
             &|| decode(subject, Checksum::<false>::default(), |sum| sum.instructions),
             &|| flow_count(usual, 1, 1),
             &libipt("blocks"),
@@ -98,7 +98,7 @@ fn compare(
     let peak = memory::peak(subject, instructions, directory)?;
 
     let subject = &Subject::new(uncompressed, directory)?;
-    let blocks = || decode(subject, Count::default(), |count| count.blocks);
+    let blocks = || decode(subject, Tally::default(), |count| count.blocks);
     let iptr = || peer(&peers.iptr, "blocks", subject);
     // From each PSB to the next TIP iptr follows nothing, so it finds a few percent fewer.
     let (ours, theirs) = (blocks()?.1, iptr()?.1);
@@ -149,7 +149,7 @@ fn timed(work: impl FnOnce() -> Result<u64>) -> Result<Timed> {
 
 fn count_packets(subject: &Subject) -> Result<Timed> {
     timed(|| {
-        let mut counter = Counter::new(&subject.options);
+        let mut counter = PacketCounter::new(&subject.options);
         counter.feed(0, &subject.bytes);
         counter.finish();
         Ok(counter.packets())

@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use pmu_trace::perf_data::Reader;
+use pmu_trace::Recording;
 use pmu_trace::pt::{Layout, Options, Piece, Program, TraceFile};
 use pmu_trace::{CodeBytes, Mapping, What};
 use std::fmt::Write;
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -67,7 +67,7 @@ pub(crate) struct Subject {
 
 impl Subject {
     pub(crate) fn new(recording: &Path, directory: &Path) -> Result<Self> {
-        let file = TraceFile::open(File::open(recording)?)?;
+        let file = TraceFile::open(recording)?;
         let streams: Vec<_> = file.streams().collect();
         ensure!(streams.len() == 1, "the recording has {} streams, not one", streams.len());
         let mut bytes = Vec::new();
@@ -78,9 +78,9 @@ impl Subject {
         }
 
         let (mut sections, mut list) = (Vec::new(), String::new());
-        for (index, record) in Reader::open(recording)?.without_trace_bytes().enumerate() {
+        for (index, record) in Recording::open(recording)?.enumerate() {
             let (address, length, offset, path) = match record?.what {
-                What::Map(Mapping { addresses, path, offset }) if path.is_file() => {
+                What::Map(Mapping { addresses, path, offset, .. }) if path.is_file() => {
                     (addresses.start, addresses.end - addresses.start, offset, path)
                 }
                 What::Code(version) => {

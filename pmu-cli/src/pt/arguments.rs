@@ -1,8 +1,8 @@
 //! The flags that the subcommands share.
 
 use super::input::Input;
-use anyhow::{Context, Result, bail, ensure};
-use pmu_trace::pt::{Cpu, Errata, Options, Program};
+use anyhow::{Context, Result, anyhow, ensure};
+use pmu_trace::pt::{Errata, Options, Processor, Program};
 use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ pub(super) struct Trace {
     pub(super) file: PathBuf,
     /// Work around the errata of this processor, such as 6/85/4
     #[arg(long, value_name = "FAMILY/MODEL/STEPPING")]
-    model: Option<Cpu>,
+    model: Option<Processor>,
     /// Start at the first byte, and not at the first PSB
     #[arg(long)]
     no_sync: bool,
@@ -74,8 +74,8 @@ impl Trace {
         let timing = &mut options.timing;
         timing.mtc_frequency = self.mtc_freq.unwrap_or(timing.mtc_frequency);
         timing.nominal_ratio = self.nom_freq.unwrap_or(timing.nominal_ratio);
-        timing.cpuid_15_eax = self.eax.unwrap_or(timing.cpuid_15_eax);
-        timing.cpuid_15_ebx = self.ebx.unwrap_or(timing.cpuid_15_ebx);
+        let (tsc, crystal) = timing.tsc_to_crystal;
+        timing.tsc_to_crystal = (self.ebx.unwrap_or(tsc), self.eax.unwrap_or(crystal));
         timing.relative = self.relative_time;
         timing.ignore_cycles = self.ignore_cyc;
         timing.keep_calibration_on_overflow = self.keep_calibration_on_overflow;
@@ -109,14 +109,14 @@ impl Code {
         !(self.elf.is_empty() && self.raw.is_empty())
     }
 
-    pub(super) fn program(&self, Input { file, is_log, .. }: &Input) -> Result<Program> {
+    pub(super) fn program(&self, Input { file, .. }: &Input) -> Result<Program> {
         let mut program = Program::default();
         let failure = |path: &Path| format!("cannot read {}", crate::files::name_of(path));
         if let Some(root) = &self.symfs {
             program.set_root(root).with_context(|| failure(root))?;
         }
         // A log has mapped them already, where they ran.
-        for argument in self.elf.iter().filter(|_| !is_log) {
+        for argument in self.elf.iter().filter(|_| !file.is_log()) {
             let placed = placed(argument).filter(|_| !argument.exists());
             let (path, bias) = placed.unwrap_or((argument, 0));
             program.add_elf(path, bias).with_context(|| failure(path))?;
@@ -128,9 +128,9 @@ impl Code {
             })?;
             program.add_raw(path, address).with_context(|| failure(path))?;
         }
-        if let Some(name) = program.impostor(file).map(crate::files::name_of) {
-            bail!("{name} is not the file that was recorded: it has another build id");
-        }
+        program
+            .check_elf_files(file)
+            .map_err(|error| anyhow!(crate::printable(&error.to_string())))?;
         Ok(program)
     }
 

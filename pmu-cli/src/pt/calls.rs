@@ -4,11 +4,8 @@ use super::arguments::{Code, Trace};
 use super::input::Input;
 use crate::files::{self, Output};
 use anyhow::{Result, ensure};
-use pmu_trace::perfetto;
-use pmu_trace::pt::{
-    CallTree, Calls, Count, Names, Observer, Options, Program, Stream, Timeline, Transfers,
-    decode_pieces,
-};
+use pmu_trace::internal::{CallTimeline, CallTree, Calls, Names, PerfettoWriter, Transfers};
+use pmu_trace::pt::{CallObserver, Options, Program, Stream, Tally, decode_pieces};
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 use std::num::NonZero;
@@ -63,7 +60,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
 
     let names =
         if arguments.format == Format::Path { Names::with_sources() } else { Names::default() };
-    let total = Count::default();
+    let total = Tally::default();
     let mut job = Job { arguments, input: &input, program: &program, options, names, total };
     match output {
         Some(output) => {
@@ -87,7 +84,7 @@ struct Job<'a> {
     program: &'a Program,
     options: Options,
     names: Names,
-    total: Count,
+    total: Tally,
 }
 
 impl Job<'_> {
@@ -102,9 +99,9 @@ impl Job<'_> {
                 }
             }
             Format::Perfetto => {
-                let mut writer = perfetto::Writer::new(&mut out)?;
+                let mut writer = PerfettoWriter::new(&mut out)?;
                 for &stream in &self.input.streams {
-                    let mut timeline = Timeline::new(&mut writer, &self.input.file, stream);
+                    let mut timeline = CallTimeline::new(&mut writer, &self.input.file, stream);
                     self.follow(stream, &mut timeline, |_| ())?;
                     timeline.finish()?;
                 }
@@ -140,7 +137,7 @@ impl Job<'_> {
     }
 
     /// `at_end` sees the stack before its functions are left.
-    fn follow<O: Observer, T>(
+    fn follow<O: CallObserver, T>(
         &mut self,
         stream: Stream,
         observer: &mut O,
@@ -156,7 +153,7 @@ impl Job<'_> {
             pieces,
             &Transfers::default(),
             |part| {
-                self.total.append(part.count());
+                self.total.append(part.tally());
                 Ok(calls.add(&part)?)
             },
         )?;

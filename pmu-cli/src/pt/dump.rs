@@ -3,7 +3,7 @@
 use super::arguments::Trace;
 use super::input::Input;
 use anyhow::Result;
-use pmu_trace::pt::packet::{Counter, Packet, Reader, Visitor};
+use pmu_trace::pt::packet::{Packet, PacketCounter, Reader, Visitor};
 use pmu_trace::pt::{Clock, Error};
 use std::fmt::Write as _;
 use std::io::{self, Write};
@@ -28,7 +28,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
 fn count(input: &Input) -> Result<()> {
     let (mut packets, mut errors, mut first) = (0, 0, None);
     for &stream in &input.streams {
-        let mut counter = Counter::new(&input.options);
+        let mut counter = PacketCounter::new(&input.options);
         for piece in input.pieces(stream, PIECE) {
             let piece = piece?;
             if piece.follows_loss {

@@ -4,7 +4,7 @@ use super::arguments::{Code, Trace};
 use super::input::Input;
 use super::lines::Lines;
 use anyhow::Result;
-use pmu_trace::pt::{Count, decode_pieces};
+use pmu_trace::pt::{Tally, decode_pieces};
 use std::io::{self, Write};
 
 /// For counting. Each thread decodes a little before its piece too, and the last piece runs alone.
@@ -39,12 +39,12 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     let threads = arguments.code.threads();
 
     let mut out = io::stdout().lock();
-    let mut total = Count::default();
+    let mut total = Tally::default();
     for &stream in &input.streams {
         let layout = program.layout(&input.file, stream, &options)?;
         if arguments.count {
             let pieces = input.pieces(stream, LARGE_PIECE);
-            decode_pieces(layout.image(), &options, threads, pieces, &Count::default(), |count| {
+            decode_pieces(layout.image(), &options, threads, pieces, &Tally::default(), |count| {
                 total.append(&count);
                 Ok(())
             })?;

@@ -4,16 +4,15 @@ use super::arguments::{Code, Trace};
 use crate::{files, note, printable};
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
-use pmu_trace::pt::packet::Counter;
+use pmu_trace::ReadOptions;
+use pmu_trace::pt::packet::PacketCounter;
 use pmu_trace::pt::{Options, Piece, Program, Stream, TraceFile};
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 pub(super) struct Input {
     pub(super) file: TraceFile,
-    pub(super) is_log: bool,
     pub(super) options: Options,
     pub(super) streams: Vec<Stream>,
     name: String,
@@ -32,20 +31,9 @@ impl Input {
         let open = || {
             ensure!(!trace.file.is_dir(), "it is a directory");
             let file = files::open_seekable(&trace.file)?;
-            // A log may begin far into a file. A trace that starts with a PSB is spared that search.
-            let mut start = [[0; 2]; 8];
-            _ = file.read_exact_at(start.as_flattened_mut(), 0);
-            let log = if start == [[0x02, 0x82]; 8] {
-                None
-            } else {
-                pmu_trace::log::open(&file, kernels)?
-            };
-            Ok(match log {
-                Some(mut log) => (TraceFile::of(&mut *log)?, true),
-                None => (TraceFile::open(file)?, false),
-            })
+            Ok(TraceFile::read(file, ReadOptions::new().elf_files(kernels))?)
         };
-        let (file, is_log) = open().with_context(|| format!("cannot read {name}"))?;
+        let file = open().with_context(|| format!("cannot read {name}"))?;
         if let Some(damage) = file.damage() {
             note(format_args!("{name}: {damage}; decoding what it has"));
         }
@@ -57,8 +45,7 @@ impl Input {
             streams = vec![wanted];
         }
         let options = trace.options(file.options())?;
-        let mut input =
-            Self { file, is_log, options, streams, name, progress: ProgressBar::hidden() };
+        let mut input = Self { file, options, streams, name, progress: ProgressBar::hidden() };
         input.expect_packets()?;
         if !(prints_as_it_goes && io::stdout().is_terminal()) {
             let length = input.streams.iter().map(|&stream| input.file.length(stream)).sum();
@@ -72,7 +59,7 @@ impl Input {
         if self.options.no_sync || self.streams != [Stream::Raw] {
             return Ok(());
         }
-        let mut counter = Counter::new(&self.options);
+        let mut counter = PacketCounter::new(&self.options);
         let mut pieces = self.pieces(Stream::Raw, 1 << 14);
         while counter.packets() == 0
             && let Some(piece) = pieces.next().transpose()?
@@ -136,7 +123,7 @@ impl Input {
         if self.streams == [Stream::Raw] && !code.is_given() {
             note("a raw trace has no code in it; give that with --elf or --raw");
         }
-        for path in program.missing() {
+        for path in program.missing_files() {
             let name = printable(&path.to_string_lossy());
             let name = if name.is_empty() { "anonymous memory" } else { &name };
             note(format_args!("the code of {name} is missing, or has changed since the recording"));

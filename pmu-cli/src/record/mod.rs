@@ -100,7 +100,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     output.commit(file, true)?;
 
     summary.tell(&chosen, &outcome.totals);
-    let samples: u64 = outcome.totals.iter().map(|total| total.kept).sum();
+    let samples: u64 = outcome.totals.iter().map(|total| total.samples.kept).sum();
     let contents = [
         (!chosen.is_empty()).then(|| format!("{samples} samples")),
         job.trace.map(|_| format!("{} bytes of trace", summary.trace_bytes)),
@@ -155,10 +155,8 @@ fn describe(
         description.events.push(info);
     }
     if let Some(trace::Chosen { name, config }) = traced {
-        let (control, mut trace) = session.describe_trace(config)?;
-        let mut info = EventInfo::default();
-        (info.name, info.config, info.rate, info.excludes_kernel) = (name, control, 1, true);
-        trace.event = description.events.len();
+        let (mut info, mut trace) = session.describe_trace(config)?;
+        (info.name, trace.event) = (name, description.events.len());
         description.events.push(info);
         description.trace = Some(trace);
     }

@@ -2,7 +2,7 @@
 
 use crate::events::Chosen;
 use crate::note;
-use pmu_host::Total;
+use pmu_core::Totals;
 use pmu_trace::{Fields, Record, What};
 
 pub(super) struct Summary {
@@ -40,18 +40,21 @@ impl Summary {
         }
     }
 
-    pub(super) fn tell(&self, events: &[&Chosen], totals: &[Total]) {
+    pub(super) fn tell(&self, events: &[&Chosen], totals: &[Totals]) {
         for ((Chosen { name, .. }, total), filled) in events.iter().zip(totals).zip(&self.filled) {
-            if total.overflows == 0 {
-                let times = total.raw;
+            if total.samples.overflows == 0 {
+                let times = total.count.raw();
                 note(format_args!(
                     "{name} has no samples, since it occurred only {times} times; lower -c, or raise -F"
                 ));
             }
-            if total.lost > 0 {
-                note(format_args!("{name} lost {} samples; raise -c, or lower -F", total.lost));
+            if total.samples.lost > 0 {
+                note(format_args!(
+                    "{name} lost {} samples; raise -c, or lower -F",
+                    total.samples.lost
+                ));
             }
-            if total.time_running != total.time_enabled {
+            if total.count.time_running() != total.count.time_enabled() {
                 note(format_args!(
                     "{name} took turns with other events, and was sampled for only part of the run"
                 ));
@@ -59,7 +62,7 @@ impl Summary {
             let lacking = self.wanted - *filled;
             let names = [(Fields::ADDRESS, "address"), (Fields::WEIGHT, "latency")];
             if let Some((_, what)) =
-                names.iter().find(|it| total.kept > 0 && lacking.contains(it.0))
+                names.iter().find(|it| total.samples.kept > 0 && lacking.contains(it.0))
             {
                 note(format_args!(
                     "this processor records no {what} for {name}; mem-loads has one"

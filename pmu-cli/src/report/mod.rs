@@ -7,7 +7,7 @@ use crate::recording::{Input, Options};
 use crate::{note, printable};
 use anyhow::{Result, bail, ensure};
 use layout::Layout;
-use pmu_trace::report::{Column, Table, Totals, View};
+use pmu_trace::internal::{Column, Table, Totals, View};
 use pmu_trace::{Description, Fields};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileTypeExt;

@@ -2,7 +2,8 @@
 
 use crate::events::Chosen;
 use crate::program;
-use pmu_host::{Session, SlotTotals, Total};
+use pmu_core::{Breakdown, Totals};
+use pmu_host::Session;
 use pmu_sim::Fidelity;
 
 /// perf's names for the top-down classes, each with its two parts at level 2.
@@ -47,12 +48,12 @@ pub(super) enum Kind {
 
 impl Row {
     /// There is no `total` if the processor lacks the event.
-    pub(super) fn of_event(session: &Session, chosen: &Chosen, total: Option<&Total>) -> Self {
+    pub(super) fn of_event(session: &Session, chosen: &Chosen, total: Option<&Totals>) -> Self {
         let fidelity = program::fidelity(session, &chosen.event);
         let value = match total {
             None => Err("<not supported>"),
             Some(_) if fidelity == Fidelity::NotModelled => Err("<not modelled>"),
-            Some(total) => total.estimate.ok_or("<not counted>"),
+            Some(total) => total.count.estimate().ok_or("<not counted>"),
         };
         // With a threshold or the like, it is no longer the event that its name says.
         let is_plain = !chosen.name.contains('/');
@@ -61,10 +62,12 @@ impl Row {
             kind: Kind::Event(chosen.event.name().filter(|_| is_plain)),
             value,
             is_modelled: value.is_ok() && fidelity != Fidelity::Exact,
-            nanoseconds: session.nanoseconds(total.map_or(0, |total| total.time_running)),
+            nanoseconds: session.nanoseconds(total.map_or(0, |total| total.count.time_running())),
             percent_running: total
-                .filter(|total| total.time_running != total.time_enabled)
-                .map(|total| 100.0 * total.time_running as f64 / total.time_enabled as f64),
+                .filter(|total| total.count.time_running() != total.count.time_enabled())
+                .map(|total| {
+                    100.0 * total.count.time_running() as f64 / total.count.time_enabled() as f64
+                }),
             metric: None,
         }
     }
@@ -75,11 +78,11 @@ pub(super) fn classes() -> impl Iterator<Item = &'static str> + Clone {
     CLASSES.into_iter().flatten()
 }
 
-pub(super) fn of_slots(totals: &SlotTotals) -> Vec<Row> {
+pub(super) fn of_slots(totals: &Breakdown) -> Vec<Row> {
     let has_run = totals.slots > 0;
     let row = |name: &str, level, slots: u64| Row {
         name: name.into(),
-        kind: Kind::Class { level, estimated: totals.estimated },
+        kind: Kind::Class { level, estimated: totals.is_estimate },
         value: if has_run { Ok(slots) } else { Err("<not counted>") },
         is_modelled: has_run,
         nanoseconds: 0,
@@ -88,11 +91,14 @@ pub(super) fn of_slots(totals: &SlotTotals) -> Vec<Row> {
     };
     let level_1 =
         [totals.retiring, totals.bad_speculation, totals.frontend_bound, totals.backend_bound];
+    let level_2 = totals
+        .level_2
+        .map(|it| [it.heavy_operations, it.branch_mispredicts, it.fetch_latency, it.memory_bound]);
     let mut rows = Vec::new();
     for (index, ([class, part, rest], slots)) in CLASSES.into_iter().zip(level_1).enumerate() {
         rows.push(row(class, 1, slots));
         // Both are rounded, so a part can come out larger than its class.
-        if let Some(in_part) = totals.level_2.map(|parts| parts[index].min(slots)) {
+        if let Some(in_part) = level_2.map(|parts| parts[index].min(slots)) {
             rows.extend([row(part, 2, in_part), row(rest, 2, slots - in_part)]);
         }
     }

@@ -37,5 +37,5 @@ fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
             .contains("first.so is missing, or has changed")
     );
     assert_eq!(desk.run("pmu pt flow --count perf.data --elf elsewhere").err, "");
-    desk.refuses("pmu pt flow perf.data --elf first.so", "it has another build id");
+    desk.refuses("pmu pt flow perf.data --elf first.so", "was recorded: its build id is");
 }

@@ -4,7 +4,7 @@ use super::{LONG, SHORT, pass, psb};
 use crate::desk::Desk;
 use pmu_trace::perf_data::Writer;
 use pmu_trace::{
-    Clock, CodeBytes, CodeVersion, Description, EventInfo, Mapping, Record, Thread, TraceChunk,
+    CodeBytes, CodeVersion, Description, EventInfo, Mapping, Record, Thread, TimeBase, TraceChunk,
     TraceInfo, TracePlace, What,
 };
 use std::collections::HashMap;
@@ -37,17 +37,12 @@ impl Recording {
     /// Records are 100 ns apart.
     fn add(&mut self, pid: u32, what: What) -> &mut Self {
         self.time += 100;
-        self.writer
-            .write(&Record { time: self.time, thread: Thread { pid, tid: pid }, what })
-            .unwrap();
+        self.writer.write(&Record::new(self.time, Thread { pid, tid: pid }, what)).unwrap();
         self
     }
 
     fn map(&mut self, pid: u32, name: &str) -> &mut Self {
-        self.add(
-            pid,
-            What::Map(Mapping { addresses: 0x1000..0x2000, path: self.desk.path(name), offset: 0 }),
-        )
+        self.add(pid, What::Map(Mapping::new(0x1000..0x2000, self.desk.path(name), 0)))
     }
 
     fn position(&mut self, pid: u32) -> &mut u64 {
@@ -55,9 +50,9 @@ impl Recording {
     }
 
     fn trace(&mut self, pid: u32, bytes: &[u8]) -> &mut Self {
-        let start = TracePlace { cpu: self.cpu, position: *self.position(pid) };
+        let start = TracePlace::new(self.cpu, *self.position(pid));
         *self.position(pid) += bytes.len() as u64;
-        self.add(pid, What::Trace(TraceChunk { start, bytes: bytes.into() }))
+        self.add(pid, What::Trace(TraceChunk::new(start, bytes.into())))
     }
 
     fn finish(self) -> Desk {
@@ -96,7 +91,7 @@ fn a_mapping_holds_until_another_or_an_exec_replaces_it_and_a_child_inherits_it(
 #[test]
 fn in_a_trace_of_a_cpu_the_times_say_which_process_runs() {
     let mut file = Recording::new(|trace| {
-        (trace.per_cpu, trace.clock) = (true, Some(Clock::new(1_000_000_000, 0)))
+        (trace.per_cpu, trace.time_base) = (true, Some(TimeBase::new(1_000_000_000, 0)))
     });
     file.map(1, "short").map(2, "long");
     // As Linux does it: the records first, and then the trace of all that time.
@@ -112,12 +107,11 @@ fn versions_of_code_hide_the_mapping_and_losses_are_gaps() {
     file.map(1, "short").trace(1, &start());
     for bytes in [CodeBytes::Kept(LONG.into()), CodeBytes::Lost(5)] {
         let positions = *file.position(1)..u64::MAX;
-        file.add(1, What::Code(CodeVersion { cpu: None, positions, address: 0x1000, bytes }))
-            .trace(1, &pass());
+        file.add(1, What::Code(CodeVersion::new(None, positions, 0x1000, bytes))).trace(1, &pass());
     }
     for next in [[pass(), psb()].concat(), Vec::new()] {
         let position = *file.trace(1, &[0x19, 1]).position(1);
-        file.add(1, What::TraceLoss(TracePlace { cpu: None, position })).trace(1, &next);
+        file.add(1, What::TraceLoss(TracePlace::new(None, position))).trace(1, &next);
     }
     assert_eq!(story(&file.finish(), ""), "short long gap lost_code gap lost_trace gap lost_trace");
 }

@@ -4,7 +4,7 @@ use super::files::everything;
 use super::places::Places;
 use super::{THREAD, described, event, in_turn, read, sample, written};
 use crate::desk::Desk;
-use pmu_trace::{Branch, BranchFilter, Mapping, Record, What};
+use pmu_trace::{BranchEntry, BranchFilter, Mapping, Record, What};
 use serde_json::Value;
 
 pub(crate) const AWKWARD: &str = "<script>a&b;\"c'\\]]>\u{1}é 12";
@@ -13,7 +13,7 @@ pub(crate) const AWKWARD: &str = "<script>a&b;\"c'\\]]>\u{1}é 12";
 pub(crate) fn with_awkward_names(desk: &Desk) {
     let mut description = described([event(AWKWARD, |_| {})]);
     description.processor = AWKWARD.into();
-    let map = What::Map(Mapping { addresses: 0x1000..0x2000, path: "".into(), offset: 0 });
+    let map = What::Map(Mapping::new(0x1000..0x2000, "", 0));
     let records = in_turn([What::Exec(AWKWARD.into()), map, sample(0x1000, |_| {})]);
     desk.write("perf.data", written(&description, &records)).out("mkdir tmp");
     desk.write("tmp/perf-70.map", format!("1000 10 {AWKWARD}"));
@@ -97,11 +97,7 @@ fn names_are_text_in_every_format() {
 
 #[test]
 fn a_frame_is_one_slice_until_the_samples_leave_it_or_pause() {
-    let at = |time, ip, caller| Record {
-        time,
-        thread: THREAD,
-        what: sample(ip, |it| it.stack = vec![caller]),
-    };
+    let at = |time, ip, caller| Record::new(time, THREAD, sample(ip, |it| it.stack = vec![caller]));
     let records = [at(1000, 0xA, 2), at(2000, 0xA, 2), at(3000, 0xB, 2), at(90_000, 0xB, 2)];
     let file = written(&described([event("cycles", |it| it.has_stack = true)]), &records);
     let json = Desk::with_shell().write("perf.data", file).out("pmu convert perf.data -f perfetto");
@@ -121,8 +117,7 @@ fn a_frame_is_one_slice_until_the_samples_leave_it_or_pause() {
 #[test]
 fn a_call_stack_of_branches_folds_like_one_of_frames() {
     let places = Places::new("");
-    let calls =
-        ["in_inlined", "in_main"].map(|at| Branch { from: places.at(at) - 5, to: 1, flags: 0 });
+    let calls = ["in_inlined", "in_main"].map(|at| BranchEntry::new(places.at(at) - 5, 1, 0));
     let description =
         described([event("cycles", |it| it.branches = Some(BranchFilter::CALL_STACK))]);
     let desk =

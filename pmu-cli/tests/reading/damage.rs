@@ -4,8 +4,8 @@ use super::files::{everything, gzipped};
 use super::{described, event, in_turn, linux, read, sample, written};
 use crate::desk::Desk;
 use pmu_trace::export::{Detail, Stacks, Timeline};
+use pmu_trace::internal::{Table, Totals, View};
 use pmu_trace::perf_data::Writer;
-use pmu_trace::report::{Table, Totals, View};
 use pmu_trace::{ReadError, Symbolizer};
 use std::io;
 
@@ -102,8 +102,10 @@ pub(crate) fn consume(file: &[u8]) -> io::Result<Option<ReadError>> {
         Table::new(View::Branches, columns("addr_from,symbol_to,mispredict")),
         Table::new(View::Accesses, columns("mem,tlb,snoop,locked,op,symbol_daddr,data_page_size")),
     ];
-    let (mut symbolizer, mut totals) =
-        (Symbolizer::default().with_root("/dev/null".into()), Totals::default());
+    let (mut symbolizer, mut totals) = (Symbolizer::default(), Totals::default());
+    // No file is below it, whatever path the damage makes.
+    let root = tempfile::tempdir()?;
+    symbolizer.set_root(&root)?;
     let (mut stacks, mut timeline) =
         (Stacks::new(Detail::Lines), Timeline::new(io::sink(), Detail::Lines)?);
     let mut writer = Writer::new(io::empty(), description.clone())?;

@@ -3,21 +3,21 @@
 use super::{THREAD, described, event, in_turn, read, reader, sample, written};
 use crate::desk::Desk;
 use pmu_trace::{
-    Branch, BranchFilter, Clock, CodeBytes, CodeVersion, DataSource, Description, EventInfo,
-    Fields, Mapping, Record, Thread, TraceChunk, TraceInfo, TracePlace, What,
+    BranchEntry, BranchFilter, CodeBytes, CodeVersion, DataSource, Description, EventInfo, Fields,
+    Mapping, Record, Thread, TimeBase, TraceChunk, TraceInfo, TracePlace, What,
 };
 use std::io::Write;
 
 fn mapping(path: &str) -> Mapping {
-    Mapping { addresses: 0x1000..0x3000, path: path.into(), offset: 0x4000 }
+    Mapping::new(0x1000..0x3000, path, 0x4000)
 }
 
 pub(crate) fn chunk(position: u64, bytes: &[u8]) -> What {
-    What::Trace(TraceChunk { start: TracePlace { cpu: None, position }, bytes: bytes.into() })
+    What::Trace(TraceChunk::new(TracePlace::new(None, position), bytes.into()))
 }
 
 fn code(bytes: CodeBytes) -> What {
-    What::Code(CodeVersion { cpu: None, positions: 8..u64::MAX, address: 0x7000, bytes })
+    What::Code(CodeVersion::new(None, 8..u64::MAX, 0x7000, bytes))
 }
 
 pub(crate) fn traced() -> Description {
@@ -40,11 +40,11 @@ pub(crate) fn everything() -> (Description, Vec<Record>) {
         ("simulated x".into(), "GenuineIntel,6,85,4".into());
     description.command_line = vec!["pmu".into(), "a b".into()];
     let trace = description.trace.insert(TraceInfo::default());
-    (trace.event, trace.clock) = (2, Some(Clock::new(2_500_000_000, 1)));
+    (trace.event, trace.time_base) = (2, Some(TimeBase::new(2_500_000_000, 1)));
     (trace.tsc_to_crystal, trace.nominal_ratio) = ((200, 2), 25);
     let full = sample(0x1100, |it| {
         (it.is_exact, it.cpu, it.stack) = (true, Some(3), vec![0x1200, 0x1300]);
-        it.branches = vec![Branch { from: 0x1010, to: 0x1020, flags: 0x40_0071 }];
+        it.branches = vec![BranchEntry::new(0x1010, 0x1020, 0x40_0071)];
         (it.address, it.weight, it.instruction_latency, it.transaction) = (0x5008, 90, 95, 0x22);
         (it.data_source, it.registers) = (DataSource(0x106_6810_0842), (101..119).collect());
         (it.data_page_size, it.code_page_size) = (2 << 20, 4096);
@@ -53,8 +53,8 @@ pub(crate) fn everything() -> (Description, Vec<Record>) {
         What::Exec("program".into()),
         What::Name("worker".into()),
         What::Map(mapping("/no/such/program")),
-        What::MapData(Mapping { addresses: 0x5000..0x6000, ..mapping("[heap]") }),
-        What::MapKernel(Mapping { addresses: !0xFFF..!0xFF, ..mapping("[kernel.kallsyms]_text") }),
+        What::MapData(Mapping::new(0x5000..0x6000, "[heap]", 0x4000)),
+        What::MapKernel(Mapping::new(!0xFFF..!0xFF, "[kernel.kallsyms]_text", 0x4000)),
         What::Fork(THREAD),
         full,
         sample(!0xFF0, |it| (it.event, it.in_kernel) = (1, true)),
@@ -63,7 +63,7 @@ pub(crate) fn everything() -> (Description, Vec<Record>) {
         code(CodeBytes::Kept(vec![0x90, 0xC3, 0xCC])),
         code(CodeBytes::Lost(1 << 40)),
         chunk(0, &[0; 16]),
-        What::TraceLoss(TracePlace { cpu: None, position: 16 }),
+        What::TraceLoss(TracePlace::new(None, 16)),
         What::Exit,
     ]);
     (description, records)
@@ -105,7 +105,7 @@ fn a_trace_that_is_cut_anywhere_is_written_in_parts_that_begin_with_a_psb() {
     let pieces = stream.chunks(13).zip((0..).step_by(13)).map(|(bytes, at)| chunk(at, bytes));
     let (mut all, mut starts) = (Vec::new(), Vec::new());
     for what in rewritten(&traced(), &in_turn(pieces)) {
-        let What::Trace(TraceChunk { start, bytes }) = what else { panic!("{what:?}") };
+        let What::Trace(TraceChunk { start, bytes, .. }) = what else { panic!("{what:?}") };
         assert!(
             all.drain(start.position as usize..).all(|byte| byte == 0) && bytes.len() <= 1 << 20
         );
@@ -148,18 +148,14 @@ fn a_long_version_of_code_comes_back_in_adjoining_parts() {
 fn a_stream_for_each_cpu_knows_who_ran_there() {
     let mut description = traced();
     description.trace.as_mut().unwrap().per_cpu = true;
-    let start = TracePlace { cpu: Some(2), position: 64 };
-    let whats = [
-        What::RunsOn(2),
-        What::Trace(TraceChunk { start, bytes: vec![7; 8] }),
-        What::TraceLoss(start),
-    ];
+    let start = TracePlace::new(Some(2), 64);
+    let whats =
+        [What::RunsOn(2), What::Trace(TraceChunk::new(start, vec![7; 8])), What::TraceLoss(start)];
     let records = in_turn(whats.clone());
     assert_eq!(rewritten(&description, &records), whats);
     let reader = reader(&written(&description, &records)).unwrap();
-    let threads = reader.again().unwrap().without_trace_bytes().map(|it| it.unwrap().thread);
-    assert_eq!(threads.collect::<Vec<Thread>>(), [THREAD; 2]);
-    assert_eq!(reader.count(), 3);
+    let threads = reader.map(|it| it.unwrap().thread);
+    assert_eq!(threads.collect::<Vec<Thread>>(), [THREAD; 3]);
 }
 
 pub(crate) fn gzipped(bytes: &[u8]) -> Vec<u8> {

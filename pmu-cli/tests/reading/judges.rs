@@ -8,7 +8,7 @@ use super::{described, event, in_turn, read, sample, written};
 use crate::desk::Desk;
 use inferno::collapse::{Collapse, perf::Folder};
 use pmu_tests::shared;
-use pmu_trace::{Branch, BranchFilter, Clock, CodeBytes, CodeVersion, Mapping, What};
+use pmu_trace::{BranchEntry, BranchFilter, CodeBytes, CodeVersion, Mapping, TimeBase, What};
 use std::collections::BTreeMap;
 use std::fs;
 
@@ -120,7 +120,7 @@ fn perf_reads_every_field_that_is_written() {
 #[ignore = "needs perf"]
 fn perf_follows_a_call_stack_of_branches() {
     let places = Places::new("");
-    let call = |from, to| Branch { from: places.at(from) - 5, to: places.at(to), flags: 0 };
+    let call = |from, to| BranchEntry::new(places.at(from) - 5, places.at(to), 0);
     let calls = vec![call("in_inlined", "leaf"), call("in_main", "in_inlined")];
     let filter = BranchFilter::CALL_STACK | BranchFilter::USER;
     let description = described([event("cycles", |it| it.branches = Some(filter))]);
@@ -249,14 +249,14 @@ fn perf_decodes_a_trace_with_or_without_time_beside_versions_of_code() {
     let bytes = CodeBytes::Kept(vec![0xCC; 5]);
     let early = [
         What::Exec("code".into()),
-        What::Map(Mapping { addresses: 0x1000..0x2000, path, offset: 0 }),
-        What::Code(CodeVersion { cpu: None, positions: 0..9, address: 0x3000, bytes }),
+        What::Map(Mapping::new(0x1000..0x2000, path, 0)),
+        What::Code(CodeVersion::new(None, 0..9, 0x3000, bytes)),
     ];
     let chunks = stream.chunks(4099).zip((0..).step_by(4099)).map(|(bytes, at)| chunk(at, bytes));
     let records = in_turn(early.into_iter().chain(chunks));
-    for clock in [None, Some(Clock::new(1_000_000_000, 1))] {
+    for time_base in [None, Some(TimeBase::new(1_000_000_000, 1))] {
         let mut description = traced();
-        description.trace.as_mut().unwrap().clock = clock;
+        description.trace.as_mut().unwrap().time_base = time_base;
         desk.write("perf.data", written(&description, &records));
         assert_eq!(
             desk.rows("perf script --itrace=i1ie -F ip"),

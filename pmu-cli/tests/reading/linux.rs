@@ -105,8 +105,8 @@ fn a_counter_that_its_leader_reads_gets_the_difference() {
     const GROUP_WITH_IDS_AND_ONE_TIME: u64 = 0b1101;
     let attr =
         |config| attr(16, config, IP_TID_TIME | ID | READ, &[(4, GROUP_WITH_IDS_AND_ONE_TIME)]);
-    let sample = |time, clock, faults| {
-        record(9, &bytes(&[0x1800, 4, time, 11, 2, 0, clock, 11, faults, 12]))
+    let sample = |time, time_base, faults| {
+        record(9, &bytes(&[0x1800, 4, time, 11, 2, 0, time_base, 11, faults, 12]))
     };
     let file = piped(
         &[(attr(0), 11), (attr(2), 12)],

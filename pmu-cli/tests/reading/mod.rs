@@ -10,8 +10,10 @@ mod places;
 mod reporting;
 mod symbols;
 
-use pmu_trace::perf_data::{Reader, Writer};
-use pmu_trace::{Description, EventInfo, ReadError, Record, Sample, Thread, What};
+use pmu_trace::perf_data::Writer;
+use pmu_trace::{
+    Description, EventInfo, ReadError, ReadOptions, Record, Recording, Sample, Thread, What,
+};
 use std::fs::File;
 use std::io::{Cursor, Write};
 
@@ -40,7 +42,7 @@ fn sample(ip: u64, adjust: impl FnOnce(&mut Sample)) -> What {
 /// In one thread, a microsecond apart.
 fn in_turn(all: impl IntoIterator<Item = What>) -> Vec<Record> {
     let records = all.into_iter().zip(1..);
-    records.map(|(what, step)| Record { time: 1000 * step, thread: THREAD, what }).collect()
+    records.map(|(what, step)| Record::new(1000 * step, THREAD, what)).collect()
 }
 
 fn written(description: &Description, records: &[Record]) -> Vec<u8> {
@@ -55,8 +57,8 @@ fn stored(bytes: &[u8]) -> File {
     file
 }
 
-fn reader(bytes: &[u8]) -> Result<Reader, ReadError> {
-    Reader::new(stored(bytes))
+fn reader(bytes: &[u8]) -> Result<Recording, ReadError> {
+    Recording::read(stored(bytes), ReadOptions::new())
 }
 
 /// All that a file gives.
@@ -68,7 +70,7 @@ struct Read {
 
 fn read(bytes: &[u8]) -> Read {
     let mut read = Read { description: Description::default(), records: Vec::new(), error: None };
-    read.error = match pmu_trace::open(stored(bytes), &[], |_, _| ()) {
+    read.error = match reader(bytes) {
         Ok(mut reader) => {
             let error = reader.by_ref().find_map(|it| it.map(|it| read.records.push(it)).err());
             assert!(reader.next().is_none());

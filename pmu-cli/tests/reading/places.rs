@@ -24,9 +24,9 @@ impl Places {
             match line.split_whitespace().collect::<Vec<_>>()[..] {
                 ["map", range, modes, offset, _, _, ref path @ ..] => {
                     let (first, end) = range.split_once('-').unwrap();
-                    let (addresses, path) = (hex(first)..hex(end), path.join(" ").into());
+                    let (addresses, path) = (hex(first)..hex(end), path.join(" "));
                     let map = if modes.contains('x') { What::Map } else { What::MapData };
-                    start.push(map(Mapping { addresses, path, offset: hex(offset) }));
+                    start.push(map(Mapping::new(addresses, path, hex(offset))));
                 }
                 [name, address] => _ = addresses.insert(name.to_owned(), hex(address)),
                 _ => panic!("{line}"),

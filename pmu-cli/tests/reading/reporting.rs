@@ -3,7 +3,7 @@
 use super::places::Places;
 use super::{described, event, in_turn, sample, written};
 use crate::desk::Desk;
-use pmu_trace::{Branch, BranchFilter, DataSource, Fields, What};
+use pmu_trace::{BranchEntry, BranchFilter, DataSource, Fields, What};
 
 #[test]
 fn functions_are_ranked_by_their_periods_for_each_event() {
@@ -64,13 +64,13 @@ fn a_caller_counts_each_sample_once_however_often_it_recurs() {
 #[test]
 fn branches_have_their_counts_mispredictions_and_cycles() {
     let places = Places::new("");
-    let branch = |from, to, flags| Branch { from: places.at(from) + 4, to: places.at(to), flags };
+    let branch = |from, to, flags| BranchEntry::new(places.at(from) + 4, places.at(to), flags);
     let branches = vec![
         branch("leaf", "cxx", 1 | 10 << 4),
         branch("leaf", "cxx", 2 | 5 << 4),
         branch("leaf", "cxx", 2),
         branch("hidden", "stub", 0),
-        Branch::default(),
+        BranchEntry::default(),
     ];
     let mut description =
         described([event("branches", |it| it.branches = Some(BranchFilter::ANY))]);

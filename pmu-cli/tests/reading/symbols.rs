@@ -94,10 +94,10 @@ fn a_kernel_is_named_as_it_was_linked_or_as_it_was_moved() {
         "cc -no-pie -Wl,--build-id=0x{} -o vmlinux $TESTS/reading/programs/places.c",
         "ab".repeat(20)
     ));
-    let path = "[kernel.kallsyms]leaf".into();
+    let path = "[kernel.kallsyms]leaf";
     let records = in_turn([
         What::BuildId { path: "[kernel.kallsyms]".into(), id },
-        What::MapKernel(Mapping { addresses: slide..u64::MAX, path, offset: slide + leaf }),
+        What::MapKernel(Mapping::new(slide..u64::MAX, path, slide + leaf)),
         sample(slide + places.at("cxx"), |it| it.in_kernel = true),
     ]);
     desk.write("perf.data", written(&description, &records));
@@ -113,7 +113,7 @@ fn a_kernel_is_named_as_it_was_linked_or_as_it_was_moved() {
 #[test]
 fn a_jit_names_its_code_in_a_list() {
     let desk = Desk::with_shell();
-    let map = What::Map(Mapping { addresses: 0x1000..0x2000, path: "".into(), offset: 0 });
+    let map = What::Map(Mapping::new(0x1000..0x2000, "", 0));
     let records = in_turn([map, sample(0x1010, |_| {}), sample(0x1100, |_| {})]);
     desk.write("perf.data", written(&described([event("cycles", |_| {})]), &records));
     desk.out(
@@ -125,10 +125,9 @@ fn a_jit_names_its_code_in_a_list() {
 #[test]
 fn a_mapping_hides_only_what_it_covers_and_only_in_its_process() {
     let (mut symbolizer, child) = (Symbolizer::default(), Thread { pid: 71, tid: 71 });
-    let map =
-        |path: &str, addresses| What::Map(Mapping { addresses, path: path.into(), offset: 0 });
+    let map = |path: &str, addresses| What::Map(Mapping::new(addresses, path, 0));
     let mut files_after = |thread: Thread, what| {
-        symbolizer.add(&Record { time: 0, thread, what });
+        symbolizer.add(&Record::new(0, thread, what));
         let file = |at| Some(symbolizer.locate(thread.pid, at).file.as_ref()?.to_str()?.to_owned());
         [10, 20, 29, 30, 40].map(file).map(|file| file.unwrap_or("-".into())).concat()
     };

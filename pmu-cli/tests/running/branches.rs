@@ -61,7 +61,7 @@ fn the_engines_agree_on_mispredictions_and_cycles() {
         });
         // The stacks lie elsewhere, and may miss otherwise at first.
         assert!(step.len() > 20 && step[10..] == qemu[10..], "{event}");
-        let is_mispredicted = |branch: &pmu_trace::Branch| branch.flags & 1 == 1;
+        let is_mispredicted = |branch: &pmu_trace::BranchEntry| branch.flags & 1 == 1;
         assert!(!qemu[10].iter().any(is_mispredicted));
         assert!(
             !event.starts_with("instructions") || qemu[0].iter().any(is_mispredicted),

@@ -10,8 +10,7 @@ mod stat;
 mod traces;
 
 use crate::desk::Desk;
-use pmu_trace::perf_data::Reader;
-use pmu_trace::{Record, Sample, What};
+use pmu_trace::{ReadOptions, Record, Recording, Sample, What};
 use std::collections::HashMap;
 
 impl Desk {
@@ -37,7 +36,7 @@ impl Desk {
     /// Those of `perf.data`.
     fn records(&self) -> Vec<Record> {
         let file = std::fs::File::open(self.path("perf.data")).unwrap();
-        Reader::new(file).unwrap().map(Result::unwrap).collect()
+        Recording::read(file, ReadOptions::new()).unwrap().map(Result::unwrap).collect()
     }
 
     fn samples(&self) -> Vec<Sample> {

@@ -59,7 +59,7 @@ fn by_libipt(desk: &Desk) -> Paths {
     }
     let (streams, mappings) = streams(desk);
     let mut line = String::from("./flow trace 0 3 1 1 0");
-    for Mapping { addresses, path, offset } in mappings {
+    for Mapping { addresses, path, offset, .. } in mappings {
         let code = fs::read(path).unwrap().split_off(offset as usize);
         let length = code.len().min((addresses.end - addresses.start) as usize);
         fs::write(desk.path(&addresses.start.to_string()), &code[..length]).unwrap();

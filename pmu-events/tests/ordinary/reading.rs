@@ -2,7 +2,7 @@
 
 use crate::{cpuid, fixtures};
 use pmu_core::{Capabilities, CounterSet, Encoding};
-use pmu_events::{Catalogue, Error, MAX_FILE_SIZE};
+use pmu_events::{Catalogue, Error};
 use std::fs;
 use std::path::Path;
 use tempfile::TempDir;
@@ -173,6 +173,6 @@ fn no_path_leaves_the_directory() {
 fn a_file_over_the_limit_is_refused() {
     let saved = directory([HEADER, ROW].concat(), EVENTS);
     let file = fs::File::options().write(true).open(saved.path().join("e.json")).unwrap();
-    file.set_len(MAX_FILE_SIZE + 1).unwrap();
+    file.set_len((16 << 20) + 1).unwrap();
     assert_fails(stated(saved.path(), "E"), "larger than the limit of 16 MiB");
 }

@@ -12,10 +12,10 @@ mod tracing;
 pub(crate) use space::open_regular;
 
 use crate::needs::Needs;
-use crate::outcome::{Error, Job, Outcome, SlotTotals, Total};
+use crate::outcome::{Error, Job, Outcome};
 use crate::processor::Processor;
 use hooks::{Context, lend};
-use pmu_core::{Details, EventId, Task, TopDown};
+use pmu_core::{Breakdown, Details, EventId, Task, TopDown, Totals};
 use pmu_trace::{Record, Thread, What};
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -48,8 +48,8 @@ pub(crate) struct Kernel<'a> {
     timer: Timer,
     /// Room for a sample's.
     details: Details,
-    totals: Vec<Total>,
-    slots: Option<SlotTotals>,
+    totals: Vec<Totals>,
+    slots: Option<Breakdown>,
 }
 
 impl<'a> Kernel<'a> {
@@ -70,7 +70,7 @@ impl<'a> Kernel<'a> {
             waiting: HashMap::new(),
             timer: Timer::default(),
             details: Details::new(),
-            totals: vec![Total::NOTHING; job.groups.iter().flatten().count()],
+            totals: vec![Totals::default(); job.groups.iter().flatten().count()],
             slots: None,
         })
     }
@@ -183,14 +183,17 @@ impl<'a> Kernel<'a> {
     fn close(&mut self, thread: Thread, counted: Counted) -> Result<(), Error> {
         for (event, id) in counted.ids.iter().enumerate() {
             let totals = counted.task.totals(*id)?;
-            self.totals[event].add(totals);
+            self.totals[event] += totals;
             if let samples @ 1.. = totals.samples.lost {
                 self.record(thread, What::Lost { event, samples })?;
             }
         }
         let analysis = counted.top_down.map(|analysis| analysis.read_task(&counted.task));
         if let Some(found) = analysis.transpose()?.flatten() {
-            self.slots.get_or_insert_default().add(&found);
+            match &mut self.slots {
+                Some(sum) => *sum += found,
+                none => *none = Some(found),
+            }
         }
         counted.trace.into_iter().for_each(|trace| self.processor.recycle(trace.memory));
         Ok(())
@@ -209,7 +212,7 @@ impl<'a> Kernel<'a> {
                 && sample.address != 0
                 && let Some(mapping) = context.space().map_data(thread.tid, sample.address)
             {
-                emit(Record { time: record.time, thread, what: What::MapData(mapping) })?;
+                emit(Record::new(record.time, thread, What::MapData(mapping)))?;
             }
             emit(record)?;
         }

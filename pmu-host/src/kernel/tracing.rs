@@ -38,11 +38,11 @@ impl ThreadTrace {
     pub(super) fn read(&mut self) -> Option<impl Iterator<Item = What> + use<>> {
         let mut bytes = vec![0; self.reader.waiting() as usize];
         let chunk = self.reader.read(&mut bytes)?;
-        let start = TracePlace { cpu: None, position: chunk.position };
+        let start = TracePlace::new(None, chunk.position);
         let (loss, length) =
             (chunk.follows_loss.then_some(What::TraceLoss(start)), chunk.bytes.len());
         bytes.truncate(length);
-        Some(loss.into_iter().chain([What::Trace(TraceChunk { start, bytes })]))
+        Some(loss.into_iter().chain([What::Trace(TraceChunk::new(start, bytes))]))
     }
 
     /// Whether a decoder would find `code` at `address`. The mapped file has `in_file` there.
@@ -94,10 +94,5 @@ fn record_of(version: pmu_core::CodeVersion<'_>) -> What {
         Some(bytes) => CodeBytes::Kept(bytes.collect()),
         None => CodeBytes::Lost(version.len),
     };
-    What::Code(CodeVersion {
-        cpu: None,
-        positions: version.positions,
-        address: version.address,
-        bytes,
-    })
+    What::Code(CodeVersion::new(None, version.positions, version.address, bytes))
 }

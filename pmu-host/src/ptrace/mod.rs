@@ -75,18 +75,18 @@ impl Tracer<'_, '_> {
     }
 
     fn follow(&mut self) -> Result<ExitStatus, Error> {
-        let (first, stop) = sys::wait(self.first).map_err(Error::Trace)?;
+        let (first, stop) = sys::wait(self.first).map_err(Error::Engine)?;
         if let Stop::Ended(status) = stop {
             return Ok(status);
         }
         let thread = Thread { pid: first as u32, tid: first as u32 };
         self.threads.insert(first, Tracee::new(thread, false));
-        sys::follow_children(first).map_err(Error::Trace)?;
+        sys::follow_children(first).map_err(Error::Engine)?;
         self.on_exec(first)?;
         self.arrive(first, false)?;
-        sys::step(first, 0).map_err(Error::Trace)?;
+        sys::step(first, 0).map_err(Error::Engine)?;
         loop {
-            let (tid, stop) = sys::wait(-1).map_err(Error::Trace)?;
+            let (tid, stop) = sys::wait(-1).map_err(Error::Engine)?;
             let signal = match stop {
                 Stop::Ended(status) => {
                     self.on_end(tid)?;
@@ -98,9 +98,9 @@ impl Tracer<'_, '_> {
                 Stop::Event(event) => self.on_event(tid, event).map(|()| 0),
                 Stop::Signal(signal) => self.on_signal(tid, signal),
             };
-            match signal.and_then(|signal| sys::step(tid, signal).map_err(Error::Trace)) {
+            match signal.and_then(|signal| sys::step(tid, signal).map_err(Error::Engine)) {
                 // It was killed meanwhile, and its end comes next.
-                Err(Error::Trace(error)) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                Err(Error::Engine(error)) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(Error::Not64Bit) => {
                     self.not_followed
                         .push(fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default());
@@ -145,7 +145,7 @@ impl Tracer<'_, '_> {
     }
 
     fn on_event(&mut self, tid: pid_t, event: c_int) -> Result<(), Error> {
-        let other = sys::event_thread(tid).map_err(Error::Trace)?;
+        let other = sys::event_thread(tid).map_err(Error::Engine)?;
         if event != libc::PTRACE_EVENT_EXEC {
             // It may have run, and ended, before this event was seen.
             return if is_traced(other) { self.adopt(other).map(drop) } else { Ok(()) };

@@ -46,7 +46,7 @@ impl Tracee {
     /// to have `stepped`, it has done something only if it has moved.
     pub(super) fn arrive(&mut self, stepped: bool, into: &mut RunLoop<'_>) -> Result<(), Error> {
         let tid = self.thread.tid as pid_t;
-        let mut registers = sys::registers(tid).map_err(Error::Trace)?;
+        let mut registers = sys::registers(tid).map_err(Error::Engine)?;
         if registers.cs != CS_64_BIT {
             return Err(Error::Not64Bit);
         } else if !stepped && self.stepper.pending().is_some_and(|it| it.ip == registers.rip) {
@@ -62,7 +62,7 @@ impl Tracee {
                 Some(ip) if has_ptwrite(&into.kernel.processor.simulator) => registers.rip = ip,
                 _ => return Ok(()),
             }
-            sys::set_ip(tid, registers.rip).map_err(Error::Trace)?;
+            sys::set_ip(tid, registers.rip).map_err(Error::Engine)?;
         }
     }
 
@@ -105,7 +105,10 @@ impl Tracee {
                 .accesses(&general(now), now.fs_base, now.gs_base)
                 .clone_into(&mut self.accesses);
         }
-        if needs.lookups && self.stepper.is_at_syscall() && pmu_qemu::may_unmap(self.rax, now.r10) {
+        if needs.lookups
+            && self.stepper.is_at_syscall()
+            && pmu_qemu::user::may_unmap(self.rax, now.r10)
+        {
             into.kernel.before_unmap()?;
         }
         into.kernel.before_code(now.rip, self.stepper.pending_code())

@@ -1,6 +1,6 @@
 //! Finding a QEMU that can load the plugin.
 
-use pmu_qemu::{PLUGIN, PROBE_ARGUMENT, PROBE_STATUS};
+use pmu_qemu::user::{PLUGIN, PROBE_ARGUMENT, PROBE_STATUS};
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io::{self, Write};

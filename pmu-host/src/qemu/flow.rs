@@ -6,7 +6,7 @@
 use super::translated::Translated;
 use crate::outcome::Error;
 use crate::run_loop::RunLoop;
-use pmu_qemu::{Mark, Reader, Word};
+use pmu_qemu::user::{Mark, Reader, Word};
 use pmu_sim::internal::{Access, Pipeline, Run};
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 

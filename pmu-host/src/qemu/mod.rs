@@ -17,7 +17,7 @@ use crate::process;
 use crate::run_loop::{RunLoop, Source};
 use crate::signals::RUNNING_PROGRAM;
 use find::{SharedFile, search_path};
-use pmu_qemu::{Channel, Detail, Launch, Reader, Unfit};
+use pmu_qemu::user::{Channel, Detail, Launch, Reader, Unfit};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -54,8 +54,8 @@ impl Source for Qemu {
         let needs = into.kernel.needs;
         let detail =
             Detail { calls: needs.stacks, all: needs.all_accesses(), unmappings: needs.lookups };
-        let memory = SharedFile::new(c"pmu-channel").map_err(Error::Trace)?;
-        let channel = Channel::create(&memory.file, detail).map_err(Error::Trace)?;
+        let memory = SharedFile::new(c"pmu-channel").map_err(Error::Engine)?;
+        let channel = Channel::create(&memory.file, detail).map_err(Error::Engine)?;
 
         let bytes = |text: &OsStr| text.as_encoded_bytes().to_vec();
         let arguments =
@@ -120,7 +120,7 @@ impl Follower<'_> {
             }
             // Waiting for more than a few words keeps this core off the line that QEMU is writing.
             if found_words < TURN / 4 || is_roll_call {
-                if let Some(status) = first.try_wait().map_err(Error::Trace)? {
+                if let Some(status) = first.try_wait().map_err(Error::Engine)? {
                     break status;
                 }
                 nap = if found_words > 0 { SHORTEST_NAP } else { LONGEST_NAP.min(nap * 2) };

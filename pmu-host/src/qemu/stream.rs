@@ -6,7 +6,7 @@ use super::translated::Translated;
 use crate::maps;
 use crate::outcome::Error;
 use crate::run_loop::RunLoop;
-use pmu_qemu::{Mark, Message, Reader, Word};
+use pmu_qemu::user::{Mark, Message, Reader, Word};
 use pmu_trace::Thread;
 use std::collections::HashMap;
 use std::ffi::OsString;

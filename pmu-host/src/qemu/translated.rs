@@ -1,6 +1,6 @@
 //! What the reader keeps of each block.
 
-use pmu_qemu::Hazard;
+use pmu_qemu::user::Hazard;
 use pmu_sim::internal::Block;
 
 const PAGE: u64 = 4096;
@@ -20,7 +20,7 @@ pub(super) struct Translated {
 }
 
 impl Translated {
-    /// The arguments are those of a [`pmu_qemu::Message::Block`].
+    /// The arguments are those of a [`pmu_qemu::user::Message::Block`].
     pub(super) fn new(
         ip: u64,
         mut code: Vec<u8>,

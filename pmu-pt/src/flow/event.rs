@@ -28,17 +28,25 @@ pub enum Gap {
     Code,
 }
 
-/// The kinds of [`Event`]. The fields of those that stand for a [`Packet`] are as they are there.
+/// The kinds of [`Event`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum EventKind {
-    /// Tracing begins at `ip`. It is resumed if that is where it was expected to go on.
-    Enabled { resumed: bool },
-    /// Tracing ends on the way to `ip`. If no branch ended it, it did so before the instruction `at`.
-    Disabled { at: Option<u64> },
-    /// An interrupt or the like leads to `ip`, before the instruction at `from` has run.
-    AsyncBranch { from: u64 },
+    /// Tracing begins at `ip`.
+    Enabled {
+        /// Whether that is where it was expected to go on.
+        resumed: bool,
+    },
+    /// Tracing ends on the way to `ip`.
+    Disabled {
+        /// If no branch ended it, the instruction that was to run next.
+        at: Option<u64>,
+    },
+    /// An interrupt or the like leads to `ip`.
+    AsyncBranch {
+        /// The instruction that was to run next.
+        from: u64,
+    },
     /// The processor dropped packets. If tracing is still on, it goes on at `ip`.
     Overflow,
     /// Execution entered a stop range.
@@ -47,8 +55,11 @@ pub enum EventKind {
     EndOfTrace,
     /// The time has changed by the branch at `ip`.
     Tick,
-    /// The code from here on has 16, 32 or 64 bits.
-    ExecMode { bits: u8 },
+    /// The code from here on has another width.
+    ExecMode {
+        /// 16, 32 or 64.
+        bits: u8,
+    },
     /// RFLAGS.IF changes.
     InterruptFlag(bool),
     /// A transaction begins.
@@ -58,7 +69,12 @@ pub enum EventKind {
     /// A transaction aborts.
     TsxAbort,
     /// CR3 changes.
-    Paging { cr3: u64, non_root: bool },
+    Paging {
+        /// The address of the page tables.
+        cr3: u64,
+        /// Whether they are a guest's.
+        non_root: bool,
+    },
     /// Another VMCS is loaded.
     Vmcs(u64),
     /// The core's frequency changes.
@@ -66,28 +82,82 @@ pub enum EventKind {
     /// A maintenance packet.
     Mnt(u64),
     /// The last instruction was a PTWRITE.
-    PtWrite { payload: u64, bytes: u8 },
+    PtWrite {
+        /// Its operand.
+        payload: u64,
+        /// The operand's size: 4 or 8.
+        bytes: u8,
+    },
     /// An MWAIT puts the thread to sleep.
-    Mwait { hints: u32, extensions: u32 },
+    Mwait {
+        /// EAX.
+        hints: u32,
+        /// ECX.
+        extensions: u32,
+    },
     /// Execution stops.
     ExStop,
     /// The thread enters a C-state.
-    Pwre { state: u8, sub_state: u8, by_hardware: bool },
+    #[non_exhaustive]
+    Pwre {
+        /// The C-state: 0 is C1, and 15 is C0.
+        state: u8,
+        /// Its sub-state.
+        sub_state: u8,
+        /// Whether no instruction asked for it.
+        by_hardware: bool,
+    },
     /// The core wakes.
-    Pwrx { last: u8, deepest: u8, reasons: u8 },
+    #[non_exhaustive]
+    Pwrx {
+        /// The core's last C-state.
+        last: u8,
+        /// The deepest that it reached.
+        deepest: u8,
+        /// Bit 0 is an interrupt, 1 a timer, 2 a store and 3 the hardware.
+        reasons: u8,
+    },
     /// Triggers fire.
-    Trigger { triggers: u8, multiple: bool },
-    /// An interrupt or exception, with the address of a page fault. This kind and those down to
-    /// `Syscall` come from Event Trace.
-    Interrupt { vector: u8, cr2: Option<u64> },
+    #[non_exhaustive]
+    Trigger {
+        /// A bit for each that fired.
+        triggers: u8,
+        /// Whether more fired, at a later instruction.
+        multiple: bool,
+    },
+    /// An interrupt or exception. This kind and those down to `Syscall` come from Event Trace.
+    #[non_exhaustive]
+    Interrupt {
+        /// Its vector.
+        vector: u8,
+        /// The address of a page fault.
+        cr2: Option<u64>,
+    },
     /// An INT instruction.
-    SoftwareInterrupt { vector: u8 },
+    SoftwareInterrupt {
+        /// Its vector.
+        vector: u8,
+    },
     /// A user interrupt.
-    UserInterrupt { vector: u8 },
+    UserInterrupt {
+        /// Its vector.
+        vector: u8,
+    },
     /// A start-up IPI.
-    Sipi { vector: u8 },
-    /// A VM exit, with the vector of the interrupt that caused it.
-    VmExit { vector: Option<u8>, reason: Option<u64>, qualification: Option<u64> },
+    Sipi {
+        /// Its vector.
+        vector: u8,
+    },
+    /// A VM exit.
+    #[non_exhaustive]
+    VmExit {
+        /// That of the interrupt that caused it, if one did.
+        vector: Option<u8>,
+        /// The exit reason.
+        reason: Option<u64>,
+        /// The exit qualification.
+        qualification: Option<u64>,
+    },
     /// A VM entry.
     VmEntry,
     /// A return from an interrupt.

@@ -23,7 +23,7 @@ mod threads;
 mod walk;
 
 pub use event::{Event, EventKind, Gap};
-pub use sink::{Count, Listing, Sink};
+pub use sink::{Listing, Sink, Tally};
 pub use threads::{Batch, Piece, decode_pieces};
 
 use crate::code::{Cache, Mode};
@@ -35,10 +35,30 @@ use returns::Returns;
 use walk::Place;
 
 /// Decodes one stream of packets, whole or in pieces. Its memory does not grow with the stream.
+///
+/// ```
+/// use pmu_pt::{Code, Decoder, Image, Options, Tally};
+///
+/// # let mut trace = [0x02, 0x82].repeat(8);
+/// # trace.extend([0x02, 0x23, 0x31, 0x00, 0x10, 0b1100, 0x01]);
+/// # let image = Image::from_iter([Code::new(0x1000, [0x90, 0x75, 0xFD, 0x0F, 0x05])]);
+/// let (mut decoder, mut tally) = (Decoder::new(&image, &Options::default()), Tally::default());
+/// for (position, bytes) in (0..).step_by(5).zip(trace.chunks(5)) {
+///     decoder.feed(position, bytes, &mut tally);
+/// }
+/// decoder.finish(&mut tally);
+/// assert_eq!((tally.instructions, tally.failures), (5, 0));
+/// ```
 pub struct Decoder<'a> {
     options: Options,
     cache: Cache<'a>,
     state: State,
+}
+
+impl std::fmt::Debug for Decoder<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Decoder").field("options", &self.options).finish_non_exhaustive()
+    }
 }
 
 /// All that decides what the next bytes decode to. It holds nothing of the cache, so two decoders

@@ -3,7 +3,31 @@
 use super::{Batch, Event};
 use crate::Run;
 
-/// Takes what a trace says, in order.
+/// Takes what a trace says, in order. Any method that it gains will have a default.
+///
+/// ```
+/// use pmu_pt::{Code, Decoder, Event, Exit, Image, Options, Run, Sink};
+///
+/// struct Branches(Vec<u64>);
+///
+/// impl Sink for Branches {
+///     fn run(&mut self, run: Run<'_>) {
+///         let blocks = run.blocks().filter(|block| block.exit() == Exit::Conditional);
+///         self.0.extend(blocks.filter_map(|block| block.addresses().last()));
+///     }
+///
+///     fn event(&mut self, event: &Event) {
+///         assert!(!event.is_failure(), "{event}");
+///     }
+/// }
+///
+/// # let mut trace = [0x02, 0x82].repeat(8);
+/// # trace.extend([0x02, 0x23, 0x31, 0x00, 0x10, 0b1100, 0x01]);
+/// # let image = Image::from_iter([Code::new(0x1000, [0x90, 0x75, 0xFD, 0x0F, 0x05])]);
+/// let mut branches = Branches(Vec::new());
+/// Decoder::new(&image, &Options::default()).decode(&trace, &mut branches);
+/// assert_eq!(branches.0, [0x1001, 0x1001]);
+/// ```
 pub trait Sink {
     /// Whether it uses [`Run::addresses`]. This is a hint, which changes only the speed.
     const READS_ADDRESSES: bool = true;
@@ -18,7 +42,7 @@ pub trait Sink {
 /// A sink that only counts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Count {
+pub struct Tally {
     /// Executed instructions.
     pub instructions: u64,
     /// Executed blocks.
@@ -29,8 +53,8 @@ pub struct Count {
     pub first_failure: Option<Event>,
 }
 
-impl Count {
-    /// Adds the count of what came after.
+impl Tally {
+    /// Adds the tally of what came after.
     pub fn append(&mut self, later: &Self) {
         self.instructions += later.instructions;
         self.blocks += later.blocks;
@@ -39,7 +63,7 @@ impl Count {
     }
 }
 
-impl Sink for Count {
+impl Sink for Tally {
     const READS_ADDRESSES: bool = false;
 
     #[inline(always)]
@@ -56,7 +80,7 @@ impl Sink for Count {
     }
 }
 
-impl Batch for Count {
+impl Batch for Tally {
     #[inline(always)]
     fn is_full(&self) -> bool {
         false

@@ -4,7 +4,7 @@
 //! begins. The guess is used only if the piece before ends in that very state. Otherwise, which is
 //! rare in a sound trace, the piece is decoded again from the true state.
 
-use super::{Count, Decoder, Event, Sink, State};
+use super::{Decoder, Event, Sink, State, Tally};
 use crate::packet::PSB;
 use crate::{Image, Options, Run};
 use std::collections::VecDeque;
@@ -49,6 +49,22 @@ pub trait Batch: Sink + Clone + Send + Sync {
 /// them in order, on the calling thread.
 ///
 /// A thread takes a piece at a time. Pieces should be large, but fill at most 24 batches.
+///
+/// ```
+/// use pmu_pt::{Code, Image, Options, Piece, Tally, decode_pieces};
+///
+/// # let mut trace = [0x02, 0x82].repeat(8);
+/// # trace.extend([0x02, 0x23, 0x31, 0x00, 0x10, 0b1100, 0x01]);
+/// # let image = Image::from_iter([Code::new(0x1000, [0x90, 0x75, 0xFD, 0x0F, 0x05])]);
+/// let pieces = (0..100).map(|index| Ok(Piece::new(index * trace.len() as u64, trace.clone())));
+/// let (threads, mut total) = (std::thread::available_parallelism()?, Tally::default());
+/// decode_pieces(&image, &Options::default(), threads, pieces, &Tally::default(), |part| {
+///     total.append(&part);
+///     std::io::Result::Ok(())
+/// })?;
+/// assert_eq!(total.instructions, 500);
+/// # std::io::Result::Ok(())
+/// ```
 ///
 /// # Errors
 ///
@@ -142,7 +158,7 @@ impl History {
             Some((index, early.array_windows().rposition(|bytes| *bytes == PSB)?))
         });
         let (index, start) = psb.or((!self.is_partial).then_some((0, 0))).ok_or(())?;
-        let (mut pieces, unwanted) = (self.pieces.range(index..), &mut Count::default());
+        let (mut pieces, unwanted) = (self.pieces.range(index..), &mut Tally::default());
         if let Some(first) = pieces.next() {
             decoder.feed(
                 first.position.wrapping_add(start as u64),

@@ -80,6 +80,21 @@ impl fmt::Debug for Code {
 /// at a position, the latest of the first kind wins, or else the earliest of the second kind. A
 /// version with both ends known counts as the first kind. Where none covers the byte, the code that
 /// is no version holds, and of that the last one added.
+///
+/// ```
+/// use pmu_pt::{Code, Decoder, Image, Listing, Options};
+///
+/// # let mut trace = [0x02, 0x82].repeat(8);
+/// # trace.extend([0x02, 0x23, 0x31, 0x00, 0x10, 0x01, 0x31, 0x00, 0x10, 0x01]);
+/// // The trace enters 0x1000 twice, and at its byte 22 other code was loaded there.
+/// let mut image = Image::new();
+/// image.add(Code::new(0x1000, [0x0F, 0x05])); // syscall
+/// image.add(Code::new(0x1000, [0x90, 0x0F, 0x05]).during(22..u64::MAX)); // nop; syscall
+///
+/// let mut listing = Listing::default();
+/// Decoder::new(&image, &Options::default()).decode(&trace, &mut listing);
+/// assert_eq!(listing.addresses, [0x1000, 0x1000, 0x1001]);
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Image {
     code: Vec<Code>,

@@ -52,7 +52,7 @@ static TRANSITIONS: [u64; 256] = {
 
 /// Counts the packets of a stream, several times faster than a [`Visitor`] could.
 #[derive(Clone, Debug)]
-pub struct Counter {
+pub struct PacketCounter {
     reader: Reader,
     totals: Totals,
 }
@@ -64,7 +64,7 @@ struct Totals {
     first_error: Option<(u64, Error)>,
 }
 
-impl Counter {
+impl PacketCounter {
     /// Of the options, the errata and `no_sync` matter here.
     pub fn new(options: &Options) -> Self {
         Self { reader: Reader::new(options), totals: Totals::default() }

@@ -20,7 +20,7 @@ mod display;
 pub(crate) mod parse;
 mod reader;
 
-pub use count::Counter;
+pub use count::PacketCounter;
 #[cfg(feature = "flow")]
 pub(crate) use cursor::PSB;
 pub use cursor::Packets;
@@ -28,10 +28,9 @@ pub use cursor::Packets;
 pub(crate) use reader::Skimmer;
 pub use reader::{Reader, Visitor};
 
-/// One packet. A field `fup` says that a FUP follows, with the address that the packet is about.
+/// One packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Packet {
     /// One byte of padding.
     Pad,
@@ -55,18 +54,42 @@ pub enum Packet {
     TipPgd(Ip),
     /// The address of an event.
     Fup(Ip),
-    /// MODE.Exec: CS.L, CS.D and RFLAGS.IF.
-    ModeExec { cs_l: bool, cs_d: bool, interrupts: bool },
+    /// MODE.Exec: the mode of the code that follows.
+    #[non_exhaustive]
+    ModeExec {
+        /// CS.L, which is set for 64-bit code.
+        cs_l: bool,
+        /// CS.D, which is set for 32-bit code.
+        cs_d: bool,
+        /// RFLAGS.IF, under Event Trace.
+        interrupts: bool,
+    },
     /// MODE.TSX: a transaction begins, commits or aborts.
-    ModeTsx { in_transaction: bool, aborted: bool },
-    /// A new CR3, and whether it is a guest's.
-    Pip { cr3: u64, non_root: bool },
+    #[non_exhaustive]
+    ModeTsx {
+        /// Whether a transaction is open from here on.
+        in_transaction: bool,
+        /// Whether one has just aborted.
+        aborted: bool,
+    },
+    /// A new CR3.
+    Pip {
+        /// The address of the page tables.
+        cr3: u64,
+        /// Whether they are a guest's.
+        non_root: bool,
+    },
     /// The address of a new VMCS.
     Vmcs(u64),
     /// The low 56 bits of the TSC.
     Tsc(u64),
-    /// The crystal clock at the last TSC packet, and the TSC ticks since it last ticked.
-    Tma { ctc: u16, fast_counter: u16 },
+    /// The crystal clock at the last TSC packet.
+    Tma {
+        /// The low 16 bits of the crystal's counter.
+        ctc: u16,
+        /// The TSC ticks since the crystal last ticked.
+        fast_counter: u16,
+    },
     /// Eight bits of the crystal clock.
     Mtc(u8),
     /// Core cycles since the last CYC.
@@ -75,28 +98,95 @@ pub enum Packet {
     Cbr(u8),
     /// Maintenance: its meaning depends on the model.
     Mnt(u64),
-    /// The operand of a PTWRITE, of 4 or 8 bytes.
-    Ptw { payload: u64, bytes: u8, fup: bool },
+    /// The operand of a PTWRITE.
+    Ptw {
+        /// The operand.
+        payload: u64,
+        /// The operand's size: 4 or 8.
+        bytes: u8,
+        /// Whether a FUP follows, with the address that this is about.
+        fup: bool,
+    },
     /// Execution stopped, for sleep or a change of frequency.
-    ExStop { fup: bool },
+    ExStop {
+        /// Whether a FUP follows, with the address that this is about.
+        fup: bool,
+    },
     /// The operands of an MWAIT.
-    Mwait { hints: u32, extensions: u32 },
-    /// The thread enters a C-state. In these fields 0 is C1 and 15 is C0.
-    Pwre { state: u8, sub_state: u8, by_hardware: bool },
-    /// The core wakes. In `reasons`, bit 0 is an interrupt, 2 a store and 3 the hardware.
-    Pwrx { last: u8, deepest: u8, reasons: u8 },
+    Mwait {
+        /// EAX.
+        hints: u32,
+        /// ECX.
+        extensions: u32,
+    },
+    /// The thread enters a C-state.
+    #[non_exhaustive]
+    Pwre {
+        /// The C-state: 0 is C1, and 15 is C0.
+        state: u8,
+        /// Its sub-state.
+        sub_state: u8,
+        /// Whether no instruction asked for it.
+        by_hardware: bool,
+    },
+    /// The core wakes.
+    #[non_exhaustive]
+    Pwrx {
+        /// The core's last C-state.
+        last: u8,
+        /// The deepest that it reached.
+        deepest: u8,
+        /// Bit 0 is an interrupt, 1 a timer, 2 a store and 3 the hardware.
+        reasons: u8,
+    },
     /// An event of Event Trace.
-    Cfe { kind: u8, vector: u8, fup: bool },
+    #[non_exhaustive]
+    Cfe {
+        /// Intel's number for the type of event.
+        kind: u8,
+        /// Its vector, if the type has one.
+        vector: u8,
+        /// Whether a FUP follows, with the address that this is about.
+        fup: bool,
+    },
     /// Data for the next CFE.
-    Evd { kind: u8, payload: u64 },
-    /// Triggers fired, so many instructions after the last packet that gave a place.
-    Trig { triggers: u8, multiple: bool, instructions: Option<u16>, fup: bool },
-    /// A block of PEBS items begins, each of 4 or 8 bytes.
-    Bbp { kind: u8, item_bytes: u8 },
+    Evd {
+        /// 0 is a page fault's address, 1 a VM exit's qualification and 2 its reason.
+        kind: u8,
+        /// The data.
+        payload: u64,
+    },
+    /// Triggers fired.
+    #[non_exhaustive]
+    Trig {
+        /// A bit for each that fired.
+        triggers: u8,
+        /// Whether more fired, at a later instruction.
+        multiple: bool,
+        /// How many ran since the last packet that gave a place.
+        instructions: Option<u16>,
+        /// Whether a FUP follows, with the address that this is about.
+        fup: bool,
+    },
+    /// A block of PEBS items begins.
+    Bbp {
+        /// Intel's number for the type of block.
+        kind: u8,
+        /// Each item's size: 4 or 8.
+        item_bytes: u8,
+    },
     /// An item of such a block.
-    Bip { id: u8, payload: u64 },
+    Bip {
+        /// Its place in the block.
+        id: u8,
+        /// Its value.
+        payload: u64,
+    },
     /// The block ends.
-    Bep { fup: bool },
+    Bep {
+        /// Whether a FUP follows, with the address that this is about.
+        fup: bool,
+    },
     /// Bytes that an erratum spoiled.
     Invalid,
 }

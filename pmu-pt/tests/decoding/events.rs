@@ -152,7 +152,7 @@ fn each_erratum_is_worked_around_on_its_processors_alone() {
 #[test]
 fn time_does_not_drift_when_a_crystal_tick_is_no_whole_number_of_tsc_ticks() {
     let mut options = Options::default();
-    (options.timing.cpuid_15_ebx, options.timing.cpuid_15_eax) = (250, 3);
+    options.timing.tsc_to_crystal = (250, 3);
     options.timing.mtc_frequency = 3;
     let mut clock = Clock::new(&options);
     clock.advance(&Packet::Tsc(1_000_000));

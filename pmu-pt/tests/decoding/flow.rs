@@ -4,14 +4,14 @@ use crate::machine::{Recording, record};
 use crate::stream::Stream;
 use crate::{BASE, decode, decode_split, decode_with, image, seeds, story};
 use pmu_pt::{
-    Batch, Code, Count, Decoder, Event, Exit, Image, Options, Piece, Run, Sink, decode_pieces,
+    Batch, Code, Decoder, Event, Exit, Image, Options, Piece, Run, Sink, Tally, decode_pieces,
 };
 use std::sync::Mutex;
 use std::thread::{self, ThreadId};
 
 pub(crate) fn timed() -> Options {
     let mut options = Options::default();
-    (options.timing.cpuid_15_eax, options.timing.cpuid_15_ebx) = (2, 7);
+    options.timing.tsc_to_crystal = (7, 2);
     options
 }
 
@@ -28,7 +28,7 @@ fn random_programs_decode_to_what_ran_however_the_trace_is_cut_and_on_any_thread
             let split = decode_split(&image, &options, &trace, size, threads);
             assert!(split == whole, "seed {seed}, in pieces of {size} on {threads} threads");
         }
-        let mut count = Count::default();
+        let mut count = Tally::default();
         Decoder::new(&image, &options).decode(&trace, &mut count);
         assert_eq!(count.instructions, truth.len() as u64, "seed {seed}");
     }
@@ -75,7 +75,7 @@ fn an_error_of_the_consumer_ends_all_threads() {
     let length = trace.position();
     let endless = (0..).map(|index| Ok(Piece::new(index * length, trace.to_vec())));
     let four = 4.try_into().unwrap();
-    let result = decode_pieces(&image, &timed(), four, endless, &Count::default(), |_| Err("full"));
+    let result = decode_pieces(&image, &timed(), four, endless, &Tally::default(), |_| Err("full"));
     assert_eq!(result, Err("full"));
 }
 

@@ -4,7 +4,7 @@ use crate::machine::record;
 use crate::seeds;
 use crate::stream::Stream;
 use fastrand::Rng;
-use pmu_pt::packet::{Counter, Packet, Packets, Reader, Visitor};
+use pmu_pt::packet::{Packet, PacketCounter, Packets, Reader, Visitor};
 use pmu_pt::{Errata, Error, Options};
 
 fn lines(trace: &[u8]) -> Vec<String> {
@@ -96,7 +96,7 @@ fn the_iterator_the_reader_and_the_counter_agree_on_any_bytes() {
         let expected: Vec<_> = Packets::new(&trace, &options).collect();
 
         let (mut reader, mut kept, mut counter) =
-            (Reader::new(&options), Kept::default(), Counter::new(&options));
+            (Reader::new(&options), Kept::default(), PacketCounter::new(&options));
         let (size, mut position) = (1 << random.u8(1..12), 0);
         while position < trace.len() {
             let piece = &trace[position..trace.len().min(position + random.usize(..size))];

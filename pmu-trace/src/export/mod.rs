@@ -8,12 +8,12 @@ mod timeline;
 pub use stacks::{Detail, Stacks};
 pub use timeline::Timeline;
 
-use crate::description::EventInfo;
+use crate::description::{EventInfo, TIMER_REMARK};
 
 /// An event's name, and whether it is modelled.
 fn label(event: &EventInfo) -> String {
     if event.is_timer() {
-        return EventInfo::TIMER_REMARK.into();
+        return TIMER_REMARK.into();
     }
     format!("{}{}", event.name, if event.is_modelled { " (modelled)" } else { "" })
 }

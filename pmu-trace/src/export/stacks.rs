@@ -33,6 +33,27 @@ impl Detail {
 }
 
 /// Adds up samples by their call stacks, so that memory grows only with the distinct ones.
+///
+/// ```
+/// use pmu_trace::export::{Detail, Stacks};
+/// use pmu_trace::{Recording, Symbolizer};
+///
+/// # let directory = pmu_trace::internal::example()?;
+/// # let path = directory.path().join("perf.data");
+/// let mut recording = Recording::open(&path)?;
+/// let (mut symbolizer, mut stacks) = (Symbolizer::default(), Stacks::new(Detail::Functions));
+/// while let Some(record) = recording.next().transpose()? {
+///     symbolizer.add(&record);
+///     stacks.add(&mut symbolizer, recording.description(), &record);
+/// }
+///
+/// let (mut folded, mut svg) = (Vec::new(), Vec::new());
+/// stacks.write_folded(&symbolizer, 0, &mut folded)?;
+/// assert_eq!(folded, b"program;0x1000 300\nprogram;0x1006 100\n");
+/// stacks.write_flame_graph(&symbolizer, recording.description(), 0, &mut svg)?;
+/// assert!(svg.starts_with(b"<?xml"));
+/// # Ok::<(), pmu_trace::ReadError>(())
+/// ```
 pub struct Stacks {
     pub(super) detail: Detail,
     /// By the event, the position in `threads`, and the locations, innermost first.
@@ -60,6 +81,12 @@ pub(super) struct Stack<'a> {
     pub(super) thread: &'a str,
     pub(super) locations: &'a [u32],
     pub(super) sums: &'a Sums,
+}
+
+impl std::fmt::Debug for Stacks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Stacks").field("detail", &self.detail).finish_non_exhaustive()
+    }
 }
 
 impl Stacks {

@@ -2,7 +2,7 @@
 
 use super::{Detail, label};
 use crate::description::Description;
-use crate::perfetto;
+use crate::perfetto::PerfettoWriter;
 use crate::record::{Record, Thread, What};
 use crate::symbols::Symbolizer;
 use foldhash::HashMap;
@@ -19,8 +19,24 @@ const LONE_SAMPLE: u64 = 1000;
 
 /// Writes each thread's call stacks along time. A frame is one slice for as long as samples in a
 /// row have it. It keeps nothing of a sample but each thread's last stack.
+///
+/// ```
+/// use pmu_trace::export::{Detail, Timeline};
+/// use pmu_trace::{Recording, Symbolizer};
+///
+/// # let directory = pmu_trace::internal::example()?;
+/// # let path = directory.path().join("perf.data");
+/// let (mut recording, mut symbolizer) = (Recording::open(&path)?, Symbolizer::default());
+/// let mut timeline = Timeline::new(Vec::new(), Detail::Functions)?;
+/// while let Some(record) = recording.next().transpose()? {
+///     symbolizer.add(&record);
+///     timeline.add(&mut symbolizer, recording.description(), &record)?;
+/// }
+/// assert!(String::from_utf8_lossy(&timeline.finish()?).contains(r#""name":"0x1006""#));
+/// # Ok::<(), pmu_trace::ReadError>(())
+/// ```
 pub struct Timeline<W> {
-    writer: perfetto::Writer<W>,
+    writer: PerfettoWriter<W>,
     detail: Detail,
     /// The events, in the order of their first samples.
     events: Vec<usize>,
@@ -44,19 +60,19 @@ struct Track {
 impl Track {
     fn close(
         &mut self,
-        writer: &mut perfetto::Writer<impl Write>,
+        writer: &mut PerfettoWriter<impl Write>,
         keep: usize,
         time: u64,
     ) -> io::Result<()> {
         self.open.drain(keep..).try_for_each(|_| writer.end(self.shown_as, time))
     }
 
-    fn pause(&mut self, writer: &mut perfetto::Writer<impl Write>) -> io::Result<()> {
+    fn pause(&mut self, writer: &mut PerfettoWriter<impl Write>) -> io::Result<()> {
         self.close(writer, 0, self.time.saturating_add(self.usual_gap.unwrap_or(LONE_SAMPLE)))
     }
 
     /// Moves on to a sample's time. Samples without one are shown a microsecond apart.
-    fn advance(&mut self, writer: &mut perfetto::Writer<impl Write>, time: u64) -> io::Result<()> {
+    fn advance(&mut self, writer: &mut PerfettoWriter<impl Write>, time: u64) -> io::Result<()> {
         let gap = if time == 0 { LONE_SAMPLE } else { time.saturating_sub(self.time) };
         if !self.open.is_empty() {
             let usual = self.usual_gap.unwrap_or(gap).max(1);
@@ -71,11 +87,17 @@ impl Track {
     }
 }
 
+impl<W> std::fmt::Debug for Timeline<W> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Timeline").field("detail", &self.detail).finish_non_exhaustive()
+    }
+}
+
 impl<W: Write> Timeline<W> {
     /// Starts a timeline. `out` should have a buffer.
     pub fn new(out: W, detail: Detail) -> io::Result<Self> {
         let (events, tracks, names, stack) = Default::default();
-        Ok(Self { writer: perfetto::Writer::new(out)?, detail, events, tracks, names, stack })
+        Ok(Self { writer: PerfettoWriter::new(out)?, detail, events, tracks, names, stack })
     }
 
     /// Takes the next record. The symbolizer must be the same each time, and have had the record.

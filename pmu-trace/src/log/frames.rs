@@ -1,7 +1,7 @@
 //! Finds a log's frames among whatever else came through the same port.
 
+use crate::error::ReadError;
 use crate::input::Input;
-use crate::recording::ReadError;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 

@@ -13,11 +13,8 @@ mod survey;
 
 pub(crate) use reader::Reader;
 
+use crate::error::ReadError;
 use crate::input::Input;
-use crate::recording::{ReadError, Recording};
-use std::fs::File;
-use std::io::Seek;
-use std::path::PathBuf;
 
 /// How much may come before a log's first record.
 pub(crate) const LONGEST_PREAMBLE: u64 = 64 << 20;
@@ -25,17 +22,4 @@ pub(crate) const LONGEST_PREAMBLE: u64 = 64 << 20;
 /// Checks that there is a record near the start.
 pub(crate) fn expect(input: Input) -> Result<(), ReadError> {
     frames::Frames::new(input).first()
-}
-
-/// Reads a file that may be a log, as [`open`](crate::open) does. If it is none, it is left at its
-/// start.
-pub fn open(mut file: &File, kernels: &[PathBuf]) -> Result<Option<Box<dyn Recording>>, ReadError> {
-    let mut input = Input::new(file.try_clone()?)?;
-    if !input.is_perf_data()? {
-        match Reader::new(input, kernels, &mut |_, _| ()) {
-            Err(ReadError::Unrecognised) => {}
-            reader => return Ok(Some(Box::new(reader?))),
-        }
-    }
-    Ok(file.rewind().map(|()| None)?)
 }

@@ -1,6 +1,6 @@
 //! The fields of a record. Each method gives `None` where they run out.
 
-use crate::branch::Branch;
+use crate::branch;
 use crate::data_source::DataSource;
 use crate::description::{EventInfo, Fields};
 use crate::driver;
@@ -177,7 +177,7 @@ impl<'a> Payload<'a> {
         Some((sample, task))
     }
 
-    pub(super) fn branches(&mut self) -> Option<Vec<Branch>> {
+    pub(super) fn branches(&mut self) -> Option<Vec<branch::BranchEntry>> {
         use BranchKind::*;
         self.list(|payload| {
             let mut entry = BranchEntry::default();

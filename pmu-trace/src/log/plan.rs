@@ -2,11 +2,12 @@
 
 use super::payload::Machine;
 use super::survey::Boot;
-use crate::description::{Counted, Description, EventInfo, Fields, Panic};
+use crate::build_id::hex;
+use crate::description::{Description, EventCount, EventInfo, Fields, Panic};
+use crate::error::{ReadError, WrongElf};
 use crate::record::{Mapping, What};
-use crate::recording::ReadError;
-use crate::symbols::{Elf, WrongElf, hex};
-use crate::trace::{Clock, TraceInfo};
+use crate::symbols::Elf;
+use crate::trace::{TimeBase, TraceInfo};
 use std::collections::BTreeMap;
 
 pub(super) const THREAD_NAME: &str = "kernel";
@@ -17,7 +18,7 @@ const MOST_EVENTS: usize = 1024;
 /// How to turn one boot's records into the recording's.
 pub(super) struct Plan {
     pub(super) pid: u32,
-    pub(super) clock: Clock,
+    pub(super) time_base: TimeBase,
     /// The position in the description of each of its events.
     pub(super) events: BTreeMap<u64, usize>,
     /// The records that come before its first.
@@ -43,16 +44,22 @@ pub(super) fn plan(
             continue;
         }
         let hz = Some(boot.machine.hz).filter(|&hz| hz != 0).unwrap_or(USUAL_HZ);
-        let mut plan =
-            Plan { pid, clock: Clock::new(hz, time), events: BTreeMap::new(), opening: Vec::new() };
-        time = plan.clock.nanoseconds(boot.last_tick).saturating_add(1);
+        let mut plan = Plan {
+            pid,
+            time_base: TimeBase::new(hz, time),
+            events: BTreeMap::new(),
+            opening: Vec::new(),
+        };
+        time = plan.time_base.nanoseconds(boot.last_tick).saturating_add(1);
         plan.opening.push(What::Exec(THREAD_NAME.into()));
         plan.opening.extend(kernel.into_iter().flat_map(|elf| mappings(elf, &boot.machine)));
         plan.describe(boot, &mut description)?;
         plans.push(Some(plan));
     }
     match (plans.iter().flatten().count(), kernels.first()) {
-        (0, Some(elf)) => return Err(WrongElf::new(elf, last_id.as_deref()).into()),
+        (0, Some(Elf { path, build_id, .. })) => {
+            return Err(WrongElf::new(path, build_id.as_deref(), last_id.as_deref()).into());
+        }
         (2.., _) => description.remarks.push(format!("it has {count} boots, which are added up")),
         _ => {}
     }
@@ -119,11 +126,11 @@ impl Plan {
                 rate: 1,
                 ..EventInfo::default()
             })?;
-            description.trace = Some(TraceInfo { event, clock: Some(self.clock), ..trace });
+            description.trace = Some(TraceInfo { event, time_base: Some(self.time_base), ..trace });
         }
         for ((number, _), (counted, samples)) in boot.totals {
             let event = self.events[&number];
-            description.counts.push(Counted { event, ..counted });
+            description.counts.push(EventCount { event, ..counted });
             self.opening.extend((samples > 0).then_some(What::Lost { event, samples }));
         }
         description.panics.extend(boot.panics.into_iter().map(|it| Panic { pid: self.pid, ..it }));

@@ -6,9 +6,10 @@ use super::plan::{Plan, plan};
 use super::sequence::Sequence;
 use super::survey::survey;
 use crate::description::Description;
+use crate::error::ReadError;
 use crate::input::Input;
 use crate::record::{Record, Thread, What};
-use crate::recording::{ReadError, Recording};
+use crate::source::Source;
 use crate::symbols::Elf;
 use crate::trace::{CodeBytes, CodeVersion, TraceChunk, TracePlace};
 use foldhash::HashMap;
@@ -66,7 +67,7 @@ impl Reader {
     fn step(&mut self) -> Result<bool, ReadError> {
         let Some((boot, kind, fields)) = self.sequence.next()? else { return Ok(false) };
         if let Some(Some(plan)) = self.plans.get_mut(boot) {
-            let (time, thread) = (plan.clock.zero, Thread { pid: plan.pid, tid: plan.pid });
+            let (time, thread) = (plan.time_base.zero, Thread { pid: plan.pid, tid: plan.pid });
             self.threads.ready.extend(plan.opening.drain(..).map(|what| Record {
                 time,
                 thread,
@@ -97,7 +98,7 @@ impl Threads {
                     (fields.numbers()?, fields.sample()?);
                 (sample.event, sample.cpu) = (*plan.events.get(&event)?, Some(cpu as u32));
                 let thread = self.thread(plan, task.map_or(Runner::Cpu(cpu), Runner::Task));
-                (plan.clock.nanoseconds(ticks), thread, What::Sample(sample))
+                (plan.time_base.nanoseconds(ticks), thread, What::Sample(sample))
             }
             kind::TRACE_BYTES if has_trace => {
                 let ([cpu, position, word], bytes) = (fields.numbers()?, fields.bytes()?.to_vec());
@@ -107,7 +108,7 @@ impl Threads {
                     self.positions.insert(thread.tid, position.checked_add(bytes.len() as u64)?);
                 if flags(word) == [true] || reached.is_some_and(|reached| reached < position) {
                     self.ready.push_back(Record {
-                        time: plan.clock.zero,
+                        time: plan.time_base.zero,
                         thread,
                         what: What::TraceLoss(start),
                     });
@@ -124,7 +125,7 @@ impl Threads {
                     CodeBytes::Kept(fields.take(length)?.to_vec())
                 };
                 let what = What::Code(CodeVersion { cpu: None, positions, address, bytes });
-                (plan.clock.zero, self.thread(plan, Runner::Cpu(cpu)), what)
+                (plan.time_base.zero, self.thread(plan, Runner::Cpu(cpu)), what)
             }
             _ => return Some(()),
         };
@@ -132,11 +133,11 @@ impl Threads {
         Some(())
     }
 
-    fn thread(&mut self, &Plan { pid, clock, .. }: &Plan, runner: Runner) -> Thread {
+    fn thread(&mut self, &Plan { pid, time_base, .. }: &Plan, runner: Runner) -> Thread {
         let new = Thread { pid, tid: FIRST_TID.wrapping_add(self.tids.len() as u32) };
         let tid = *self.tids.entry((pid, runner)).or_insert_with(|| {
             let what = What::Fork(Thread { pid, tid: pid });
-            self.ready.push_back(Record { time: clock.zero, thread: new, what });
+            self.ready.push_back(Record { time: time_base.zero, thread: new, what });
             new.tid
         });
         Thread { pid, tid }
@@ -163,12 +164,12 @@ impl Iterator for Reader {
     }
 }
 
-impl Recording for Reader {
+impl Source for Reader {
     fn description(&self) -> &Description {
         &self.description
     }
 
-    fn keep_order(self: Box<Self>) -> Box<dyn Recording> {
+    fn keep_order(self: Box<Self>) -> Box<dyn Source> {
         self
     }
 

@@ -2,7 +2,7 @@
 
 use super::frames::Frames;
 use super::payload::Payload;
-use crate::recording::ReadError;
+use crate::error::ReadError;
 use std::collections::BTreeMap;
 
 const MOST_BOOTS: usize = 4096;

@@ -3,8 +3,8 @@
 
 use super::payload::{Machine, Payload, flags, kind};
 use super::sequence::Sequence;
-use crate::description::{Counted, EventInfo, Panic};
-use crate::recording::ReadError;
+use crate::description::{EventCount, EventInfo, Panic};
+use crate::error::ReadError;
 use crate::trace::TraceInfo;
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ pub(super) struct Boot {
     /// By their numbers. One that has samples and no description is `None`.
     pub(super) events: BTreeMap<u64, Option<EventInfo>>,
     /// The newest count and losses of each event on each CPU.
-    pub(super) totals: BTreeMap<(u64, u64), (Counted, u64)>,
+    pub(super) totals: BTreeMap<(u64, u64), (EventCount, u64)>,
     /// The trace, and its `IA32_RTIT_CTL`.
     pub(super) trace: Option<(TraceInfo, u64)>,
     pub(super) panics: Vec<Panic>,
@@ -64,7 +64,8 @@ impl Boot {
                 self.events
                     .entry(Some(event).filter(|it| is_known(it) && cpu < MOST_CPUS)?)
                     .or_default();
-                let counted = Counted { event: event as usize, cpu: cpu as u32, count, is_exact };
+                let counted =
+                    EventCount { event: event as usize, cpu: cpu as u32, count, is_exact };
                 let earlier = self.totals.get(&(event, cpu)).map_or(0, |&(_, lost)| lost);
                 self.totals
                     .insert((event, cpu), (counted, if knows_losses { lost } else { earlier }));

@@ -1,6 +1,7 @@
 //! Files of code, read a page at a time as the trace reaches them.
 
 use super::Code;
+use crate::build_id;
 use foldhash::HashMap;
 use object::{Object, ObjectSegment, ReadCache};
 use std::fs::File;
@@ -41,7 +42,7 @@ impl Segment {
 pub(super) struct Binary {
     /// As the user or the recording gave it.
     pub(super) name: PathBuf,
-    build_id: Option<Vec<u8>>,
+    pub(super) build_id: Option<Vec<u8>>,
     contents: Mutex<Contents>,
 }
 
@@ -64,7 +65,7 @@ impl Binary {
             return Err(io::Error::other("it is not a regular file"));
         }
         let absolute = std::path::absolute(path)?;
-        let build_id = crate::symbols::build_id(&absolute);
+        let build_id = crate::symbols::build_id_of(&absolute);
         let contents = Contents { found: Some(Some(absolute)), ..Contents::default() };
         let binary = Self { name: path.into(), build_id, contents: Mutex::new(contents) };
         Ok((Arc::new(binary), File::open(path)?))
@@ -101,10 +102,8 @@ impl Binary {
 
     /// Whether this file that the user gave is one that a recording names.
     pub(super) fn is(&self, path: &Path, id: Option<&Vec<u8>>) -> bool {
-        // A recording keeps 20 bytes of an id, and an old one pads a shorter id with zeros.
-        let kept = |id: &Vec<u8>| id.iter().copied().chain([0; 20]).take(20).collect::<Vec<_>>();
         match id {
-            Some(id) => self.build_id.as_ref().map(kept) == Some(kept(id)),
+            Some(id) => self.build_id.as_ref().is_some_and(|own| build_id::are_same(own, id)),
             None => self.name.file_name() == path.file_name(),
         }
     }

@@ -1,14 +1,18 @@
-//! A file with traces in it: a raw stream, or a perf.data.
+//! A file with traces in it: a raw stream, a perf.data or a kernel's log.
 
 use super::pieces::{self, Extent, Mending};
 use super::sideband::Sideband;
-use super::{Cpu, Errata, Options, Piece};
-use crate::perf_data::{self, Reader};
-use crate::{Description, ReadError, Record, Recording, What};
+use super::{Errata, Options, Piece, Processor};
+use crate::input::{Input, recognises};
+use crate::open::ReadOptions;
+use crate::perf_data::Reader;
+use crate::source::Source;
+use crate::{Description, ReadError, Record, What};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Seek, Write};
+use std::path::Path;
 use std::sync::Mutex;
 
 /// With more streams than this, they are sorted into a temporary file, so that each need not be
@@ -49,23 +53,45 @@ enum Store {
     Recording(Box<Reader>),
 }
 
-/// A raw stream of Intel PT, or a perf.data with some. The streams stay on disk.
+/// A raw stream of Intel PT, or a perf.data or a kernel's log with some. The streams stay on disk.
 pub struct TraceFile {
     store: Store,
     description: Option<Description>,
+    is_log: bool,
     pub(super) sideband: Sideband,
     damage: Option<ReadError>,
 }
 
+impl fmt::Debug for TraceFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let streams: Vec<_> = self.streams().collect();
+        f.debug_struct("TraceFile").field("streams", &streams).finish_non_exhaustive()
+    }
+}
+
 impl TraceFile {
-    /// Reads all but the streams. The file must be one that can be read again, so no pipe.
-    pub fn open(mut file: File) -> Result<Self, ReadError> {
+    /// Opens a file, and reads all but its streams.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, ReadError> {
+        Self::read(File::open(path)?, ReadOptions::new())
+    }
+
+    /// The same, with options. The file must be one that can be read again, so no pipe.
+    pub fn read(mut file: File, options: ReadOptions<'_>) -> Result<Self, ReadError> {
         let mut start = Vec::new();
-        (&mut file).take(8).read_to_end(&mut start)?;
-        if start.is_empty() {
-            return Err(ReadError::Empty);
+        file.rewind()?;
+        (&mut file).take(16).read_to_end(&mut start)?;
+        // A log may begin far into a file. A trace that starts with a PSB is spared that search.
+        if start == [0x02, 0x82].repeat(8) {
+            return Self::raw(file);
         }
-        if !perf_data::recognises(&start) {
+        let mut input = Input::new(file.try_clone()?)?;
+        if !input.is_perf_data()? {
+            match options.read_log(input) {
+                Err(ReadError::Unrecognised) => {}
+                log => return Self::log(&mut log?),
+            }
+        }
+        if !recognises(&start) {
             return Self::raw(file);
         }
         match Reader::new(file.try_clone()?) {
@@ -83,7 +109,7 @@ impl TraceFile {
         let mut sideband = Sideband::default();
         sideband.streams.entry(Stream::Raw).or_default().length = whole.length;
         let store = Store::Extents(Mutex::new(file), [(Stream::Raw, vec![whole])].into());
-        Ok(Self { store, description: None, sideband, damage: None })
+        Ok(Self { store, description: None, is_log: false, sideband, damage: None })
     }
 
     fn perf_data(mut reader: Reader) -> Result<Self, ReadError> {
@@ -103,12 +129,12 @@ impl TraceFile {
             }
             spool.finish()?
         };
-        Ok(Self { store, description, sideband, damage })
+        Ok(Self { store, description, is_log: false, sideband, damage })
     }
 
-    /// Reads a recording of any format once, and keeps its streams in a temporary file. Its records
+    /// Reads a log once, and keeps its streams in a temporary file. Its records
     /// find their places in the streams by their order.
-    pub fn of(recording: &mut dyn Recording) -> Result<Self, ReadError> {
+    fn log(recording: &mut dyn Source) -> Result<Self, ReadError> {
         let mut spool = Spool::new()?;
         let (sideband, damage) = survey(recording, false, |record| match &record.what {
             What::Trace(chunk) => {
@@ -117,7 +143,7 @@ impl TraceFile {
             _ => Ok(()),
         })?;
         let description = Some(recording.description().clone());
-        Ok(Self { store: spool.finish()?, description, sideband, damage })
+        Ok(Self { store: spool.finish()?, description, is_log: true, sideband, damage })
     }
 
     /// What a recording says about itself.
@@ -125,7 +151,13 @@ impl TraceFile {
         self.description.as_ref()
     }
 
-    /// What is wrong with a perf.data of which only a part could be read.
+    /// Whether it is a kernel's log. That has mapped the [`elf_files`](ReadOptions::elf_files) where
+    /// they ran, so a [`Program`](super::Program) needs none of them.
+    pub fn is_log(&self) -> bool {
+        self.is_log
+    }
+
+    /// What is wrong with a recording of which only a part could be read.
     pub fn damage(&self) -> Option<&ReadError> {
         self.damage.as_ref()
     }
@@ -145,12 +177,12 @@ impl TraceFile {
         let mut options = Options::default();
         let Some(description) = &self.description else { return options };
         let model = description.cpuid.strip_prefix("GenuineIntel,").map(|it| it.replace(',', "/"));
-        if let Some(cpu) = model.and_then(|model| model.parse::<Cpu>().ok()) {
+        if let Some(cpu) = model.and_then(|model| model.parse::<Processor>().ok()) {
             options.errata = Errata::of(cpu);
         }
         if let Some(trace) = &description.trace {
             options.timing.mtc_frequency = (control(description) >> 14) as u8 & 15;
-            (options.timing.cpuid_15_ebx, options.timing.cpuid_15_eax) = trace.tsc_to_crystal;
+            options.timing.tsc_to_crystal = trace.tsc_to_crystal;
             options.timing.nominal_ratio = trace.nominal_ratio;
         }
         options
@@ -158,11 +190,11 @@ impl TraceFile {
 
     /// The recording's time, in nanoseconds, for a time in its trace.
     pub fn nanoseconds(&self, tsc: u64) -> Option<u64> {
-        let clock = self.description.as_ref()?.trace.as_ref()?.clock?;
+        let time_base = self.description.as_ref()?.trace.as_ref()?.time_base?;
         // A trace lacks the top byte of the TSC. The records are from about the same time.
         let candidates =
             (0..=u64::from(self.sideband.last_time > 0) * 255).map(|top| top << 56 | tsc);
-        let times = candidates.map(|tsc| clock.nanoseconds(tsc));
+        let times = candidates.map(|tsc| time_base.nanoseconds(tsc));
         let mut times = times.map(|time| (time.abs_diff(self.sideband.last_time), time));
         let first = times.next()?;
         const DAY: u64 = 86_400_000_000_000;
@@ -202,7 +234,7 @@ fn control(description: &Description) -> u64 {
 /// in the file, which in our own files is exact.
 fn is_timed(description: &Description) -> bool {
     const TSC: u64 = 1 << 10;
-    let has_clock = description.trace.as_ref().is_some_and(|trace| trace.clock.is_some());
+    let has_clock = description.trace.as_ref().is_some_and(|trace| trace.time_base.is_some());
     has_clock && control(description) & TSC != 0 && !description.is_simulated()
 }
 
@@ -221,7 +253,7 @@ fn chunks(reader: Reader) -> impl Iterator<Item = Result<(Stream, Piece), ReadEr
 
 /// Reads all records, and gives any damage that ended them.
 fn survey(
-    recording: &mut dyn Recording,
+    recording: &mut dyn Source,
     is_timed: bool,
     mut see: impl FnMut(&Record) -> io::Result<()>,
 ) -> Result<(Sideband, Option<ReadError>), ReadError> {

@@ -3,12 +3,12 @@
 use super::binary::{Binary, Segment};
 use super::sideband::{Moment, StreamFacts};
 use super::{Code, Image, Options, Stream, TraceFile, moments};
-use crate::{CodeBytes, Mapping, ReadError};
+use crate::{CodeBytes, Mapping, ReadError, WrongElf};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fmt, io};
 
 /// Files of code. It starts with none, and finds those that a recording names by itself.
 #[derive(Default)]
@@ -30,41 +30,54 @@ pub struct Layout {
     spaces: BTreeMap<u32, Vec<(Segment, Option<u64>)>>,
 }
 
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Program").field("root", &self.root).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Layout").field("image", &self.image).finish_non_exhaustive()
+    }
+}
+
 impl Program {
     /// Looks for the files that a recording names below this directory, in place of `/`.
-    pub fn set_root(&mut self, directory: &Path) -> io::Result<()> {
-        directory.read_dir()?;
-        self.root = Some(std::path::absolute(directory)?);
+    pub fn set_root(&mut self, directory: impl AsRef<Path>) -> io::Result<()> {
+        self.root = Some(crate::symbols::root(directory.as_ref())?);
         Ok(())
     }
 
     /// Adds an ELF file, loaded `bias` bytes above the addresses for which it was linked. If a
     /// recording maps a file with its build id, or without ids its name, it stands in for that.
-    pub fn add_elf(&mut self, path: &Path, bias: u64) -> io::Result<()> {
-        let segments = Binary::elf(path, bias)?;
+    pub fn add_elf(&mut self, path: impl AsRef<Path>, bias: u64) -> io::Result<()> {
+        let segments = Binary::elf(path.as_ref(), bias)?;
         self.elves.extend(segments.first().map(|segment| segment.binary.clone()));
         self.given.extend(segments);
         Ok(())
     }
 
     /// Adds a file's bytes, at an address.
-    pub fn add_raw(&mut self, path: &Path, address: u64) -> io::Result<()> {
-        self.given.push(Binary::raw(path, address)?);
+    pub fn add_raw(&mut self, path: impl AsRef<Path>, address: u64) -> io::Result<()> {
+        self.given.push(Binary::raw(path.as_ref(), address)?);
         Ok(())
     }
 
-    /// A file that was added, and has the name of one of a recording's but another build id.
-    pub fn impostor(&self, file: &TraceFile) -> Option<&Path> {
+    /// Checks that no ELF file that was added has the name of one of a recording's, but another
+    /// build id.
+    pub fn check_elf_files(&self, file: &TraceFile) -> Result<(), WrongElf> {
         let ids = &file.sideband.build_ids;
-        let is_impostor = |binary: &&Binary| {
-            ids.keys().any(|path| binary.is(path, None))
-                && !ids.iter().any(|(path, id)| binary.is(path, Some(id)))
-        };
-        self.elves.iter().map(|binary| &**binary).find(is_impostor).map(|it| &*it.name)
+        let mut strangers =
+            self.elves.iter().filter(|elf| !ids.iter().any(|(path, id)| elf.is(path, Some(id))));
+        strangers.try_for_each(|elf| match ids.iter().find(|(path, _)| elf.is(path, None)) {
+            Some((_, id)) => Err(WrongElf::new(&elf.name, elf.build_id.as_deref(), Some(id))),
+            None => Ok(()),
+        })
     }
 
     /// The files that a trace has reached, but that are missing or not the ones that were recorded.
-    pub fn missing(&self) -> Vec<PathBuf> {
+    pub fn missing_files(&self) -> Vec<PathBuf> {
         let recorded = self.recorded.borrow();
         recorded.iter().filter(|(_, it)| it.was_missed()).map(|(path, _)| path.clone()).collect()
     }

@@ -1,32 +1,33 @@
 //! Intel PT in files: the decoder of `pmu-pt`, and what it needs from a recording.
 //!
-//! ```no_run
-//! use pmu_trace::pt::{Count, Decoder, Program, TraceFile};
+//! ```
+//! use pmu_trace::pt::{Decoder, Program, Tally, TraceFile};
 //!
-//! let file = TraceFile::open(std::fs::File::open("perf.data")?)?;
-//! let program = Program::default();
+//! # let directory = pmu_trace::internal::example()?;
+//! # let path = directory.path().join("perf.data");
+//! let (file, program) = (TraceFile::open(&path)?, Program::default());
+//! let mut tally = Tally::default();
 //! for stream in file.streams() {
 //!     let layout = program.layout(&file, stream, &file.options())?;
 //!     let mut decoder = Decoder::new(layout.image(), &file.options());
-//!     let mut count = Count::default();
 //!     for piece in file.pieces(stream, 1 << 20) {
-//!         decoder.take(&piece?, &mut count);
+//!         decoder.take(&piece?, &mut tally);
 //!     }
-//!     decoder.finish(&mut count);
-//!     println!("{stream}: {} instructions", count.instructions);
+//!     decoder.finish(&mut tally);
 //! }
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! assert_eq!((tally.instructions, tally.failures), (4, 0));
+//! # Ok::<(), pmu_trace::ReadError>(())
 //! ```
 
 mod binary;
-mod calls;
+pub(crate) mod calls;
 mod file;
 mod layout;
 mod moments;
 mod pieces;
 mod sideband;
 
-pub use calls::{CallTree, Calls, Names, Observer, Path, Timeline, Transfers};
+pub use calls::{CallObserver, follow_calls};
 pub use file::{Stream, TraceFile};
 pub use layout::{Layout, Program};
 pub use pmu_pt::*;

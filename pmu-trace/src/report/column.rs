@@ -1,6 +1,6 @@
 //! What a table tells its rows apart by.
 
-use crate::branch::Branch;
+use crate::branch::BranchEntry;
 use crate::data_source::DataSource;
 use crate::record::Thread;
 use crate::sample::Sample;
@@ -111,7 +111,7 @@ pub(super) struct Subject<'a> {
     pub(super) sample: &'a Sample,
     /// The index of the location of the sample, or of one of its callers.
     pub(super) location: Option<u32>,
-    pub(super) branch: Branch,
+    pub(super) branch: BranchEntry,
 }
 
 /// A cell before it is put in words. Many may have the same words.

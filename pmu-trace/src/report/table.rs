@@ -1,7 +1,7 @@
 //! Samples, branches or accesses, added up by some columns.
 
 use super::column::{Column, Subject, UNKNOWN, Value};
-use crate::branch::Branch;
+use crate::branch::BranchEntry;
 use crate::description::{Description, EventInfo, Fields};
 use crate::record::{Record, What};
 use crate::symbols::Symbolizer;
@@ -119,7 +119,7 @@ impl Table {
         let event = description.events.get(sample.event);
         let Some(event) = event.filter(|event| self.view.shows(event)) else { return };
         let location = sample.ip.map(|ip| symbolizer.index_of(thread.pid, ip));
-        let subject = Subject { thread, sample, location, branch: Branch::default() };
+        let subject = Subject { thread, sample, location, branch: BranchEntry::default() };
         let known = |cycles| Some(cycles).filter(|&cycles| cycles != 0);
         match self.view {
             View::Samples | View::SamplesAndCallers => {

@@ -1,6 +1,7 @@
 //! What an ELF file says about its code and data.
 
 use super::table::{Symbol, Table};
+use crate::build_id;
 use addr2line::gimli::{self, UnwindSection};
 use object::elf::SHF_EXECINSTR;
 use object::{
@@ -72,10 +73,8 @@ impl Elf {
         })
     }
 
-    /// A recording keeps 20 bytes of an id, and an old one pads a shorter id with zeros.
     pub(super) fn has_id(&self, id: &[u8]) -> bool {
-        let padded = |id: &[u8]| std::array::from_fn::<_, 20, _>(|at| *id.get(at).unwrap_or(&0));
-        self.build_id.as_ref().is_some_and(|own| padded(own) == padded(id))
+        self.build_id.as_ref().is_some_and(|own| build_id::are_same(own, id))
     }
 
     /// Each segment's addresses, its offset in the file, and whether it is code.

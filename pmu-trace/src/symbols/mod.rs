@@ -10,10 +10,11 @@ mod table;
 mod threads;
 
 pub use location::{Frame, Location};
-pub use search::WrongElf;
-pub(crate) use {elf::Elf, search::hex, spaces::Spaces};
+pub(crate) use {elf::Elf, search::root, spaces::Spaces};
 
+use crate::build_id;
 use crate::description::EventInfo;
+use crate::error::WrongElf;
 use crate::record::{Record, Thread};
 use crate::sample::Sample;
 use foldhash::HashMap;
@@ -30,12 +31,22 @@ const RECENT: usize = 1 << 14;
 ///
 /// It reads a file only when an address is in it, and only if it has the recorded build id.
 ///
-/// ```no_run
-/// let mut symbolizer = pmu_trace::Symbolizer::default().with_sources();
-/// symbolizer.use_elf("kernel.elf".as_ref())?;
-/// let location = symbolizer.locate(0, 0x10_2345);
-/// println!("{location} at {:?}", location.frames[0].line());
-/// # Ok::<(), std::io::Error>(())
+/// ```
+/// use pmu_trace::{Recording, Symbolizer, What};
+///
+/// # let directory = pmu_trace::internal::example()?;
+/// # let path = directory.path().join("perf.data");
+/// let (mut symbolizer, mut places) = (Symbolizer::default().with_sources(), Vec::new());
+/// for record in Recording::open(&path)? {
+///     let record = record?;
+///     symbolizer.add(&record);
+///     if let What::Sample(sample) = &record.what {
+///         places.extend(sample.ip.map(|ip| symbolizer.locate(record.thread.pid, ip).to_string()));
+///     }
+/// }
+/// // The program's file has no symbols.
+/// assert_eq!(places, ["0x1000", "0x1000", "0x1000", "0x1006"]);
+/// # Ok::<(), pmu_trace::ReadError>(())
 /// ```
 #[derive(Default)]
 pub struct Symbolizer {
@@ -59,25 +70,30 @@ enum Source {
     Given(usize),
 }
 
+impl std::fmt::Debug for Symbolizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Symbolizer").finish_non_exhaustive()
+    }
+}
+
 impl Symbolizer {
     /// Also finds inlined functions and source lines, which takes longer.
     #[must_use]
-    pub const fn with_sources(mut self) -> Self {
+    pub fn with_sources(mut self) -> Self {
         self.loader.wants_sources = true;
         self
     }
 
     /// Looks for every file below this directory, in place of `/`.
-    #[must_use]
-    pub fn with_root(mut self, directory: PathBuf) -> Self {
-        self.loader.search.root = Some(directory);
-        self
+    pub fn set_root(&mut self, directory: impl AsRef<Path>) -> io::Result<()> {
+        self.loader.search.root = Some(search::root(directory.as_ref())?);
+        Ok(())
     }
 
     /// Takes this file for the one that was mapped with its build id, or if no id was recorded,
     /// with its name. It also names addresses where nothing is mapped, as it was linked.
-    pub fn use_elf(&mut self, path: &Path) -> io::Result<()> {
-        self.loader.given.push(Elf::open(path)?);
+    pub fn add_elf(&mut self, path: impl AsRef<Path>) -> io::Result<()> {
+        self.loader.given.push(Elf::open(path.as_ref())?);
         Ok(())
     }
 
@@ -102,7 +118,8 @@ impl Symbolizer {
         self.spaces.threads.name(thread)
     }
 
-    /// The file that was given to [`use_elf`](Self::use_elf) for the one last mapped from a path.
+    /// The file that was given to [`add_elf`](Self::add_elf) for the one last mapped from a path.
+    #[doc(hidden)]
     pub fn elf_for(&self, path: &Path) -> Option<&Path> {
         let mapped = self.spaces.file(path)?;
         Some(&self.loader.given.iter().find(|elf| mapped.is(elf))?.path)
@@ -120,7 +137,11 @@ impl Symbolizer {
         let is_wrong = |elf: &&Elf| files().next().is_some() && !files().any(|it| it.is(elf));
         let Some(elf) = self.loader.given.iter().find(is_wrong) else { return Ok(()) };
         let namesake = files().find(|it| it.path.file_name() == elf.path.file_name());
-        Err(WrongElf::new(elf, namesake.and_then(|it| it.build_id.as_deref())))
+        Err(WrongElf::new(
+            &elf.path,
+            elf.build_id.as_deref(),
+            namesake.and_then(|it| it.build_id.as_deref()),
+        ))
     }
 
     pub(crate) fn location(&self, index: u32) -> &Location {
@@ -130,7 +151,7 @@ impl Symbolizer {
     /// The name and the build id of what a location is in.
     pub(crate) fn file_of(&self, location: &Location) -> Option<(&Arc<str>, Option<String>)> {
         let mapped = &self.spaces.mapped[location.mapped? as usize];
-        Some((&mapped.name, mapped.build_id.as_deref().map(search::hex)))
+        Some((&mapped.name, mapped.build_id.as_deref().map(build_id::hex)))
     }
 
     /// Fills `stack` with the locations of a sample and its callers, innermost first.
@@ -261,6 +282,6 @@ pub(crate) fn locate(path: &Path, id: Option<&[u8]>) -> Option<PathBuf> {
 }
 
 /// The build id of the file at a mapping's path.
-pub(crate) fn build_id(path: &Path) -> Option<Vec<u8>> {
+pub(crate) fn build_id_of(path: &Path) -> Option<Vec<u8>> {
     Elf::open(Some(path).filter(|path| path.is_absolute())?).ok()?.build_id
 }

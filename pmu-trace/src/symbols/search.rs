@@ -2,6 +2,8 @@
 
 use super::elf::Elf;
 use super::lists;
+use crate::build_id::hex;
+use std::io;
 use std::path::{Path, PathBuf};
 
 const DEBUG_FILES: &str = "/usr/lib/debug";
@@ -12,28 +14,10 @@ pub(super) struct Search {
     pub(super) root: Option<PathBuf>,
 }
 
-/// A file that was given for a recording, and is not one of those that it ran.
-#[derive(Debug, thiserror::Error)]
-#[error("{} is not the file that was recorded: its build id is {own}, and {other}", path.display())]
-pub struct WrongElf {
-    path: PathBuf,
-    own: String,
-    other: String,
-}
-
-impl WrongElf {
-    pub(crate) fn new(elf: &Elf, recorded: Option<&[u8]>) -> Self {
-        let other = match recorded {
-            Some(id) => format!("the recording has {}", hex(id)),
-            None => "no file of the recording has that id or its name".into(),
-        };
-        let own = elf.build_id.as_deref().map_or("missing".into(), hex);
-        Self { path: elf.path.clone(), own, other }
-    }
-}
-
-pub(crate) fn hex(id: &[u8]) -> String {
-    id.iter().map(|byte| format!("{byte:02x}")).collect()
+/// A directory that is to stand for `/`, if it can be read.
+pub(crate) fn root(directory: &Path) -> io::Result<PathBuf> {
+    directory.read_dir()?;
+    std::path::absolute(directory)
 }
 
 /// `.build-id/ab/cdef`, below a directory.

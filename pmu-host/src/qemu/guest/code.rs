@@ -1,7 +1,7 @@
 //! The guest's blocks of code, decoded once.
 
 use pmu_core::Ring;
-use pmu_monitor::Place;
+use pmu_qemu::system::Place;
 use pmu_sim::{Branch, Instruction};
 
 pub(super) fn ring_of(place: Place) -> Ring {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 const REMEDY: &str = "install a dynamically linked QEMU 7.2 or later, such as Debian's \
                       qemu-system-x86, or name one in PMU_QEMU_SYSTEM";
 
-/// Why a [`Guest`](crate::Guest) could not run.
+/// Why a [`Guest`](super::Guest) could not run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum GuestError {

@@ -5,7 +5,7 @@
 
 use super::code::{Block, Step};
 use super::retiring::{Order, Retirer};
-use pmu_monitor::Place;
+use pmu_qemu::system::Place;
 use pmu_sim::internal::Outlook;
 use pmu_sim::{Branch, Simulator};
 use std::collections::VecDeque;

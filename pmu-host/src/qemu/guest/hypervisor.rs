@@ -6,7 +6,7 @@
 use super::{GuestError, identity};
 use pmu_core::vpmu::{Entry, GuestFault, Mode};
 use pmu_core::{Cpuid, Interrupted, Options, Pmi, Pmu, Ring, Vpmu};
-use pmu_monitor::Cause;
+use pmu_qemu::system::Cause;
 use pmu_sim::{Machine, Simulator};
 
 const MISC_ENABLE: u32 = 0x1A0;

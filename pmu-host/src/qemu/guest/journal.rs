@@ -1,7 +1,7 @@
 //! What the user is told: the script of accesses, and the reason for each fault and warning.
 
 use super::GuestError;
-use pmu_monitor::Cause;
+use pmu_qemu::system::Cause;
 use pmu_sim::Simulator;
 use std::collections::HashSet;
 use std::fmt;

@@ -6,7 +6,7 @@ use super::image::{self, Format};
 use super::{Guest, GuestError, identity};
 use crate::qemu::find::{SharedFile, search_path};
 use crate::signals::RUNNING_PROGRAM;
-use pmu_monitor::{Inbox, PLUGIN, option_rom};
+use pmu_qemu::system::{Inbox, PLUGIN, option_rom};
 use pmu_sim::Machine;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};

@@ -1,6 +1,6 @@
 //! Whole kernels under QEMU's system emulator, with the simulated PMU.
 //!
-//! `pmu-monitor` reports the guest's exits, and the blocks of code that it runs. The [`hypervisor`]
+//! The monitor of `pmu-qemu` reports the guest's exits, and the blocks of code that it runs. The [`hypervisor`]
 //! answers the former through `Vpmu`, and the [`flow`] retires the latter on the simulator. The guest
 //! runs ahead for as long as no PMI can be due, and then waits for the [`session`] to catch up.
 

@@ -5,7 +5,7 @@
 
 use super::code::{Block, MEMORY_USES, Step, ring_of};
 use pmu_core::Interrupted;
-use pmu_monitor::Place;
+use pmu_qemu::system::Place;
 use pmu_sim::{Branch, Simulator};
 
 /// How much of the order of instructions the simulator has to see.

@@ -8,7 +8,7 @@ use super::hypervisor::Hypervisor;
 use super::journal::Journal;
 use super::launch::Qemu;
 use pmu_core::{Cpuid, Interrupted};
-use pmu_monitor::{Answer, Cause, Inbox, Message, Place, Reply, Stop, Watch};
+use pmu_qemu::system::{Answer, Cause, Inbox, Message, Place, Reply, Stop, Watch};
 use pmu_sim::{Instruction, Simulator};
 use std::io::ErrorKind;
 

@@ -3,9 +3,9 @@
 use super::attr::Attr;
 use super::cursor::Cursor;
 use crate::description::Description;
+use crate::error::ReadError;
 use crate::perf_data::format::{INTEL_PT, feature, flag, modelled_remark};
-use crate::recording::ReadError;
-use crate::trace::{Clock, TraceInfo};
+use crate::trace::{TimeBase, TraceInfo};
 use std::collections::HashMap;
 
 pub(super) const MOST_EVENTS: u64 = 16_384;
@@ -116,12 +116,13 @@ impl Events {
             return Some(());
         }
         let word = |index| body.rest().nth(index).unwrap_or(0);
-        let clock = Clock { zero: word(3), multiplier: word(2) as u32, shift: word(1) as u8 % 64 };
+        let time_base =
+            TimeBase { zero: word(3), multiplier: word(2) as u32, shift: word(1) as u8 % 64 };
         self.description.trace = Some(TraceInfo {
             event: self.attrs.iter().position(|attr| u64::from(attr.pmu) == word(0))?,
             per_cpu: word(9) != 0,
             is_snapshot: word(8) != 0,
-            clock: (word(4) != 0).then_some(clock),
+            time_base: (word(4) != 0).then_some(time_base),
             tsc_to_crystal: (word(12) as u32, word(13) as u32),
             nominal_ratio: word(15) as u8,
         });

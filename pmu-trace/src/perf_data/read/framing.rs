@@ -1,9 +1,9 @@
 //! Cuts the data of a file into records, and unpacks those of `perf record -z`.
 
 use super::cursor::Cursor;
+use crate::error::ReadError;
 use crate::input::Input;
 use crate::perf_data::format::kind;
-use crate::recording::ReadError;
 use zstd::stream::raw::{Decoder, InBuffer, Operation, OutBuffer};
 
 /// perf has fewer than 100 types, so a higher number is not a newer one but noise.

@@ -5,12 +5,12 @@ use super::cursor::Cursor;
 use super::events::{Events, MOST_EVENTS, MOST_IDS, TOO_MANY};
 use super::framing::RecordHeader;
 use super::{Faults, records};
+use crate::error::ReadError;
 use crate::input::Input;
 use crate::perf_data::format::{
     HEADER_SIZE, MAGIC, OLD_MAGIC, PIPE_HEADER_SIZE, SWAPPED_MAGIC, feature,
 };
 use crate::record::Record;
-use crate::recording::ReadError;
 
 /// The size of a header from before there were features.
 const OLDEST_HEADER_SIZE: u64 = 72;

@@ -12,9 +12,10 @@ mod records;
 mod sample;
 
 use crate::description::Description;
+use crate::error::ReadError;
 use crate::input::Input;
 use crate::record::Record;
-use crate::recording::{ReadError, Recording};
+use crate::source::Source;
 use framing::Framer;
 use parser::Parser;
 use std::fs::File;
@@ -22,20 +23,7 @@ use std::path::Path;
 
 /// Reads a perf.data, ours or Linux's: plain or in the format for pipes, with records compressed by
 /// `perf record -z`, or compressed as a whole by gzip or zstd.
-///
-/// ```no_run
-/// use pmu_trace::{Profile, Recording, perf_data::Reader};
-///
-/// let reader = Reader::open("perf.data".as_ref())?;
-/// println!("{}", reader.description().events[0].name);
-/// let mut profile = Profile::default();
-/// for record in reader {
-///     profile.add(&record?);
-/// }
-/// print!("{profile:.10}");
-/// # Ok::<(), pmu_trace::ReadError>(())
-/// ```
-pub struct Reader {
+pub(crate) struct Reader {
     /// One file, or several for `perf record --threads`.
     parts: Vec<Part>,
     parser: Parser,
@@ -69,7 +57,7 @@ impl Faults {
 
 impl Reader {
     /// Opens a file, or a directory such as `perf record --threads` makes.
-    pub fn open(path: &Path) -> Result<Self, ReadError> {
+    pub(crate) fn open(path: &Path) -> Result<Self, ReadError> {
         let main = path.join("data");
         if !main.is_file() {
             return Self::new(File::open(path)?);
@@ -82,29 +70,21 @@ impl Reader {
 
     /// Reads a file from its start, or a pipe. What comes through a pipe in any but the format for
     /// pipes is first copied to a temporary file.
-    pub fn new(file: File) -> Result<Self, ReadError> {
+    pub(crate) fn new(file: File) -> Result<Self, ReadError> {
         Self::of(Input::new(file)?, Vec::new())
     }
 
     /// Another reader of the same file, from the start. A pipe has none.
-    pub fn again(&self) -> Result<Self, ReadError> {
+    pub(crate) fn again(&self) -> Result<Self, ReadError> {
         let [part] = &self.parts[..] else {
             return Err(ReadError::Unsupported("a directory can be read only once"));
         };
         Self::of(part.framer.input.again()?, Vec::new())
     }
 
-    /// Passes over the bytes of any trace, so that there are no [`What::Trace`](crate::What::Trace)
-    /// records. Otherwise they come in the file's order, with at most 1 MiB in each.
-    #[must_use]
-    pub const fn without_trace_bytes(mut self) -> Self {
-        self.parser.skips_trace = true;
-        self
-    }
-
     /// Gives the records as the file has them, and not by their times.
     #[must_use]
-    pub const fn in_file_order(mut self) -> Self {
+    pub(crate) const fn in_file_order(mut self) -> Self {
         self.sorts = false;
         self
     }
@@ -172,12 +152,12 @@ impl Iterator for Reader {
     }
 }
 
-impl Recording for Reader {
+impl Source for Reader {
     fn description(&self) -> &Description {
         &self.parser.events.description
     }
 
-    fn keep_order(self: Box<Self>) -> Box<dyn Recording> {
+    fn keep_order(self: Box<Self>) -> Box<dyn Source> {
         Box::new(self.in_file_order())
     }
 

@@ -6,9 +6,9 @@ use super::events::{Events, MOST_IDS};
 use super::framing::{Framer, RecordHeader};
 use super::order::Order;
 use super::{Faults, records, sample};
+use crate::error::ReadError;
 use crate::perf_data::format::{NONE, kind};
 use crate::record::{Record, Thread, What};
-use crate::recording::ReadError;
 use crate::trace::{TraceChunk, TracePlace};
 use std::collections::HashMap;
 
@@ -19,7 +19,6 @@ pub(super) struct Parser {
     pub(super) events: Events,
     pub(super) order: Order,
     pub(super) faults: Faults,
-    pub(super) skips_trace: bool,
     /// Whether the ends of rounds hold for all records.
     pub(super) has_rounds: bool,
     /// Whether a sample or a trace has come.
@@ -119,7 +118,7 @@ impl Parser {
     }
 
     fn trace(&mut self, chunk: Chunk, framer: &mut Framer) -> Result<(), ReadError> {
-        if self.skips_trace || self.events.description.trace.is_none() {
+        if self.events.description.trace.is_none() {
             return framer.skip(chunk.size);
         }
         let (Chunk { thread, start, size }, length) = (&chunk, chunk.size.min(LONGEST_CHUNK));

@@ -3,7 +3,7 @@
 use super::attr::{Attr, Stamp};
 use super::cursor::Cursor;
 use super::events::{Events, MOST_IDS};
-use crate::branch::Branch;
+use crate::branch::BranchEntry;
 use crate::data_source::DataSource;
 use crate::perf_data::format::{context, field, flag, misc};
 use crate::record::{Record, What};
@@ -148,7 +148,7 @@ fn callers(chain: impl Iterator<Item = u64>, sample: &Sample) -> Vec<u64> {
     stack
 }
 
-fn branches(attr: &Attr, at: &mut Cursor<'_>) -> Option<Vec<Branch>> {
+fn branches(attr: &Attr, at: &mut Cursor<'_>) -> Option<Vec<BranchEntry>> {
     const HARDWARE_INDEX: u64 = 1 << 17;
     const COUNTERS: u64 = 1 << 19;
     let count = at.u64()?;
@@ -159,7 +159,7 @@ fn branches(attr: &Attr, at: &mut Cursor<'_>) -> Option<Vec<Branch>> {
         at.bytes(8 * count)?;
     }
     let entries = entries.iter().map(|entry: &[_; 3]| entry.map(u64::from_le_bytes));
-    Some(entries.map(|[from, to, flags]| Branch { from, to, flags }).collect())
+    Some(entries.map(|[from, to, flags]| BranchEntry { from, to, flags }).collect())
 }
 
 fn registers<'a>(mask: u64, at: &mut Cursor<'a>) -> Option<impl Iterator<Item = u64> + use<'a>> {

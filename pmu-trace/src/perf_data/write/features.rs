@@ -72,7 +72,7 @@ impl Features {
     fn build_ids(mut self) -> Bytes {
         for path in &self.files {
             if !self.build_ids.contains_key(path) {
-                self.build_ids.extend(symbols::build_id(path).map(|id| (path.clone(), id)));
+                self.build_ids.extend(symbols::build_id_of(path).map(|id| (path.clone(), id)));
             }
         }
         let mut all = Bytes::default();

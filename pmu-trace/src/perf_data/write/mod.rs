@@ -26,6 +26,21 @@ const BYTES_PER_ROUND: u64 = 4 << 20;
 /// Records may come out of the order of their times, by up to 4 MiB of the file. A trace may be
 /// cut anywhere, but must be between packets at a loss, at an exec, at a mapping over earlier code,
 /// and where its CPU changes threads.
+///
+/// ```
+/// use pmu_trace::perf_data::Writer;
+/// use pmu_trace::{Description, EventInfo, Record, Sample, Thread, What};
+///
+/// let (mut description, mut event) = (Description::default(), EventInfo::default());
+/// (event.name, event.rate) = ("instructions".into(), 10_007);
+/// description.events.push(event);
+///
+/// let mut writer = Writer::new(std::io::Cursor::new(Vec::new()), description)?;
+/// let sample = Sample::new(0, 10_007, Some(0x40_1000));
+/// writer.write(&Record::new(1, Thread { pid: 7, tid: 7 }, What::Sample(sample)))?;
+/// assert!(writer.finish()?.into_inner().starts_with(b"PERFILE2"));
+/// # std::io::Result::Ok(())
+/// ```
 pub struct Writer<W> {
     data: Data<W>,
     description: Description,
@@ -34,6 +49,12 @@ pub struct Writer<W> {
     features: Features,
     /// Kept from one record to the next, so that a sample needs no allocation.
     encoded: Bytes,
+}
+
+impl<W> std::fmt::Debug for Writer<W> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Writer").field("description", &self.description).finish_non_exhaustive()
+    }
 }
 
 impl<W: Write + Seek> Writer<W> {
@@ -60,7 +81,7 @@ impl<W: Write + Seek> Writer<W> {
     /// Takes build ids only from [`What::BuildId`], and not also from the mapped files as they are
     /// now. That is right for a recording that was made earlier or elsewhere.
     #[must_use]
-    pub const fn without_reading_files(mut self) -> Self {
+    pub fn without_reading_files(mut self) -> Self {
         self.features.is_copy = true;
         self
     }
@@ -79,8 +100,10 @@ impl<W: Write + Seek> Writer<W> {
         let info = self.description.events.get(event);
         let info = info.ok_or_else(|| undescribed(format_args!("event {event}")))?;
         self.features.note(&record.what);
-        if let Some(clock) = trace.and_then(|trace| trace.clock).filter(|_| record.time != 0) {
-            self.streams.ticks = clock.ticks(record.time);
+        if let Some(time_base) =
+            trace.and_then(|trace| trace.time_base).filter(|_| record.time != 0)
+        {
+            self.streams.ticks = time_base.ticks(record.time);
         }
         let (data, out) = (&mut self.data, &mut self.encoded);
         out.0.clear();

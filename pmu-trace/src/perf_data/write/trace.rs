@@ -26,12 +26,17 @@ impl Bytes {
         const TSC: u64 = 1 << 10;
         const NO_RETURN_COMPRESSION: u64 = 1 << 11;
         const MTC_PERIOD: u64 = 0xF << 14;
-        let (clock, (tsc, crystal)) = (trace.clock.unwrap_or_default(), trace.tsc_to_crystal);
+        let (time_base, (tsc, crystal)) =
+            (trace.time_base.unwrap_or_default(), trace.tsc_to_crystal);
         self.record(kind::AUXTRACE_INFO, 0, |body| {
             body.u32(INTEL_PT).u32(0).u64(TRACE_PMU.into());
             // perf divides by the multiplier, even where it has no use for the result.
-            body.words([clock.shift.into(), clock.multiplier.max(1).into(), clock.zero]);
-            body.words([trace.clock.is_some().into(), TSC, NO_RETURN_COMPRESSION, 0]);
+            body.words([
+                time_base.shift.into(),
+                time_base.multiplier.max(1).into(),
+                time_base.zero,
+            ]);
+            body.words([trace.time_base.is_some().into(), TSC, NO_RETURN_COMPRESSION, 0]);
             body.words([trace.is_snapshot.into(), trace.per_cpu.into(), MTC, MTC_PERIOD]);
             body.words([tsc.into(), crystal.into(), CYC, trace.nominal_ratio.into(), 0]);
         });

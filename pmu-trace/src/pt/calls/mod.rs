@@ -1,258 +1,71 @@
 //! Calls and returns: from executed blocks to a stack of functions.
 //!
 //! Decoding gives [`Transfers`], on any number of threads. [`Calls`] takes them in order, keeps the
-//! stack, and tells an [`Observer`]: a [`CallTree`] or a [`Timeline`].
-//!
-//! Real code does not pair its calls and returns. A jump into another function counts as a call that
-//! shares its caller's return. A return or a jump to a function lower on the stack, as `longjmp` and
-//! exceptions make, leaves all above it. An interrupt or a signal counts as a call.
+//! stack, and tells an [`CallObserver`]: a [`CallTree`] or a [`CallTimeline`].
 
 mod names;
+mod observer;
 mod path;
+mod stack;
 mod timeline;
 mod transfers;
 mod tree;
 
 pub use names::Names;
-pub use path::Path;
-pub use timeline::Timeline;
+pub use observer::CallObserver;
+pub use path::CallPath;
+pub use stack::Calls;
+pub use timeline::CallTimeline;
 pub use transfers::Transfers;
 pub use tree::CallTree;
 
-use super::{Event, EventKind, Exit, Layout};
-use names::Function;
-use std::collections::VecDeque;
-use std::io;
-use std::sync::Arc;
-use transfers::{Step, Stretch};
+use super::{Layout, Options, Stream, Tally, TraceFile, decode_pieces};
+use crate::error::ReadError;
+use std::num::NonZero;
 
-/// A stack this deep comes from calls that never return, and is started afresh.
-const DEEPEST: usize = 1 << 16;
-/// How many frames are searched for the one that a transfer goes back to.
-const SEARCHED: usize = 512;
-
-/// How many of the last transfers are remembered.
-const RECENT: usize = 64;
-
-/// A position in the trace, and an address.
-type Spot = (u64, u64);
-
-/// Is told how the stack changes. `at` counts the instructions so far.
-pub trait Observer {
-    /// A function is entered. One name is always the same `Arc`.
-    fn enter(&mut self, at: u64, function: &Arc<str>) -> io::Result<()>;
-
-    /// The innermost function is left.
-    fn leave(&mut self, at: u64) -> io::Result<()>;
-
-    /// Something else happens.
-    fn event(&mut self, at: u64, event: &Event) -> io::Result<()>;
-}
-
-struct Frame {
-    function: Function,
-    /// `None` if it was jumped to, or its call is not in the trace.
-    returns_to: Option<u64>,
-    /// Its latest instruction.
-    last: Spot,
-}
-
-/// How execution comes to the next stretch.
-#[derive(Clone, Copy)]
-enum Arrival {
-    Straight,
-    Jump,
-    Call {
-        returns_to: u64,
-    },
-    Return,
-    /// Untraced code ran, and was expected to come back to this address.
-    Resumption {
-        expected: u64,
-    },
-}
-
-/// Follows the stack through one stream.
-pub struct Calls<'a, O> {
-    layout: &'a Layout,
-    names: &'a mut Names,
-    observer: &'a mut O,
-    stack: Vec<Frame>,
-    arrival: Arrival,
-    /// Whether the next asynchronous branch goes to a transaction's handler, never to come back.
-    has_aborted: bool,
-    space: u32,
-    instructions: u64,
-    /// The last instruction, and what kind it was.
-    last: Option<(Exit, Spot)>,
-    /// The last transfers, oldest first. One without a kind was asynchronous.
-    recent: VecDeque<(Option<Exit>, Spot, Spot)>,
-}
-
-impl<'a, O: Observer> Calls<'a, O> {
-    /// Starts with an empty stack.
-    pub fn new(layout: &'a Layout, names: &'a mut Names, observer: &'a mut O) -> Self {
-        names.forget_addresses();
-        Self {
-            layout,
-            names,
-            observer,
-            stack: Vec::new(),
-            arrival: Arrival::Straight,
-            has_aborted: false,
-            space: 0,
-            instructions: 0,
-            last: None,
-            recent: VecDeque::new(),
-        }
-    }
-
-    /// Takes the next part of the stream.
-    pub fn add(&mut self, transfers: &Transfers) -> io::Result<()> {
-        transfers.steps.iter().try_for_each(|step| match step {
-            Step::Stretch(stretch) => self.stretch(stretch),
-            Step::Event(event) => self.event(event),
-        })
-    }
-
-    /// How execution came to where the stream has got.
-    pub fn path(&mut self) -> Path {
-        let mut place = |(position, address)| {
-            (address, self.names.locate(self.layout, position, address).cloned())
-        };
-        Path {
-            transfers: self
-                .recent
-                .iter()
-                .map(|&(exit, from, to)| (exit, place(from), place(to)))
-                .collect(),
-            stack: self.stack.iter().rev().map(|frame| place(frame.last)).collect(),
-        }
-    }
-
-    /// Leaves the functions that are still open.
-    pub fn finish(mut self) -> io::Result<()> {
-        self.unwind(0)
-    }
-
-    fn stretch(&mut self, stretch: &Stretch) -> io::Result<()> {
-        if !matches!(self.arrival, Arrival::Straight) || self.stack.is_empty() {
-            self.arrive(stretch.position, stretch.start)?;
-        }
-        self.instructions += stretch.instructions;
-        let last = (stretch.position, stretch.last);
-        self.last = Some((stretch.exit, last));
-        if let Some(frame) = self.stack.last_mut() {
-            frame.last = last;
-        }
-        self.arrival = match stretch.exit {
-            Exit::Call | Exit::FarCall => Arrival::Call { returns_to: stretch.end },
-            Exit::Return | Exit::FarReturn => Arrival::Return,
-            Exit::Jump | Exit::FarJump => Arrival::Jump,
-            _ => Arrival::Straight,
-        };
-        Ok(())
-    }
-
-    fn event(&mut self, event: &Event) -> io::Result<()> {
-        self.observer.event(self.instructions, event)?;
-        match (event.kind, self.arrival) {
-            (EventKind::Overflow | EventKind::Gap(_) | EventKind::Error(_), _) => {
-                (self.arrival, self.last) = (Arrival::Straight, None);
-                self.recent.clear();
-                self.unwind(0)?;
-            }
-            (EventKind::AsyncBranch { from }, _) => {
-                self.arrive(event.position, from)?;
-                let is_abort = std::mem::take(&mut self.has_aborted);
-                self.arrival =
-                    if is_abort { Arrival::Jump } else { Arrival::Call { returns_to: from } };
-            }
-            (EventKind::TsxAbort, _) => self.has_aborted = true,
-            (EventKind::Enabled { .. }, _) => self.has_aborted = false,
-            (EventKind::Disabled { at: Some(at) }, _) => {
-                self.arrive(event.position, at)?;
-                self.arrival = Arrival::Resumption { expected: at };
-            }
-            (EventKind::Disabled { .. }, Arrival::Call { returns_to }) => {
-                self.arrival = Arrival::Resumption { expected: returns_to };
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn arrive(&mut self, position: u64, address: u64) -> io::Result<()> {
-        let space = self.layout.image().space_at(position);
-        if std::mem::replace(&mut self.space, space) != space || self.stack.len() == DEEPEST {
-            self.unwind(0)?;
-        }
-        let mut function = || self.names.function(self.layout, position, address);
-        let arrival = std::mem::replace(&mut self.arrival, Arrival::Straight);
-        let (from, to) =
-            (self.last.replace((Exit::None, (position, address))), (position, address));
-        let goes_on = matches!(arrival, Arrival::Resumption { expected } if expected == address);
-        if let Some((exit, from)) =
-            from.filter(|_| !goes_on && !matches!(arrival, Arrival::Straight))
-        {
-            self.recent.drain(..self.recent.len().saturating_sub(RECENT - 1));
-            let is_branch = !matches!(exit, Exit::None | Exit::Conditional);
-            self.recent.push_back((is_branch.then_some(exit), from, to));
-        }
-        let caller = || find(&self.stack, |frame| frame.returns_to == Some(address));
-        let (depth, entered, returns_to) = match arrival {
-            _ if self.stack.is_empty() => (0, Some(function()), None),
-            Arrival::Straight => return Ok(()),
-            _ if goes_on => return Ok(()),
-            Arrival::Return | Arrival::Resumption { .. } if let Some(depth) = caller() => {
-                (depth, None, None)
-            }
-            Arrival::Call { returns_to } | Arrival::Resumption { expected: returns_to } => {
-                (self.stack.len(), Some(function()), Some(returns_to))
-            }
-            Arrival::Jump | Arrival::Return => {
-                let function = function();
-                let is_jump = matches!(arrival, Arrival::Jump);
-                // The innermost frame that a call made. Those above it were jumped to.
-                let called = find(&self.stack, |frame| frame.returns_to.is_some());
-                match self.resumed_frame(&function, called.unwrap_or(0)) {
-                    Some(depth) => (depth + 1, None, None),
-                    None if is_jump && !function.is_named => return Ok(()),
-                    None if is_jump => (self.stack.len(), Some(function), None),
-                    None => (called.unwrap_or(0), Some(function), None),
-                }
-            }
-        };
-        self.unwind(depth)?;
-        if let Some(function) = entered {
-            self.observer.enter(self.instructions, &function.name)?;
-            self.stack.push(Frame { function, returns_to, last: to });
-        }
-        Ok(())
-    }
-
-    /// The frame that a jump into a function goes back to, if it does.
-    fn resumed_frame(&self, function: &Function, called: usize) -> Option<usize> {
-        let is =
-            |frame: &Frame, function: &Function| Arc::ptr_eq(&frame.function.name, &function.name);
-        let depth = find(&self.stack, |frame| is(frame, function))?;
-        // The cold part of a recursive function is jumped into anywhere, and may be further down too.
-        let is_cold_part = || {
-            let parent = &self.stack[depth.saturating_sub(1)].function;
-            depth > 0
-                && self.stack[depth].returns_to.is_none()
-                && self.stack[called..].iter().any(|frame| is(frame, parent))
-        };
-        (depth >= called || !(function.is_entry || is_cold_part())).then_some(depth)
-    }
-
-    fn unwind(&mut self, depth: usize) -> io::Result<()> {
-        self.stack.drain(depth..).try_for_each(|_| self.observer.leave(self.instructions))
-    }
-}
-
-/// The depth of the innermost frame that fits.
-fn find(stack: &[Frame], fits: impl Fn(&Frame) -> bool) -> Option<usize> {
-    let lowest = stack.len().saturating_sub(SEARCHED);
-    stack[lowest..].iter().rposition(fits).map(|index| lowest + index)
+/// Decodes a stream into the functions that it enters and leaves, and gives its totals.
+///
+/// Real code does not pair its calls and returns. A jump into another function counts as a call that
+/// shares its caller's return. A return or a jump to a function lower on the stack, as `longjmp` and
+/// exceptions make, leaves all above it. An interrupt or a signal counts as a call.
+///
+/// ```
+/// use pmu_trace::pt::{CallObserver, Program, TraceFile, follow_calls};
+/// use std::{io, sync::Arc};
+///
+/// struct Entries(Vec<String>);
+///
+/// impl CallObserver for Entries {
+///     fn enter(&mut self, at: u64, function: &Arc<str>) -> io::Result<()> {
+///         self.0.push(format!("{function} after {at}"));
+///         Ok(())
+///     }
+/// }
+///
+/// # let directory = pmu_trace::internal::example()?;
+/// # let path = directory.path().join("perf.data");
+/// let (file, mut entries) = (TraceFile::open(&path)?, Entries(Vec::new()));
+/// for stream in file.streams() {
+///     let layout = Program::default().layout(&file, stream, &file.options())?;
+///     follow_calls(&file, stream, &layout, &file.options(), &mut entries)?;
+/// }
+/// assert_eq!(entries.0, ["0x1000 after 0", "0x1008 after 2"]);
+/// # Ok::<(), pmu_trace::ReadError>(())
+/// ```
+pub fn follow_calls(
+    file: &TraceFile,
+    stream: Stream,
+    layout: &Layout,
+    options: &Options,
+    observer: &mut impl CallObserver,
+) -> Result<Tally, ReadError> {
+    let (mut names, mut tally) = (Names::default(), Tally::default());
+    let mut calls = Calls::new(layout, &mut names, observer);
+    let (pieces, empty) = (file.pieces(stream, 1 << 20), Transfers::default());
+    decode_pieces(layout.image(), options, NonZero::<usize>::MIN, pieces, &empty, |part| {
+        tally.append(part.tally());
+        Ok(calls.add(&part)?)
+    })?;
+    calls.finish()?;
+    Ok(tally)
 }

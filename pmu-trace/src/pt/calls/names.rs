@@ -28,7 +28,7 @@ pub struct Names {
 }
 
 impl Names {
-    /// Also finds inlined functions and source lines, for a [`Path`](super::Path).
+    /// Also finds inlined functions and source lines, for a [`CallPath`](super::CallPath).
     pub fn with_sources() -> Self {
         Self { symbolizer: Symbolizer::default().with_sources(), ..Self::default() }
     }

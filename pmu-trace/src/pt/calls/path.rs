@@ -1,52 +1,24 @@
 //! How execution came to the end of a trace, such as that of a flight recorder at a panic.
 
-use super::Observer;
-use crate::pt::{Event, Exit};
-use crate::{Frame, Location};
-use std::sync::Arc;
-use std::{fmt, io};
+use crate::pt::Exit;
+use crate::symbols::{Frame, Location};
+use crate::text::printable;
+use std::fmt;
 
 /// An address, and what is known of it.
 pub(super) type Place = (u64, Option<Location>);
 
 /// The last transfers of a stream and the stack at its end, with source lines. It shows as text.
-pub struct Path {
+pub struct CallPath {
     /// Oldest first: how each left which place, and where it led.
     pub(super) transfers: Vec<(Option<Exit>, Place, Place)>,
     /// The last instruction of each frame, innermost first.
     pub(super) stack: Vec<Place>,
 }
 
-/// For when only the [`Path`] is wanted.
-impl Observer for () {
-    fn enter(&mut self, _: u64, _: &Arc<str>) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn leave(&mut self, _: u64) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn event(&mut self, _: u64, _: &Event) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// A symbol's name must not act on the terminal.
-pub(super) struct Printable<'a>(pub(super) &'a str);
-
-impl fmt::Display for Printable<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c.is_control() {
-            true => write!(f, "{}", c.escape_default()),
-            false => write!(f, "{c}"),
-        })
-    }
-}
-
 fn describe(frame: &Frame) -> String {
     let line = frame.line().map_or(String::new(), |line| format!(" ({line})"));
-    Printable(&format!("{}{line}", frame.function)).to_string()
+    printable(&format!("{}{line}", frame.function))
 }
 
 /// The functions at a place: those that were inlined, innermost first, and then the real one.
@@ -57,7 +29,7 @@ fn frames((address, location): &Place) -> Vec<String> {
     }
 }
 
-impl fmt::Display for Path {
+impl fmt::Display for CallPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "The last calls, returns and jumps, oldest first:")?;
         for (exit, from, to) in &self.transfers {

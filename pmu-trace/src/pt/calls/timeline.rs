@@ -3,9 +3,10 @@
 //! A trace has the time only now and then, so calls wait for the next one, and are spread between
 //! the two by their instructions. Until a stream has a time, an instruction is a nanosecond.
 
-use super::Observer;
+use super::CallObserver;
+use crate::perfetto::PerfettoWriter;
 use crate::pt::{Event, EventKind, Stream, TraceFile};
-use crate::{Thread, perfetto};
+use crate::record::Thread;
 use std::io::{self, Write};
 use std::sync::Arc;
 
@@ -19,8 +20,8 @@ enum Change {
 }
 
 /// Writes the calls of one stream as a track. Decode with `Options::ticks`, for the times.
-pub struct Timeline<'a, W> {
-    writer: &'a mut perfetto::Writer<W>,
+pub struct CallTimeline<'a, W> {
+    writer: &'a mut PerfettoWriter<W>,
     file: &'a TraceFile,
     stream: Stream,
     track: Thread,
@@ -31,9 +32,9 @@ pub struct Timeline<'a, W> {
     has_time: bool,
 }
 
-impl<'a, W: Write> Timeline<'a, W> {
+impl<'a, W: Write> CallTimeline<'a, W> {
     /// Starts the track of a stream.
-    pub fn new(writer: &'a mut perfetto::Writer<W>, file: &'a TraceFile, stream: Stream) -> Self {
+    pub fn new(writer: &'a mut PerfettoWriter<W>, file: &'a TraceFile, stream: Stream) -> Self {
         let track = match stream {
             Stream::Raw => Thread { pid: 1, tid: 1 },
             Stream::Cpu(cpu) => Thread { pid: 1, tid: cpu.wrapping_add(1) },
@@ -88,7 +89,7 @@ impl<'a, W: Write> Timeline<'a, W> {
     }
 }
 
-impl<W: Write> Observer for Timeline<'_, W> {
+impl<W: Write> CallObserver for CallTimeline<'_, W> {
     fn enter(&mut self, at: u64, function: &Arc<str>) -> io::Result<()> {
         self.wait(at, Change::Begin(function.clone()))
     }

@@ -1,12 +1,12 @@
 //! The part of a decoder's output that can change the stack.
 
-use crate::pt::{Batch, Count, Event, Exit, Run, Sink};
+use crate::pt::{Batch, Event, Exit, Run, Sink, Tally};
 
 /// A sink that keeps what [`Calls`](super::Calls) needs.
 #[derive(Clone, Debug, Default)]
 pub struct Transfers {
     pub(super) steps: Vec<Step>,
-    count: Count,
+    tally: Tally,
 }
 
 #[derive(Clone, Debug)]
@@ -29,8 +29,8 @@ pub(super) struct Stretch {
 
 impl Transfers {
     /// The totals of what it has taken.
-    pub fn count(&self) -> &Count {
-        &self.count
+    pub fn tally(&self) -> &Tally {
+        &self.tally
     }
 }
 
@@ -39,7 +39,7 @@ impl Sink for Transfers {
 
     #[inline]
     fn run(&mut self, run: Run<'_>) {
-        self.count.run(run);
+        self.tally.run(run);
         for block in run.blocks() {
             let addresses @ &[start, ..] = block.addresses() else { continue };
             let mut stretch = Stretch {
@@ -63,7 +63,7 @@ impl Sink for Transfers {
     }
 
     fn event(&mut self, event: &Event) {
-        self.count.event(event);
+        self.tally.event(event);
         self.steps.push(Step::Event(Box::new(*event)));
     }
 }

@@ -1,8 +1,7 @@
 //! All calls, summed by their path from the root.
 
-use super::Observer;
-use super::path::Printable;
-use crate::pt::Event;
+use super::CallObserver;
+use crate::text::printable;
 use foldhash::HashMap;
 use std::sync::Arc;
 use std::{fmt, io};
@@ -63,7 +62,7 @@ impl CallTree {
     }
 }
 
-impl Observer for CallTree {
+impl CallObserver for CallTree {
     fn enter(&mut self, at: u64, function: &Arc<str>) -> io::Result<()> {
         match self.node_for(function) {
             Some(node) => self.open.push((node, at)),
@@ -82,10 +81,6 @@ impl Observer for CallTree {
         }
         Ok(())
     }
-
-    fn event(&mut self, _: u64, _: &Event) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 impl fmt::Display for CallTree {
@@ -99,7 +94,7 @@ impl fmt::Display for CallTree {
         while let Some((node @ Node { function, calls, instructions, .. }, depth)) = rest.pop() {
             let callees = callees(node);
             let own = instructions.saturating_sub(callees.iter().map(|it| it.instructions).sum());
-            let (indent, function) = ("  ".repeat(depth), Printable(function));
+            let (indent, function) = ("  ".repeat(depth), printable(function));
             writeln!(f, "{instructions:14} {own:14} {calls:11}  {indent}{function}")?;
             rest.extend(callees.into_iter().rev().map(|callee| (callee, depth + 1)));
         }

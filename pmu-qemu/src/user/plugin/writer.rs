@@ -1,8 +1,9 @@
 //! The writing end of a thread's ring. These few instructions are all that a block costs.
 
-use super::{fail, plugin};
-use crate::channel::{RING_ACCESSES, RING_WORDS, RINGS, Ring, Shared, mmap};
-use crate::message::{Mark, Message, Word};
+use super::plugin;
+use crate::qemu::fail;
+use crate::user::channel::{RING_ACCESSES, RING_WORDS, RINGS, Ring, Shared, mmap};
+use crate::user::message::{Mark, Message, Word};
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::MaybeUninit;

@@ -1,8 +1,8 @@
 //! The monitor's memory: setting up the guest, reading its exits, and answering them.
 
-use super::fail;
-use crate::layout::{SVME, exit, home, mailbox, order, rom, vmcb};
-use crate::wire::{Answer, Cause, Place, Stop};
+use crate::qemu::fail;
+use crate::system::layout::{SVME, exit, home, mailbox, order, rom, vmcb};
+use crate::system::wire::{Answer, Cause, Place, Stop};
 use std::ops::Range;
 
 /// Where the firmware keeps option ROMs, and the memory that it reserves for them.

@@ -7,7 +7,7 @@
 //! The monitor runs in 32-bit mode without paging. Writing a register there would clear its upper
 //! half, so between exits it uses only EAX and ESP, which SVM switches.
 
-use crate::layout::{SVME, exit, home, mailbox, order, rom, vmcb};
+use crate::system::layout::{SVME, exit, home, mailbox, order, rom, vmcb};
 
 core::arch::global_asm!(
     r#"

@@ -3,7 +3,7 @@
 //! It is one sparse file, so only the rings in use take memory. No descriptor stays open in QEMU,
 //! where the program could see it or close it.
 
-use crate::message::{Mark, Word};
+use crate::user::message::{Mark, Word};
 use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::io;
@@ -38,7 +38,7 @@ pub struct Detail {
     pub calls: bool,
     /// The accesses of every instruction.
     pub all: bool,
-    /// Each [`Unmapping`](crate::Message::Unmapping).
+    /// Each [`Unmapping`](crate::user::Message::Unmapping).
     pub unmappings: bool,
 }
 

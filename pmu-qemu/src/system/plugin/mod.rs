@@ -6,27 +6,24 @@
 mod link;
 mod monitor;
 mod opcodes;
-mod qemu;
 mod tracer;
+mod versions;
 
-use crate::layout::rom;
-use crate::wire::Message;
+use crate::qemu::{self, NO_REGISTERS};
+use crate::system::layout::rom;
+use crate::system::wire::Message;
 use link::Link;
 use monitor::{Monitor, UPPER_MEMORY};
-use qemu::{InlineCounter, NO_REGISTERS};
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint};
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use tracer::Tracer;
+use versions::InlineCounter;
 
 /// Of an instruction that exits.
 const USUAL_LENGTH: u8 = 2;
-
-unsafe extern "C" {
-    safe fn _exit(status: c_int) -> !;
-}
 
 struct Plugin {
     id: qemu::Id,
@@ -50,12 +47,6 @@ fn with_plugin(f: impl FnOnce(&mut Plugin)) {
     f(unsafe { &mut *PLUGIN.load(Ordering::Relaxed) });
 }
 
-/// A guest whose PMU had silently stopped would be worse than none.
-fn fail(why: &str) -> ! {
-    eprintln!("pmu: {why}");
-    _exit(125)
-}
-
 /// QEMU's entry.
 ///
 /// # Safety
@@ -67,11 +58,9 @@ unsafe extern "C" fn install(
     count: c_int,
     arguments: *const *const c_char,
 ) -> c_int {
-    let descriptor = (0..count as usize).find_map(|index| {
-        // SAFETY: QEMU passes so many C strings.
-        let argument = unsafe { CStr::from_ptr(*arguments.add(index)) };
-        argument.to_str().ok()?.strip_prefix("socket=")?.parse().ok()
-    });
+    // SAFETY: QEMU passes so many C strings.
+    let arguments = unsafe { qemu::arguments(count, arguments) };
+    let descriptor = arguments.iter().find_map(|it| it.strip_prefix("socket=")?.parse().ok());
     let (Some(descriptor), Some(counter)) = (descriptor, InlineCounter::new()) else { return 1 };
     // SAFETY: the socket was opened for the plugin alone.
     let mut link = Link::new(unsafe { UnixStream::from_raw_fd(descriptor) });
@@ -138,7 +127,9 @@ extern "C" fn on_translation(_: qemu::Id, block: qemu::Block) {
                 for index in 0..qemu::qemu_plugin_tb_n_insns(block) {
                     let instruction = qemu::qemu_plugin_tb_get_insn(block, index);
                     last = code.len();
-                    qemu::append_code(instruction, &mut code);
+                    // Each instruction is its length, and then its bytes.
+                    code.push(0);
+                    code[last] = qemu::append_code(instruction, &mut code) as u8;
                     if opcodes::can_exit(&code[last + 1..]) {
                         plugin
                             .lengths
@@ -151,7 +142,7 @@ extern "C" fn on_translation(_: qemu::Id, block: qemu::Block) {
                 if !plugin.instruments {
                     return;
                 }
-                call(on_block, plugin.tracer.add(ip, code, last));
+                call(on_block, plugin.tracer.add(ip, code, last) as u64);
                 if plugin.tracer.is_full() {
                     plugin.translate_again(true);
                 }
@@ -164,16 +155,16 @@ extern "C" fn on_flush(_: qemu::Id) {
     with_plugin(|plugin| plugin.tracer.forget(&mut plugin.link));
 }
 
-extern "C" fn on_block(_: c_uint, index: usize) {
+extern "C" fn on_block(_: c_uint, index: u64) {
     with_plugin(|plugin| {
-        plugin.tracer.start_block(index, &mut plugin.link);
+        plugin.tracer.start_block(index as usize, &mut plugin.link);
         if plugin.tracer.is_out_of_patience() {
             plugin.translate_again(false);
         }
     });
 }
 
-extern "C" fn on_ready(_: c_uint, _: usize) {
+extern "C" fn on_ready(_: c_uint, _: u64) {
     with_plugin(|Plugin { link, monitor, tracer, .. }| {
         monitor.inspect(|monitor| monitor.prepare_guest());
         tracer.reset();
@@ -182,7 +173,7 @@ extern "C" fn on_ready(_: c_uint, _: usize) {
     });
 }
 
-extern "C" fn on_report(_: c_uint, _: usize) {
+extern "C" fn on_report(_: c_uint, _: u64) {
     with_plugin(|plugin| {
         let Plugin { link, monitor: Some(monitor), tracer, lengths, .. } = plugin else { return };
         let length_at = |ip| lengths.get(&ip).copied().unwrap_or(USUAL_LENGTH);

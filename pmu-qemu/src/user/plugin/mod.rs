@@ -1,23 +1,19 @@
 //! What runs inside QEMU.
 
-mod qemu;
 mod risk;
 mod syscalls;
 mod translate;
 mod writer;
 
-use crate::channel::{Channel, Shared};
-use crate::{PROBE_ARGUMENT, PROBE_STATUS};
-use std::ffi::{CStr, c_char, c_int, c_void};
+use crate::qemu::{self, _exit, fail};
+use crate::user::channel::{Channel, Shared};
+use crate::user::{PROBE_ARGUMENT, PROBE_STATUS};
+use std::ffi::{c_char, c_int};
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use writer::Writer;
-
-unsafe extern "C" {
-    safe fn _exit(status: c_int) -> !;
-}
 
 /// QEMU 7 and 8 accept this version of the interface.
 #[cfg(plugin)]
@@ -38,12 +34,6 @@ fn plugin() -> &'static Plugin {
     PLUGIN.get().unwrap_or_else(|| fail("a callback came before the plugin was installed"))
 }
 
-/// A count with a silent hole in it would be worse than none.
-fn fail(why: &str) -> ! {
-    eprintln!("pmu: {why}");
-    _exit(125)
-}
-
 impl Plugin {
     /// The `-plugin` of a QEMU that goes on in `ring`. There is none once the reader has gone, or
     /// if the program has given up the right to reach it.
@@ -62,14 +52,12 @@ impl Plugin {
 #[cfg_attr(plugin, unsafe(export_name = "qemu_plugin_install"))]
 unsafe extern "C" fn install(
     id: qemu::Id,
-    _: *const c_void,
+    _: &qemu::Info,
     count: c_int,
     arguments: *const *const c_char,
 ) -> c_int {
     // SAFETY: QEMU passes so many C strings.
-    let arguments: Vec<_> = (0..count as usize)
-        .map(|index| unsafe { CStr::from_ptr(*arguments.add(index)) }.to_string_lossy())
-        .collect();
+    let arguments = unsafe { qemu::arguments(count, arguments) };
     if arguments.iter().any(|argument| argument == PROBE_ARGUMENT) {
         _exit(PROBE_STATUS);
     }

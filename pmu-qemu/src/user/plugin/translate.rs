@@ -1,11 +1,11 @@
 //! Instrumenting a block, once, when QEMU translates it.
 
-use super::qemu::{self, *};
+use super::plugin;
 use super::risk::{self, Risk};
 use super::writer::{Writer, progress_address};
-use super::{fail, plugin};
+use crate::qemu::{self, *};
 
-use crate::message::{Hazard, Mark, Message, Word};
+use crate::user::message::{Hazard, Mark, Message, Word};
 
 use std::ffi::c_uint;
 use std::ops::Range;
@@ -28,22 +28,17 @@ const IS_KNOWN: u64 = 1 << 61;
 
 pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
     let control = &plugin().shared.control;
-    // SAFETY: QEMU's handles, and the bytes of its instructions, are valid during this callback.
-    let instructions: Vec<(Instruction, &[u8])> = unsafe {
+    let mut code = Vec::with_capacity(64);
+    // SAFETY: QEMU's handles are valid during this callback.
+    let lengths: Vec<(Instruction, usize)> = unsafe {
         let handles =
             (0..qemu_plugin_tb_n_insns(block)).map(|index| qemu_plugin_tb_get_insn(block, index));
-        handles
-            .map(|it| {
-                (
-                    it,
-                    std::slice::from_raw_parts(
-                        qemu_plugin_insn_data(it),
-                        qemu_plugin_insn_size(it),
-                    ),
-                )
-            })
-            .collect()
+        handles.map(|it| (it, append_code(it, &mut code))).collect()
     };
+    let mut rest = &code[..];
+    let with_bytes = |(it, length)| Some((it, rest.split_off(..length)?));
+    let instructions: Vec<(Instruction, &[u8])> =
+        lengths.into_iter().map_while(with_bytes).collect();
     let Some(&(first, _)) = instructions.first() else { return };
     // SAFETY: as above.
     let (ip, host_address) =
@@ -105,7 +100,6 @@ pub(super) extern "C" fn on_translation(_: Id, block: qemu::Block) {
             }
         }
     }
-    let code = instructions.iter().flat_map(|(_, bytes)| bytes.iter().copied()).collect();
     writer.send(&Message::Block { id, ip, code, hazards, ends_in_hazard });
     // SAFETY: the handle is valid.
     unsafe {

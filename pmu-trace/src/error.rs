@@ -1,23 +1,8 @@
-//! A source of records, whatever its format.
+//! Why a recording could not be read.
 
-use crate::description::Description;
-use crate::record::Record;
-use crate::symbols::WrongElf;
+use crate::build_id::hex;
 use std::io;
-use std::path::PathBuf;
-
-/// A recording that is being read. Each thread's records come in the order of their times, after
-/// the mappings that they need. An error is its last item, and comes after every whole record.
-pub trait Recording: Iterator<Item = Result<Record, ReadError>> {
-    /// What it says about itself. It has every event that a record has referred to so far.
-    fn description(&self) -> &Description;
-
-    /// Gives the records as the file has them, whatever their times.
-    fn keep_order(self: Box<Self>) -> Box<dyn Recording>;
-
-    /// How much of the input has been read, and how much there is if that is known.
-    fn progress(&self) -> (u64, Option<u64>);
-}
+use std::path::{Path, PathBuf};
 
 /// Why a recording could not be read to its end. Offsets are in the file as it is uncompressed.
 #[derive(Debug, thiserror::Error)]
@@ -98,5 +83,25 @@ impl ReadError {
                 | Self::Damaged { .. }
                 | Self::Skipped { .. }
         )
+    }
+}
+
+/// A file that was given for a recording, and is not one of those that it ran.
+#[derive(Debug, thiserror::Error)]
+#[error("{} is not the file that was recorded: its build id is {own}, and {other}", path.display())]
+pub struct WrongElf {
+    path: PathBuf,
+    own: String,
+    other: String,
+}
+
+impl WrongElf {
+    pub(crate) fn new(path: &Path, own: Option<&[u8]>, recorded: Option<&[u8]>) -> Self {
+        let other = match recorded {
+            Some(id) => format!("the recording has {}", hex(id)),
+            None => "no file of the recording has that id or its name".into(),
+        };
+        let own = own.map_or("missing".into(), hex);
+        Self { path: path.into(), own, other }
     }
 }

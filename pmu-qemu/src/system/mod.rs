@@ -5,14 +5,6 @@
 //! It only enters the guest and reports each exit. The *plugin* sees that report, and passes it
 //! over a socket to the *host*, the process with the simulator. While a counter or the LBRs are on,
 //! it also sends a word for each block of code that the guest runs.
-//!
-//! This crate serves `pmu-host`, and its interface is not promised to anyone else.
-
-#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
-#![cfg_attr(
-    not(plugin),
-    allow(dead_code, reason = "outside the plugin, its half is compiled only to be checked")
-)]
 
 mod layout;
 #[cfg(any(plugin, clippy, test))]
@@ -27,4 +19,4 @@ pub use wire::{Answer, Cause, Inbox, Message, Place, Reply, Stop, Watch};
 
 /// The plugin, as a shared library. Its argument is `socket=DESCRIPTOR`.
 #[cfg(not(plugin))]
-pub const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so"));
+pub const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/system.so"));

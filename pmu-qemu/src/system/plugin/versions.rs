@@ -1,46 +1,10 @@
-//! The few functions of QEMU's plugin interface that are used, across its versions.
+//! What differs between the versions of QEMU's plugin interface.
 
+use crate::qemu::{ADD, Instruction};
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicI32, Ordering};
 
-pub(super) type Id = u64;
-pub(super) type Block = *mut c_void;
-pub(super) type Instruction = *mut c_void;
-
-pub(super) const NO_REGISTERS: c_int = 0;
-const ADD: c_int = 0;
-
-#[repr(C)]
-pub(super) struct Info {
-    _target: *const c_char,
-    _versions: [c_int; 2],
-    _is_system: bool,
-    _cpus: c_int,
-    pub(super) most_cpus: c_int,
-}
-
 unsafe extern "C" {
-    pub(super) safe fn qemu_plugin_register_vcpu_tb_trans_cb(
-        id: Id,
-        callback: extern "C" fn(Id, Block),
-    );
-    pub(super) safe fn qemu_plugin_register_flush_cb(id: Id, callback: extern "C" fn(Id));
-    pub(super) safe fn qemu_plugin_reset(id: Id, when_done: extern "C" fn(Id));
-    pub(super) fn qemu_plugin_tb_n_insns(block: Block) -> usize;
-    pub(super) fn qemu_plugin_tb_get_insn(block: Block, index: usize) -> Instruction;
-    pub(super) fn qemu_plugin_insn_vaddr(instruction: Instruction) -> u64;
-    pub(super) fn qemu_plugin_insn_haddr(instruction: Instruction) -> *mut u8;
-    pub(super) fn qemu_plugin_register_vcpu_tb_exec_cb(
-        block: Block,
-        callback: extern "C" fn(c_uint, usize),
-        flags: c_int,
-        data: usize,
-    );
-    fn qemu_plugin_insn_size(instruction: Instruction) -> usize;
-    /// Up to QEMU 9.0 it takes only the instruction, and returns the address of its bytes. Later it
-    /// copies them, and returns how many.
-    fn qemu_plugin_insn_data(instruction: Instruction, to: *mut u8, room: usize) -> usize;
-
     fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
 }
 
@@ -70,24 +34,6 @@ static CHOOSE_VERSION: extern "C" fn() = {
     }
     choose
 };
-
-/// Appends an instruction's length and its bytes.
-///
-/// # Safety
-/// The instruction must be of the block that is being translated.
-pub(super) unsafe fn append_code(instruction: Instruction, code: &mut Vec<u8>) {
-    let mut copy = [0; 16];
-    // SAFETY: the old function ignores the further arguments, and its result has so many bytes.
-    let bytes = unsafe {
-        let size = qemu_plugin_insn_size(instruction).min(copy.len());
-        match qemu_plugin_insn_data(instruction, copy.as_mut_ptr(), size) {
-            ..=16 => &copy[..size],
-            address => std::slice::from_raw_parts(address as *const u8, size),
-        }
-    };
-    code.push(bytes.len() as u8);
-    code.extend(bytes);
-}
 
 #[repr(C)]
 struct ScoreboardEntry(*mut c_void, usize);

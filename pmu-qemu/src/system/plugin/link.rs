@@ -1,7 +1,7 @@
 //! The plugin's end of the socket.
 
-use super::fail;
-use crate::wire::{Message, Reply};
+use crate::qemu::fail;
+use crate::system::wire::{Message, Reply};
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 

@@ -1,11 +1,11 @@
 //! Following the program through fork, clone, exec and exit.
 
-use super::qemu::{Id, qemu_plugin_path_to_binary, qemu_plugin_reset};
 use super::translate::{GUEST_BASE, HAS_THREADS, MAPPINGS_CHANGED};
 use super::writer::Writer;
 use super::{plugin, register};
-use crate::launch::Launch;
-use crate::message::Message;
+use crate::qemu::{Id, qemu_plugin_path_to_binary, qemu_plugin_reset};
+use crate::user::launch::Launch;
+use crate::user::message::Message;
 use std::cell::Cell;
 use std::ffi::{CStr, c_uint};
 use std::fs::File;
@@ -47,7 +47,8 @@ pub(super) extern "C" fn on_syscall(
     _: u64,
 ) {
     let writer = Writer::adopt(vcpu);
-    if plugin().shared.control.reports_unmappings.load(Relaxed) && crate::may_unmap(number, d) {
+    if plugin().shared.control.reports_unmappings.load(Relaxed) && crate::user::may_unmap(number, d)
+    {
         writer.send(&Message::Unmapping);
         writer.wait_until_read();
     }

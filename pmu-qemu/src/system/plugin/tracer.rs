@@ -6,8 +6,8 @@
 
 use super::link::Link;
 use super::opcodes;
-use super::qemu::InlineCounter;
-use crate::wire::{Answer, Cause, MOST_BLOCKS, Message, Place, Reply, Stop, Watch};
+use super::versions::InlineCounter;
+use crate::system::wire::{Answer, Cause, MOST_BLOCKS, Message, Place, Reply, Stop, Watch};
 
 /// After so many blocks that nobody watches, plain code is worth translating everything again.
 const PATIENCE: u64 = 30_000_000;

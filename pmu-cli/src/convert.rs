@@ -1,28 +1,31 @@
 //! `pmu convert`.
 
-use crate::files::{self, Output};
+use crate::format::Format;
+use crate::location::Location;
+use crate::messages::{note, printable};
+use crate::output::{Draft, Output};
 use crate::recording::{Input, Options};
-use crate::{note, printable};
 use anyhow::{Context, Result, bail, ensure};
 use pmu_trace::export::{Detail, Stacks, Timeline};
-use pmu_trace::internal::TIMER_REMARK;
-use pmu_trace::internal::Totals;
+use pmu_trace::internal::{TIMER_REMARK, Totals};
 use pmu_trace::{Record, Symbolizer, What, perf_data};
-use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  pmu convert perf.data -o flames.svg\n  \
-    perf record -g -o - ls | pmu convert - --format folded")]
+#[command(after_help = "\
+Examples:
+  pmu convert perf.data -o flames.svg
+  pmu convert serial.log --elf kernel -o timeline.json
+  gzip < perf.data | pmu convert - --format folded")]
 pub(crate) struct Arguments {
-    /// A perf.data or a kernel's log, or - for standard input
-    file: PathBuf,
-    /// The file to write, or - for standard output
-    #[arg(short, long, value_name = "OUT", default_value = "-")]
+    #[command(flatten)]
+    location: Location,
+    /// The file to write. - is standard output
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
     output: PathBuf,
-    /// [default: as the name of OUT suggests]
+    /// What to write [default: as the output's name suggests]
     #[arg(short, long, ignore_case = true)]
     format: Option<Format>,
     /// Take only this event. Folded stacks and a flame graph otherwise take the first with samples
@@ -38,85 +41,49 @@ pub(crate) struct Arguments {
     reading: Options,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
-    /// A plain perf.data (*.data, *.perf)
-    Perf,
-    /// A line for each stack (*.folded, *.collapsed, *.txt)
-    Folded,
-    /// A flame graph (*.svg)
-    Flamegraph,
-    /// A profile for pprof (*.pprof, *.prof, *.pb, each perhaps with .gz)
-    Pprof,
-    /// Stacks along time, for Perfetto (*.json, *.perfetto, *.pftrace, *.perfetto-trace, *.trace)
-    Perfetto,
-}
-
-impl Format {
-    fn suggested_by(path: &Path) -> Option<Self> {
-        let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
-        let (name, is_gzip) = name.strip_suffix(".gz").map_or((&*name, false), |it| (it, true));
-        match name.rsplit('.').next()? {
-            "pprof" | "prof" | "pb" => Some(Self::Pprof),
-            _ if is_gzip => None,
-            "data" | "perf" => Some(Self::Perf),
-            "folded" | "collapsed" | "txt" => Some(Self::Folded),
-            "svg" => Some(Self::Flamegraph),
-            "json" | "perfetto" | "pftrace" | "perfetto-trace" | "trace" => Some(Self::Perfetto),
-            _ => None,
-        }
-    }
-}
-
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let (path, name) = (&arguments.output, arguments.output_name());
-    let format = arguments.format.or_else(|| Format::suggested_by(path)).with_context(|| {
-        format!("cannot tell a format from the name of {name}; add --format perf, folded, flamegraph, pprof or perfetto")
-    })?;
-    let output = if path == "-" { None } else { Some(Output::new(path)?) };
-    let is_binary = matches!(format, Format::Perf | Format::Pprof);
-    ensure!(
-        output.is_some() || !is_binary || !io::stdout().is_terminal(),
-        "that format is not for a terminal; name a file with -o"
-    );
-    let read = if arguments.file == *"-" { Path::new("/dev/stdin") } else { &arguments.file };
-    let mut inputs = arguments.reading.elf_files.iter().map(PathBuf::as_path).chain([read]);
-    ensure!(
-        !path.is_file() || !inputs.any(|input| files::are_same(input, path)),
-        "{name} is also an input; name another file"
-    );
-    ensure!(
-        format != Format::Perf || arguments.event.is_none(),
-        "a perf.data keeps every event; leave out --event"
-    );
-
+    let (format, path) = (arguments.format()?, arguments.location.path()?);
+    let elf_files = arguments.reading.elf_files.iter().map(PathBuf::as_path);
+    let output = Output::new(&arguments.output, elf_files.chain([path]))?;
     let symbolizer = arguments.reading.symbolizer(!arguments.no_inline)?;
-    let input = Input::open(&arguments.file, &arguments.reading)?;
+    let input = Input::open(path, &arguments.reading)?;
     let input = if format == Format::Perf { input.into_copy() } else { input };
     let events = input.events(arguments.event.as_deref())?;
-    let unwritable = format!("cannot write {name}");
-    let scratch = output.as_ref().map_or_else(tempfile::tempfile, Output::scratch);
-    let mut scratch = scratch.context(unwritable.clone())?;
     let detail = if arguments.lines { Detail::Lines } else { Detail::Functions };
-    let conversion = Conversion { input, events, symbolizer, detail, unwritable };
-    let out = BufWriter::with_capacity(256 << 10, &scratch);
+    let conversion = Conversion { input, events, symbolizer, detail };
     match format {
-        Format::Perf => conversion.perf(out),
-        Format::Perfetto => conversion.timeline(out),
-        _ => conversion.stacks(format, out),
+        Format::Perf => conversion.perf(output.draft()),
+        Format::Perfetto => conversion.timeline(output.draft()),
+        _ => conversion.stacks(format, output.draft()),
     }?;
-    if let Some(output) = output {
-        output.commit(scratch, false)?;
-    } else {
-        scratch.rewind()?;
-        io::copy(&mut scratch, &mut io::stdout().lock())?;
-    }
+    output.commit()?;
+    arguments.location.note_unread_pipe();
     Ok(ExitCode::SUCCESS)
 }
 
 impl Arguments {
-    fn output_name(&self) -> String {
-        if self.output == *"-" { "standard output".into() } else { files::name_of(&self.output) }
+    /// The format, if the other flags suit it.
+    fn format(&self) -> Result<Format> {
+        const FLAG: &str = "--format perf, folded, flamegraph, pprof or perfetto";
+        let is_stdout = self.output == *"-";
+        let format = self.format.or_else(|| Format::suggested_by(&self.output));
+        let format = format.with_context(|| match is_stdout {
+            true => format!("name an output, as with -o flames.svg, or add {FLAG}"),
+            false => {
+                let name = self.output.display();
+                format!("cannot tell a format from the name of {name}; add {FLAG}")
+            }
+        })?;
+        let is_binary = matches!(format, Format::Perf | Format::Pprof);
+        ensure!(
+            !(is_stdout && is_binary && io::stdout().is_terminal()),
+            "that format is not for a terminal; name a file with -o"
+        );
+        ensure!(
+            format != Format::Perf || self.event.is_none(),
+            "a perf.data keeps every event; leave out --event"
+        );
+        Ok(format)
     }
 }
 
@@ -126,8 +93,6 @@ struct Conversion {
     events: Vec<usize>,
     symbolizer: Symbolizer,
     detail: Detail,
-    /// What to say if the output fails.
-    unwritable: String,
 }
 
 fn is_of(events: &[usize], record: &Record) -> bool {
@@ -144,33 +109,31 @@ fn with_given_file(symbolizer: &Symbolizer, record: &Record) -> Option<Record> {
 }
 
 impl Conversion {
-    fn perf(mut self, out: BufWriter<&File>) -> Result<()> {
-        let unwritable = || self.unwritable.clone();
+    fn perf(mut self, out: Draft<'_>) -> Result<()> {
         let description = self.input.description().clone();
-        let writer = perf_data::Writer::new(out, description).with_context(unwritable)?;
+        let writer = perf_data::Writer::new(out, description)?;
         let mut writer = writer.without_reading_files();
         let totals = self.input.read(&mut self.symbolizer, |symbolizer, _, record| {
             let moved = with_given_file(symbolizer, record);
-            writer.write(moved.as_ref().unwrap_or(record)).with_context(unwritable)
+            Ok(writer.write(moved.as_ref().unwrap_or(record))?)
         })?;
         self.input.note_gaps(&totals, true);
-        writer.finish().map(drop).with_context(unwritable)
+        Ok(writer.finish()?.flush()?)
     }
 
-    fn timeline(mut self, out: BufWriter<&File>) -> Result<()> {
-        let unwritable = || self.unwritable.clone();
-        let mut timeline = Timeline::new(out, self.detail).with_context(unwritable)?;
+    fn timeline(mut self, out: Draft<'_>) -> Result<()> {
+        let mut timeline = Timeline::new(out, self.detail)?;
         let totals = self.input.read(&mut self.symbolizer, |symbolizer, description, record| {
             if is_of(&self.events, record) {
-                timeline.add(symbolizer, description, record).with_context(unwritable)?;
+                timeline.add(symbolizer, description, record)?;
             }
             Ok(())
         })?;
         self.sampled(&totals)?;
-        timeline.finish().map(drop).context(self.unwritable)
+        Ok(timeline.finish()?.flush()?)
     }
 
-    fn stacks(mut self, format: Format, mut out: BufWriter<&File>) -> Result<()> {
+    fn stacks(mut self, format: Format, mut out: Draft<'_>) -> Result<()> {
         let mut stacks =
             Stacks::new(if format == Format::Pprof { Detail::Addresses } else { self.detail });
         let totals = self.input.read(&mut self.symbolizer, |symbolizer, description, record| {
@@ -190,14 +153,14 @@ impl Conversion {
             note(format_args!("{} is modelled", printable(&first.name)));
         }
         if format == Format::Folded && first.is_timer() {
-            note(format_args!("these are {}", TIMER_REMARK));
+            note(format_args!("these are {TIMER_REMARK}"));
         }
-        let written = match format {
+        match format {
             Format::Pprof => stacks.write_pprof(symbolizer, description, &events, &mut out),
             Format::Folded => stacks.write_folded(symbolizer, events[0], &mut out),
             _ => stacks.write_flame_graph(symbolizer, description, events[0], &mut out),
-        };
-        written.and_then(|()| out.flush()).context(self.unwritable)
+        }?;
+        Ok(out.flush()?)
     }
 
     /// Those of the events that have samples, of which there is at least one.

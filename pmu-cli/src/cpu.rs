@@ -1,27 +1,35 @@
 //! Choosing a processor.
 
 use crate::files;
+use crate::messages::name_of;
+use crate::values::Suggesting;
 use anyhow::{Context, Result, anyhow, bail};
-use pmu_core::{Cpuid, Enumeration};
+use clap::builder::PathBufValueParser;
+use pmu_core::Enumeration;
 use pmu_sim::Machine;
 use std::path::{Path, PathBuf};
 
 /// What is simulated unless the user says otherwise. It is fixed, so that counts do not depend on
 /// the machine.
-pub(crate) const USUAL: &str = "icelake";
+const USUAL: &str = "icelake";
 pub(crate) const THIS_MACHINE: &str = "host";
 
 #[derive(clap::Args)]
 pub(crate) struct Choice {
-    #[arg(long, help = format!(
-        "The processor: a CPUID dump (`cpuid -1 -r`, or an AIDA64 report), `{THIS_MACHINE}`, or one \
-         of {} [default: {USUAL}; for `info`, {THIS_MACHINE}]",
+    #[arg(long, default_value = USUAL, hide_possible_values = true, help = format!(
+        "The processor: the file of a CPUID dump (`cpuid -1 -r`, or an AIDA64 report), \
+         `{THIS_MACHINE}`, or one of {}",
         Machine::PRESETS.join(", ")
     ))]
-    cpu: Option<PathBuf>,
+    #[arg(value_parser = Suggesting(PathBufValueParser::new(), names()))]
+    cpu: PathBuf,
     /// The logical processor of a dump that has several, from 0
     #[arg(long, value_name = "N", default_value_t = 0)]
     cpu_index: usize,
+}
+
+fn names() -> Vec<&'static str> {
+    [&[THIS_MACHINE], &Machine::PRESETS[..]].concat()
 }
 
 pub(crate) struct Cpu {
@@ -36,12 +44,18 @@ impl Choice {
         self.cpu_index
     }
 
-    pub(crate) fn resolve(&self, default: &str) -> Result<Cpu> {
-        let choice = self.cpu.as_deref().unwrap_or(Path::new(default));
-        let name = files::name_of(choice);
+    /// The dump, if that is what was chosen.
+    pub(crate) fn file(&self) -> Option<&Path> {
+        let is_named = names().iter().any(|name| self.cpu.as_os_str().eq_ignore_ascii_case(name));
+        (!is_named).then_some(&self.cpu)
+    }
+
+    pub(crate) fn resolve(&self) -> Result<Cpu> {
+        let choice = &*self.cpu;
+        let name = name_of(choice);
         let machines = match Machine::preset(&name) {
             Some(preset) => vec![preset],
-            None if name.eq_ignore_ascii_case(THIS_MACHINE) => vec![this_machine()],
+            None if name.eq_ignore_ascii_case(THIS_MACHINE) => vec![this_machine()?],
             None if choice != "-" && !choice.exists() => {
                 bail!(
                     "{name} is neither a file nor a preset; the presets are {}",
@@ -73,10 +87,21 @@ fn read_dump(path: &Path) -> Result<Vec<Machine>> {
     Ok(Machine::from_dump(&files::read_text(path)?)?)
 }
 
-fn this_machine() -> Machine {
-    Machine::from_cpuid(|leaf, subleaf| {
-        let std::arch::x86_64::CpuidResult { eax, ebx, ecx, edx } =
-            std::arch::x86_64::__cpuid_count(leaf, subleaf);
-        Cpuid { eax, ebx, ecx, edx }
-    })
+#[cfg(target_arch = "x86_64")]
+fn this_machine() -> Result<Machine> {
+    use std::arch::x86_64::{__cpuid_count, CpuidResult};
+    Ok(Machine::from_cpuid(|leaf, subleaf| {
+        let CpuidResult { eax, ebx, ecx, edx } = __cpuid_count(leaf, subleaf);
+        pmu_core::Cpuid { eax, ebx, ecx, edx }
+    }))
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn this_machine() -> Result<Machine> {
+    bail!(
+        "only an x86-64 machine can describe itself, and this is {}; give --cpu a CPUID dump, or \
+         one of {}",
+        std::env::consts::ARCH,
+        Machine::PRESETS.join(", ")
+    )
 }

@@ -1,15 +1,19 @@
 //! `pmu encode`.
 
 use crate::events::{self, Chosen};
-use crate::{cpu, note};
+use crate::messages::note;
+use crate::{cpu, output};
 use anyhow::{Context, Result};
 use pmu_core::{Capabilities, Counter, Encoding};
 use serde_json::json;
-use std::io::{self, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  pmu encode --cpu skylake MEM_LOAD_RETIRED.L3_MISS")]
+#[command(after_help = "\
+Examples:
+  pmu encode --cpu skylake MEM_LOAD_RETIRED.L3_MISS
+  pmu encode --json cycles cpu/event=0xc2,umask=1,cmask=2,inv/")]
 pub(crate) struct Arguments {
     #[command(flatten)]
     cpu: cpu::Choice,
@@ -18,14 +22,14 @@ pub(crate) struct Arguments {
     /// Print one JSON object on each line. There, fixed counter m is 32 + m
     #[arg(long)]
     json: bool,
-    /// Events in perf's syntax
-    #[arg(required = true, value_name = "NAME")]
+    /// Events in perf's syntax; see `pmu list`
+    #[arg(required = true, value_name = "EVENTS")]
     names: Vec<String>,
 }
 
 /// Answers for every name, and fails at the end if any was wrong.
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let cpu = arguments.cpu.resolve(cpu::USUAL)?;
+    let cpu = arguments.cpu.resolve()?;
     let capabilities = Capabilities::expected(cpu.cpuid())
         .with_context(|| format!("{} has no usable PMU", cpu.name))?;
     let catalogue = arguments.source.catalogue(&cpu)?;
@@ -34,7 +38,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         (name, encoding)
     };
     let mut status = ExitCode::SUCCESS;
-    let mut out = io::stdout().lock();
+    let mut out = output::stdout();
     for list in &arguments.names {
         let answers = match events::parse(list, &catalogue) {
             Ok(groups) => groups.into_iter().flatten().map(encode).collect(),

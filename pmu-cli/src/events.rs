@@ -1,6 +1,7 @@
 //! From the names that the user typed to events.
 
 use crate::cpu::Cpu;
+use crate::messages::{note, printable};
 use anyhow::{Result, anyhow};
 use pmu_core::Event;
 use pmu_core::syntax::{self, Cause};
@@ -12,6 +13,7 @@ use std::path::Path;
 pub(crate) struct Source {
     /// A copy of Intel's perfmon repository, for the events that are not built in
     #[arg(long = "events", value_name = "DIR", env = DIRECTORY_VARIABLE, hide_env_values = true)]
+    #[arg(value_hint = clap::ValueHint::DirPath)]
     directory: Option<OsString>,
 }
 
@@ -23,7 +25,7 @@ impl Source {
     pub(crate) fn catalogue(&self, cpu: &Cpu) -> Result<Catalogue> {
         let catalogue = Catalogue::new(&cpu.cpuid(), self.directory())?;
         if let (Some(directory), None) = (self.directory(), catalogue.file()) {
-            crate::note(format_args!(
+            note(format_args!(
                 "{} has no file for {}; only built-in events are known",
                 directory.display(),
                 cpu.name
@@ -45,11 +47,10 @@ pub(crate) fn parse(list: &str, catalogue: &Catalogue) -> Result<Vec<Vec<Chosen>
     for parsed in syntax::parse(list, &|name| catalogue.find(name)) {
         let parsed = parsed.map_err(|error| match error.cause {
             Cause::UnknownEvent => catalogue.unknown(error.text).into(),
-            _ => anyhow!("in `{}`: {error}", crate::printable(list)),
+            _ => anyhow!("in `{}`: {error}", printable(list)),
         })?;
         groups.resize_with(parsed.group + 1, Vec::new);
-        groups[parsed.group]
-            .push(Chosen { name: crate::printable(parsed.text), event: parsed.event });
+        groups[parsed.group].push(Chosen { name: printable(parsed.text), event: parsed.event });
     }
     Ok(groups)
 }

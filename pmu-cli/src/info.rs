@@ -1,16 +1,23 @@
 //! `pmu info`.
 
 use crate::cpu::{self, Cpu};
+use crate::messages::printable;
+use crate::output;
 use anyhow::Result;
 use pmu_core::builtin::{self, Kind};
 use pmu_core::{Capabilities, CounterSet, Event, NoPmu};
 use pmu_sim::Simulator;
 use serde_json::{Value, json};
-use std::io::{self, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cpuid -1 -r > server.txt\n  pmu info --cpu server.txt")]
+#[command(after_help = "\
+Examples:
+  pmu info
+  pmu info --cpu sapphirerapids --json
+  cpuid -1 -r > server.txt && pmu info --cpu server.txt")]
+#[command(mut_arg("cpu", |it| it.default_value(cpu::THIS_MACHINE)))]
 pub(crate) struct Arguments {
     #[command(flatten)]
     cpu: cpu::Choice,
@@ -21,7 +28,7 @@ pub(crate) struct Arguments {
 
 /// Having no PMU is an answer, and so no failure.
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let cpu = arguments.cpu.resolve(cpu::THIS_MACHINE)?;
+    let cpu = arguments.cpu.resolve()?;
     // A process cannot read MSRs, so even this machine's are the simulator's.
     let found = Capabilities::discover(&Simulator::new(cpu.machine.clone()));
     let report = if arguments.json {
@@ -29,7 +36,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     } else {
         as_text(&cpu, &found)
     };
-    io::stdout().write_all(report.as_bytes())?;
+    output::stdout().write_all(report.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -83,7 +90,7 @@ fn as_text(cpu: &Cpu, found: &Result<Capabilities, NoPmu>) -> String {
         "Processor",
         format!(
             "{}, family {}, model {:#x}, stepping {}",
-            crate::printable(&cpu.vendor()),
+            printable(&cpu.vendor()),
             cpuid.family,
             cpuid.model,
             cpuid.stepping

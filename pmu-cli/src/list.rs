@@ -1,14 +1,18 @@
 //! `pmu list`.
 
-use crate::{cpu, events, printable};
+use crate::messages::printable;
+use crate::{cpu, events, output};
 use anyhow::{Result, bail};
 use pmu_events::{Catalogue, Entry, Processor, Tables};
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  pmu list --cpu skylake 'mem_load*miss'\n  \
-    pmu list --cpu skylake --also-for alderlake --emit-rust cycles BR_INST_RETIRED.NEAR_CALL")]
+#[command(after_help = "\
+Examples:
+  pmu list
+  pmu list --cpu skylake 'mem_load*miss'
+  pmu list --cpu skylake --also-for alderlake --emit-rust cycles BR_INST_RETIRED.NEAR_CALL")]
 pub(crate) struct Arguments {
     #[command(flatten)]
     cpu: cpu::Choice,
@@ -27,12 +31,12 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let cpu = arguments.cpu.resolve(cpu::USUAL)?;
+    let cpu = arguments.cpu.resolve()?;
     let catalogue = arguments.source.catalogue(&cpu)?;
     let everything = [String::new()];
     let patterns =
         if arguments.patterns.is_empty() { &everything[..] } else { &arguments.patterns };
-    let mut out = BufWriter::new(io::stdout().lock());
+    let mut out = BufWriter::new(output::stdout());
     if arguments.emit_rust {
         let tables = match arguments.source.directory() {
             Some(directory) => Tables::new().directory(directory),

@@ -1,39 +1,64 @@
 //! The `pmu` command. It holds the arguments and the printing; the work is in the libraries.
 
+// These macros panic on a full disk or a closed pipe.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+#![cfg_attr(
+    not(all(target_os = "linux", target_arch = "x86_64")),
+    allow(dead_code, reason = "some of what the subcommands share is for `running` alone")
+)]
+
+mod completions;
 mod convert;
 mod cpu;
 mod encode;
-mod engine;
 mod events;
 mod files;
+mod format;
 mod info;
 mod list;
+#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
+mod listing;
+mod location;
+mod messages;
 mod msr;
-mod program;
+mod output;
 mod pt;
-mod qemu;
-mod record;
 mod recording;
 mod report;
-mod stat;
+#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), path = "running/elsewhere.rs")]
+mod running;
+mod signals;
+mod values;
 
-use clap::Parser;
-use pmu_trace::internal::printable;
-use std::io::{self, Write};
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use running::{qemu, record, stat};
+use std::io::Write;
 use std::process::ExitCode;
 
 /// Intel's performance-monitoring unit, without the hardware.
 ///
-/// Programs run under the real driver on a simulated processor, so this works on any x86-64 Linux
-/// machine. Flags and output follow perf wherever perf has them.
+/// Programs and kernels run under the real driver on a simulated processor, so no PMU is needed.
+/// Flags and output follow perf wherever perf has them.
 #[derive(Parser)]
-#[command(name = "pmu", version)]
+#[command(
+    name = "pmu",
+    version,
+    after_help = "\
+`pmu COMMAND --help` has each command's flags and examples. NO_COLOR=1 turns off colour.
+
+Examples:
+  pmu info
+  pmu stat -- ./program
+  pmu record -g -- ./program && pmu report
+  pmu convert perf.data -o flames.svg"
+)]
 enum Command {
     /// Show what a processor's PMU offers, or why it has none
     Info(info::Arguments),
     /// Count the events of a program
     Stat(stat::Arguments),
-    /// Sample a program into a perf.data
+    /// Sample or trace a program into a perf.data
     Record(record::Arguments),
     /// Show the hottest functions, branches or memory accesses of a recording
     Report(report::Arguments),
@@ -49,10 +74,27 @@ enum Command {
     Msr(msr::Arguments),
     /// Boot a kernel in QEMU, and give it a processor's PMU
     Qemu(qemu::Arguments),
+    /// Print a script that makes a shell complete these commands
+    Completions(completions::Arguments),
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse() {
+    signals::survive_the_size_limit();
+    let result = Command::try_parse().map_or_else(|answer| show(&answer), run);
+    // The flush at the exit would keep a failure to itself.
+    let result = result.and_then(|status| Ok(output::stdout().flush().map(|()| status)?));
+    result.unwrap_or_else(|error| {
+        // The reader has all that it wants, as `head` does.
+        if output::is_closed_pipe(&error) {
+            return ExitCode::SUCCESS;
+        }
+        messages::note(format_args!("{error:#}"));
+        running::status_of_failure(&error)
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
         Command::Info(arguments) => info::run(&arguments),
         Command::Stat(arguments) => stat::run(&arguments),
         Command::Record(arguments) => record::run(&arguments),
@@ -63,21 +105,17 @@ fn main() -> ExitCode {
         Command::Encode(arguments) => encode::run(&arguments),
         Command::Msr(arguments) => msr::run(&arguments),
         Command::Qemu(arguments) => qemu::run(&arguments),
-    };
-    result.unwrap_or_else(|error| {
-        // The reader has all that it wants, as `head` does.
-        if error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-        {
-            return ExitCode::SUCCESS;
-        }
-        note(format_args!("{error:#}"));
-        program::status_of_failure(&error)
-    })
+        Command::Completions(arguments) => completions::run(&arguments, Command::command()),
+    }
 }
 
-/// Tells the user something. Unlike `eprintln!`, it does not panic if nobody is listening.
-fn note(message: impl std::fmt::Display) {
-    _ = writeln!(io::stderr(), "pmu: {message}");
+/// Prints the help, the version or a mistake in the arguments. clap's own `exit` would take help
+/// that a full disk has swallowed for a success.
+fn show(answer: &clap::Error) -> Result<ExitCode> {
+    let printed = answer.print();
+    if answer.use_stderr() {
+        return Ok(2.into());
+    }
+    printed.map_err(|error| output::unwritable(output::STDOUT, error))?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,7 +1,8 @@
 //! What the commands that read a recording share: opening it, naming its addresses, and saying what
 //! was wrong with it.
 
-use crate::{files, note, printable};
+use crate::files;
+use crate::messages::{name_of, note, printable, progress_bar};
 use anyhow::{Context, Result, bail, ensure};
 use pmu_trace::internal::Totals;
 use pmu_trace::{Description, ReadError, ReadOptions, Record, Recording, Symbolizer, What};
@@ -16,10 +17,10 @@ pub(crate) struct Options {
     /// A program, a library or a kernel that is no longer where it was recorded. May be repeated
     #[arg(long = "elf", short = 'k', visible_alias = "vmlinux", value_name = "FILE")]
     pub(crate) elf_files: Vec<PathBuf>,
-    /// Look for the recorded files, and their debugging information, below DIRECTORY
-    #[arg(long, value_name = "DIRECTORY")]
+    /// Look for the recorded files, and their debugging information, below DIR
+    #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
     symfs: Option<PathBuf>,
-    /// Give up on a recording that needs more memory than this
+    /// Give up on a recording that needs more memory than this. Only Linux tells how much is in use
     #[arg(long, value_name = "MIB", default_value_t = 4096)]
     max_memory: u64,
 }
@@ -31,15 +32,11 @@ impl Options {
             symbolizer = symbolizer.with_sources();
         }
         if let Some(root) = &self.symfs {
-            ensure!(root.is_dir(), "--symfs {} is not a directory", files::name_of(root));
-            symbolizer
-                .set_root(root)
-                .with_context(|| format!("cannot read {}", files::name_of(root)))?;
+            ensure!(root.is_dir(), "--symfs {} is not a directory", name_of(root));
+            symbolizer.set_root(root).with_context(|| format!("cannot read {}", name_of(root)))?;
         }
         for path in &self.elf_files {
-            symbolizer
-                .add_elf(path)
-                .with_context(|| format!("cannot read {}", files::name_of(path)))?;
+            symbolizer.add_elf(path).with_context(|| format!("cannot read {}", name_of(path)))?;
         }
         Ok(symbolizer)
     }
@@ -47,10 +44,15 @@ impl Options {
 
 /// The pages that are resident, less those of mapped files.
 fn mebibytes_in_use() -> Option<u64> {
-    const PAGES_PER_MEBIBYTE: u64 = 256;
-    let text = std::fs::read_to_string("/proc/self/statm").ok()?;
-    let mut pages = text.split(' ').skip(1).map(|number| number.parse::<u64>().ok());
-    Some(pages.next()??.saturating_sub(pages.next()??) / PAGES_PER_MEBIBYTE)
+    cfg_select! {
+        target_os = "linux" => {
+            let text = std::fs::read_to_string("/proc/self/statm").ok()?;
+            let mut pages = text.split(' ').skip(1).map(|number| number.parse::<u64>().ok());
+            let pages = pages.next()??.saturating_sub(pages.next()??);
+            Some((pages * rustix::param::page_size() as u64) >> 20)
+        }
+        _ => { None }
+    }
 }
 
 /// A recording in any format.
@@ -65,10 +67,9 @@ pub(crate) struct Input {
 impl Input {
     /// `-` is standard input.
     pub(crate) fn open(path: &Path, options: &Options) -> Result<Self> {
-        let (name, mut bar) = (files::name_of(path), None);
-        let progress = |read, length| {
-            bar.get_or_insert_with(|| files::progress_bar(length)).set_position(read)
-        };
+        let (name, mut bar) = (name_of(path), None);
+        let progress =
+            |read, length| bar.get_or_insert_with(|| progress_bar(length)).set_position(read);
         let recording = match path != "-" && path.is_dir() {
             true => Recording::open(path).map_err(Into::into),
             false => files::open(path).and_then(|file| {
@@ -115,7 +116,7 @@ impl Input {
         symbolizer: &mut Symbolizer,
         mut take: impl FnMut(&mut Symbolizer, &Description, &Record) -> Result<()>,
     ) -> Result<Totals> {
-        let bar = files::progress_bar(self.recording.progress().1);
+        let bar = progress_bar(self.recording.progress().1);
         let (mut totals, mut records, mut damage) = (Totals::default(), 0u64, None);
         while let Some(record) = self.recording.next() {
             let record = match record {
@@ -155,7 +156,7 @@ impl Input {
             note(format_args!(
                 "{} has another build id than was recorded, so its addresses have no names; give \
                  the recorded file with --elf",
-                files::name_of(path)
+                name_of(path)
             ));
         }
         Ok(totals)

@@ -39,5 +39,5 @@ pub use session::Session;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::qemu::guest::{Guest, GuestError};
-    pub use crate::signals::outlive_programs;
+    pub use crate::signals::{outlive_programs, was_interrupted};
 }

@@ -1,9 +1,12 @@
 //! `pmu pt calls`.
 
-use super::arguments::{Code, Trace};
+use super::code::Code;
 use super::input::Input;
-use crate::files::{self, Output};
-use anyhow::{Result, ensure};
+use super::trace::Trace;
+use crate::format;
+use crate::messages::note;
+use crate::output::{self, Output};
+use anyhow::Result;
 use pmu_trace::internal::{CallTimeline, CallTree, Calls, Names, PerfettoWriter, Transfers};
 use pmu_trace::pt::{CallObserver, Options, Program, Stream, Tally, decode_pieces};
 use std::fmt::Display;
@@ -15,20 +18,25 @@ use std::path::PathBuf;
 const PIECE: usize = 48 << 10;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  pmu record -e intel_pt//u -- ./program && pmu pt calls --depth 8
+  pmu pt calls -o timeline.json
+  pmu pt calls serial.log --elf kernel --format path")]
 pub(super) struct Arguments {
     #[command(flatten)]
     code: Code,
-    /// What to write
-    #[arg(long, value_enum, default_value_t = Format::Tree, ignore_case = true)]
-    format: Format,
+    /// What to write [default: perfetto if the output's name suggests that, and otherwise tree]
+    #[arg(short, long, ignore_case = true)]
+    format: Option<Format>,
     /// In a tree, count calls below this depth towards their callers
     #[arg(long, value_name = "N", default_value = "256")]
     depth: NonZero<u16>,
-    /// Write to this file, and not to standard output
-    #[arg(long, short, value_name = "FILE")]
-    output: Option<PathBuf>,
+    /// The file to write. - is standard output
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    output: PathBuf,
     #[command(flatten)]
-    trace: Trace,
+    pub(super) trace: Trace,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -41,39 +49,39 @@ enum Format {
     Path,
 }
 
-pub(super) fn run(arguments: &Arguments) -> Result<()> {
-    let path = arguments.output.as_deref().filter(|path| *path != "-");
-    if let Some(path) = path {
-        let name = files::name_of(path);
-        ensure!(!files::are_same(path, &arguments.trace.file), "{name} is the trace itself");
+impl Arguments {
+    fn format(&self) -> Format {
+        let is_timeline =
+            format::Format::suggested_by(&self.output) == Some(format::Format::Perfetto);
+        self.format.unwrap_or(if is_timeline { Format::Perfetto } else { Format::Tree })
     }
-    let output = path.map(Output::new).transpose()?;
-    let input = Input::open(
-        &arguments.trace,
-        &arguments.code.elf,
-        output.is_none() && arguments.format == Format::Perfetto,
-    )?;
+}
+
+pub(super) fn run(arguments: &Arguments) -> Result<()> {
+    let inputs = arguments.code.files().chain([arguments.trace.location.path()?]);
+    let output = (arguments.output != *"-").then(|| Output::new(&arguments.output, inputs));
+    let (output, format) = (output.transpose()?, arguments.format());
+    let prints_as_it_goes = output.is_none() && format == Format::Perfetto;
+    let input = Input::open(&arguments.trace, &arguments.code.elf, prints_as_it_goes)?;
     let program = arguments.code.program(&input)?;
     let mut options = input.options.clone();
     options.resync = arguments.code.resync_on_error;
-    options.ticks = arguments.format == Format::Perfetto;
+    options.ticks = format == Format::Perfetto;
 
-    let names =
-        if arguments.format == Format::Path { Names::with_sources() } else { Names::default() };
+    let names = if format == Format::Path { Names::with_sources() } else { Names::default() };
     let total = Tally::default();
     let mut job = Job { arguments, input: &input, program: &program, options, names, total };
     match output {
         Some(output) => {
-            let mut scratch = output.scratch()?;
-            job.write(&mut scratch)?;
-            output.commit(scratch, false)?;
+            job.write(output.draft())?;
+            output.commit()?;
         }
-        None => job.write(io::stdout().lock())?,
+        None => job.write(BufWriter::with_capacity(1 << 16, output::stdout()))?,
     }
     input.end_progress();
     if job.total.failures > 0 {
         input.note_failures(job.total.failures, job.total.first_failure);
-        input.note_missing_code(&arguments.code, &program);
+        arguments.code.note_missing(&input, &program);
     }
     Ok(())
 }
@@ -88,9 +96,8 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    fn write(&mut self, out: impl Write) -> Result<()> {
-        let mut out = BufWriter::with_capacity(1 << 16, out);
-        match self.arguments.format {
+    fn write(&mut self, mut out: impl Write) -> Result<()> {
+        match self.arguments.format() {
             Format::Tree => self.write_trees(&mut out)?,
             Format::Path => {
                 for &stream in &self.input.streams {
@@ -121,9 +128,7 @@ impl Job<'_> {
         }
         if is_cut {
             self.input.end_progress();
-            crate::note(
-                "some calls count towards their callers: they are below --depth, or too many",
-            );
+            note("some calls count towards their callers: they are below --depth, or too many");
         }
         Ok(())
     }

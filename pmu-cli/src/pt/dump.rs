@@ -1,20 +1,26 @@
 //! `pmu pt dump`.
 
-use super::arguments::Trace;
 use super::input::Input;
+use super::trace::Trace;
+use crate::messages::note;
+use crate::output;
 use anyhow::Result;
 use pmu_trace::pt::packet::{Packet, PacketCounter, Reader, Visitor};
 use pmu_trace::pt::{Clock, Error};
 use std::fmt::Write as _;
-use std::io::{self, Write};
+use std::io::Write;
 
 /// For counting. It stays in the processor's cache, and spares joining a perf.data's chunks.
 const PIECE: usize = 192 << 10;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  pmu pt dump trace.pt
+  pmu record -e intel_pt//u -- ./program && pmu pt dump --count")]
 pub(super) struct Arguments {
     #[command(flatten)]
-    trace: Trace,
+    pub(super) trace: Trace,
     /// Print only the number of packets, each byte of padding included
     #[arg(long, help_heading = None)]
     count: bool,
@@ -43,7 +49,7 @@ fn count(input: &Input) -> Result<()> {
     }
     input.end_progress();
     input.note_failures(errors, first.map(|(position, error)| describe(position, error)));
-    Ok(writeln!(io::stdout(), "{packets}")?)
+    Ok(writeln!(output::stdout(), "{packets}")?)
 }
 
 fn describe(position: u64, error: Error) -> String {
@@ -51,7 +57,7 @@ fn describe(position: u64, error: Error) -> String {
 }
 
 fn print(input: &Input) -> Result<()> {
-    let mut out = io::stdout().lock();
+    let mut out = output::stdout();
     for &stream in &input.streams {
         input.introduce(stream, &mut out)?;
         let mut reader = Reader::new(&input.options);
@@ -71,9 +77,7 @@ fn print(input: &Input) -> Result<()> {
         out.write_all(lines.text.as_bytes())?;
         if let Some(position) = lines.cut_at {
             input.end_progress();
-            crate::note(format_args!(
-                "the {stream} ends inside the packet at offset {position:#x}"
-            ));
+            note(format_args!("the {stream} ends inside the packet at offset {position:#x}"));
         }
     }
     Ok(())

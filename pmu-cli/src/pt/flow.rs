@@ -1,11 +1,13 @@
 //! `pmu pt flow`.
 
-use super::arguments::{Code, Trace};
+use super::code::Code;
 use super::input::Input;
 use super::lines::Lines;
+use super::trace::Trace;
+use crate::output;
 use anyhow::Result;
 use pmu_trace::pt::{Tally, decode_pieces};
-use std::io::{self, Write};
+use std::io::Write;
 
 /// For counting. Each thread decodes a little before its piece too, and the last piece runs alone.
 const LARGE_PIECE: usize = 384 << 10;
@@ -13,6 +15,10 @@ const LARGE_PIECE: usize = 384 << 10;
 const SMALL_PIECE: usize = 24 << 10;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  pmu record -e intel_pt//u -- ./program && pmu pt flow --count
+  pmu pt flow trace.pt --raw code.bin@0x1000 --model 6/85/4")]
 pub(super) struct Arguments {
     #[command(flatten)]
     code: Code,
@@ -20,13 +26,13 @@ pub(super) struct Arguments {
     #[arg(long)]
     count: bool,
     /// Print a tick at the first traced branch after each change of the time
-    #[arg(long, visible_alias = "ticks")]
+    #[arg(long)]
     tick_events: bool,
     /// Print changes of the interrupt flag, which a trace has under Event Trace
     #[arg(long)]
     iflag_events: bool,
     #[command(flatten)]
-    trace: Trace,
+    pub(super) trace: Trace,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
@@ -38,7 +44,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     options.interrupt_flag = arguments.iflag_events;
     let threads = arguments.code.threads();
 
-    let mut out = io::stdout().lock();
+    let mut out = output::stdout();
     let mut total = Tally::default();
     for &stream in &input.streams {
         let layout = program.layout(&input.file, stream, &options)?;
@@ -61,7 +67,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     input.end_progress();
     if total.failures > 0 {
         input.note_failures(total.failures, total.first_failure);
-        input.note_missing_code(&arguments.code, &program);
+        arguments.code.note_missing(&input, &program);
     }
     if arguments.count {
         writeln!(out, "{}", total.instructions)?;

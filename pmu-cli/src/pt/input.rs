@@ -1,12 +1,13 @@
 //! The trace that a subcommand reads, with its progress and its failures.
 
-use super::arguments::{Code, Trace};
-use crate::{files, note, printable};
+use super::trace::Trace;
+use crate::files;
+use crate::messages::{name_of, note, progress_bar};
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use pmu_trace::ReadOptions;
 use pmu_trace::pt::packet::PacketCounter;
-use pmu_trace::pt::{Options, Piece, Program, Stream, TraceFile};
+use pmu_trace::pt::{Options, Piece, Stream, TraceFile};
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
@@ -27,10 +28,11 @@ impl Input {
         kernels: &[PathBuf],
         prints_as_it_goes: bool,
     ) -> Result<Self> {
-        let name = files::name_of(&trace.file);
+        let path = trace.location.path()?;
+        let name = name_of(path);
         let open = || {
-            ensure!(!trace.file.is_dir(), "it is a directory");
-            let file = files::open_seekable(&trace.file)?;
+            ensure!(!path.is_dir(), "it is a directory");
+            let file = files::open_seekable(path)?;
             Ok(TraceFile::read(file, ReadOptions::new().elf_files(kernels))?)
         };
         let file = open().with_context(|| format!("cannot read {name}"))?;
@@ -49,7 +51,7 @@ impl Input {
         input.expect_packets()?;
         if !(prints_as_it_goes && io::stdout().is_terminal()) {
             let length = input.streams.iter().map(|&stream| input.file.length(stream)).sum();
-            input.progress = files::progress_bar(Some(length));
+            input.progress = progress_bar(Some(length));
         }
         Ok(input)
     }
@@ -115,18 +117,6 @@ impl Input {
         if let Some(first) = first {
             let what = if count == 1 { "error or gap:" } else { "errors and gaps, the first:" };
             note(format_args!("{}: {count} {what} {first}", self.name));
-        }
-    }
-
-    /// Tells why code may have been missing.
-    pub(super) fn note_missing_code(&self, code: &Code, program: &Program) {
-        if self.streams == [Stream::Raw] && !code.is_given() {
-            note("a raw trace has no code in it; give that with --elf or --raw");
-        }
-        for path in program.missing_files() {
-            let name = printable(&path.to_string_lossy());
-            let name = if name.is_empty() { "anonymous memory" } else { &name };
-            note(format_args!("the code of {name} is missing, or has changed since the recording"));
         }
     }
 }

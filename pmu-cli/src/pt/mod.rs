@@ -1,16 +1,22 @@
 //! `pmu pt`: the packets, instructions and calls of an Intel PT trace.
 
-mod arguments;
 mod calls;
+mod code;
 mod dump;
 mod flow;
 mod input;
 mod lines;
+mod trace;
 
 use anyhow::Result;
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  pmu record -e intel_pt//u -- ./program && pmu pt calls
+  pmu pt flow --count
+  pmu pt dump trace.pt")]
 pub(crate) struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -27,10 +33,12 @@ enum Command {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    match &arguments.command {
-        Command::Dump(arguments) => dump::run(arguments),
-        Command::Flow(arguments) => flow::run(arguments),
-        Command::Calls(arguments) => calls::run(arguments),
-    }?;
+    let (result, trace) = match &arguments.command {
+        Command::Dump(arguments) => (dump::run(arguments), &arguments.trace),
+        Command::Flow(arguments) => (flow::run(arguments), &arguments.trace),
+        Command::Calls(arguments) => (calls::run(arguments), &arguments.trace),
+    };
+    trace.location.note_unread_pipe();
+    result?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,9 +1,8 @@
 //! The tables of a report, as text.
 
-use crate::printable;
+use crate::messages::printable;
 use pmu_trace::Description;
-use pmu_trace::internal::TIMER_REMARK;
-use pmu_trace::internal::{Row, Table, Totals, View};
+use pmu_trace::internal::{Row, TIMER_REMARK, Table, Totals, View};
 use std::io::{self, Write};
 
 /// A longer cell pushes the rest of its own row along, and does not widen every other.
@@ -51,7 +50,7 @@ impl Layout<'_> {
                 "{gap}# Event: {name}{modelled}; samples: {samples}; count: about {count}"
             )?;
             if event.is_timer() {
-                writeln!(out, "# These are {}", TIMER_REMARK)?;
+                writeln!(out, "# These are {TIMER_REMARK}")?;
             }
             for (view, table) in tables.iter().filter(|(view, _)| view.shows(event)) {
                 self.table(out, *view, table, index)?;

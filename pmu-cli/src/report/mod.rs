@@ -3,32 +3,33 @@
 mod kernel;
 mod layout;
 
+use crate::location::Location;
+use crate::messages::{note, printable};
 use crate::recording::{Input, Options};
-use crate::{note, printable};
+use crate::{output, values};
 use anyhow::{Result, bail, ensure};
 use layout::Layout;
 use pmu_trace::internal::{Column, Table, Totals, View};
 use pmu_trace::{Description, Fields};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::FileTypeExt;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  pmu report\n  pmu report -b -i lbr.data\n  \
-    pmu report --mem-mode --sort mem,srcline\n  perf record -o - ls | pmu report -i -")]
+#[command(after_help = "\
+Examples:
+  pmu report
+  pmu report --children --top 10
+  pmu report serial.log --elf kernel
+  pmu record -b -o branches.data -- ./program && pmu report -b branches.data
+  pmu record -d -W -c 1009 -- ./program && pmu report --mem-mode --sort mem,srcline")]
 pub(crate) struct Arguments {
-    /// A perf.data or a kernel's log, or - for standard input [default: perf.data]
-    #[arg(short, long, value_name = "FILE")]
-    input: Option<PathBuf>,
-    /// The same as -i FILE
-    #[arg(conflicts_with = "input")]
-    file: Option<PathBuf>,
+    #[command(flatten)]
+    location: Location,
     /// Show the hottest branches, of a recording made with -b or -j
     #[arg(short = 'b', long)]
     branch_stack: bool,
     /// Show memory accesses by level, page size and function, of a recording made with -d
-    #[arg(long, alias = "mem")]
+    #[arg(long)]
     mem_mode: bool,
     /// Count each sample for its callers too, of a recording made with -g
     #[arg(long, conflicts_with_all = ["branch_stack", "mem_mode"])]
@@ -47,11 +48,12 @@ pub(crate) struct Arguments {
     /// Show only this event
     #[arg(short, long)]
     event: Option<String>,
-    /// Show so many rows of each table, or with 0 all
-    #[arg(long, value_name = "ROWS", default_value_t = 30)]
+    /// Show N rows of each table, or with 0 all
+    #[arg(long, value_name = "N", default_value_t = 30)]
     top: usize,
-    /// Leave out the rows below this overhead
-    #[arg(long, value_name = "PERCENT", default_value_t = 0.0)]
+    /// Leave out the rows below PCT per cent of overhead
+    #[arg(long, value_name = "PCT", default_value = "0", value_parser = values::percent)]
+    #[arg(allow_negative_numbers = true)]
     percent_limit: f64,
     #[command(flatten)]
     reading: Options,
@@ -65,7 +67,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let mut input = Input::open(arguments.path(), &arguments.reading)?;
+    let mut input = Input::open(arguments.location.path()?, &arguments.reading)?;
     let events = input.events(arguments.event.as_deref())?;
     let mut tables = arguments.tables(&input)?;
     let mut columns = tables.iter().flat_map(|(_, table)| table.columns());
@@ -77,7 +79,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         Ok(())
     })?;
 
-    let (description, mut out) = (input.description(), BufWriter::new(io::stdout().lock()));
+    let (description, mut out) = (input.description(), BufWriter::new(output::stdout()));
     if arguments.stats {
         print_totals(&mut out, description, &totals)?;
     } else {
@@ -92,28 +94,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         kernel::print(&mut out, description, &mut symbolizer)?;
     }
     out.flush()?;
-    let has_input_waiting = || rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|bytes| bytes > 0);
-    if arguments.named().is_none() && is_piped() && has_input_waiting() {
-        note("this is the report of perf.data; for that of standard input, add `-i -`");
-    }
+    arguments.location.note_unread_pipe();
     Ok(ExitCode::SUCCESS)
 }
 
-fn is_piped() -> bool {
-    Path::new("/dev/stdin").metadata().is_ok_and(|it| it.file_type().is_fifo())
-}
-
 impl Arguments {
-    fn named(&self) -> Option<&Path> {
-        self.input.as_deref().or(self.file.as_deref())
-    }
-
-    /// perf waits on any pipe that is its standard input, but commands often just inherit one.
-    fn path(&self) -> &Path {
-        let usual = Path::new("perf.data");
-        self.named().unwrap_or(if is_piped() && !usual.exists() { "-".as_ref() } else { usual })
-    }
-
     fn tables(&self, input: &Input) -> Result<Vec<(View, Table)>> {
         if self.stats {
             return Ok(Vec::new());

@@ -22,7 +22,7 @@ fn files_that_cannot_serve_are_refused() {
     refuses(None, "--kernel absent", "cannot read \"absent\": No such file");
     refuses(None, "--kernel .", "it is not a regular file");
     refuses(None, "--kernel kernel --initrd absent", "cannot read \"absent\"");
-    refuses(None, "--kernel kernel --trace-msr ./kernel", "would overwrite ./kernel");
+    refuses(None, "--kernel kernel --trace-msr ./kernel", "./kernel is also an input");
     refuses(None, "--kernel kernel --trace-msr absent/trace", "cannot write absent/trace");
 }
 

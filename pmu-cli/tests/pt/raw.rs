@@ -129,7 +129,9 @@ fn bad_input_is_refused_with_its_name_and_the_cause() {
         ("flow trace --raw /dev/zero@0x10", "not a regular file"),
         ("flow trace --elf short", "cannot read short: it is not a valid ELF file"),
         ("flow trace --threads 0", "1..=256"),
-        ("calls trace -o trace", "trace is the trace itself"),
+        ("calls trace -o trace", "trace is also an input"),
+        ("calls trace --raw short@0x1000 -o short", "short is also an input"),
+        ("dump trace --cpu skylake", "the processor is given with --model"),
     ] {
         desk.refuses(&format!("pmu pt {arguments}"), message);
     }

@@ -94,6 +94,11 @@ fn flags(desk: &Desk, vector: &Value) -> (String, String) {
                 )
             })),
             "tick_events" | "iflag_events" | "resync_on_error" => flow += &flag,
+            // With no length of a cycle, a CYC packet gives no time.
+            "no_calibration" if !vector["options"]["ignore_cyc"].is_boolean() => {
+                both += " --ignore-cyc"
+            }
+            "no_calibration" => {}
             _ if value.is_boolean() => both += &flag,
             _ => both += &format!("{flag} {value}"),
         }

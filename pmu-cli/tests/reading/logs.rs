@@ -241,7 +241,7 @@ fn a_panic_shows_its_message_and_its_path_from_branches_and_from_the_trace() {
     assert!(report.contains("# Panic on CPU 1\nit went\nwrong \\u{1b}[2J\n"), "{report}");
     assert!(report.contains("(places.c:16, places.c:12) -> leaf+0x0 (places.c:9)\n"), "{report}");
     assert!(report.contains("  instructions on CPU 1\n"), "{report}");
-    let path = desk.out("pmu pt calls log --elf places --format path --resync");
+    let path = desk.out("pmu pt calls log --elf places --format path --resync-on-error");
     assert!(path.contains("places.c:12") && path.contains("leaf"), "{path}");
     desk.refuses("pmu pt flow log --elf /bin/sh", "is not the file that was recorded");
 }

@@ -218,7 +218,6 @@ fn what_needs_registers_is_refused_by_name() {
         ("--call-graph lbr -b", "cannot go with -b or -j"),
         ("-j any,calls", "-j has no filter `calls`; it has any, "),
         ("-j any,k", "Linux's own code is not seen"),
-        ("--intr-regs=ax,bx", "(--intr-regs) takes no list"),
         ("--cpu nehalem --call-graph lbr", "no call-stack mode"),
         ("--cpu nehalem -e instructions:pp", "use one `p`"),
         ("--user-regs", "--user-regs needs the program's registers"),

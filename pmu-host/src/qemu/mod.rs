@@ -15,7 +15,7 @@ use crate::needs::Needs;
 use crate::outcome::{Error, Outcome};
 use crate::process;
 use crate::run_loop::{RunLoop, Source};
-use crate::signals::RUNNING_PROGRAM;
+use crate::signals::{RUNNING_PROGRAM, start_program};
 use find::{SharedFile, search_path};
 use pmu_qemu::user::{Channel, Detail, Launch, Reader, Unfit};
 use std::collections::BTreeMap;
@@ -81,9 +81,8 @@ impl Source for Qemu {
                 Err(launch.exec())
             })
         };
-        let mut child = command.spawn().map_err(cannot_start)?;
+        let mut child = start_program(&mut command).map_err(cannot_start)?;
         let pid = child.id() as libc::pid_t;
-        RUNNING_PROGRAM.store(pid, SeqCst);
         let outcome = Outcome { randomised: process::is_randomised(pid), ..Outcome::default() };
         let follower = Follower {
             channel: &channel,

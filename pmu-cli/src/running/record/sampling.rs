@@ -1,8 +1,10 @@
 //! The flags that say when to take a sample, and what it holds.
 
-use crate::engine::Kind;
-use crate::printable;
+use crate::messages::printable;
+use crate::running::engine::Kind;
+use crate::values::Suggesting;
 use anyhow::{Result, bail, ensure};
+use clap::builder::StringValueParser;
 use pmu_core::{BranchFilter, Event, Sampling};
 use pmu_trace::{EventInfo, Fields};
 
@@ -40,7 +42,8 @@ pub(super) struct Flags {
     #[arg(short = 'g')]
     stacks: bool,
     /// Record call stacks: fp is the same as -g, and lbr takes them from the LBR
-    #[arg(long, value_name = "MODE")]
+    #[arg(long, value_name = "MODE", hide_possible_values = true)]
+    #[arg(value_parser = Suggesting(StringValueParser::new(), vec!["fp", "lbr"]))]
     call_graph: Option<String>,
     /// Record the last taken branches, with modelled mispredictions and cycles
     #[arg(short = 'b', long = "branch-any")]
@@ -61,9 +64,9 @@ pub(super) struct Flags {
     /// Record the size of the page that holds each sampled instruction
     #[arg(long)]
     code_page_size: bool,
-    /// Record the general registers. It needs --engine step
-    #[arg(short = 'I', long, num_args = 0..=1, require_equals = true, hide_possible_values = true)]
-    intr_regs: Option<Option<String>>,
+    /// Record all the general registers. It needs --engine step
+    #[arg(short = 'I', long)]
+    intr_regs: bool,
     // It is known only so that it can be refused by name.
     #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
     user_regs: Option<Option<String>>,
@@ -77,10 +80,6 @@ impl Flags {
             self.user_regs.is_none(),
             "--user-regs needs the program's registers at each interrupt, {NO_COPY}; -I records \
              them with precise samples"
-        );
-        ensure!(
-            !matches!(self.intr_regs, Some(Some(_))),
-            "-I (--intr-regs) takes no list of registers"
         );
         match self.call_graph.as_deref() {
             None | Some("fp" | "lbr") => self.branch_filter().map(drop),
@@ -98,7 +97,7 @@ impl Flags {
     }
 
     pub(super) fn wants_registers(&self) -> bool {
-        self.intr_regs.is_some()
+        self.intr_regs
     }
 
     /// Whether any is given that means something only for samples.

@@ -2,7 +2,7 @@
 
 use crate::cpu::Cpu;
 use crate::events::Chosen;
-use crate::note;
+use crate::messages::{note, printable};
 use anyhow::{Context, Result};
 use pmu_core::Event;
 use pmu_host::{Engine, Job, Outcome, Session};
@@ -11,18 +11,24 @@ use pmu_trace::Record;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::process::ExitCode;
+use std::path::Path;
 
 #[derive(clap::Args)]
 pub(crate) struct Program {
     /// The program and its arguments. It keeps its input, output and exit status
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     words: Vec<OsString>,
 }
 
 impl Program {
     pub(crate) fn command_line(&self) -> String {
-        crate::printable(&self.words.join(" ".as_ref()).to_string_lossy())
+        printable(&self.words.join(" ".as_ref()).to_string_lossy())
+    }
+
+    /// Its file, if it is named by a path.
+    pub(crate) fn file(&self) -> Option<&Path> {
+        self.words.first().filter(|name| name.as_encoded_bytes().contains(&b'/')).map(Path::new)
     }
 
     /// Runs it, and tells the user what may be amiss.
@@ -35,7 +41,7 @@ impl Program {
     ) -> Result<Outcome> {
         let (name, arguments) = self.words.split_first().context("no program was given")?;
         pmu_host::internal::outlive_programs();
-        let outcome = session.run(engine, name, arguments, job, on_record)?;
+        let outcome = session.run(engine, name, arguments, job, on_record).map_err(explain)?;
         for warning in session.simulator().take_warnings() {
             note(format_args!("warning: {warning}"));
         }
@@ -49,30 +55,13 @@ impl Program {
             ));
         }
         for program in &outcome.not_followed {
-            let program = crate::printable(&program.to_string_lossy());
+            let program = printable(&program.to_string_lossy());
             note(format_args!("warning: {program} could not be followed, and ran uncounted"));
         }
         if let Some(signal) = outcome.status.signal() {
             note(format_args!("{} was killed by signal {signal}", name.display()));
         }
         Ok(outcome)
-    }
-}
-
-/// The program's status, as a shell would give it.
-pub(crate) fn status(outcome: &Outcome) -> u8 {
-    let killed = outcome.status.signal().map(|signal| 128 + signal);
-    killed.or(outcome.status.code()).unwrap_or(1) as u8
-}
-
-/// A shell's statuses for a program that it cannot start, and 1 for all else.
-pub(crate) fn status_of_failure(error: &anyhow::Error) -> ExitCode {
-    match error.downcast_ref() {
-        Some(pmu_host::Error::Start { source, .. }) if source.kind() == io::ErrorKind::NotFound => {
-            127.into()
-        }
-        Some(pmu_host::Error::Start { .. }) => 126.into(),
-        _ => ExitCode::FAILURE,
     }
 }
 
@@ -87,10 +76,15 @@ pub(crate) fn job<'a>(groups: impl IntoIterator<Item = &'a Vec<Chosen>>) -> Job 
     job
 }
 
-/// Words the driver's refusal for someone who has flags, and not its functions.
+/// Words a failure for someone who has flags, and not the driver's functions.
 pub(crate) fn explain(error: pmu_host::Error) -> anyhow::Error {
     use pmu_core::{Error, Refusal};
-    let pmu_host::Error::Driver(error) = error else { return error.into() };
+    let error = match error {
+        pmu_host::Error::Driver(error) => error,
+        // It names the file already.
+        pmu_host::Error::Output(error) => return error.into(),
+        other => return other.into(),
+    };
     match error {
         Error::TooManyEvents { capacity } => {
             anyhow::anyhow!("at most {capacity} events can be counted in one run")

@@ -4,19 +4,21 @@ mod sampling;
 mod summary;
 mod trace;
 
+use super::ending;
+use super::engine::{self, Kind};
+use super::program::{self, Program};
 use crate::cpu::{self, Cpu};
-use crate::engine::{self, Kind};
 use crate::events::{self, Chosen};
-use crate::files::Output;
-use crate::note;
-use crate::program::{self, Program};
-use anyhow::{Context, Result, ensure};
+use crate::location;
+use crate::messages::{note, say};
+use crate::output::Output;
+use anyhow::{Result, ensure};
 use pmu_host::Session;
 use pmu_sim::Fidelity;
 use pmu_trace::perf_data::Writer;
 use pmu_trace::{Description, EventInfo, Fields};
-use std::io::{BufWriter, Write};
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use summary::Summary;
 
@@ -26,10 +28,11 @@ const USUAL_MEMORY_EVENT: &str = "mem-loads:uP";
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  pmu record -e branches:u -c 101 -- ls -l && pmu report
-  pmu record -b -- ls -l && pmu report -b
-  pmu record -d -W -c 101 -- ls -l && pmu report --mem-mode
-  pmu record -e intel_pt//u -- ls -l && pmu pt calls perf.data")]
+  pmu record -g -- ./program && pmu report
+  pmu record -e branches:u -c 101 -o branches.data -- ./program
+  pmu record -b -- ./program && pmu report -b
+  pmu record -d -W -c 1009 -- ./program && pmu report --mem-mode
+  pmu record -e intel_pt//u -- ./program && pmu pt calls")]
 pub(crate) struct Arguments {
     #[command(flatten)]
     cpu: cpu::Choice,
@@ -37,7 +40,7 @@ pub(crate) struct Arguments {
     engine: engine::Choice,
     #[command(flatten)]
     source: events::Source,
-    #[arg(short = 'e', long = "event", value_name = "EVENT", help = format!(
+    #[arg(short = 'e', long = "event", value_name = "EVENTS", help = format!(
         "Events in perf's syntax (see `pmu list`), or intel_pt//u for a trace [default: \
          {USUAL_EVENT}, and with -d, -W or --data-page-size {USUAL_MEMORY_EVENT}]"
     ))]
@@ -49,7 +52,7 @@ pub(crate) struct Arguments {
     #[arg(long = "filter", value_name = "RANGE")]
     filters: Vec<String>,
     /// The file to write. An earlier one is kept as FILE.old
-    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
+    #[arg(short, long, value_name = "FILE", default_value = location::USUAL)]
     output: PathBuf,
     #[command(flatten)]
     program: Program,
@@ -63,7 +66,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         !(lists.is_empty() && arguments.sampling.any()),
         "a trace has no samples for flags such as -c, -g and -b to act on; add an event with -e"
     );
-    let cpu = arguments.cpu.resolve(cpu::USUAL)?;
+    let cpu = arguments.cpu.resolve()?;
     let session = program::session(&cpu)?;
     let mut groups = events::parse_all(&lists, &arguments.source.catalogue(&cpu)?)?;
     let found = arguments.engine.resolve()?;
@@ -81,12 +84,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let chosen: Vec<&Chosen> = groups.iter().flatten().collect();
     let description = describe(&cpu, &session, &chosen, &arguments.sampling, traced)?;
     let modelled = modelled_parts(&description);
-    let output = Output::new(&arguments.output)?;
-    let unwritable = || format!("cannot write {}", arguments.output.display());
-    let mut writer = output
-        .scratch()
-        .and_then(|file| Writer::new(BufWriter::new(file), description))
-        .with_context(unwritable)?;
+    let output = Output::new(&arguments.output, arguments.inputs())?;
+    output.check_keeping()?;
+    let mut writer = Writer::new(output.draft(), description)?;
 
     let mut summary = Summary::new(chosen.len(), arguments.sampling.fields());
     let outcome = arguments.program.run(&session, &found.engine, &job, |record| {
@@ -94,10 +94,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         writer.write(&record)
     })?;
 
-    let file =
-        writer.finish().and_then(|buffered| Ok(buffered.into_inner()?)).with_context(unwritable)?;
-    let megabytes = file.metadata()?.len() as f64 / f64::from(1 << 20);
-    output.commit(file, true)?;
+    writer.finish()?.flush()?;
+    let megabytes = output.size()? as f64 / f64::from(1 << 20);
+    output.commit_and_keep()?;
 
     summary.tell(&chosen, &outcome.totals);
     let samples: u64 = outcome.totals.iter().map(|total| total.samples.kept).sum();
@@ -106,17 +105,20 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         job.trace.map(|_| format!("{} bytes of trace", summary.trace_bytes)),
     ];
     let contents = contents.into_iter().flatten().collect::<Vec<_>>().join(", ");
-    let (path, engine) = (arguments.output.display(), found.engine.name());
-    _ = writeln!(
-        std::io::stderr(),
+    let (path, engine) = (&output.name, found.engine.name());
+    say(format_args!(
         "[ pmu record: Captured and wrote {megabytes:.3} MB {path} ({contents}), on a simulated \
          {}{modelled}; engine: {engine} ]",
         cpu.name
-    );
-    Ok(program::status(&outcome).into())
+    ));
+    Ok(ending::passed_on(outcome.status).into())
 }
 
 impl Arguments {
+    fn inputs(&self) -> impl Iterator<Item = &Path> {
+        self.program.file().into_iter().chain(self.cpu.file())
+    }
+
     fn lists(&self) -> Vec<String> {
         match self.lists[..] {
             [] if self.sampling.wants_memory() => vec![USUAL_MEMORY_EVENT.into()],

@@ -1,12 +1,13 @@
 //! `pmu qemu`.
 
-use crate::files::{self, Output};
-use crate::{cpu, note};
-use anyhow::{Context, Result, ensure};
+use super::ending;
+use crate::cpu;
+use crate::messages::note;
+use crate::output::Output;
+use anyhow::{Context, Result};
 use pmu_host::internal::{Guest, GuestError};
 use std::ffi::OsString;
-use std::io::{self, BufWriter, Write};
-use std::os::unix::process::ExitStatusExt;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -18,7 +19,7 @@ PMU_QEMU_SYSTEM names another QEMU than qemu-system-x86_64.
 
 Examples:
   pmu qemu --cpu skylake --kernel vmlinuz --initrd initrd.img -- -m 2G
-  pmu qemu --kernel my-kernel.elf --trace-msr boot.msr -- -device isa-debug-exit,iobase=0xf4")]
+  pmu qemu --kernel vmlinuz --trace-msr boot.msr && pmu msr boot.msr")]
 pub(crate) struct Arguments {
     #[command(flatten)]
     cpu: cpu::Choice,
@@ -40,20 +41,16 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let cpu = arguments.cpu.resolve(cpu::USUAL)?;
+    let cpu = arguments.cpu.resolve()?;
     let mut guest = Guest::new(&arguments.kernel);
     guest.initrd = arguments.initrd.clone();
     guest.command_line = arguments.append.clone().unwrap_or_default();
     guest.qemu_arguments = arguments.qemu_arguments.clone();
 
-    let output = arguments.trace_msr.as_deref().map(|path| {
-        let mut inputs = arguments.initrd.iter().chain([&arguments.kernel]);
-        let is_input = inputs.any(|input| files::are_same(input, path));
-        ensure!(!is_input, "--trace-msr would overwrite {}", files::name_of(path));
-        Output::new(path)
-    });
-    let output = output.transpose()?;
-    let mut trace = output.as_ref().map(Output::scratch).transpose()?.map(BufWriter::new);
+    let inputs = [Some(&*arguments.kernel), arguments.initrd.as_deref(), arguments.cpu.file()];
+    let output = arguments.trace_msr.as_deref();
+    let output = output.map(|path| Output::new(path, inputs.into_iter().flatten())).transpose()?;
+    let mut trace = output.as_ref().map(Output::draft);
 
     pmu_host::internal::outlive_programs();
     let script: &mut dyn Write = match &mut trace {
@@ -64,14 +61,16 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         Err(error @ GuestError::Pmu(_)) => {
             return Err(error).context(format!("cannot give a guest the PMU of {}", cpu.name));
         }
+        // It names the file already.
+        Err(GuestError::Script(error)) => return Err(error.into()),
         result => result?,
     };
-    if let (Some(output), Some(trace)) = (output, trace) {
-        let trace = trace.into_inner()?;
-        // If QEMU refused its arguments, an earlier trace is worth more than none.
-        if trace.metadata()?.len() != 0 {
-            output.commit(trace, false)?;
-        }
+    script.flush()?;
+    // If QEMU refused its arguments, an earlier trace is worth more than none.
+    if let Some(output) = &output
+        && output.size()? != 0
+    {
+        ending::commit(output)?;
     }
-    Ok((status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8).into())
+    Ok(ending::passed_on(status).into())
 }

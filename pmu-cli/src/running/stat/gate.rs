@@ -17,13 +17,6 @@ pub(super) struct Verdict {
     pub(super) warnings: Vec<String>,
 }
 
-pub(super) fn parse_percent(text: &str) -> Result<f64, &'static str> {
-    let number = text.trim().strip_suffix('%').unwrap_or(text).trim().parse().ok();
-    number
-        .filter(|percent: &f64| percent.is_finite() && *percent >= 0.0)
-        .ok_or("give a percentage of 0 or more, such as 5 or 0.5%")
-}
-
 impl Gate {
     /// Refuses, before the program runs, a comparison that would mean nothing.
     pub(super) fn check<'a>(
@@ -62,8 +55,13 @@ impl Gate {
         Ok(())
     }
 
-    pub(super) fn judge(&self, rows: &[Row]) -> Verdict {
+    pub(super) fn judge(&self, rows: &[Row], was_interrupted: bool) -> Verdict {
         let (mut verdict, limit) = (Verdict::default(), self.limit);
+        // A program may answer Ctrl-C with a status of 0, and its counts would then look good.
+        if was_interrupted {
+            verdict.failures.push("the run was interrupted, so it cannot be compared".into());
+            return verdict;
+        }
         for Row { name, value, is_modelled, .. } in rows {
             let Some(before) = self.baseline.find(name).and_then(|entry| entry.count) else {
                 verdict

@@ -3,7 +3,8 @@
 //! The report shares standard error with the program, and may have been through `jq` or an editor.
 //! So its objects are looked for anywhere in the text, and all else is passed over.
 
-use crate::{files, printable};
+use crate::files;
+use crate::messages::{name_of, printable};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Deserializer, Value};
 use std::collections::HashMap;
@@ -25,7 +26,7 @@ pub(super) struct Entry {
 
 impl Baseline {
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let name = files::name_of(path);
+        let name = name_of(path);
         let entries = files::read_text(path).and_then(|text| parse(&text));
         Ok(Self { entries: entries.with_context(|| format!("baseline {name}"))?, name })
     }

@@ -1,7 +1,7 @@
 //! The results, as every form of the report has them.
 
 use crate::events::Chosen;
-use crate::program;
+use crate::running::program;
 use pmu_core::{Breakdown, Totals};
 use pmu_host::Session;
 use pmu_sim::Fidelity;

@@ -1,7 +1,7 @@
 //! What a recording turned out to hold, and what the user should know of that.
 
 use crate::events::Chosen;
-use crate::note;
+use crate::messages::note;
 use pmu_core::Totals;
 use pmu_trace::{Fields, Record, What};
 

@@ -5,10 +5,12 @@ mod gate;
 mod report;
 mod rows;
 
+use super::program::{self, Program};
+use super::{ending, engine};
 use crate::events::{self, Chosen};
-use crate::files::{self, Output};
-use crate::program::{self, Program};
-use crate::{cpu, engine, note};
+use crate::messages::note;
+use crate::output::{self, Output};
+use crate::{cpu, files, values};
 use anyhow::{Context, Result, ensure};
 use baseline::Baseline;
 use gate::Gate;
@@ -17,7 +19,7 @@ use pmu_events::Catalogue;
 use pmu_host::Session;
 use report::Report;
 use rows::Row;
-use std::io::{self, Cursor, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -27,10 +29,12 @@ const DETAILED_EVENTS: &str =
     "cycles:u,branch-misses:u,L1-dcache-load-misses:u,L1-icache-load-misses:u,cache-misses:u";
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  pmu stat -e instructions:u,branches:u -- ls -l
-  pmu stat --json -o before.json -- ./program
-  pmu stat --baseline before.json --max-regression 2% -- ./program")]
+#[command(after_help = "\
+Examples:
+  pmu stat -e instructions:u,branches:u -- ./program
+  pmu stat --cpu sapphirerapids --topdown -- ./program
+  pmu stat --json -o base.json -- ./program
+  pmu stat --baseline base.json --max-regression 2% -- ./program")]
 pub(crate) struct Arguments {
     #[command(flatten)]
     cpu: cpu::Choice,
@@ -54,14 +58,14 @@ pub(crate) struct Arguments {
     /// Print one line of JSON for each event
     #[arg(short, long, conflicts_with = "separator")]
     json: bool,
-    /// Write the counts to FILE, and not to standard error
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    /// The file to write. - is standard error, as in perf
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    output: PathBuf,
     /// Compare with this earlier --json report. Without -e, count its events
     #[arg(long, value_name = "FILE", requires = "max_regression")]
     baseline: Option<PathBuf>,
     /// Fail if an event has grown by more than PCT per cent of the baseline
-    #[arg(long, value_name = "PCT", requires = "baseline", value_parser = gate::parse_percent)]
+    #[arg(long, value_name = "PCT", requires = "baseline", value_parser = values::percent)]
     #[arg(allow_negative_numbers = true)]
     max_regression: Option<f64>,
     #[command(flatten)]
@@ -71,7 +75,7 @@ pub(crate) struct Arguments {
 type Groups = Vec<Vec<Chosen>>;
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let cpu = arguments.cpu.resolve(cpu::USUAL)?;
+    let cpu = arguments.cpu.resolve()?;
     let session = program::session(&cpu)?;
     let baseline = arguments.baseline.as_deref().map(Baseline::read).transpose()?;
     let catalogue = arguments.source.catalogue(&cpu)?;
@@ -81,8 +85,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     job.top_down = top_down;
     session.check(&job).map_err(program::explain)?;
 
-    let path = arguments.output.as_deref().filter(|path| *path != "-");
-    let output = path.map(Output::new).transpose()?;
+    let path = Some(&*arguments.output).filter(|path| *path != "-");
+    let inputs = arguments.program.file().into_iter().chain(arguments.cpu.file());
+    let output = path.map(|path| Output::new(path, inputs)).transpose()?;
     let replaces_baseline = arguments.replaces_baseline(path)?;
     let mut found = arguments.engine.resolve()?;
     // A line of prose in the middle of the report would keep it from parsing.
@@ -124,22 +129,36 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         None => report.table(&arguments.program.command_line()),
     };
 
-    let verdict = gate.map(|gate| gate.judge(&rows)).unwrap_or_default();
-    let status = match program::status(&outcome) {
+    let verdict = gate
+        .map(|gate| gate.judge(&rows, pmu_host::internal::was_interrupted()))
+        .unwrap_or_default();
+    let status = match ending::passed_on(outcome.status) {
         0 => u8::from(!verdict.failures.is_empty()),
         failure => failure,
     };
     let spares_baseline = replaces_baseline && status != 0;
-    match output.filter(|_| !spares_baseline) {
-        Some(output) => output.commit(Cursor::new(text), false)?,
-        // With nobody to tell, the status is all that is left to pass on.
-        None => _ = io::stderr().write_all(text.as_bytes()),
-    }
+    let delivered = deliver(&text, output.filter(|_| !spares_baseline));
     verdict.warnings.iter().chain(&verdict.failures).for_each(note);
     if spares_baseline {
         note("the run failed, so the baseline is left as it was");
     }
+    delivered?;
     Ok(status.into())
+}
+
+/// A report that its file cannot take goes to standard error, so that the run was not for nothing.
+fn deliver(report: &str, output: Option<Output>) -> io::Result<()> {
+    let show = || io::stderr().write_all(report.as_bytes());
+    let Some(output) = output else {
+        return match show() {
+            // With nobody to tell, the status is all that is left to pass on.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            shown => shown.map_err(|cause| output::unwritable("standard error", cause)),
+        };
+    };
+    let mut draft = output.draft();
+    let drafted = draft.write_all(report.as_bytes()).and_then(|()| draft.flush());
+    drafted.and_then(|()| ending::commit(&output)).inspect_err(|_| _ = show())
 }
 
 impl Arguments {
@@ -189,7 +208,7 @@ impl Arguments {
 
     fn replaces_baseline(&self, output: Option<&Path>) -> Result<bool> {
         let both = output.zip(self.baseline.as_deref());
-        let replaces = both.is_some_and(|(output, baseline)| files::are_same(output, baseline));
+        let replaces = both.is_some_and(|(output, baseline)| files::are_same(baseline, output));
         ensure!(
             !replaces || self.json,
             "-o names the baseline, which must stay a JSON report; add --json, or name another file"

@@ -1,6 +1,7 @@
 //! `-e intel_pt/TERMS/u` and `--filter`, as perf spells them.
 
-use crate::printable;
+use crate::messages::printable;
+use crate::values::number;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pmu_core::{TraceConfig, TraceMode};
 
@@ -114,12 +115,5 @@ fn add_filter(config: TraceConfig, filter: &str) -> Result<TraceConfig> {
         "filter" => Ok(config.only_in(addresses)),
         "tracestop" => Ok(config.stop_in(addresses)),
         _ => Err(malformed()),
-    }
-}
-
-fn number(text: &str) -> Option<u64> {
-    match text.trim().to_ascii_lowercase().strip_prefix("0x") {
-        Some(digits) => u64::from_str_radix(digits, 16).ok(),
-        None => text.trim().parse().ok(),
     }
 }

@@ -1,5 +1,6 @@
 //! Choosing where a program's instructions come from.
 
+use crate::messages::printable;
 use anyhow::{Result, bail};
 use pmu_host::Engine;
 
@@ -36,7 +37,7 @@ impl Choice {
             Ok(engine) => Ok(Found { engine, kind: Kind::Qemu, fallback: None }),
             Err(why) if self.engine.is_some() => bail!("cannot use --engine qemu: {why}"),
             Err(why) => {
-                let why = crate::printable(&why.to_string().replace('\n', " "));
+                let why = printable(&why.to_string().replace('\n', " "));
                 Ok(step(Some(format!("single-stepping, which is slow: {why}"))))
             }
         }

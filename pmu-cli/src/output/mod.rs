@@ -1,0 +1,130 @@
+//! Writing, so that a full disk, a closed pipe or Ctrl-C destroys nothing.
+
+mod labelled;
+mod replace;
+
+pub(crate) use labelled::{Labelled, STDOUT, is_closed_pipe, stdout, unwritable};
+
+use crate::files;
+use crate::messages::name_of;
+use anyhow::{Result, ensure};
+use std::fs::File;
+use std::io::{self, BufWriter, ErrorKind, Seek, Write};
+use std::path::{Path, PathBuf};
+
+/// What the contents of an [`Output`] are written to. It must be flushed.
+pub(crate) type Draft<'a> = BufWriter<Labelled<'a, &'a File>>;
+
+/// An output that is drafted first. What was in its place stays until the draft is complete.
+pub(crate) struct Output {
+    pub(crate) name: String,
+    place: Place,
+    draft: File,
+    /// What to blame if the draft cannot be written.
+    draft_name: String,
+}
+
+enum Place {
+    Stdout,
+    /// A device or a pipe is written to, and not replaced.
+    Stream(PathBuf),
+    File(PathBuf),
+}
+
+impl Output {
+    /// Checks that `path` can be written, before any time is spent on its contents. `-` is
+    /// standard output.
+    pub(crate) fn new<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
+        let name = if path == "-" { STDOUT.into() } else { name_of(path) };
+        ensure!(
+            path == "-" || !inputs.into_iter().any(|input| files::are_same(input, path)),
+            "{name} is also an input; name another file"
+        );
+        let place = Place::of(path).map_err(|cause| unwritable(&name, cause))?;
+        let (draft, draft_name) = match &place {
+            Place::File(path) => (replace::draft_beside(path), name.clone()),
+            _ => {
+                let directory = std::env::temp_dir();
+                let name = format!("a temporary file in {}", name_of(&directory));
+                (replace::draft_beside(&directory.join("draft")), name)
+            }
+        };
+        let draft = draft.map_err(|cause| unwritable(&draft_name, cause))?;
+        Ok(Self { name, place, draft, draft_name })
+    }
+
+    pub(crate) fn draft(&self) -> Draft<'_> {
+        BufWriter::with_capacity(256 << 10, Labelled { name: &self.draft_name, inner: &self.draft })
+    }
+
+    /// The size of the draft, in bytes.
+    pub(crate) fn size(&self) -> io::Result<u64> {
+        Ok(self.draft.metadata()?.len())
+    }
+
+    /// Puts the draft in place.
+    pub(crate) fn commit(&self) -> io::Result<()> {
+        self.finish(None).map(drop)
+    }
+
+    /// The same, but an earlier file becomes NAME.old, as with perf. It says whether one did.
+    pub(crate) fn commit_and_keep(&self) -> io::Result<bool> {
+        self.finish(self.old().as_deref())
+    }
+
+    /// Checks early that an earlier file can be kept.
+    pub(crate) fn check_keeping(&self) -> Result<()> {
+        let (name, is_blocked) = (&self.name, self.old().is_some_and(|old| old.is_dir()));
+        ensure!(!is_blocked, "cannot keep {name} as {name}.old, which is a directory");
+        Ok(())
+    }
+
+    fn old(&self) -> Option<PathBuf> {
+        let Place::File(path) = &self.place else { return None };
+        path.exists().then(|| path.with_added_extension("old"))
+    }
+
+    fn finish(&self, keep_as: Option<&Path>) -> io::Result<bool> {
+        let copy = |out: &mut dyn Write| {
+            (&self.draft).rewind()?;
+            io::copy(&mut &self.draft, out).and_then(|_| out.flush()).map(|()| false)
+        };
+        let finished = match &self.place {
+            Place::Stdout => copy(&mut io::stdout().lock()),
+            Place::Stream(path) => {
+                File::options().append(true).open(path).and_then(|mut out| copy(&mut out))
+            }
+            Place::File(path) => replace::replace(path, &self.draft, keep_as),
+        };
+        match finished {
+            // The reader has all that it wants, and the exit status may still have news.
+            Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
+            other => other.map_err(|cause| unwritable(&self.name, cause)),
+        }
+    }
+}
+
+impl Place {
+    fn of(path: &Path) -> io::Result<Self> {
+        if path == "-" {
+            return Ok(Self::Stdout);
+        }
+        let existing = match path.metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            found => Some(found?),
+        };
+        let names_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        if names_directory || existing.as_ref().is_some_and(|it| it.is_dir()) {
+            return Err(io::Error::other("it is a directory"));
+        }
+        // A name such as /dev/stdout means the open file, whatever kind that is.
+        let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
+            .iter()
+            .any(|at| path.starts_with(at));
+        Ok(match existing {
+            Some(existing) if is_descriptor || !existing.is_file() => Self::Stream(path.into()),
+            // Through a link, it is the target that is replaced.
+            _ => Self::File(replace::link_target(path)?),
+        })
+    }
+}

@@ -1,5 +1,8 @@
 //! Sets of flags for the public API. Those of `bitflags` would promise their bits and their width.
 
+/// Exported for `pmu-trace` alone, and not promised.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! flag_set {
     (
         $(#[$attribute:meta])*

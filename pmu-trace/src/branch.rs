@@ -30,9 +30,8 @@ impl BranchEntry {
     }
 }
 
-bitflags::bitflags! {
-    /// Which branches an event's stacks hold, in the bits of Linux's `branch_sample_type`.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pmu_core::flag_set! {
+    /// Which branches an event's stacks hold, as in Linux's `branch_sample_type`.
     pub struct BranchFilter: u64 {
         /// Those to user code.
         const USER = 1;
@@ -66,5 +65,15 @@ bitflags::bitflags! {
         const NO_CYCLES = 1 << 15;
         /// The entries have their types.
         const SAVE_TYPE = 1 << 16;
+    }
+}
+
+impl BranchFilter {
+    /// Those of Linux's bits that have a flag here.
+    pub(crate) const fn of_linux(bits: u64) -> Self {
+        const KNOWN: u64 = BranchFilter::USER.0
+            | BranchFilter::KERNEL.0
+            | (2 * BranchFilter::SAVE_TYPE.0 - BranchFilter::ANY.0);
+        Self::from_bits(bits & KNOWN)
     }
 }

@@ -114,9 +114,8 @@ impl EventInfo {
     }
 }
 
-bitflags::bitflags! {
-    /// Optional parts of a [`Sample`](crate::Sample), in the bits of Linux's `sample_type`.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pmu_core::flag_set! {
+    /// Optional parts of a [`Sample`](crate::Sample), as in Linux's `sample_type`.
     pub struct Fields: u64 {
         /// `address`.
         const ADDRESS = 1 << 3;
@@ -132,5 +131,19 @@ bitflags::bitflags! {
         const CODE_PAGE_SIZE = 1 << 23;
         /// `weight` and `instruction_latency`.
         const WEIGHT = 1 << 24;
+    }
+}
+
+impl Fields {
+    /// Those of Linux's bits that have a flag here.
+    pub(crate) const fn of_linux(bits: u64) -> Self {
+        const KNOWN: u64 = Fields::ADDRESS.0
+            | Fields::CPU.0
+            | Fields::DATA_SOURCE.0
+            | Fields::TRANSACTION.0
+            | Fields::DATA_PAGE_SIZE.0
+            | Fields::CODE_PAGE_SIZE.0
+            | Fields::WEIGHT.0;
+        Self::from_bits(bits & KNOWN)
     }
 }

@@ -31,7 +31,9 @@ pub(crate) fn everything() -> (Description, Vec<Record>) {
     let precise = event("mem-loads:upp", |event| {
         (event.config, event.config1, event.precision) = (0x1CD, 30, 2);
         (event.excludes_kernel, event.is_modelled, event.has_stack) = (true, true, true);
-        (event.fields, event.registers) = (Fields::all(), EventInfo::GENERAL_REGISTERS);
+        event.fields = Fields::ADDRESS | Fields::CPU | Fields::DATA_SOURCE | Fields::TRANSACTION;
+        event.fields |= Fields::DATA_PAGE_SIZE | Fields::CODE_PAGE_SIZE | Fields::WEIGHT;
+        event.registers = EventInfo::GENERAL_REGISTERS;
         event.branches = Some(BranchFilter::ANY | BranchFilter::USER);
     });
     let by_frequency = event("branches", |event| (event.config, event.by_frequency) = (4, true));

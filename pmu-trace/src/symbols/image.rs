@@ -104,7 +104,7 @@ impl Loader {
             Kind::File => {
                 let at_path = Elf::open(&self.search.rooted(&mapped.path)).ok();
                 // A name such as `[vdso]` is no path.
-                let at_path = at_path.filter(|_| mapped.path.is_absolute());
+                let at_path = at_path.filter(|_| mapped.path.has_root());
                 let is_there = at_path.is_some();
                 let same = at_path.filter(|it| mapped.build_id.iter().all(|id| it.has_id(id)));
                 let Some(elf) = given.or(same).or_else(|| copy(&self.search)) else {

@@ -275,7 +275,7 @@ impl Symbolizer {
 /// among perf's copies.
 pub(crate) fn locate(path: &Path, id: Option<&[u8]>) -> Option<PathBuf> {
     let is_same = |id| Elf::open(path).is_ok_and(|elf| elf.has_id(id));
-    if path.is_absolute() && path.is_file() && id.is_none_or(is_same) {
+    if path.has_root() && path.is_file() && id.is_none_or(is_same) {
         return Some(path.into());
     }
     Some(search::Search::default().copy_of(id?)?.path)
@@ -283,5 +283,5 @@ pub(crate) fn locate(path: &Path, id: Option<&[u8]>) -> Option<PathBuf> {
 
 /// The build id of the file at a mapping's path.
 pub(crate) fn build_id_of(path: &Path) -> Option<Vec<u8>> {
-    Elf::open(Some(path).filter(|path| path.is_absolute())?).ok()?.build_id
+    Elf::open(Some(path).filter(|path| path.has_root())?).ok()?.build_id
 }

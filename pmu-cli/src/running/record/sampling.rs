@@ -145,7 +145,10 @@ impl Flags {
             (self.data_page_size, Fields::ADDRESS | Fields::DATA_PAGE_SIZE),
             (self.code_page_size, Fields::CODE_PAGE_SIZE),
         ];
-        all.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, fields)| fields).collect()
+        all.into_iter()
+            .filter(|(is_wanted, _)| *is_wanted)
+            .map(|(_, fields)| fields)
+            .fold(Fields::empty(), Fields::union)
     }
 
     fn branch_filter(&self) -> Result<Option<BranchFilter>> {

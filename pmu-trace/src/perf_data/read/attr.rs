@@ -109,7 +109,7 @@ impl Attr {
     }
 
     pub(super) fn info(&self) -> EventInfo {
-        let mut fields = Fields::from_bits_truncate(self.sample_type);
+        let mut fields = Fields::of_linux(self.sample_type);
         fields.set(Fields::WEIGHT, self.has(field::OLD_WEIGHT | field::WEIGHT));
         let mut info = EventInfo {
             name: String::new(),
@@ -124,7 +124,7 @@ impl Attr {
             has_stack: self.has(field::CALLCHAIN),
             has_stack_copy: self.has(field::STACK_USER),
             branches: (self.has(field::BRANCH_STACK))
-                .then(|| BranchFilter::from_bits_truncate(self.branch_filter)),
+                .then(|| BranchFilter::of_linux(self.branch_filter)),
             registers: if self.has(field::REGS_INTR) { self.registers } else { 0 },
             fields,
         };

@@ -1,7 +1,6 @@
 //! The attributes of events, and the samples whose layout they give.
 
 use super::bytes::Bytes;
-use crate::branch::BranchFilter;
 use crate::description::{Description, EventInfo, Fields};
 use crate::perf_data::format::{HARDWARE_EVENTS, NONE, context, field, flag, kind, misc, pmu};
 use crate::record::Record;
@@ -32,7 +31,7 @@ fn sample_type(event: &EventInfo) -> u64 {
         (field::REGS_INTR, event.registers != 0),
     ];
     let optional: u64 = optional.iter().map(|&(bit, set)| if set { bit } else { 0 }).sum();
-    always | optional | (event.fields & Fields::all()).bits()
+    always | optional | event.fields.bits()
 }
 
 impl Bytes {
@@ -62,7 +61,7 @@ impl Bytes {
         ];
         let flags: u64 = flags.iter().map(|&(bit, set)| u64::from(set) << bit).sum();
         let flags = flags | u64::from(event.precision.min(3)) << flag::PRECISE_IP;
-        let branches = (event.branches.unwrap_or_default() & BranchFilter::all()).bits();
+        let branches = event.branches.unwrap_or_default().bits();
         self.u32(pmu).u32(ATTR_SIZE as u32).u64(config).u64(event.rate).u64(sample_type(event));
         self.words([READ_ID, flags, 0, event.config1, 0, branches, 0, 0, event.registers]);
         self.0.resize(end, 0);

@@ -4,33 +4,40 @@
 //! between any two, and nothing is reported that the trace does not show. A packet passes through:
 //!
 //! - `mend`, which undoes the errata that add or drop packets;
-//! - `bind`, which gathers the packets that make up one event, and `branch` and `status`, which
-//!   act on them;
+//! - `bind`, which keeps the packets of one event `pending` until it is whole, and `branch`,
+//!   `senders` and `status`, which act on them;
 //! - `walk`, which follows the code to the instruction that they are about.
 //!
 //! While none of these has anything in hand, `express` takes TNT and TIP packets along cached routes.
 
+mod batch;
 mod bind;
 mod branch;
+mod display;
 mod event;
 mod express;
 mod lane;
 mod mend;
+mod pending;
+mod piece;
 mod returns;
+mod senders;
 mod sink;
 mod status;
 mod threads;
 mod walk;
 
+pub use batch::Batch;
 pub use event::{Event, EventKind, Gap};
+pub use piece::Piece;
 pub use sink::{Listing, Sink, Tally};
-pub use threads::{Batch, Piece, decode_pieces};
+pub use threads::decode_pieces;
 
 use crate::code::{Cache, Mode};
 use crate::packet::{Packet, Reader, Tnt, Visitor};
 use crate::{Clock, Error, Image, Options};
-use bind::Pending;
 use mend::Mender;
+use pending::Pending;
 use returns::Returns;
 use walk::Place;
 

@@ -1,6 +1,6 @@
 //! Where decoded instructions and events go.
 
-use super::{Batch, Event};
+use super::Event;
 use crate::Run;
 
 /// Takes what a trace says, in order. Any method that it gains will have a default.
@@ -80,13 +80,6 @@ impl Sink for Tally {
     }
 }
 
-impl Batch for Tally {
-    #[inline(always)]
-    fn is_full(&self) -> bool {
-        false
-    }
-}
-
 /// A sink that keeps everything, for short traces.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -118,11 +111,5 @@ impl Sink for Listing {
 
     fn event(&mut self, event: &Event) {
         self.events.push((self.addresses.len(), *event));
-    }
-}
-
-impl Batch for Listing {
-    fn is_full(&self) -> bool {
-        self.addresses.len() + self.events.len() * 8 > 1 << 15
     }
 }

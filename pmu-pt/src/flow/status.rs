@@ -1,37 +1,10 @@
 //! The processor's state: PSB+, which restates it, overflows, which lose it, and the mode.
 
+use super::pending::{Execution, Status};
 use super::walk::{Failure, Goal, Place};
 use super::{Engine, EventKind, Sink};
 use crate::Error;
-use crate::code::Mode;
 use crate::packet::Packet;
-
-/// What a MODE.Exec says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Execution {
-    mode: Mode,
-    interrupts: bool,
-}
-
-impl Execution {
-    pub(super) fn new(cs_l: bool, cs_d: bool, interrupts: bool) -> Self {
-        let mode = match (cs_l, cs_d) {
-            (true, _) => Mode::Bits64,
-            (false, true) => Mode::Bits32,
-            (false, false) => Mode::Bits16,
-        };
-        Self { mode, interrupts }
-    }
-}
-
-/// What a PSB+ has said so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Status {
-    /// It is there if tracing is on.
-    address: Option<u64>,
-    execution: Option<Execution>,
-    is_speculative: Option<bool>,
-}
 
 impl<S: Sink> Engine<'_, '_, S> {
     /// Takes a packet that comes inside a PSB+.

@@ -4,14 +4,15 @@
 //! begins. The guess is used only if the piece before ends in that very state. Otherwise, which is
 //! rare in a sound trace, the piece is decoded again from the true state.
 
-use super::{Decoder, Event, Sink, State, Tally};
-use crate::packet::PSB;
-use crate::{Image, Options, Run};
+use super::batch::{Batch, in_batches};
+use super::{Decoder, Piece, State, Tally};
+use crate::packet::parse::PSB;
+use crate::{Image, Options};
 use std::collections::VecDeque;
 use std::num::NonZero;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex};
-use std::{mem, thread};
+use std::thread;
 
 /// So many full batches of one piece can wait for their turn. Then its worker waits too.
 const BACKLOG: usize = 24;
@@ -19,31 +20,6 @@ const BACKLOG: usize = 24;
 const RUN_UP: usize = 4 << 10;
 /// It looks about this far back for a PSB.
 const HISTORY: usize = 256 << 10;
-
-/// A part of a stream, cut anywhere.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Piece {
-    /// Where it starts, in bytes from the start of tracing.
-    pub position: u64,
-    /// Its bytes.
-    pub bytes: Vec<u8>,
-    /// Whether bytes are missing before it. A jump in the positions says so too.
-    pub follows_loss: bool,
-}
-
-impl Piece {
-    /// A piece that follows no marked loss.
-    pub fn new(position: u64, bytes: Vec<u8>) -> Self {
-        Self { position, bytes, follows_loss: false }
-    }
-}
-
-/// A sink that gathers a stretch of the output, to be merged with the others in order.
-pub trait Batch: Sink + Clone + Send + Sync {
-    /// Whether it should be handed on now. About 256 KiB is a good size.
-    fn is_full(&self) -> bool;
-}
 
 /// Decodes a stream on `threads` threads. Clones of `empty` take the output, and `merge` is given
 /// them in order, on the calling thread.
@@ -203,63 +179,5 @@ impl<B: Batch> Job<B> {
             |sink| decoder.take(&self.piece, sink),
         )?;
         send(Report::End(Box::new(decoder.state.clone())))
-    }
-}
-
-impl Decoder<'_> {
-    /// Decodes the next piece of the stream.
-    pub fn take(&mut self, piece: &Piece, sink: &mut impl Sink) {
-        if piece.follows_loss {
-            self.lose(piece.position, sink);
-        }
-        self.feed(piece.position, &piece.bytes, sink);
-    }
-}
-
-/// A sink that hands on each batch as it fills.
-struct Batching<'a, B, E> {
-    batch: B,
-    empty: &'a B,
-    deliver: &'a mut dyn FnMut(B) -> Result<(), E>,
-    result: Result<(), E>,
-}
-
-fn in_batches<B: Batch, E>(
-    empty: &B,
-    mut deliver: impl FnMut(B) -> Result<(), E>,
-    decode: impl FnOnce(&mut Batching<B, E>),
-) -> Result<(), E> {
-    let mut sink = Batching { batch: empty.clone(), empty, deliver: &mut deliver, result: Ok(()) };
-    decode(&mut sink);
-    sink.hand_on();
-    sink.result
-}
-
-impl<B: Batch, E> Batching<'_, B, E> {
-    #[cold]
-    fn hand_on(&mut self) {
-        let batch = mem::replace(&mut self.batch, self.empty.clone());
-        if self.result.is_ok() {
-            self.result = (self.deliver)(batch);
-        }
-    }
-}
-
-impl<B: Batch, E> Sink for Batching<'_, B, E> {
-    const READS_ADDRESSES: bool = B::READS_ADDRESSES;
-
-    #[inline(always)]
-    fn run(&mut self, run: Run<'_>) {
-        self.batch.run(run);
-        if self.batch.is_full() {
-            self.hand_on();
-        }
-    }
-
-    fn event(&mut self, event: &Event) {
-        self.batch.event(event);
-        if self.batch.is_full() {
-            self.hand_on();
-        }
     }
 }

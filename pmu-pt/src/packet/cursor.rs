@@ -1,10 +1,8 @@
 //! Stepping from packet to packet, and finding a PSB to start from.
 
 use super::Packet;
-use super::parse::{self, Context};
+use super::parse::{self, Context, PSB};
 use crate::{Errata, Error, Options};
-
-pub(crate) const PSB: [u8; 16] = 0x8202_8202_8202_8202_8202_8202_8202_8202_u128.to_le_bytes();
 
 /// A cut packet can swallow the start of a PSB, so the search after an error begins this far back.
 pub(super) const LOOK_BEHIND: usize = PSB.len() - 1;

@@ -21,8 +21,6 @@ pub(crate) mod parse;
 mod reader;
 
 pub use count::PacketCounter;
-#[cfg(feature = "flow")]
-pub(crate) use cursor::PSB;
 pub use cursor::Packets;
 #[cfg(feature = "flow")]
 pub(crate) use reader::Skimmer;

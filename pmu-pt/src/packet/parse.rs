@@ -1,9 +1,9 @@
 //! The layout of each packet.
 
-use super::cursor::PSB;
 use super::{Ip, Packet, Tnt};
 use crate::{Errata, Error};
 
+pub(crate) const PSB: [u8; 16] = 0x8202_8202_8202_8202_8202_8202_8202_8202_u128.to_le_bytes();
 /// The first byte of every packet with a longer opcode.
 pub(crate) const EXTENDED: u8 = 0x02;
 /// The low five bits of the packets that carry an address.

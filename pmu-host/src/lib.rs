@@ -14,8 +14,10 @@
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
 mod engine;
+mod guest;
 mod in_process;
 mod kernel;
+mod launching;
 mod maps;
 mod needs;
 mod outcome;
@@ -38,6 +40,6 @@ pub use session::Session;
 /// What the `pmu` command needs. None of it is promised: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::qemu::guest::{Guest, GuestError};
+    pub use crate::guest::{Guest, GuestError};
     pub use crate::signals::{outlive_programs, was_interrupted};
 }

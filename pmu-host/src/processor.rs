@@ -1,7 +1,5 @@
 //! The real driver on one simulated processor.
 
-use crate::kernel::hooks;
-use crate::needs::Needs;
 use pmu_core::{
     Capabilities, DebugStore, Details, Error, EventId, Hardware, Options, PinnedMemory, Pmi, Pmu,
     Trace, TraceConfig,
@@ -39,7 +37,7 @@ pub(crate) fn has_ptwrite(simulator: &Simulator) -> bool {
 pub(crate) struct TraceMemory(PinnedMemory);
 
 impl Processor {
-    pub(crate) fn new(machine: Machine) -> Result<Self, Error> {
+    pub(crate) fn new(machine: Machine, with_hooks: fn(Options) -> Options) -> Result<Self, Error> {
         let cpuid = pmu_core::Enumeration::read(&|leaf, subleaf| machine.cpuid(leaf, subleaf));
         let tsc_hz = cpuid.tsc_hz.unwrap_or(USUAL_TSC_HZ);
         let (simulator, driver) = (Simulator::new(machine), Arc::new(Driver::new()));
@@ -50,7 +48,7 @@ impl Processor {
             .sibling_is_idle(true)
             .throttle(u32::MAX, 1)
             .tsc_hz(tsc_hz);
-        let capabilities = *driver.init(simulator.clone(), hooks::install(options))?;
+        let capabilities = *driver.init(simulator.clone(), with_hooks(options))?;
         // perf takes a time of 0 to mean none.
         let (time_base, (debug_store, spare_trace_memory)) =
             (TimeBase::new(tsc_hz, 1), Default::default());
@@ -65,19 +63,13 @@ impl Processor {
         })
     }
 
-    /// Starts PEBS and the LBR once a job needs them.
-    pub(crate) fn enable_units(&self, needs: Needs) -> Result<(), Error> {
-        let enable_pebs = || {
+    /// Starts PEBS, unless an earlier job has.
+    pub(crate) fn enable_pebs(&self) -> Result<(), Error> {
+        let enable = || {
             let store = DebugStore::from(self.simulator.pin(DEBUG_STORE_BYTES));
             self.driver.enable_pebs(store).map(|_| store)
         };
-        if needs.pebs {
-            (*self.debug_store.get_or_init(enable_pebs))?;
-        }
-        if needs.lbr {
-            self.driver.enable_lbr()?;
-        }
-        Ok(())
+        self.debug_store.get_or_init(enable).map(drop)
     }
 
     pub(crate) fn debug_store(&self) -> Option<DebugStore> {

@@ -1,7 +1,7 @@
 //! Running programs on a simulated processor.
 
 use crate::engine::Engine;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, hooks};
 use crate::outcome::{Error, Job, Outcome};
 use crate::processor::{Driver, Processor};
 use crate::run_loop::RunLoop;
@@ -38,7 +38,7 @@ impl Session {
     /// Starts the driver on a simulator of `machine`, with the PMI and with multiplexing. The
     /// handler takes no simulated time, so nothing is throttled.
     pub fn new(machine: Machine) -> Result<Self, pmu_core::Error> {
-        Processor::new(machine).map(Self)
+        Processor::new(machine, hooks::install).map(Self)
     }
 
     /// The driver, to open and read events around [`step`](crate::step).

@@ -55,7 +55,7 @@ pub(super) fn real_time_stamp() -> (u64, u32) {
 pub(super) fn vdso() -> &'static Range<u64> {
     static VDSO: OnceLock<Range<u64>> = OnceLock::new();
     VDSO.get_or_init(|| {
-        let mut mappings = crate::own_mappings().unwrap_or_default().into_iter();
+        let mut mappings = crate::maps::own_mappings().unwrap_or_default().into_iter();
         mappings.find(|mapping| mapping.path == *"[vdso]").map_or(0..0, |mapping| mapping.addresses)
     })
 }

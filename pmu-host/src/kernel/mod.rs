@@ -59,7 +59,12 @@ impl<'a> Kernel<'a> {
         on_record: &'a mut (dyn FnMut(Record) -> io::Result<()> + Send),
     ) -> Result<Self, pmu_core::Error> {
         let needs = Needs::of(job, processor);
-        processor.enable_units(needs)?;
+        if needs.pebs {
+            processor.enable_pebs()?;
+        }
+        if needs.lbr {
+            processor.driver.enable_lbr()?;
+        }
         Ok(Self {
             processor,
             needs,

@@ -3,7 +3,6 @@
 
 mod find;
 mod flow;
-pub(crate) mod guest;
 mod segments;
 mod stream;
 mod translated;
@@ -11,12 +10,12 @@ mod translated;
 pub use find::NoQemu;
 pub(crate) use find::Qemu;
 
+use crate::launching::{SharedFile, search_path};
 use crate::needs::Needs;
 use crate::outcome::{Error, Outcome};
 use crate::process;
 use crate::run_loop::{RunLoop, Source};
 use crate::signals::{RUNNING_PROGRAM, start_program};
-use find::{SharedFile, search_path};
 use pmu_qemu::user::{Channel, Detail, Launch, Reader, Unfit};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -54,7 +53,7 @@ impl Source for Qemu {
         let needs = into.kernel.needs;
         let detail =
             Detail { calls: needs.stacks, all: needs.all_accesses(), unmappings: needs.lookups };
-        let memory = SharedFile::new(c"pmu-channel").map_err(Error::Engine)?;
+        let memory = SharedFile::new(c"pmu-channel", &[]).map_err(Error::Engine)?;
         let channel = Channel::create(&memory.file, detail).map_err(Error::Engine)?;
 
         let bytes = |text: &OsStr| text.as_encoded_bytes().to_vec();

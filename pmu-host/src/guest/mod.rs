@@ -2,7 +2,7 @@
 //!
 //! The monitor of `pmu-qemu` reports the guest's exits, and the blocks of code that it runs. The [`hypervisor`]
 //! answers the former through `Vpmu`, and the [`flow`] retires the latter on the simulator. The guest
-//! runs ahead for as long as no PMI can be due, and then waits for the [`session`] to catch up.
+//! runs ahead for as long as no PMI can be due, and then waits for the [`server`] to catch up.
 
 mod code;
 mod control;
@@ -14,7 +14,7 @@ mod image;
 mod journal;
 mod launch;
 mod retiring;
-mod session;
+mod server;
 
 pub use error::GuestError;
 
@@ -22,7 +22,7 @@ use hypervisor::Hypervisor;
 use journal::Journal;
 use launch::Launcher;
 use pmu_sim::Machine;
-use session::{Progress, Session};
+use server::{Progress, Server};
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
@@ -66,7 +66,7 @@ impl Guest {
         let hypervisor = Hypervisor::new(machine)?;
         let launcher = Launcher::find()?;
         let mut qemu = launcher.start(&arguments)?;
-        let progress = Session::new(hypervisor, Journal::new(script, note)).serve(&mut qemu)?;
+        let progress = Server::new(hypervisor, Journal::new(script, note)).serve(&mut qemu)?;
         let status = qemu.wait()?;
         match progress {
             Progress::Nothing => launcher.check_plugin()?,

@@ -24,7 +24,7 @@ pub(super) enum Progress {
     Booted,
 }
 
-pub(super) struct Session<'a> {
+pub(super) struct Server<'a> {
     hypervisor: Hypervisor,
     simulator: Simulator,
     flow: Flow,
@@ -34,7 +34,7 @@ pub(super) struct Session<'a> {
     owes_pmi: bool,
 }
 
-impl<'a> Session<'a> {
+impl<'a> Server<'a> {
     pub(super) fn new(hypervisor: Hypervisor, journal: Journal<'a>) -> Self {
         let simulator = hypervisor.simulator().clone();
         let flow = Flow::new(simulator.clone());

@@ -4,12 +4,12 @@ use super::control::Control;
 use super::hypervisor::Hypervisor;
 use super::image::{self, Format};
 use super::{Guest, GuestError, identity};
-use crate::qemu::find::{SharedFile, search_path};
+use crate::launching::{SharedFile, program_in, search_path};
 use crate::signals::RUNNING_PROGRAM;
 use pmu_qemu::system::{Inbox, PLUGIN, option_rom};
 use pmu_sim::Machine;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -90,14 +90,11 @@ pub(super) struct Launcher {
 
 impl Launcher {
     pub(super) fn find() -> Result<Self, GuestError> {
-        let name =
-            std::env::var_os(VARIABLE).filter(|name| !name.is_empty()).unwrap_or(PROGRAM.into());
+        let name = program_in(VARIABLE, PROGRAM);
         let found = search_path(&name).filter(|path| path.is_file());
         let program = found.ok_or(GuestError::NoQemu(name.into()))?;
-        let (mut plugin, mut monitor) =
-            (SharedFile::new(c"pmu-plugin")?, SharedFile::new(c"pmu-monitor")?);
-        plugin.file.write_all(PLUGIN)?;
-        monitor.file.write_all(&option_rom(Hypervisor::intercepts))?;
+        let plugin = SharedFile::new(c"pmu-plugin", PLUGIN)?;
+        let monitor = SharedFile::new(c"pmu-monitor", &option_rom(Hypervisor::intercepts))?;
         Ok(Self { program, plugin, monitor })
     }
 

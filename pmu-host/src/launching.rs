@@ -1,0 +1,47 @@
+//! What it takes to start either of QEMU's emulators.
+
+use std::ffi::{CStr, OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+/// A file in memory, which other processes reach through this one's `/proc`. So nothing is left
+/// behind, and no directory has to allow execution.
+pub(crate) struct SharedFile {
+    pub(crate) file: File,
+    pub(crate) path: String,
+}
+
+impl SharedFile {
+    pub(crate) fn new(name: &CStr, contents: &[u8]) -> io::Result<Self> {
+        // SAFETY: the name is a C string, and the descriptor is new and nobody else's.
+        let mut file = match unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) } {
+            -1 => return Err(io::Error::last_os_error()),
+            // SAFETY: as above.
+            descriptor => unsafe { File::from_raw_fd(descriptor) },
+        };
+        file.write_all(contents)?;
+        Ok(Self { path: format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()), file })
+    }
+}
+
+/// The program that an environment variable names, or failing that the usual one.
+pub(crate) fn program_in(variable: &str, usual: &str) -> OsString {
+    std::env::var_os(variable).filter(|name| !name.is_empty()).unwrap_or(usual.into())
+}
+
+/// Finds a program as a shell would.
+pub(crate) fn search_path(name: &OsStr) -> Option<PathBuf> {
+    if name.as_encoded_bytes().contains(&b'/') {
+        return Some(name.into());
+    }
+    let is_program = |path: &Path| {
+        path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+    };
+    let directories = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
+    std::env::split_paths(&directories)
+        .map(|directory| directory.join(name))
+        .find(|path| is_program(path))
+}

@@ -25,6 +25,7 @@ use std::sync::atomic::AtomicU64;
 #[doc = include_str!("../../docs/simulator.md")]
 #[doc = include_str!("../../docs/trace.md")]
 #[doc = include_str!("../../docs/decoding.md")]
+#[doc = include_str!("../../docs/events.md")]
 #[doc = include_str!("../../docs/reports.md")]
 #[doc = include_str!("../../docs/vpmu.md")]
 struct Manual;

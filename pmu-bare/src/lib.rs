@@ -3,19 +3,23 @@
 //! A kernel gives it two things: the way to its local APIC, and a call to [`recover`] in its #GP
 //! handler. It takes over no IDT, no allocator and no other part of the APIC.
 //!
-//! ```no_run
+//! ```
 //! use pmu_bare::{Apic, Processor};
 //! use pmu_core::{Event, Options, Pmu};
 //!
 //! static PMU: Pmu<Processor> = Pmu::new();
 //!
-//! # fn work() {}
+//! # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+//! # let work = || cpu.run(1000, pmu_core::Ring::Kernel);
+//! # pmu_host::trap(&cpu, pmu_bare::recover, || {
 //! // SAFETY: this is ring 0 of a kernel with one CPU, which has turned x2APIC on, and whose #GP
 //! // handler calls `recover`.
 //! let processor = unsafe { Processor::new(Apic::X2Apic) };
 //! PMU.init(processor, Options::new())?;
 //! let ((), [cycles]) = PMU.measure([Event::CYCLES], work)?;
+//! assert!(cycles.raw() > 0);
 //! # Ok::<(), pmu_core::Error>(())
+//! # }).unwrap().unwrap();
 //! ```
 
 #![no_std]

@@ -11,7 +11,7 @@ const CR4_FIVE_LEVELS: u64 = 1 << 12;
 
 /// One address space, with four or five levels of tables.
 ///
-/// ```no_run
+/// ```
 /// use pmu_bare::PageTables;
 /// use pmu_core::Options;
 ///

@@ -20,13 +20,13 @@ use core::fmt;
 /// [`Pmu`](crate::Pmu), which does all the rest. A CPU can have one or the other.
 ///
 /// ```
-/// use pmu_core::{CountingPmu, Error, Event, Hardware, Options};
+/// use pmu_core::{CountingPmu, Event, Options, Ring};
 ///
-/// fn cycles_of<H: Hardware>(hardware: H, work: fn()) -> Result<u64, Error> {
-///     let mut counters = CountingPmu::new(hardware, &Options::new())?;
-///     let ((), [cycles]) = counters.measure([Event::CYCLES], work)?;
-///     Ok(cycles.raw())
-/// }
+/// # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+/// let mut pmu = CountingPmu::new(cpu.clone(), &Options::new())?;
+/// let ((), [count]) = pmu.measure([Event::INSTRUCTIONS], || cpu.run(1000, Ring::Kernel))?;
+/// assert_eq!(count.exact(), Some(1000));
+/// # Ok::<(), pmu_core::Error>(())
 /// ```
 pub struct CountingPmu<H> {
     hardware: H,

@@ -6,18 +6,21 @@
 //! counting is enough, use [`CountingPmu`]. For a flame graph of a whole kernel, use [`Profiler`].
 //!
 //! ```
-//! use pmu_core::{Error, Event, Hardware, Options, Pmu};
+//! use pmu_core::{Event, Options, Pmu, Ring};
+//! use pmu_sim::{Machine, Simulator};
 //!
-//! fn count<H: Hardware>(pmu: &Pmu<H>, hardware: H, work: fn()) -> Result<(), Error> {
-//!     pmu.init(hardware, Options::new())?;
-//!     let ((), [instructions, cycles]) = pmu.measure([Event::INSTRUCTIONS, Event::CYCLES], work)?;
-//!     println!("{instructions} instructions in {cycles} cycles");
-//!     Ok(())
-//! }
+//! static PMU: Pmu<Simulator> = Pmu::new(); // In a kernel, `Pmu<pmu_bare::Processor>`.
+//!
+//! let cpu = Simulator::new(Machine::preset("icelake").unwrap());
+//! PMU.init(cpu.clone(), Options::new())?;
+//! let ((), [count]) = PMU.measure([Event::INSTRUCTIONS], || cpu.run(1000, Ring::User))?;
+//! assert_eq!(count.exact(), Some(1000));
+//! # Ok::<(), pmu_core::Error>(())
 //! ```
 //!
 //! To sample, start the driver with [`Options::pmi`], open an [`Event`] with a period, call
 //! [`Pmu::handle_pmi`] from the interrupt handler, and [`Pmu::drain`] the samples from anywhere.
+//! A hypervisor starts at [`vpmu`]. In the examples, `cpu` is a simulator and `pmu` its driver.
 
 #![no_std]
 #![cfg_attr(

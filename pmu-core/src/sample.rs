@@ -190,7 +190,7 @@ pub(crate) fn unpack_state([flags, ip, sp]: [u64; 3]) -> Option<Interrupted> {
 }
 
 impl Sample {
-    /// The most return addresses that come with a sample.
+    /// The most return addresses that come with a sample. A later release may have more.
     pub const MAX_FRAMES: usize = 127;
 
     /// The first cell. The upper bytes of its first word are small numbers.

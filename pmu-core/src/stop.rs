@@ -29,19 +29,26 @@ pub enum Progress {
 /// A stop that [`Pmu::stop_after`] has set up.
 ///
 /// ```
-/// use pmu_core::{Error, Event, Hardware, Pmu, Progress};
+/// use pmu_core::{Event, Progress, Ring};
 ///
-/// /// `run` resumes a guest until the next PMI, or for a single step.
-/// fn replay<H: Hardware>(pmu: &Pmu<H>, branches: u64, run: fn(bool)) -> Result<Progress, Error> {
-///     let mut stop = pmu.stop_after(Event::BRANCHES.user_only(), branches)?;
-///     loop {
-///         match stop.poll(pmu)? {
-///             Progress::Run => run(false),
-///             Progress::Step => run(true),
-///             end => return pmu.close(stop.event()).map(|_| end),
+/// # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+/// # let pmu = std::sync::Arc::new(pmu_core::Pmu::<_>::new());
+/// # cpu.connect(&pmu, |pmu, interrupt| _ = pmu.handle_pmi(interrupt.state));
+/// # pmu.init(cpu.clone(), pmu_core::Options::new().pmi(pmu_core::Pmi::Nmi))?;
+/// let mut stop = pmu.stop_after(Event::INSTRUCTIONS.user_only(), 5000)?;
+/// loop {
+///     match stop.poll(&pmu)? {
+///         Progress::Run => {
+///             while cpu.truth().pmis == 0 {
+///                 cpu.run(100, Ring::User);
+///             }
 ///         }
+///         Progress::Step => cpu.run(1, Ring::User),
+///         end => break assert_eq!(end, Progress::Reached),
 ///     }
 /// }
+/// assert_eq!(pmu.close(stop.event())?.count.exact(), Some(5000));
+/// # Ok::<(), pmu_core::Error>(())
 /// ```
 #[derive(Debug)]
 pub struct Stop {

@@ -117,13 +117,17 @@ fn method(on: &Capabilities) -> Option<(Method, &'static [Event])> {
 /// Before Ice Lake, the figures are right only while the core's other thread is idle.
 ///
 /// ```
-/// use pmu_core::{Error, Event, Hardware, Pmu, TopDown};
+/// use pmu_core::{Event, Ring, TopDown};
 ///
-/// fn is_backend_bound<H: Hardware>(pmu: &Pmu<H>, work: fn()) -> Result<bool, Error> {
-///     let analysis = TopDown::open(pmu, Event::kernel_only)?;
-///     work();
-///     Ok(analysis.close(pmu)?.is_some_and(|found| found.backend_bound > found.slots / 2))
-/// }
+/// # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+/// # let pmu = std::sync::Arc::new(pmu_core::Pmu::<_>::new());
+/// # cpu.connect(&pmu, |pmu, interrupt| _ = pmu.handle_pmi(interrupt.state));
+/// # pmu.init(cpu.clone(), pmu_core::Options::new().pmi(pmu_core::Pmi::Nmi))?;
+/// let analysis = TopDown::open(&pmu, Event::kernel_only)?;
+/// cpu.run(10_000, Ring::Kernel);
+/// let found = analysis.close(&pmu)?.unwrap();
+/// assert!(found.backend_bound > found.slots / 2);
+/// # Ok::<(), pmu_core::Error>(())
 /// ```
 #[derive(Debug)]
 pub struct TopDown {

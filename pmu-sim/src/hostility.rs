@@ -5,6 +5,13 @@ use core::ops::RangeInclusive;
 /// How unkind a simulated processor is. The same seed gives the same run.
 ///
 /// The default is as kind as can be: no skid, no stray interrupt, and a driver that costs nothing.
+///
+/// ```
+/// use pmu_sim::{Hostility, Machine, Simulator};
+///
+/// let cpu = Simulator::new(Machine::preset("skylake").unwrap());
+/// cpu.set_hostility(Hostility::seeded(7).skid(0..=100).surprises(10).late_records());
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Hostility {

@@ -25,6 +25,18 @@ type Handler = Arc<dyn Fn(Interrupt) + Send + Sync>;
 ///
 /// It is a [`Hardware`](pmu_core::Hardware), so a driver runs on it. A plain access that would
 /// fault on silicon panics with the reason, as does a storm of interrupts in which nothing else runs.
+///
+/// ```
+/// use pmu_core::Ring;
+/// use pmu_sim::{Machine, Simulator};
+///
+/// let cpu = Simulator::new(Machine::preset("skylake").unwrap());
+/// cpu.write_msr(0x186, 0x41_00C0)?; // Counter 0 counts instructions of user code.
+/// cpu.run(42, Ring::User);
+/// assert_eq!(cpu.read_msr(0xC1)?, 42);
+/// assert!(cpu.write_msr(0x38F, 0xFF).unwrap_err().to_string().contains("reserved bits 4-7"));
+/// # Ok::<(), pmu_sim::Fault>(())
+/// ```
 #[derive(Clone)]
 pub struct Simulator(Arc<SpinMutex<Shared>>);
 

@@ -3,6 +3,7 @@
 use crate::access::Access;
 use crate::decode::{self, classify};
 use crate::instruction::{Branch, Instruction};
+use core::fmt;
 use iced_x86::{Decoder, DecoderError, DecoderOptions, InstructionInfoFactory, Mnemonic, Register};
 use pmu_core::Ring;
 
@@ -20,6 +21,12 @@ pub struct Stepper {
     pending: Option<Pending>,
     factory: InstructionInfoFactory,
     accesses: [Access; MOST_ACCESSES],
+}
+
+impl fmt::Debug for Stepper {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stepper").field("pending", &self.pending()).finish_non_exhaustive()
+    }
 }
 
 #[derive(Clone, Copy)]

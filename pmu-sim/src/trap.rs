@@ -92,6 +92,19 @@ impl Trapped {
 impl Simulator {
     /// Carries out a trapped instruction of `length` bytes as ring 0 would, and moves RIP past it.
     /// After a fault the registers are unchanged.
+    ///
+    /// ```
+    /// use pmu_sim::trap::{Registers, Trapped};
+    /// use pmu_sim::{Machine, Simulator};
+    ///
+    /// let cpu = Simulator::new(Machine::preset("skylake").unwrap());
+    /// let rdmsr = Trapped::decode(|offset| [0x0F, 0x32][offset as usize]).unwrap();
+    /// let mut registers = Registers::new([0; 16], 0x1000);
+    /// registers.general[1] = 0x38F;
+    /// cpu.emulate(rdmsr, &mut registers)?;
+    /// assert_eq!((registers.general[0], registers.rip), (0b1111, 0x1002));
+    /// # Ok::<(), pmu_sim::Fault>(())
+    /// ```
     pub fn emulate(
         &self,
         (instruction, length): (Trapped, u64),

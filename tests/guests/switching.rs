@@ -57,7 +57,7 @@ fn no_register_is_touched_while_nobody_uses_the_pmu() {
 
 #[test]
 fn an_entry_and_exit_take_the_accesses_that_the_manual_states() {
-    let manual = include_str!("../../docs/vpmu.md");
+    let manual = include_str!("../../docs/benchmarks.md");
     for cost in pmu_tests::costs::transitions() {
         let ([a, b], [c, d]) = (cost.emulated, cost.pass_through);
         let row = format!("| {} | {a} + {b} | {c} + {d} |", cost.situation);

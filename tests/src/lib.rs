@@ -16,20 +16,6 @@ use pmu_core::PinnedMemory;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 
-/// Runs the snippets of the manual.
-#[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/driver.md")]
-#[doc = include_str!("../../docs/precise.md")]
-#[doc = include_str!("../../docs/branches.md")]
-#[doc = include_str!("../../docs/simulator.md")]
-#[doc = include_str!("../../docs/trace.md")]
-#[doc = include_str!("../../docs/decoding.md")]
-#[doc = include_str!("../../docs/events.md")]
-#[doc = include_str!("../../docs/reports.md")]
-#[doc = include_str!("../../docs/vpmu.md")]
-struct Manual;
-
 /// The contents of memory that a simulator pinned.
 pub fn contents(memory: &PinnedMemory) -> &'static [AtomicU64] {
     // SAFETY: no real processor follows the tables in it, and the simulator checks each address.

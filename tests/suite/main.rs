@@ -16,6 +16,7 @@ mod page_sizes;
 mod precise_batches;
 mod precise_memory;
 mod precise_records;
+mod processors;
 mod profiler;
 mod random_operations;
 mod random_recorders;

@@ -129,6 +129,21 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     /// Records branches from now on, with no event and no interrupt, so that
     /// [`snapshot_branches`](Self::snapshot_branches) has something to show. `None` stops that. A
     /// filter that names no ring records in all.
+    ///
+    /// ```
+    /// use pmu_core::{BranchFilter, Ring};
+    /// use pmu_sim::{Branch, Instruction};
+    ///
+    /// # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+    /// # let pmu = std::sync::Arc::new(pmu_core::Pmu::<_>::new());
+    /// # cpu.connect(&pmu, |pmu, interrupt| _ = pmu.handle_pmi(interrupt.state));
+    /// # pmu.init(cpu.clone(), pmu_core::Options::new().pmi(pmu_core::Pmi::Nmi))?;
+    /// pmu.record_branches(Some(BranchFilter::ANY))?;
+    /// cpu.execute(Instruction::at(0x1000, Ring::User).branch(Branch::Jump, 0x2000));
+    /// let newest = pmu.snapshot_branches().unwrap().entries()[0];
+    /// assert_eq!((newest.from, newest.to), (0x1000, 0x2000));
+    /// # Ok::<(), pmu_core::Error>(())
+    /// ```
     pub fn record_branches(&self, filter: Option<BranchFilter>) -> Result<(), Error> {
         let lbr = self.enable_lbr()?;
         self.locked(|driver| {

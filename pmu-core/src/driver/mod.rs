@@ -64,6 +64,23 @@ use units::Units;
 /// Call it on its own processor only, with the exception of [`drain`](Self::drain) and
 /// [`next_sample`](Self::next_sample). No method waits: one that has interrupted the driver
 /// answers [`Error::Busy`].
+///
+/// ```
+/// use pmu_core::{Event, Options, Pmi, Pmu, Ring};
+/// use pmu_sim::{Machine, Simulator};
+///
+/// static PMU: Pmu<Simulator, 4, 64> = Pmu::new();
+///
+/// let cpu = Simulator::new(Machine::preset("skylake").unwrap());
+/// cpu.on_interrupt(|interrupt| _ = PMU.handle_pmi(interrupt.state));
+/// PMU.init(cpu.clone(), Options::new().pmi(Pmi::Nmi))?;
+///
+/// let event = PMU.open(Event::INSTRUCTIONS.period(1000))?;
+/// cpu.run(5500, Ring::Kernel);
+/// assert_eq!(PMU.close(event)?.count.exact(), Some(5500));
+/// assert_eq!(PMU.drain().count(), 5);
+/// # Ok::<(), pmu_core::Error>(())
+/// ```
 pub struct Pmu<H, const EVENTS: usize = 16, const SAMPLES: usize = 0> {
     installed: SetOnce<Installed<H>>,
     gate: Gate,

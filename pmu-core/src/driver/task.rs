@@ -21,6 +21,23 @@ use heapless::{Vec, VecView};
 ///
 /// It keeps the innermost `CALLS` calls of an [LBR call stack](crate::BranchFilter::CALL_STACK),
 /// at 16 bytes each. No core has more than 32.
+///
+/// ```
+/// use pmu_core::{Event, Ring, Task};
+///
+/// # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+/// # let pmu = std::sync::Arc::new(pmu_core::Pmu::<_>::new());
+/// # cpu.connect(&pmu, |pmu, interrupt| _ = pmu.handle_pmi(interrupt.state));
+/// # pmu.init(cpu.clone(), pmu_core::Options::new().pmi(pmu_core::Pmi::Nmi))?;
+/// let mut task: Task = Task::new(7);
+/// let event = pmu.open_for(&mut task, &[Event::INSTRUCTIONS])?.get(0).unwrap();
+/// pmu.switch(None, Some(&mut task))?;
+/// cpu.run(300, Ring::User);
+/// pmu.switch(Some(&mut task), None)?;
+/// cpu.run(1000, Ring::User);
+/// assert_eq!(task.close(event)?.count.exact(), Some(300));
+/// # Ok::<(), pmu_core::Error>(())
+/// ```
 pub struct Task<const EVENTS: usize = 4, const CALLS: usize = 0> {
     header: Header,
     slots: Vec<Slot, EVENTS>,

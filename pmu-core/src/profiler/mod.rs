@@ -29,6 +29,25 @@ use heapless::Vec;
 /// made for a `static`, where it takes no room in the kernel's image.
 ///
 /// A method that takes a `cpu` must be called on that CPU. The numbers are the kernel's, from 0.
+///
+/// ```
+/// use pmu_core::{Profiler, ProfilerConfig, Ring};
+/// use pmu_sim::Simulator;
+///
+/// static PROFILER: Profiler<Simulator> = Profiler::new();
+///
+/// # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+/// cpu.on_interrupt(|interrupt| _ = PROFILER.handle_pmi(0, interrupt.state));
+/// let started = PROFILER.start(0, cpu.clone(), &ProfilerConfig::new(), None)?;
+/// assert_eq!(started.to_string(), "sampling by PMI");
+/// cpu.run(10_000_000, Ring::Kernel);
+/// PROFILER.stop(0)?;
+///
+/// let mut log = Vec::new();
+/// PROFILER.finish(|record| log.extend_from_slice(record));
+/// assert!(log.is_ascii() && !log.is_empty());
+/// # Ok::<(), pmu_core::Error>(())
+/// ```
 pub struct Profiler<H, const CPUS: usize = 1, const SAMPLES: usize = 4096, const EVENTS: usize = 8>
 {
     cpus: [Cpu<H, EVENTS, SAMPLES>; CPUS],

@@ -46,6 +46,21 @@ pub enum TraceStatus {
 /// may be another each time. A kernel traces a task by keeping one with that task.
 ///
 /// A *position* counts its bytes from the start. In a ring, several laps may count as one.
+///
+/// ```
+/// use pmu_core::{Ring, TraceConfig, TraceMode};
+///
+/// # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+/// # let pmu = std::sync::Arc::new(pmu_core::Pmu::<_>::new());
+/// # cpu.connect(&pmu, |pmu, interrupt| _ = pmu.handle_pmi(interrupt.state));
+/// # pmu.init(cpu.clone(), pmu_core::Options::new().pmi(pmu_core::Pmi::Nmi))?;
+/// let config = TraceConfig::new(TraceMode::Ring).user_only();
+/// pmu.start_trace(pmu.new_trace(config, cpu.pin(config.memory_for(1 << 16)))?)?;
+/// cpu.run(1000, Ring::User);
+/// let trace = pmu.stop_trace()?;
+/// assert!(trace.bytes().take(2).eq([0x02, 0x82])); // A PSB
+/// # Ok::<(), pmu_core::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Trace {
     config: TraceConfig,

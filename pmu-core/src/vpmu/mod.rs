@@ -37,6 +37,27 @@ const LVT_BITS: u32 = 0x7FF | lvt::MASKED;
 ///
 /// Call [`enter`](Self::enter) and [`exit`](Self::exit) around each run of the guest, and all else
 /// between two runs. A method that takes a [`Pmu`] wants that of the CPU that it is called on.
+///
+/// ```
+/// use pmu_core::Ring;
+/// use pmu_core::vpmu::{GuestFault, Mode, Vpmu};
+///
+/// # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+/// # let pmu = std::sync::Arc::new(pmu_core::Pmu::<_>::new());
+/// # cpu.connect(&pmu, |pmu, interrupt| _ = pmu.handle_pmi(interrupt.state));
+/// # pmu.init(cpu.clone(), pmu_core::Options::new().pmi(pmu_core::Pmi::Nmi))?;
+/// let mut vpmu = Vpmu::new(pmu.guest_policy(Mode::Emulated)?.max_general_counters(2));
+/// vpmu.write_msr(&pmu, 0x186, 0x43_00C0)?;
+/// assert_eq!(vpmu.write_msr(&pmu, 0x188, 0x43_00C0), Err(GuestFault::Absent));
+///
+/// let entry = vpmu.enter(&pmu)?;
+/// cpu.write_msr(0x38F, entry.guest_global_control)?; // The VM entry does this,
+/// cpu.run(1000, Ring::User);
+/// cpu.write_msr(0x38F, entry.host_global_control)?; // and the VM exit this.
+/// vpmu.exit(&pmu)?;
+/// assert_eq!(vpmu.read_pmc(0), Ok(1000));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Vpmu {
     policy: Policy,
     registers: Registers,

@@ -44,6 +44,19 @@ pub enum Exit {
 impl Simulator {
     /// Enters a guest, and runs it until it exits. The error is a value in the VMCS that the
     /// processor refuses.
+    ///
+    /// ```
+    /// use pmu_sim::vmx::{Exit, Guest, Step, Vmcs};
+    /// use pmu_sim::{Machine, Simulator};
+    ///
+    /// let cpu = Simulator::new(Machine::preset("icelake").unwrap());
+    /// let (mut vmcs, mut guest) = (Vmcs::default(), Guest::default());
+    /// guest.push(Step::Rdmsr(0x38F));
+    /// assert!(matches!(cpu.run_guest(&mut vmcs, &mut guest)?, Exit::Step(Step::Rdmsr(0x38F))));
+    /// guest.complete(Ok(0));
+    /// assert!(matches!(cpu.run_guest(&mut vmcs, &mut guest)?, Exit::Halt));
+    /// # Ok::<(), pmu_sim::Fault>(())
+    /// ```
     pub fn run_guest(&self, vmcs: &mut Vmcs, guest: &mut Guest) -> Result<Exit, Fault> {
         self.with(|cpu| {
             let exit = cpu.vm_entry(vmcs).map(|()| run(cpu, vmcs, guest));

@@ -69,6 +69,21 @@ impl PebsState {
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
     /// Lets events be [`precise`](crate::Event::precise), with their records written to `store`, or
     /// says why they cannot. A kernel that does not call it has none of the code.
+    ///
+    /// ```
+    /// use pmu_core::{Event, Precision, Ring, SampleFlags};
+    ///
+    /// # let cpu = pmu_sim::Simulator::new(pmu_sim::Machine::preset("icelake").unwrap());
+    /// # let pmu = std::sync::Arc::new(pmu_core::Pmu::<_, 4, 64>::new());
+    /// # cpu.connect(&pmu, |pmu, interrupt| _ = pmu.handle_pmi(interrupt.state));
+    /// # pmu.init(cpu.clone(), pmu_core::Options::new().pmi(pmu_core::Pmi::Nmi))?;
+    /// pmu.enable_pebs(cpu.pin(64 << 10))?;
+    /// pmu.open(Event::INSTRUCTIONS.period(1000).precise(Precision::ExactIp))?;
+    /// cpu.run(1500, Ring::User);
+    /// pmu.flush()?;
+    /// assert!(pmu.drain().next().unwrap().flags.contains(SampleFlags::EXACT_IP));
+    /// # Ok::<(), pmu_core::Error>(())
+    /// ```
     pub fn enable_pebs(&self, store: impl Into<DebugStore>) -> Result<Pebs, Error> {
         let store = store.into();
         self.locked(|driver| {

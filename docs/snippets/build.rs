@@ -1,0 +1,53 @@
+//! Takes the blocks of Rust out of the manual.
+//!
+//! One with statements of its own becomes a doctest. One that only defines functions would then be
+//! compiled and never run, so it becomes `PAGE-FUNCTION.rs`, for a test that calls them.
+
+use std::error::Error;
+use std::fmt::Write;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// The blocks of these pages are the files of whole crates, which other tests build.
+const BUILT_ELSEWHERE: [&str; 2] = ["events", "unikernel"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=..\ncargo::rerun-if-changed=../../README.md");
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    let mut pages = vec![PathBuf::from("../../README.md")];
+    for entry in fs::read_dir("..")? {
+        pages.push(entry?.path());
+    }
+    pages.retain(|page| page.extension().is_some_and(|it| it == "md"));
+
+    let (mut doctests, mut definitions) = (String::new(), String::new());
+    for page in pages.iter().filter(|page| !BUILT_ELSEWHERE.contains(&name_of(page))) {
+        let text = fs::read_to_string(page)?;
+        for block in text.split("\n```rust").skip(1) {
+            let (attributes, rest) = block.split_once('\n').ok_or("a block is empty")?;
+            let (code, _) = rest.split_once("\n```").ok_or("a block has no end")?;
+            if let Some(function) = first_of_definitions(code) {
+                let name = format!("{}-{function}", name_of(page));
+                fs::write(out.join(format!("{name}.rs")), code)?;
+                writeln!(definitions, "{name}")?;
+            } else {
+                writeln!(doctests, "{}:\n```rust{attributes}\n{code}\n```", name_of(page))?;
+            }
+        }
+    }
+    fs::write(out.join("doctests.md"), doctests)?;
+    Ok(fs::write(out.join("definitions.txt"), definitions)?)
+}
+
+fn name_of(page: &Path) -> &str {
+    page.file_stem().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// The name of the first function, if the block is all items.
+fn first_of_definitions(code: &str) -> Option<&str> {
+    let starts = [" ", "}", "//", "use ", "static ", "fn "];
+    let is_of_an_item =
+        |line: &str| line.is_empty() || starts.iter().any(|it| line.starts_with(it));
+    let signature = code.lines().find_map(|line| line.strip_prefix("fn "))?;
+    signature.split(['<', '(']).next().filter(|_| code.lines().all(is_of_an_item))
+}

@@ -8,8 +8,10 @@ use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The blocks of these pages are the files of whole crates, which other tests build.
-const BUILT_ELSEWHERE: [&str; 2] = ["events", "unikernel"];
+/// The blocks of this page are parts of a kernel, which another test builds and boots.
+const BUILT_ELSEWHERE: &str = "unikernel";
+/// Each doctest is a process, and starts where there are recordings to read.
+const PRELUDE: &str = r#"# std::env::set_current_dir("../../tests/fixtures/format-1").unwrap();"#;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=..\ncargo::rerun-if-changed=../../README.md");
@@ -21,17 +23,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     pages.retain(|page| page.extension().is_some_and(|it| it == "md"));
 
     let (mut doctests, mut definitions) = (String::new(), String::new());
-    for page in pages.iter().filter(|page| !BUILT_ELSEWHERE.contains(&name_of(page))) {
+    for page in pages.iter().filter(|page| name_of(page) != BUILT_ELSEWHERE) {
         let text = fs::read_to_string(page)?;
         for block in text.split("\n```rust").skip(1) {
-            let (attributes, rest) = block.split_once('\n').ok_or("a block is empty")?;
+            let (_, rest) = block.split_once('\n').ok_or("a block is empty")?;
             let (code, _) = rest.split_once("\n```").ok_or("a block has no end")?;
             if let Some(function) = first_of_definitions(code) {
                 let name = format!("{}-{function}", name_of(page));
                 fs::write(out.join(format!("{name}.rs")), code)?;
                 writeln!(definitions, "{name}")?;
             } else {
-                writeln!(doctests, "{}:\n```rust{attributes}\n{code}\n```", name_of(page))?;
+                writeln!(doctests, "{}:\n```rust\n{PRELUDE}\n{code}\n```", name_of(page))?;
             }
         }
     }

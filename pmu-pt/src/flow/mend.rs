@@ -46,6 +46,8 @@ impl<S: Sink> Engine<'_, '_, S> {
         let errata = &self.options.errata;
         let phase = self.flow.mender.phase;
         let is_overflowed = matches!(phase, Phase::Overflowed | Phase::WithoutFup);
+        let has_lost_fup =
+            is_overflowed && errata.skd010 && matches!(packet, Tnt8(_) | Tnt64(_) | Tip(_));
         let (phase, packet) = match packet {
             Psb => (Phase::InPsb, Some(packet)),
             Overflow => (Phase::Overflowed, Some(packet)),
@@ -72,6 +74,8 @@ impl<S: Sink> Engine<'_, '_, S> {
             }
             _ => (phase, Some(packet)),
         };
+        // With the FUP go the calls up to the next address, whose returns are compressed all the same.
+        self.flow.returns.has_gap |= has_lost_fup;
         self.flow.mender.phase = phase;
         if let Some(packet) = packet {
             self.bind(position, packet);

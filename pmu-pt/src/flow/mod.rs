@@ -178,7 +178,8 @@ impl<S: Sink> Engine<'_, '_, S> {
 
     /// Reports what still waits for a packet, since none will come.
     fn drain(&mut self, position: u64) {
-        self.release_held(true);
+        // Nothing will settle a doubtful FUP now. No packet has turned tracing on, if it was off.
+        self.release_held(!matches!(self.flow.place, Place::Off { .. }));
         self.position = position;
         self.end_overflow(None);
         self.flush_waiting();

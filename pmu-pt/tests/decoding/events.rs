@@ -3,7 +3,7 @@
 use crate::stream::Stream;
 use crate::{BASE, decode, decode_with, image, story};
 use pmu_pt::packet::Packet;
-use pmu_pt::{Clock, Errata, Options};
+use pmu_pt::{Clock, Errata, EventKind, Gap, Options};
 
 const NOPS: [u8; 8] = [0x90; 8];
 
@@ -160,4 +160,26 @@ fn time_does_not_drift_when_a_crystal_tick_is_no_whole_number_of_tsc_ticks() {
     // The counter wraps many times, and two of three packets are dropped.
     (3..=3000).step_by(3).for_each(|periods| clock.advance(&Packet::Mtc((periods - 1) as u8)));
     assert_eq!(clock.now(), Some(1_000_000 - 10 + 3000 * 8 * 250 / 3));
+}
+
+#[test]
+fn a_return_whose_call_went_with_the_fup_of_an_overflow_is_a_gap_and_no_error() {
+    // NOP, RET, NOP, NOP. The TIP is that of an indirect call, which is not seen.
+    let code = image(&[0x90, 0xC3, 0x90, 0x90]);
+    let mut trace = Stream::at(BASE);
+    trace.overflow().tip(BASE).tnt("T").stop_at(BASE + 3);
+    let mut options = Options::default();
+    options.errata.skd010 = true;
+    let listing = decode_with(&code, &options, &trace);
+    let failures = Vec::from_iter(listing.failures().map(|event| event.kind));
+    assert_eq!(failures, [EventKind::Gap(Gap::Code)]);
+}
+
+#[test]
+fn a_trace_that_ends_after_the_false_fup_of_a_psb_has_no_error() {
+    let mut trace = Stream::at(BASE);
+    trace.stop_at(BASE + 2).status(Some(BASE + 2));
+    let mut options = Options::default();
+    options.errata.bdm70 = true;
+    assert_eq!(story(&decode_with(&image(&NOPS), &options, &trace)), "0 1 disabled");
 }

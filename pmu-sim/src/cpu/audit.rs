@@ -98,6 +98,5 @@ impl Cpu {
                 .then_some(Warning::MetricsOutOfStep),
         ];
         self.warn_of(warnings);
-        self.registers.metrics_out_of_step |= counter == FIXED + 3 && !with_metrics;
     }
 }

@@ -249,6 +249,8 @@ impl Cpu {
             for (class, slots) in self.registers.slot_classes.iter_mut().enumerate() {
                 *slots = slots.saturating_add(slots_of(class));
             }
+        } else if running.bit == FIXED + 3 && added != 0 {
+            self.registers.metrics_out_of_step = true;
         }
         let overflowed = sum > all.into();
         self.registers.status |= u64::from(overflowed) << running.bit;

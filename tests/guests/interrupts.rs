@@ -137,3 +137,13 @@ fn an_nmi_at_any_access_of_an_entry_or_exit_loses_nothing() {
         }
     }
 }
+
+#[test]
+fn a_guest_has_its_freeze_under_a_host_whose_own_hypervisor_refuses_the_bit() {
+    let rig = Rig::new("kvm-v2");
+    let mut vm = Vm::new(&rig, Mode::Emulated);
+    vm.write(DEBUGCTL, FREEZE);
+    vm.arm(INSTRUCTIONS, 100);
+    vm.user(150);
+    assert_eq!((vm.pmis.len(), vm.read(PMC0), vm.read(CONTROL)), (1, 0, 0));
+}

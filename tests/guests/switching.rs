@@ -146,6 +146,52 @@ fn the_hosts_user_code_and_its_firmware_find_nothing_of_a_guest() {
 }
 
 #[test]
+fn the_end_of_an_smi_starts_no_counter_of_the_other_side() {
+    for mode in MODES {
+        let rig = Rig::with(machine("skylake"), Rig::options().exclude_smm(true));
+        let (event, mut vm) = (Event::INSTRUCTIONS.user_only(), Vm::new(&rig, mode));
+        let mut task = pmu_core::Task::<1>::new(1);
+        let guests = rig.pmu.open_for(&mut task, &[event.guests_only()]).unwrap().get(0).unwrap();
+        assert_eq!(rig.pmu.switch(None, Some(&mut task)).unwrap().stranded, None);
+        let hosts = rig.open(event);
+        assert_eq!(rig.exact(guests), 0);
+        for _ in 0..2 {
+            rig.cpu.surprise(Surprise::Smi(10), Moment::AfterInstructions(1));
+            rig.user(100);
+            rig.cpu.surprise(Surprise::Smi(10), Moment::AfterInstructions(1));
+            vm.user(7);
+        }
+        assert_eq!([hosts, guests].map(|id| rig.exact(id)), [200, 14]);
+    }
+}
+
+#[test]
+fn a_guest_that_takes_over_the_hosts_event_on_nehalem_gets_the_reset_sequence() {
+    let rig = Rig::with(machine("nehalem"), Rig::options().exclude_smm(true));
+    let mut vm = Vm::new(&rig, Mode::Emulated);
+    vm.arm(BRANCHES, 1000);
+    let hosts = [(); 4].map(|()| rig.open(Event::BRANCHES.user_only()));
+    vm.branches(GUEST_IP, 7);
+    rig.branches(5);
+    assert_eq!((vm.read(PMC0) as i16, hosts.map(|id| rig.exact(id))), (7 - 1000, [5; 4]));
+    assert_eq!(rig.cpu.take_warnings(), []);
+}
+
+#[test]
+fn a_guests_event_that_finds_no_room_beside_the_cpus_own_is_not_exact() {
+    let rig = Rig::with(machine("skylake"), Rig::options().multiplex(true));
+    let mut task = pmu_core::Task::<1>::new(1);
+    let id = rig.pmu.open_for(&mut task, &[Event::CYCLES.guests_only()]).unwrap().get(0).unwrap();
+    for crowd in [0, 16] {
+        (0..crowd).for_each(|_| _ = rig.open(Event::BRANCHES));
+        rig.pmu.switch(None, Some(&mut task)).unwrap();
+        Vm::new(&rig, Mode::Emulated).user(10);
+        rig.pmu.switch(Some(&mut task), None).unwrap();
+        assert_eq!(task.totals(id).unwrap().count.exact(), (crowd == 0).then_some(10));
+    }
+}
+
+#[test]
 fn the_drivers_own_instructions_are_never_billed_to_a_guest() {
     for (rig, mode) in rigs() {
         rig.cpu.set_hostility(Hostility::default().access_cost(3).interrupt_cost(20));

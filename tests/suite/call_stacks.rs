@@ -149,3 +149,11 @@ fn a_stack_that_is_kept_only_for_snapshots_is_each_tasks_own() {
     rig.pmu.switch(Some(&mut two), Some(&mut one)).unwrap();
     assert_eq!(stack(), [0x1000]);
 }
+
+#[test]
+fn a_call_stack_is_stopped_before_the_next_filter_brings_the_freeze() {
+    let rig = Rig::new("haswell");
+    rig.pmu.record_branches(Some(Filter::CALL_STACK)).unwrap();
+    rig.pmu.record_branches(Some(Filter::ANY)).unwrap();
+    assert_eq!((rig.msr(0x1D9), rig.cpu.take_warnings()), (1 << 11 | 1, vec![]));
+}

@@ -169,3 +169,14 @@ fn firmwares_code_can_be_left_out_and_does_not_restart_idle_counters() {
         assert_eq!((rig.exact(counted), rig.cpu.truth().counted(33)), (expected, 0));
     }
 }
+
+#[test]
+fn an_smi_at_any_access_of_an_open_starts_no_counter_that_transactions_overwrite() {
+    for access in 0..20 {
+        let rig = Rig::with(machine("skylake"), Rig::options().exclude_smm(true));
+        rig.cpu.set_hostility(pmu_sim::Hostility::default().access_cost(1));
+        rig.cpu.surprise(Surprise::Smi(1), Moment::AfterAccesses(access));
+        rig.pmu.open_group(&[Event::BRANCHES; 4]).unwrap();
+        assert_eq!(rig.cpu.take_warnings(), [], "at access {access}");
+    }
+}

@@ -203,7 +203,7 @@ fn a_system_calls_record_keeps_its_instruction_and_loses_the_kernels_registers()
             (has_registers, sample.flags - SampleFlags::PRECISE - SampleFlags::EXACT_IP)
         });
         assert_eq!(found, expected);
-        assert_eq!(rig.pmu.close(id).unwrap().samples.dropped, expected.is_none().into());
+        assert_eq!(rig.pmu.close(id).unwrap().samples.dropped, u64::from(expected.is_none()));
     }
 }
 

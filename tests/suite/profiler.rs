@@ -108,5 +108,5 @@ fn the_walk_ends_at_a_frame_that_loops_leaves_the_stack_or_is_askew() {
         let stack = |base: u64| vec![base.wrapping_add_signed(next), 1, 9, 9, 9, 9, 9, 9];
         assert_eq!(walk(&[0x90], 0, stack), [1], "{next}");
     }
-    assert_eq!(walk(&[0x90], 1 << 40, |_| vec![]), []);
+    assert_eq!(walk(&[0x90], 1 << 40, |_| vec![]), [0u64; 0]);
 }

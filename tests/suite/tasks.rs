@@ -181,6 +181,8 @@ fn a_task_whose_events_find_no_room_or_no_counter_still_comes_in_and_is_told() {
         (0..crowd).for_each(|_| _ = rig.open(cpu_wide));
         assert_eq!(rig.pmu.switch(Some(&mut a), Some(&mut b)).unwrap().stranded, Some(id));
         rig.branches(30);
+        let meanwhile = b.totals(id).or_else(|_| rig.pmu.totals(id)).unwrap();
+        assert_eq!(meanwhile.count.exact(), None);
         rig.pmu.switch(Some(&mut b), Some(&mut a)).unwrap();
         let count = b.totals(id).unwrap().count;
         assert_eq!((count.exact(), count.time_running(), count.time_enabled()), (None, 10, 40));

@@ -159,6 +159,11 @@ impl<H: Hardware> Bank<'_, H> {
             if let Some(copy) = self.shadow.selects.get_mut(usize::from(counter.number())) {
                 *copy = selector;
             }
+            // Before the selector, since an SMI may start the counter at once.
+            if self.capabilities.cpuid.tsx_takes_counter_3 && counter.number() == 3 && selector != 0
+            {
+                self.abort_transactions(true);
+            }
             // In version 1 the selector's own enable bit is what starts the counter.
             if self.has_global_registers() || selector == 0 {
                 self.write_msr(self.capabilities.select_msr(counter), selector);

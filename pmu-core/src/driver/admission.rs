@@ -266,13 +266,19 @@ fn resolve_details(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
 
 /// Chooses the groups that run now: pinned ones first, then the others as they are queued. Returns
 /// the plan, and the positions of the events in it as bits. While a guest runs, only the events that
-/// count in it are chosen, for the counters that it has not been lent.
-pub(super) fn choose(slots: &[Slot], setup: &Setup, lbr: Claim, lending: &Lending) -> (Plan, u64) {
+/// count in it are chosen, for the counters that it has not been lent. Events that are on hold get
+/// counters only if those `can_wait`, stopped.
+pub(super) fn choose(
+    slots: &[Slot],
+    setup: &Setup,
+    lbr: Claim,
+    lending: &Lending,
+    can_wait: bool,
+) -> (Plan, u64) {
     let busy = counters_in_use(slots);
     let (mut plan, mut chosen) = (Plan::without(lending.counters, lending.extra_registers), 0);
-    let mut waiting = those(slots, |slot| {
-        slot.active && slot.needs.is_some() && !(lending.is_in_guest && slot.is_on_hold)
-    });
+    let mut waiting =
+        those(slots, |slot| slot.active && slot.needs.is_some() && (can_wait || !slot.is_on_hold));
     let at = |position: u32| slots.get(position as usize);
     let rank = |position: &u32| match at(*position) {
         Some(slot) if slot.pinned && slot.task.is_none() => i32::MIN,

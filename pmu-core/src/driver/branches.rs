@@ -220,23 +220,24 @@ impl<'a, H: Hardware> Driver<'a, H> {
         if wanted.is_some() || !was_known {
             state.guest_ticket = 0;
         }
-        if core::mem::replace(&mut state.freezes, freezes) != freezes || !was_known {
+        let has_new_freeze = core::mem::replace(&mut state.freezes, freezes) != freezes;
+        let starts_afresh = has_new_filter || has_new_reader;
+        // First, so that a call stack never runs under the freeze of the next filter.
+        if starts_afresh && (was_running.is_some() || !was_known) {
+            self.snapshots.run(&registers, None);
+        }
+        if has_new_freeze || !was_known {
             self.bank.set_lbr_freeze(freezes);
         }
-        if has_new_filter || has_new_reader {
-            if was_running.is_some() || !was_known {
-                self.snapshots.run(&registers, None);
+        if let Some(filter) = wanted.filter(|_| starts_afresh) {
+            if has_new_filter {
+                registers.select(filter);
             }
-            if let Some(filter) = wanted {
-                if has_new_filter {
-                    registers.select(filter);
-                }
-                registers.clear();
-                if let Some(calls) = calls.filter(|_| filter == BranchFilter::USER_CALLS) {
-                    registers.restore(calls);
-                }
-                self.snapshots.run(&registers, wanted);
+            registers.clear();
+            if let Some(calls) = calls.filter(|_| filter == BranchFilter::USER_CALLS) {
+                registers.restore(calls);
             }
+            self.snapshots.run(&registers, wanted);
         }
         self.snapshots.offer(registers.lbr, wanted, self.state.lbr.for_snapshots);
     }

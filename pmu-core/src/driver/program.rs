@@ -37,8 +37,13 @@ impl<H: Hardware> Driver<'_, H> {
     pub(super) fn carry_on(&mut self, idle: Idle) {
         for slot in self.slots.iter_mut() {
             (slot.active, slot.since) = (slot.enabled && !self.state.suspended, self.now);
+            // So far it has missed nothing, with or without a counter.
+            slot.count.has_run |= slot.active && slot.is_on_hold && slot.needs.is_some();
         }
-        let (plan, chosen) = choose(self.slots, self.setup, self.lbr_claim(), &self.state.lending);
+        let lending = &self.state.lending;
+        // An SMI would start a counter that waits, on the wrong side of a VM entry.
+        let can_wait = !lending.is_in_guest && !self.bank.smm_restarts_counters();
+        let (plan, chosen) = choose(self.slots, self.setup, self.lbr_claim(), lending, can_wait);
         let planned = |slots: &[slot::Slot], index: usize| {
             let needs =
                 slots.get(index)?.needs.filter(|_| chosen.wrapping_shr(index as u32) & 1 != 0)?;

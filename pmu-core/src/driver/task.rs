@@ -221,7 +221,8 @@ impl<H: Hardware> Driver<'_, H> {
             self.carry_on_with_grant(grant);
         }
         let is_stranded = |slot: &&Slot| {
-            slot.task.is_some() && slot.active && slot.place.is_none() && !slot.takes_turns()
+            let can_wait = slot.takes_turns() || slot.is_on_hold && slot.needs.is_some();
+            slot.task.is_some() && slot.active && slot.place.is_none() && !can_wait
         };
         Ok(Switched {
             stranded: without_room.or(self.slots.iter().find(is_stranded).map(|slot| slot.id)),
@@ -253,7 +254,13 @@ impl<H: Hardware> Driver<'_, H> {
             task.slots.iter().for_each(|slot| _ = self.slots.push(*slot));
             task.slots.clear();
         }
-        task.slots.iter_mut().for_each(|slot| (slot.active, slot.since) = (slot.enabled, self.now));
+        for slot in task.slots.iter_mut() {
+            (slot.active, slot.since) = (slot.enabled, self.now);
+            // The task has no clock, and must not call its count exact meanwhile.
+            slot.advance(self.now.saturating_add(1));
+            // No time will show what one that counts only guests misses.
+            slot.count.has_gaps |= slot.enabled && slot.is_on_hold;
+        }
         task.header.running = true;
         let capacity = task.slots.capacity().saturating_sub(task.slots.len());
         self.state.current = Current::Task { owner: task.owner(), capacity, user_rdpmc_outside };

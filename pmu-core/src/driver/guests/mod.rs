@@ -18,7 +18,7 @@ use super::program::Idle;
 use super::slot::{Slot, control_bits, those};
 use super::{Driver, Pmu};
 use crate::bits::{ones, when};
-use crate::counter::{CounterSet, PerCounter};
+use crate::counter::{Counter, CounterSet, PerCounter};
 use crate::error::Error;
 use crate::event::Flags;
 use crate::hardware::{Hardware, Interrupted, Ring};
@@ -188,6 +188,8 @@ impl<H: Hardware> Driver<'_, H> {
         loan.can_freeze = hosts == 0
             && capabilities.held_by_firmware.is_empty()
             && capabilities.full_width_writes
+            // KVM faults on the bit.
+            && !capabilities.cpuid.hypervisor
             && !capabilities.has(Quirks::FREEZE_NEEDS_MICROCODE);
         loan.guest_control = self.bank.global_control(hosts | loan.running_bits());
         loan.host_control = self.bank.global_control(0);
@@ -199,6 +201,7 @@ impl<H: Hardware> Driver<'_, H> {
     fn make_room(&mut self, loan: &Loan) {
         let Lending { counters, extra_registers, .. } = self.state.lending;
         let has_extra = |position: u8| extra_registers.wrapping_shr(position.into()) & 1 != 0;
+        let can_restart = self.bank.smm_restarts_counters();
         let is_in_the_way = those(self.slots, |slot| {
             slot.counter().is_some_and(|counter| counters.contains(counter))
                 || slot.place.and_then(|place| place.extra_register).is_some_and(has_extra)
@@ -206,11 +209,15 @@ impl<H: Hardware> Driver<'_, H> {
                 || slot.precise_counter().is_some()
                 // It may get a counter that an event on hold has.
                 || slot.is_timed() && slot.place.is_none()
+                // An SMI would start it in the guest.
+                || can_restart && slot.is_on_hold && slot.place.is_some()
         });
-        let needs_reset = self.bank.has_reset_sequence()
-            && loan
-                .placed()
-                .any(|(lodger, counter)| self.bank.is_new_selector(counter, lodger.selector));
+        // Where an SMI can restart them, the selectors that the host gives up are cleared.
+        let is_new = |(lodger, counter): (&Lodger, Counter)| {
+            self.bank.is_new_selector(counter, lodger.selector)
+                || can_restart && !counter.is_fixed()
+        };
+        let needs_reset = self.bank.has_reset_sequence() && loan.placed().any(is_new);
         if needs_reset {
             (0..self.slots.len()).for_each(|index| self.evict(index));
             self.bank.run_reset_sequence();

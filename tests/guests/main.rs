@@ -10,4 +10,5 @@ mod random_guests;
 mod saving;
 mod simulator;
 mod switching;
+mod tenant;
 mod vm;

@@ -1,5 +1,6 @@
 //! The driver against the simulator, and both against outside judges.
 
+mod accounts;
 mod branch_sampling;
 mod branch_snapshots;
 mod call_stacks;

@@ -1,7 +1,8 @@
 //! Random operations on random machines, against a model that only adds up what ran.
 
+use crate::accounts::{assert_pmis_were_claimed, assert_samples_add_up};
 use pmu_core::{Error, Event, EventId, Freeze, Pmi, Ring, Sampling, Skid, Totals};
-use pmu_sim::{Branch, Hostility, Instruction, Interrupt, Simulator};
+use pmu_sim::{Branch, Hostility, Instruction, Simulator};
 use pmu_tests::{Rig, WORKING_PRESETS, machine, with_version};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -195,23 +196,16 @@ impl Model<'_> {
         self.drain();
         self.check();
         for Expected { event, drained, closed, .. } in &self.events {
-            let Totals { count, samples, .. } = closed.unwrap();
+            let totals = closed.unwrap();
             let periods = if let Sampling::Period(period) = event.sampling() {
-                count.raw() / period
+                totals.count.raw() / period
             } else {
                 0
             };
-            assert_eq!((samples.overflows, samples.kept), (periods, *drained), "{event:?}");
-            assert_eq!(samples.kept + samples.dropped + samples.lost, periods, "{event:?}");
+            assert_eq!(totals.samples.overflows, periods, "{event:?}");
+            assert_samples_add_up(&totals, *drained, event);
         }
-        // A foreign NMI can take a PMI's work, and leave that one with nothing to show.
-        let mut interrupts = self.rig.interrupts();
-        interrupts.retain(|(interrupt, _)| interrupt.vector == Interrupt::NMI);
-        let unclaimed = interrupts
-            .iter()
-            .filter(|(interrupt, handled)| !interrupt.foreign && !handled.is_ours())
-            .count();
-        assert!(unclaimed <= interrupts.iter().filter(|(interrupt, _)| interrupt.foreign).count());
+        assert_pmis_were_claimed(self.rig);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Random operations on precise events with branches, on hostile machines, against the truth.
 
+use crate::accounts::assert_samples_add_up;
 use pmu_core::{BranchFilter, Event, EventId, Precision, Ring, SampleFlags, Task};
 use pmu_sim::{Branch, Hostility, Instruction, Simulator};
 use pmu_tests::{Rig, WORKING_PRESETS, machine, with_pebs_format};
@@ -66,13 +67,10 @@ fn run(seed: u64) {
     let close = |open: &mut Vec<Open>, index: usize| {
         let totals = rig.pmu.close(open[index].id).unwrap();
         check_samples(&rig, open);
-        let (event, samples) = (open.remove(index), totals.samples);
-        assert_eq!(
-            (samples.kept, samples.kept + samples.dropped + samples.lost),
-            (event.samples, samples.overflows)
-        );
+        let event = open.remove(index);
+        assert_samples_add_up(&totals, event.samples, event.id);
         let is_stranded = totals.count.time_running() != totals.count.time_enabled();
-        if samples.collisions == 0 && !is_stranded {
+        if totals.samples.collisions == 0 && !is_stranded {
             assert_eq!(totals.count.raw(), event.expected);
         }
     };

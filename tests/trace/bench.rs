@@ -3,7 +3,8 @@
 use crate::libipt::assert_same_path;
 use crate::program::Program;
 use pmu_core::{CodeVersion, Error, NoTrace, PinnedMemory, Trace, TraceConfig, TraceReader};
-use pmu_pt::{Code, Decoder, EventKind, Gap, Image, Listing, Options};
+use pmu_core::{TraceMode, TraceSource, TraceStatus};
+use pmu_pt::{Code, Decoder, Errata, EventKind, Gap, Image, Listing, Options, Processor};
 use pmu_sim::Machine;
 use pmu_tests::{Rig, WORKING_PRESETS, machine};
 use std::fmt::Debug;
@@ -94,9 +95,12 @@ impl Stream {
     }
 
     pub(crate) fn decode(&mut self, image: &Image) -> Listing {
+        self.decode_with(image, &Options::default())
+    }
+
+    fn decode_with(&mut self, image: &Image, options: &Options) -> Listing {
         self.drain();
-        let (mut decoder, mut listing) =
-            (Decoder::new(image, &Options::default()), Listing::default());
+        let (mut decoder, mut listing) = (Decoder::new(image, options), Listing::default());
         let mut start = 0;
         for &end in &self.losses {
             decoder.feed(start as u64, &self.bytes[start..end], &mut listing);
@@ -121,14 +125,32 @@ pub(crate) fn code_of(version: CodeVersion<'_>) -> Code {
     code.during(version.positions)
 }
 
+pub(crate) fn errata_of(trace: &Trace) -> Errata {
+    let TraceSource { family, model, stepping, .. } = trace.source();
+    Errata::of(Processor { family, model, stepping })
+}
+
 /// Decodes what is in the buffer, with the trace's own code log over these programs.
 pub(crate) fn decode(trace: &Trace, programs: &[&Program]) -> Listing {
+    decode_all(trace, None, programs)
+}
+
+/// Like [`decode`], but of a trace that has a `stream` it takes all that was ever read.
+pub(crate) fn decode_all(
+    trace: &Trace,
+    stream: Option<&mut Stream>,
+    programs: &[&Program],
+) -> Listing {
     let mut image = image_of(programs);
     image.extend(trace.code_versions().map(code_of));
     let (source, mut options) = (trace.source(), Options::default());
     options.timing.tsc_to_crystal = source.tsc_to_crystal.unwrap_or_default();
     options.timing.nominal_ratio = source.nominal_ratio.unwrap_or(0);
     options.timing.mtc_frequency = (trace.control() >> 14 & 0xF) as u8;
+    options.errata = errata_of(trace);
+    if let Some(stream) = stream {
+        return stream.decode_with(&image, &options);
+    }
     let (mut decoder, mut listing) = (Decoder::new(&image, &options), Listing::default());
     decoder.feed(trace.positions().start, &Vec::from_iter(trace.bytes()), &mut listing);
     decoder.finish(&mut listing);
@@ -171,4 +193,20 @@ pub(crate) fn assert_stretches(listing: &Listing, ran: &[u64], case: impl Debug)
         rest = &rest[start + stretch.len()..];
     }
     gaps
+}
+
+/// What is decoded of a whole `trace` ran, and all else that ran is in a gap that it has counted.
+#[track_caller]
+pub(crate) fn assert_accounts_for(listing: &Listing, trace: &Trace, ran: &[u64], case: impl Debug) {
+    if trace.mode() == TraceMode::Ring {
+        assert_ends(listing, ran, 500, case);
+    } else if trace.losses() == 0 {
+        assert_exact(listing, ran, case);
+    } else {
+        let gaps = assert_stretches(listing, ran, &case);
+        let at_the_end = u64::from(trace.status() == TraceStatus::Full);
+        assert!(gaps.iter().all(|gap| *gap == Gap::Trace), "{case:?}: {gaps:?}");
+        let expected = trace.losses() - 1..=trace.losses() - at_the_end;
+        assert!(expected.contains(&(gaps.len() as u64)), "{case:?}: {gaps:?}, not {expected:?}");
+    }
 }

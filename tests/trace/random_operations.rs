@@ -3,7 +3,6 @@
 use crate::bench::*;
 use crate::program::Program;
 use pmu_core::{CodeChange, Event, Trace, TraceConfig, TraceMode};
-use pmu_pt::{Gap, Image};
 use pmu_sim::Hostility;
 use pmu_tests::Rig;
 use proptest::prelude::*;
@@ -100,23 +99,7 @@ proptest! {
         }
 
         let trace = rig.stop();
-        let listing = match &mut stream {
-            Some(stream) => {
-                let mut image: Image = image_of(&[&file]);
-                image.extend(trace.code_versions().map(code_of));
-                stream.decode(&image)
-            }
-            None => decode(&trace, &[&file]),
-        };
-        if mode == TraceMode::Ring {
-            assert_ends(&listing, &ran, 500, name);
-        } else if trace.losses() == 0 {
-            assert_exact(&listing, &ran, name);
-        } else {
-            let gaps = assert_stretches(&listing, &ran, name);
-            let at_the_end = u64::from(trace.status() == pmu_core::TraceStatus::Full);
-            prop_assert!(gaps.iter().all(|gap| *gap == Gap::Trace));
-            prop_assert!((trace.losses() - 1..=trace.losses() - at_the_end).contains(&(gaps.len() as u64)));
-        }
+        let listing = decode_all(&trace, stream.as_mut(), &[&file]);
+        assert_accounts_for(&listing, &trace, &ran, name);
     }
 }

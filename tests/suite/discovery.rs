@@ -82,13 +82,15 @@ fn events_are_missing_if_flagged_or_past_the_end_of_the_list() {
 }
 
 #[test]
-fn unreported_fixed_counters_are_assumed_on_bare_metal_only() {
+fn unreported_fixed_counters_are_assumed_only_on_the_early_parts_and_on_bare_metal() {
     let early_core_2 =
         with_version(2)
             .with_cpuid(1, 0, |leaf| leaf.eax = 0x6F6)
             .with_cpuid(0xA, 0, |leaf| leaf.edx = 0);
     let guest = early_core_2.clone().with_cpuid(1, 0, |leaf| leaf.ecx |= 1 << 31);
-    for (machine, fixed) in [(early_core_2, 0b111), (guest, 0)] {
+    // A hypervisor may hide its bit.
+    let later = machine("skylake").with_cpuid(0xA, 0, |leaf| leaf.edx = 0);
+    for (machine, fixed) in [(early_core_2, 0b111), (guest, 0), (later, 0)] {
         let rig = Rig::on(machine);
         assert_eq!(rig.pmu.capabilities().unwrap().counters.fixed(), fixed);
         counts_on_all_counters(&rig);

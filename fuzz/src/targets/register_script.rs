@@ -4,9 +4,6 @@ use crate::bytes::Bytes;
 use pmu_sim::internal::script;
 use pmu_sim::{Machine, Simulator};
 
-/// A run that makes records or interrupts takes time for each.
-const LONGEST_RUN: u64 = u32::MAX as u64;
-
 pub(super) fn check(mut input: Bytes<'_>) {
     let (machine, [is_text]) =
         (Machine::preset(input.choice(&Machine::PRESETS[..])), input.flags());
@@ -32,7 +29,7 @@ fn written(mut input: Bytes<'_>) -> String {
         0 => format!("rdmsr {}\n", input.number(2)),
         1 => format!("rdpmc {:#x}\n", input.number(4)),
         2 => {
-            format!("run {} {}\n", input.number(8) % LONGEST_RUN, input.choice(&["user", "kernel"]))
+            format!("run {} {}\n", input.number(8), input.choice(&["user", "kernel"]))
         }
         _ => format!("wrmsr {:#x}, {:#x}\n", input.number(2), input.number(8)),
     };

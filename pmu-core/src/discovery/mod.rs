@@ -134,7 +134,8 @@ fn existing_counters(cpuid: &Enumeration, microarch: Microarch) -> CounterSet {
     let mut fixed = cpuid.fixed_mask | cpuid.contiguous_fixed;
     if !cpuid.hypervisor {
         // Early Core 2 and Atom parts have three fixed counters, and report fewer.
-        if (2..=4).contains(&cpuid.perfmon_version) {
+        if cpuid.perfmon_version >= 2 && matches!(microarch, Microarch::Core2 | Microarch::Bonnell)
+        {
             fixed |= 0b111;
         }
         // Alder and Raptor Lake report on their big cores only what the small ones have too.

@@ -3,10 +3,14 @@
 use crate::processor::parse_key;
 use crate::{Error, text};
 use pmu_core::Signature;
+use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
 const COLUMNS: [&str; 5] =
     ["Family-model", "Filename", "EventType", "Core Type", "Native Model ID"];
+
+/// All the files of a model are read and searched. Intel has up to three.
+const MOST_ROWS_OF_A_MODEL: usize = 32;
 
 pub(crate) struct Mapfile {
     pub(crate) path: PathBuf,
@@ -64,10 +68,24 @@ fn parse(text: &str) -> Result<Vec<Row>, String> {
         let rows = rows.collect::<Result<Vec<_>, _>>()?;
         return match rows.is_empty() {
             true => Err("no row has the EventType `core` or `hybridcore`".into()),
-            false => Ok(rows),
+            false => check_size(&rows).map(|()| rows),
         };
     }
     Err("it has no header with the columns Family-model, Filename and EventType".into())
+}
+
+fn check_size(rows: &[Row]) -> Result<(), String> {
+    let mut counts = HashMap::<_, usize>::new();
+    for Row { signature: Signature { family, model, .. }, .. } in rows {
+        let count = counts.entry((family, model)).or_default();
+        *count += 1;
+        if *count > MOST_ROWS_OF_A_MODEL {
+            return Err(format!(
+                "GenuineIntel-{family}-{model:X} is past the limit of {MOST_ROWS_OF_A_MODEL} rows"
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// The line of the record after `offset`. The reader's own count is off after CRLF or a blank line.

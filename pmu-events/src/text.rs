@@ -8,7 +8,7 @@ use std::path::Path;
 /// The size in bytes of the largest file that is read. Intel's largest core file has 2 MB.
 const MAX_FILE_SIZE: u64 = 16 << 20;
 
-/// The text of a file in UTF-8 or UTF-16, with or without a byte-order mark.
+/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark.
 pub(crate) fn read(path: &Path) -> Result<String, Error> {
     // Opening a pipe would wait for a writer.
     if !path.metadata().map_err(Error::io(path))?.is_file() {
@@ -22,18 +22,8 @@ pub(crate) fn read(path: &Path) -> Result<String, Error> {
         let problem = format!("it is larger than the limit of {} MiB", MAX_FILE_SIZE >> 20);
         return Err(Error::file(path, problem));
     }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    // Both formats begin with ASCII, and only descriptions can hold anything else.
-    let text = match bytes[..] {
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => utf16(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(&bytes).into_owned(),
-    };
     // DOS tools end a file with Ctrl-Z.
-    Ok(text.trim_start_matches('\u{FEFF}').trim_end_matches('\u{1A}').to_owned())
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches('\u{1A}').to_owned())
 }
 
 /// A number in hexadecimal after `0x`, or else in decimal.

@@ -80,7 +80,7 @@ fn text_is_read_in_any_unicode_form() {
         |text| text.replace('\n', "\r\n").into(),
         |text| format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         |text| format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        |text| format!("{text}\u{1A}").into(),
     ];
     for form in forms {
         let saved = directory(form(&[HEADER, ROW].concat()), form(EVENTS));

@@ -89,8 +89,8 @@ impl Loader {
         let copy = |search: &Search| search.symbols_of(mapped.build_id.as_ref()?);
         match mapped.kind {
             Kind::Anonymous { pid } => {
-                let list = lists::read(&self.search.rooted(format!("/tmp/perf-{pid}.map")));
-                let symbols = lists::jit_symbols(&String::from_utf8_lossy(&list));
+                let list = lists::read_text(&self.search.rooted(format!("/tmp/perf-{pid}.map")));
+                let symbols = lists::jit_symbols(&list);
                 Some(Image { symbols, layout: Layout::Slid(0), dwarf: None })
             }
             Kind::Kernel => match given.or_else(|| copy(&self.search)) {
@@ -141,7 +141,7 @@ impl Loader {
         let running = id.is_none_or(is_running).then(|| self.search.rooted("/proc/kallsyms"));
         let cached = id.and_then(|id| self.search.cached(id, "kallsyms"));
         running.into_iter().chain(cached).find_map(|path| {
-            let text = String::from_utf8(lists::read(&path)).ok()?;
+            let text = lists::read_text(&path);
             let list = Kallsyms(&text);
             let slide = kernel.slide(|name| Some(list.entries().find(|it| it.1 == name)?.0))?;
             // With no build id, a kernel is known by beginning and ending at the same addresses.

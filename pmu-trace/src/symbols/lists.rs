@@ -9,26 +9,39 @@ const LARGEST_LIST: u64 = 256 << 20;
 /// The list gives no sizes. No function is this long, so a gap ends what is before it.
 const LONGEST_KERNEL_FUNCTION: u64 = 1 << 20;
 
-/// A file that cannot be read is empty.
+/// A file that cannot be read is empty. So is one past the limit, since a later line may hold over
+/// an earlier one.
 pub(super) fn read(path: &Path) -> Vec<u8> {
     let mut bytes = Vec::new();
-    if path.is_file() {
+    if path.metadata().is_ok_and(|it| it.is_file() && it.len() <= LARGEST_LIST) {
+        // The files of /proc have no length.
         _ = File::open(path).and_then(|file| file.take(LARGEST_LIST).read_to_end(&mut bytes));
     }
     bytes
 }
 
-fn hex(digits: &str) -> Option<u64> {
-    u64::from_str_radix(digits.trim_start_matches("0x"), 16).ok()
+/// UTF-8, or UTF-16 with a byte-order mark.
+pub(super) fn read_text(path: &Path) -> String {
+    // DOS tools end a file with Ctrl-Z.
+    encoding_rs::UTF_8.decode(&read(path)).0.trim_end_matches('\u{1A}').to_owned()
+}
+
+fn lines(text: &str) -> impl DoubleEndedIterator<Item = &str> {
+    text.split(['\n', '\r']).map(str::trim)
+}
+
+fn hex(word: &str) -> Option<u64> {
+    let digits = word.strip_prefix("0x").or(word.strip_prefix("0X"));
+    u64::from_str_radix(digits.unwrap_or(word), 16).ok()
 }
 
 /// Lines of `START SIZE NAME`. Of two at one address, the later holds.
 pub(super) fn jit_symbols(text: &str) -> Table {
-    let symbols = text.lines().rev().filter_map(|line| {
-        let (start, rest) = line.split_once(' ')?;
-        let (size, name) = rest.split_once(' ')?;
+    let symbols = lines(text).rev().filter_map(|line| {
+        let (start, rest) = line.split_once(char::is_whitespace)?;
+        let (size, name) = rest.trim_start().split_once(char::is_whitespace)?;
         let start = hex(start)?;
-        Some(Symbol::new(start..start.checked_add(hex(size)?)?, name, ""))
+        Some(Symbol::new(start..start.checked_add(hex(size)?)?, name.trim_start(), ""))
     });
     Table::new(symbols.collect())
 }
@@ -39,8 +52,8 @@ pub(super) struct Kallsyms<'a>(pub(super) &'a str);
 impl<'a> Kallsyms<'a> {
     /// Without privilege all addresses are 0.
     pub(super) fn entries(&self) -> impl DoubleEndedIterator<Item = (u64, &'a str)> + use<'a> {
-        self.0.lines().filter_map(|line| {
-            let mut words = line.split_ascii_whitespace();
+        lines(self.0).filter_map(|line| {
+            let mut words = line.split_whitespace();
             Some((hex(words.next()?).filter(|&address| address != 0)?, words.nth(1)?))
         })
     }
@@ -51,5 +64,32 @@ impl<'a> Kallsyms<'a> {
             Symbol::new(start..start.saturating_add(LONGEST_KERNEL_FUNCTION), name, "")
         });
         Table::new(symbols.collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_as_people_save_it_reads_like_a_clean_one() {
+        let forms: [fn(&str) -> Vec<u8>; 7] = [
+            |text| text.into(),
+            |text| format!("\u{FEFF}{}", text.replace('\n', " \r\n")).into(),
+            |text| format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            |text| text.replace('\n', "\r").into(),
+            |text| format!(" 0X{}", text.replace(' ', " \t")).into(),
+            |text| format!("{}\u{1A}", text.trim_end()).into(),
+            |text| [b"caf\xE9\n", text.as_bytes()].concat(),
+        ];
+        for (number, form) in forms.into_iter().enumerate() {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, form("a0 8 first\nb0 8 last\n")).unwrap();
+            let text = read_text(file.path());
+            for table in [jit_symbols(&text), Kallsyms(&text).table()] {
+                let names = [0xA1, 0xB1].map(|at| table.at(at).map(|symbol| &**symbol.name()));
+                assert_eq!(names, [Some("first"), Some("last")], "form {number}");
+            }
+        }
     }
 }

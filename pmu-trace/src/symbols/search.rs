@@ -1,8 +1,8 @@
 //! Finds the file that a recording means, and the debugging information that goes with it.
 
 use super::elf::Elf;
-use super::lists;
 use crate::build_id::hex;
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -69,11 +69,7 @@ impl Search {
         first(by_id.chain(by_link), |debug| match (&elf.build_id, &elf.debug_link) {
             _ if debug.path == elf.path => false,
             (Some(id), _) => debug.has_id(id),
-            (None, link) => {
-                let mut checksum = flate2::Crc::new();
-                checksum.update(&lists::read(&debug.path));
-                link.as_ref().is_some_and(|(_, expected)| checksum.sum() == *expected)
-            }
+            (None, link) => link.as_ref().is_some_and(|it| checksum(&debug.path) == Some(it.1)),
         })
     }
 
@@ -82,6 +78,11 @@ impl Search {
         let named = [self.rooted(name), debug.path.parent()?.join(name)];
         first(named.into_iter().chain(self.debug_files_by_id(id)), |elf| elf.has_id(id))
     }
+}
+
+fn checksum(path: &Path) -> Option<u32> {
+    let mut file = flate2::CrcReader::new(File::open(path).ok()?);
+    io::copy(&mut file, &mut io::sink()).ok().map(|_| file.crc().sum())
 }
 
 fn first(paths: impl Iterator<Item = PathBuf>, fits: impl Fn(&Elf) -> bool) -> Option<Elf> {

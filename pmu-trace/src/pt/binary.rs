@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use object::{Object, ObjectSegment, ReadCache};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -28,13 +29,14 @@ impl Segment {
         Code::lazy(address, length, move |at, into| binary.read(offset.saturating_add(at), into))
     }
 
-    /// Whether two segments disagree about some address.
-    pub(super) fn conflicts_with(&self, other: &Self) -> bool {
-        let reaches =
-            |one: &Self, other: &Self| other.address.wrapping_sub(one.address) < one.length;
+    pub(super) const fn addresses(&self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.length)
+    }
+
+    /// Whether two segments have the same bytes wherever they overlap.
+    pub(super) fn agrees_with(&self, other: &Self) -> bool {
         let bias = |it: &Self| it.address.wrapping_sub(it.offset);
-        (reaches(self, other) || reaches(other, self))
-            && !(Arc::ptr_eq(&self.binary, &other.binary) && bias(self) == bias(other))
+        Arc::ptr_eq(&self.binary, &other.binary) && bias(self) == bias(other)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The code behind a stream: what the recording mapped, and the files that the user gives.
 
 use super::binary::{Binary, Segment};
+use super::cover::Cover;
 use super::sideband::{Moment, StreamFacts};
 use super::{Code, Image, Options, Stream, TraceFile, moments};
 use crate::{CodeBytes, Mapping, ReadError, WrongElf};
@@ -18,6 +19,8 @@ pub struct Program {
     elves: Vec<Arc<Binary>>,
     root: Option<PathBuf>,
     recorded: RefCell<BTreeMap<PathBuf, Arc<Binary>>>,
+    /// The files of the last layout, which may hold pages.
+    in_use: RefCell<Vec<Arc<Binary>>>,
 }
 
 /// Where the code of one stream is, at each of its positions.
@@ -26,8 +29,39 @@ pub struct Layout {
     given: Vec<Segment>,
     /// The positions at which a mapping replaces another, in order.
     replacements: Vec<u64>,
-    /// The mappings of each space, oldest first, each with the position from which it surely holds.
-    spaces: BTreeMap<u32, Vec<(Segment, Option<u64>)>>,
+    spaces: BTreeMap<u32, Mapped>,
+}
+
+/// The mappings of a space.
+struct Mapped {
+    segments: Vec<Segment>,
+    /// The oldest of them at each address.
+    oldest: Cover,
+    /// From each position on, in order, those that have replaced others.
+    replacing: Vec<(u64, Cover)>,
+}
+
+impl Mapped {
+    /// Each that replaces another comes with the position from which it surely holds.
+    fn new(mappings: Vec<(Segment, Option<u64>)>) -> Self {
+        let (mut oldest, mut newest, mut later) = (Cover::default(), Cover::default(), Vec::new());
+        for (number, (segment, from)) in mappings.iter().enumerate().rev() {
+            oldest.lay(segment.addresses(), number, drop);
+            later.extend(from.map(|from| (from, number)));
+        }
+        later.sort_unstable();
+        let replacing = later.into_iter().map(|(from, number)| {
+            newest.lay(mappings[number].0.addresses(), number, drop);
+            (from, newest.clone())
+        });
+        let replacing = replacing.collect();
+        Self { segments: mappings.into_iter().map(|it| it.0).collect(), oldest, replacing }
+    }
+
+    fn replacement_at(&self, position: u64, address: u64) -> Option<&Segment> {
+        let holding = &self.replacing[..self.replacing.partition_point(|it| it.0 <= position)];
+        Some(&self.segments[holding.last()?.1.at(address)?])
+    }
 }
 
 impl fmt::Debug for Program {
@@ -90,11 +124,12 @@ impl Program {
         stream: Stream,
         options: &Options,
     ) -> Result<Layout, ReadError> {
-        self.recorded.borrow().values().for_each(|binary| binary.release());
+        self.in_use.take().iter().for_each(|binary| binary.release());
         let nothing = StreamFacts::default();
         let facts = file.sideband.streams.get(&stream).unwrap_or(&nothing);
         // A recording that does not say what ran is taken to be about its last program.
-        let last = file.sideband.spaces.iter().rposition(|space| !space.is_empty());
+        let last = || file.sideband.spaces.iter().rposition(|space| !space.is_empty());
+        let last = facts.spaces.is_empty().then(last).flatten();
         let fallback = Vec::from_iter(last.map(|space| (0, space as u32)));
         let switches = if facts.spaces.is_empty() { &fallback } else { &facts.spaces };
 
@@ -104,10 +139,13 @@ impl Program {
         for &(_, space) in switches {
             spaces.entry(space).or_insert_with(|| {
                 let mut segments: Vec<(Segment, Option<Moment>)> = Vec::new();
+                let mut newest = Cover::default();
                 for (moment, mapping) in &file.sideband.spaces[space as usize] {
-                    let segment = self.segment(file, mapping);
-                    let replaces =
-                        segments.iter().rev().any(|(older, _)| older.conflicts_with(&segment));
+                    let (segment, mut replaces) = (self.segment(file, mapping), false);
+                    newest.lay(segment.addresses(), segments.len(), |older| {
+                        replaces |= !segments[older].0.agrees_with(&segment);
+                    });
+                    self.in_use.borrow_mut().push(segment.binary.clone());
                     moments.extend(replaces.then_some(moment));
                     segments.push((segment, replaces.then_some(*moment)));
                 }
@@ -144,6 +182,7 @@ impl Program {
         }));
         let mut replacements: Vec<_> = spaces.values().flatten().filter_map(|it| it.1).collect();
         replacements.sort_unstable();
+        let spaces = spaces.into_iter().map(|(space, it)| (space, Mapped::new(it))).collect();
         Ok(Layout { image, given, replacements, spaces })
     }
 
@@ -175,10 +214,9 @@ impl Layout {
     /// The part of a file that is mapped at an address.
     pub(super) fn segment_at(&self, position: u64, address: u64) -> Option<&Segment> {
         let covers = |segment: &&Segment| address.wrapping_sub(segment.address) < segment.length;
-        let mapped = self.spaces.get(&self.image.space_at(position)).map_or(&[][..], |it| it);
-        let holding =
-            mapped.iter().rev().filter(|(_, from)| from.is_some_and(|from| from <= position));
-        let replacing = holding.map(|(segment, _)| segment);
-        replacing.chain(self.given.iter().rev()).chain(mapped.iter().map(|it| &it.0)).find(covers)
+        let mapped = self.spaces.get(&self.image.space_at(position));
+        (mapped.and_then(|it| it.replacement_at(position, address)))
+            .or_else(|| self.given.iter().rev().find(covers))
+            .or_else(|| Some(&mapped?.segments[mapped?.oldest.at(address)?]))
     }
 }

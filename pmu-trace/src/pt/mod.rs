@@ -21,6 +21,7 @@
 
 mod binary;
 pub(crate) mod calls;
+mod cover;
 mod file;
 mod layout;
 mod moments;

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 /// When a record came: its time, or else its number in the file.
 pub(super) type Moment = u64;
 
-/// The mappings of a process, from one exec to the next, oldest first.
-pub(super) type Space = Vec<(Moment, Mapping)>;
+/// The mappings of a process, from one exec to the next, oldest first. A fork shares them.
+pub(super) type Space = rpds::VectorSync<(Moment, Mapping)>;
 
 #[derive(Default)]
 pub(super) struct StreamFacts {
@@ -72,7 +72,7 @@ impl Sideband {
             What::BuildId { path, id } => _ = self.build_ids.insert(path.clone(), id.clone()),
             What::Map(mapping) => {
                 let space = self.space_of(thread.pid);
-                self.spaces[space as usize].push((moment, mapping.clone()));
+                self.spaces[space as usize].push_back_mut((moment, mapping.clone()));
                 self.runs(Stream::Thread(thread.tid), thread, moment);
             }
             What::Exec(_) => {
@@ -108,7 +108,7 @@ impl Sideband {
 
     fn space_of(&mut self, pid: u32) -> u32 {
         *self.space_of_process.entry(pid).or_insert_with(|| {
-            self.spaces.push(Space::new());
+            self.spaces.push(Space::default());
             self.spaces.len() as u32 - 1
         })
     }

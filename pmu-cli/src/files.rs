@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use same_file::Handle;
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek};
+use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 
 /// A report of 512 processors has about 5 MiB.
@@ -31,18 +31,6 @@ pub(crate) fn open(path: &Path) -> Result<File> {
     }
     ensure!(!io::stdin().is_terminal(), "it is a terminal; pipe a recording in, or name a file");
     Ok(Handle::stdin()?.as_file().try_clone()?)
-}
-
-/// Like [`open`], but what comes through a pipe is first copied to a temporary file.
-pub(crate) fn open_seekable(path: &Path) -> Result<File> {
-    let mut file = open(path)?;
-    if file.metadata()?.is_file() {
-        return Ok(file);
-    }
-    let mut copy = tempfile::tempfile()?;
-    io::copy(&mut file, &mut copy)?;
-    copy.rewind()?;
-    Ok(copy)
 }
 
 /// Whether `input`, which may be `-`, is the regular file `output`.

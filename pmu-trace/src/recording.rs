@@ -89,7 +89,7 @@ impl Recording {
     /// Reads a file from its start, or a pipe. What comes through a pipe in any but perf's format
     /// for pipes is first copied to a temporary file.
     pub fn read(file: File, options: ReadOptions<'_>) -> Result<Self, ReadError> {
-        let mut input = Input::new(file)?;
+        let mut input = Input::new(file, log::expect_recording)?;
         Ok(Self(if input.is_perf_data()? {
             Box::new(perf_data::Reader::of(input, Vec::new())?)
         } else {

@@ -32,7 +32,7 @@ impl Input {
         let name = name_of(path);
         let open = || {
             ensure!(!path.is_dir(), "it is a directory");
-            let file = files::open_seekable(path)?;
+            let file = files::open(path)?;
             Ok(TraceFile::read(file, ReadOptions::new().elf_files(kernels))?)
         };
         let file = open().with_context(|| format!("cannot read {name}"))?;

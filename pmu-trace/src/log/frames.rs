@@ -150,7 +150,11 @@ fn clean(bytes: &[u8], text: &mut Vec<u8>) -> Option<usize> {
         match *bytes.get(at - 1)? {
             b';' => return Some(at),
             0 | b'\r' | b'\n' => {}
-            ESCAPE => at += 1 + bytes[at..].iter().position(u8::is_ascii_alphabetic)?,
+            ESCAPE => {
+                // To go past the start of another frame would be to read those bytes many times.
+                let mut sequence = bytes[at..].iter().take_while(|&&byte| byte != TEXT_START[0]);
+                at += 1 + sequence.position(u8::is_ascii_alphabetic)?;
+            }
             _ => return None,
         }
     }

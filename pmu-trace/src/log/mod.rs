@@ -17,9 +17,26 @@ use crate::error::ReadError;
 use crate::input::Input;
 
 /// How much may come before a log's first record.
-pub(crate) const LONGEST_PREAMBLE: u64 = 64 << 20;
+const LONGEST_PREAMBLE: u64 = 64 << 20;
 
-/// Checks that there is a record near the start.
-pub(crate) fn expect(input: Input) -> Result<(), ReadError> {
-    frames::Frames::new(input).first()
+/// Checks that it is a perf.data, or has a log's record near its start.
+pub(crate) fn expect_recording(mut input: Input) -> Result<(), ReadError> {
+    if input.is_perf_data()? { Ok(()) } else { frames::Frames::new(input).first() }
+}
+
+/// The same, but a raw trace will do, and so will anything short: that may be one with no PSB.
+pub(crate) fn expect_trace(mut input: Input) -> Result<(), ReadError> {
+    if input.is_perf_data()? {
+        return Ok(());
+    }
+    let mut frames = frames::Frames::new(input);
+    match frames.first() {
+        Err(ReadError::Unrecognised) if frames.input.offset > LONGEST_PREAMBLE => {
+            Err(ReadError::Unsupported(
+                "it has no PSB packet or record in its first 64 MiB, which is the limit for a pipe",
+            ))
+        }
+        Err(ReadError::Unrecognised) => Ok(()),
+        found => found,
+    }
 }

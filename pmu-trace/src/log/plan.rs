@@ -14,6 +14,8 @@ pub(super) const THREAD_NAME: &str = "kernel";
 /// A boot that does not know its rate is taken to tick once a nanosecond.
 const USUAL_HZ: u64 = 1_000_000_000;
 const MOST_EVENTS: usize = 1024;
+/// After so many remarks, further reasons for a timer are not told.
+const MOST_REMARKS: usize = 64;
 
 /// How to turn one boot's records into the recording's.
 pub(super) struct Plan {
@@ -136,7 +138,9 @@ impl Plan {
         description.panics.extend(boot.panics.into_iter().map(|it| Panic { pid: self.pid, ..it }));
         for reason in boot.reasons_for_timer {
             let remark = format!("it was sampled by timer: {reason}");
-            description.remarks.extend((!description.remarks.contains(&remark)).then_some(remark));
+            if description.remarks.len() < MOST_REMARKS && !description.remarks.contains(&remark) {
+                description.remarks.push(remark);
+            }
         }
         Ok(())
     }

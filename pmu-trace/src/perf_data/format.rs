@@ -1,10 +1,7 @@
 //! The numbers of the format, which the reader and the writer share.
 
-pub(crate) const MAGIC: &[u8] = b"PERFILE2";
-/// Before Linux 3.4.
-pub(crate) const OLD_MAGIC: &[u8] = b"PERFFILE";
-pub(crate) const SWAPPED_MAGIC: &[u8] = b"2ELIFREP";
-pub(crate) const PIPE_HEADER_SIZE: u64 = 16;
+pub(super) use crate::input::{MAGIC, OLD_MAGIC, PIPE_HEADER_SIZE, SWAPPED_MAGIC};
+
 pub(super) const HEADER_SIZE: u64 = 104;
 /// Stands for no CPU, process or thread.
 pub(super) const NONE: u32 = u32::MAX;

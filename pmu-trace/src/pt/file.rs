@@ -3,7 +3,8 @@
 use super::pieces::{self, Extent, Mending};
 use super::sideband::Sideband;
 use super::{Errata, Options, Piece, Processor};
-use crate::input::{Input, recognises};
+use crate::input::{Input, first_bytes, pipe, recognises};
+use crate::log;
 use crate::perf_data::Reader;
 use crate::recording::ReadOptions;
 use crate::source::Source;
@@ -11,7 +12,7 @@ use crate::{Description, ReadError, Record, What};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Seek, Write};
+use std::io::{self, BufWriter, Seek, Write};
 use std::path::Path;
 use std::sync::Mutex;
 
@@ -75,16 +76,19 @@ impl TraceFile {
         Self::read(File::open(path)?, ReadOptions::new())
     }
 
-    /// The same, with options. The file must be one that can be read again, so no pipe.
+    /// The same, with options. A pipe is first copied to a temporary file.
     pub fn read(mut file: File, options: ReadOptions<'_>) -> Result<Self, ReadError> {
-        let mut start = Vec::new();
+        if !file.metadata()?.is_file() {
+            let start = first_bytes(&mut file)?;
+            file = pipe::copy(file, start, log::expect_trace)?;
+        }
         file.rewind()?;
-        (&mut file).take(16).read_to_end(&mut start)?;
+        let start = first_bytes(&mut file)?;
         // A log may begin far into a file. A trace that starts with a PSB is spared that search.
         if start == [0x02, 0x82].repeat(8) {
             return Self::raw(file);
         }
-        let mut input = Input::new(file.try_clone()?)?;
+        let mut input = Input::of_regular(file.try_clone()?)?;
         if !input.is_perf_data()? {
             match options.read_log(input) {
                 Err(ReadError::Unrecognised) => {}

@@ -2,7 +2,7 @@
 
 use super::cursor::Cursor;
 use crate::error::ReadError;
-use crate::input::Input;
+use crate::input::{Input, check_expansion};
 use crate::perf_data::format::kind;
 use zstd::stream::raw::{Decoder, InBuffer, Operation, OutBuffer};
 
@@ -52,6 +52,8 @@ impl Framer {
             if let Some(unpacker) = &mut self.unpacker
                 && let Some(header) = unpacker.next(&mut self.body, self.offset)?
             {
+                // The input reads ahead, and may itself be compressed.
+                check_expansion(self.input.progress().0.min(self.input.offset), unpacker.given)?;
                 return Ok(Some(header));
             }
             let Some(header) = self.next_in_file()? else {
@@ -111,6 +113,8 @@ struct Unpacker {
     packed_used: usize,
     unpacked: Vec<u8>,
     unpacked_used: usize,
+    /// The bytes of all the records that it has given.
+    given: u64,
     /// Whether the decoder has given all that it can. It takes idle calls for an error.
     is_dry: bool,
 }
@@ -119,7 +123,15 @@ impl Unpacker {
     fn new() -> Result<Self, ReadError> {
         let (packed, unpacked) = (Vec::new(), Vec::new());
         let decoder = Decoder::new()?;
-        Ok(Self { decoder, packed, packed_used: 0, unpacked, unpacked_used: 0, is_dry: true })
+        Ok(Self {
+            decoder,
+            packed,
+            packed_used: 0,
+            unpacked,
+            unpacked_used: 0,
+            given: 0,
+            is_dry: true,
+        })
     }
 
     fn plain(&self) -> &[u8] {
@@ -134,6 +146,7 @@ impl Unpacker {
                 if let Some(bytes) = rest.get(..header.body_size.into()) {
                     bytes.clone_into(body);
                     self.unpacked_used += 8 + body.len();
+                    self.given += 8 + body.len() as u64;
                     return Ok(Some(header));
                 }
             }

@@ -65,13 +65,12 @@ impl Reader {
         let others = (0..).map(|index| path.join(format!("data.{index}")));
         let others = others.take_while(|path| path.is_file());
         let others = others.map(|path| Input::of_records(File::open(path)?));
-        Self::of(Input::new(File::open(main)?)?, others.collect::<Result<_, _>>()?)
+        Self::of(Input::of_regular(File::open(main)?)?, others.collect::<Result<_, _>>()?)
     }
 
-    /// Reads a file from its start, or a pipe. What comes through a pipe in any but the format for
-    /// pipes is first copied to a temporary file.
+    /// Reads a regular file from its start.
     pub(crate) fn new(file: File) -> Result<Self, ReadError> {
-        Self::of(Input::new(file)?, Vec::new())
+        Self::of(Input::of_regular(file)?, Vec::new())
     }
 
     /// Another reader of the same file, from the start. A pipe has none.

@@ -1,18 +1,34 @@
 //! The bytes of a file or a pipe, uncompressed.
 
+pub(crate) mod pipe;
+
 use crate::error::ReadError;
-use crate::log;
-use crate::perf_data::format::{MAGIC, OLD_MAGIC, PIPE_HEADER_SIZE, SWAPPED_MAGIC};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
+pub(crate) const MAGIC: &[u8] = b"PERFILE2";
+/// Before Linux 3.4.
+pub(crate) const OLD_MAGIC: &[u8] = b"PERFFILE";
+pub(crate) const SWAPPED_MAGIC: &[u8] = b"2ELIFREP";
+pub(crate) const PIPE_HEADER_SIZE: u64 = 16;
 const GZIP: &[u8] = b"\x1F\x8B\x08";
 const ZSTD: &[u8] = b"\x28\xB5\x2F\xFD";
 /// A frame that a decoder skips. `pzstd` begins with one.
 const ZSTD_SKIPPABLE: &[u8] = b"\x50\x2A\x4D\x18";
 const BUFFER_SIZE: usize = 256 << 10;
+
+/// A few kilobytes of zstd could keep a reader busy for hours. gzip cannot reach this ratio.
+pub(crate) fn check_expansion(packed: u64, unpacked: u64) -> Result<(), ReadError> {
+    const ALWAYS_ALLOWED: u64 = 256 << 20;
+    const HIGHEST_RATIO: u64 = 2048;
+    if unpacked > ALWAYS_ALLOWED && unpacked / HIGHEST_RATIO > packed {
+        let limit = "it expands past the limit of 2,048 times its size; decompress it first";
+        return Err(ReadError::Unsupported(limit));
+    }
+    Ok(())
+}
 
 /// Whether a file that begins with these bytes, at least 8 of them, is one for a
 /// reader of perf's files: a perf.data, or something compressed.
@@ -39,7 +55,7 @@ impl Read for Raw<Shared> {
     }
 }
 
-impl Read for Raw<File> {
+impl Read for Raw<Box<dyn Read + Send>> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer);
         count.inspect(|&count| _ = self.position.fetch_add(count as u64, Relaxed))
@@ -60,31 +76,29 @@ pub(crate) struct Input {
 }
 
 impl Input {
-    pub(crate) fn new(mut file: File) -> Result<Self, ReadError> {
-        let metadata = file.metadata()?;
-        if metadata.is_file() {
-            return Self::of_file(Shared(Arc::new(Mutex::new(file))), metadata.len());
-        }
-        let start = first_bytes(&mut file)?;
-        if recognises(&start) && start.get(8..) == Some(&PIPE_HEADER_SIZE.to_le_bytes()) {
-            let position = Arc::new(AtomicU64::new(PIPE_HEADER_SIZE));
-            let rest = Raw { source: file, position: position.clone() };
-            return Ok(Self::of(Box::new(io::Cursor::new(start).chain(rest)), position));
-        }
-        // A plain file has the names of its events, and its build ids, after its records, and a
-        // log is read twice.
-        let mut copy = tempfile::tempfile()?;
-        copy.write_all(&start)?;
-        if !recognises(&start) {
-            // Something else may never end.
-            let copied = io::copy(&mut (&file).take(log::LONGEST_PREAMBLE), &mut copy)?;
-            if copied == log::LONGEST_PREAMBLE {
-                log::expect(Self::new(copy.try_clone()?)?)?;
-                copy.seek(SeekFrom::End(0))?;
+    /// A pipe is copied to a temporary file if it passes the `check`, unless it has perf's format
+    /// for pipes. A plain perf.data has the names of its events last, and a log is read twice.
+    pub(crate) fn new(mut file: File, check: pipe::Check) -> Result<Self, ReadError> {
+        if !file.metadata()?.is_file() {
+            let start = first_bytes(&mut file)?;
+            if start.starts_with(MAGIC) && start.get(8..) == Some(&PIPE_HEADER_SIZE.to_le_bytes()) {
+                return Self::of_stream(start, file);
             }
+            file = pipe::copy(file, start, check)?;
         }
-        io::copy(&mut file, &mut copy)?;
-        Self::new(copy)
+        Self::of_regular(file)
+    }
+
+    /// A file that can be read again.
+    pub(crate) fn of_regular(file: File) -> Result<Self, ReadError> {
+        let length = file.metadata()?.len();
+        Self::of_file(Shared(Arc::new(Mutex::new(file))), length)
+    }
+
+    fn of_stream(start: Vec<u8>, rest: impl Read + Send + 'static) -> Result<Self, ReadError> {
+        let source: Box<dyn Read + Send> = Box::new(io::Cursor::new(start.clone()).chain(rest));
+        let position = Arc::new(AtomicU64::new(0));
+        Self::unpacking(&start, Raw { source, position: position.clone() }, position)
     }
 
     fn of(bytes: Box<dyn Read + Send>, raw_position: Arc<AtomicU64>) -> Self {
@@ -97,6 +111,14 @@ impl Input {
         let mut raw = Raw { source: file.clone(), position: position.clone() };
         let start = first_bytes(&mut raw)?;
         position.store(0, Relaxed);
+        Ok(Self { file: Some((file, length)), ..Self::unpacking(&start, raw, position)? })
+    }
+
+    fn unpacking(
+        start: &[u8],
+        raw: impl Read + Send + 'static,
+        position: Arc<AtomicU64>,
+    ) -> Result<Self, ReadError> {
         let (bytes, is_compressed): (Box<dyn Read + Send>, _) = if start.starts_with(GZIP) {
             (Box::new(flate2::read::MultiGzDecoder::new(raw)), true)
         } else if start.starts_with(ZSTD) || start.starts_with(ZSTD_SKIPPABLE) {
@@ -104,7 +126,7 @@ impl Input {
         } else {
             (Box::new(raw), false)
         };
-        Ok(Self { file: Some((file, length)), is_compressed, ..Self::of(bytes, position) })
+        Ok(Self { is_compressed, ..Self::of(bytes, position) })
     }
 
     /// A file of records with no header, such as `perf record --threads` writes.
@@ -123,7 +145,7 @@ impl Input {
     }
 
     /// Before anything has been read, whether it begins as a perf.data does.
-    pub(crate) fn is_perf_data(&mut self) -> io::Result<bool> {
+    pub(crate) fn is_perf_data(&mut self) -> Result<bool, ReadError> {
         let start = self.peek()?;
         Ok([MAGIC, OLD_MAGIC, SWAPPED_MAGIC].iter().any(|magic| start.starts_with(magic)))
     }
@@ -133,13 +155,16 @@ impl Input {
     }
 
     /// The next bytes, which are none at the end.
-    fn peek(&mut self) -> io::Result<&[u8]> {
+    fn peek(&mut self) -> Result<&[u8], ReadError> {
+        if self.is_compressed {
+            check_expansion(self.raw_position.load(Relaxed), self.offset)?;
+        }
         while !self.is_corrupt {
             match self.bytes.fill_buf() {
                 Ok(_) => break,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if !self.is_compressed || error.raw_os_error().is_some() => {
-                    return Err(error);
+                    return Err(error.into());
                 }
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,
                 Err(_) => self.is_corrupt = true,
@@ -149,7 +174,11 @@ impl Input {
     }
 
     /// Gives the next `count` bytes to `take`, in pieces, and says whether there were as many.
-    pub(crate) fn pass(&mut self, mut count: u64, mut take: impl FnMut(&[u8])) -> io::Result<bool> {
+    pub(crate) fn pass(
+        &mut self,
+        mut count: u64,
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<bool, ReadError> {
         while count > 0 {
             let bytes = self.peek()?;
             let length = count.min(bytes.len() as u64) as usize;
@@ -165,7 +194,7 @@ impl Input {
     }
 
     /// Replaces `into` with the next `count` bytes, and says whether there were as many.
-    pub(crate) fn read(&mut self, count: u64, into: &mut Vec<u8>) -> io::Result<bool> {
+    pub(crate) fn read(&mut self, count: u64, into: &mut Vec<u8>) -> Result<bool, ReadError> {
         into.clear();
         self.pass(count, |bytes| into.extend_from_slice(bytes))
     }
@@ -183,7 +212,7 @@ impl Input {
         if ahead.is_none() {
             *self = self.again()?;
         }
-        Ok(self.pass(offset - self.offset, |_| {})?)
+        self.pass(offset - self.offset, |_| {})
     }
 
     /// Reads the rest of a compressed file, since only its last bytes show whether it was intact.
@@ -205,7 +234,7 @@ impl Input {
     }
 }
 
-fn first_bytes(source: &mut impl Read) -> Result<Vec<u8>, ReadError> {
+pub(crate) fn first_bytes(source: &mut impl Read) -> Result<Vec<u8>, ReadError> {
     let mut start = Vec::new();
     source.take(PIPE_HEADER_SIZE).read_to_end(&mut start)?;
     if start.is_empty() { Err(ReadError::Empty) } else { Ok(start) }

@@ -157,7 +157,9 @@ fn a_stream_for_each_cpu_knows_who_ran_there() {
     assert_eq!(rewritten(&description, &records), whats);
     let reader = reader(&written(&description, &records)).unwrap();
     let threads = reader.map(|it| it.unwrap().thread);
-    assert_eq!(threads.collect::<Vec<Thread>>(), [THREAD; 3]);
+    // The bytes themselves, which have no time and so come first, are no one thread's.
+    let nobody = Thread { pid: u32::MAX, tid: u32::MAX };
+    assert_eq!(threads.collect::<Vec<_>>(), [nobody, THREAD, THREAD]);
 }
 
 pub(crate) fn gzipped(bytes: &[u8]) -> Vec<u8> {

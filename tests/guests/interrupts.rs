@@ -69,6 +69,18 @@ fn the_freeze_is_that_of_the_guests_version() {
 }
 
 #[test]
+fn a_guest_can_freeze_where_the_hosts_own_hypervisor_refuses_that() {
+    for mode in MODES {
+        let rig = Rig::new("kvm-v2");
+        let mut vm = Vm::new(&rig, mode);
+        vm.write(DEBUGCTL, FREEZE);
+        vm.arm(INSTRUCTIONS, 100);
+        vm.user(500);
+        assert_eq!([STATUS, CONTROL, PMC0].map(|msr| vm.read(msr)), [1, 0, 0]);
+    }
+}
+
+#[test]
 fn a_guests_freeze_costs_no_exact_host_event_a_count() {
     for (rig, mode) in rigs() {
         let rig = rig.skid(20);

@@ -185,7 +185,9 @@ impl<H: Hardware> Driver<'_, H> {
 
         let (hosts, capabilities) = (control_bits(self.slots, false), &self.setup.capabilities);
         // A freeze stops every counter, so the processor may do it only if all are the guest's.
+        // A hypervisor under this one may refuse the bit, and then the VM entry would fail.
         loan.can_freeze = hosts == 0
+            && !capabilities.cpuid.hypervisor
             && capabilities.held_by_firmware.is_empty()
             && capabilities.full_width_writes
             // KVM faults on the bit.

@@ -13,6 +13,8 @@ const MISC_ENABLE: u32 = 0x1A0;
 const DEBUGCTL: u32 = 0x1D9;
 const GLOBAL_CTRL: u32 = 0x38F;
 const LBR_CTL: u32 = 0x14CE;
+/// HLE and RTM, in EBX of CPUID leaf 7.
+const TSX: u32 = 1 << 4 | 1 << 11;
 /// MISC_ENABLE as QEMU resets it.
 const FAST_STRINGS: u64 = 1;
 /// The guest's LVT entry is in QEMU's APIC. This one lets each PMI through to that.
@@ -32,6 +34,8 @@ pub(super) struct Hypervisor {
 
 impl Hypervisor {
     pub(super) fn new(machine: Machine) -> Result<Self, GuestError> {
+        // QEMU has no TSX, so the guest's event selects must not have the bits for it.
+        let machine = machine.with_cpuid(7, 0, |leaf| leaf.ebx &= !TSX);
         Self::on(Simulator::new(machine.clone()), machine)
     }
 

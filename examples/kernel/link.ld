@@ -2,6 +2,7 @@ ENTRY(pvh_start)
 
 SECTIONS {
     . = 1M;
+    .multiboot : { KEEP(*(.multiboot)) }
     .note.Xen : { KEEP(*(.note.Xen)) }
     .note.gnu.build-id : { build_id_note = .; *(.note.gnu.build-id) }
     .text : { *(.text .text.*) }

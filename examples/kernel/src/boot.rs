@@ -8,11 +8,18 @@ use core::ops::Range;
 /// The start of what a PVH loader hands over.
 #[repr(C)]
 pub struct StartInfo {
-    _unused: [u64; 3],
+    magic: u32,
+    _unused: [u32; 5],
     command_line: *const core::ffi::c_char,
 }
 
 impl StartInfo {
+    /// Whether it is from a PVH loader. A Multiboot loader enters in the same way, with its own
+    /// structure.
+    pub fn is_pvh(&self) -> bool {
+        self.magic == 0x336E_C578
+    }
+
     /// The words after QEMU's `-append`.
     pub fn command_line(&self) -> impl Iterator<Item = &'static str> + use<> {
         // SAFETY: the loader left a C string there, in memory that is mapped and never reused.
@@ -46,6 +53,30 @@ pub fn build_id_note() -> *const u8 {
         static build_id_note: u8;
     }
     &raw const build_id_note
+}
+
+/// Maps a gigabyte of a device's memory, which may lie above 4 GiB, uncached.
+///
+/// # Safety
+/// Call it once, in ring 0.
+pub unsafe fn map_device(physical: u64) -> *mut u8 {
+    const PAGE: u64 = 2 << 20;
+    const PRESENT_AND_WRITABLE: u64 = 3;
+    const LARGE_AND_UNCACHED: u64 = 0x90;
+    #[repr(align(4096))]
+    struct Directory([u64; 512]);
+    static mut DIRECTORY: Directory = Directory([0; _]);
+    unsafe extern "C" {
+        static mut boot_pointers: [u64; 512];
+    }
+    let first = (physical - physical % PAGE) | LARGE_AND_UNCACHED | PRESENT_AND_WRITABLE;
+    // SAFETY: nothing else uses the directory, or the fifth gigabyte. No TLB holds an absent entry.
+    unsafe {
+        (&raw mut DIRECTORY.0).write_volatile(core::array::from_fn(|at| first + at as u64 * PAGE));
+        let entry = &raw const DIRECTORY as u64 | PRESENT_AND_WRITABLE;
+        (&raw mut boot_pointers[4]).write_volatile(entry);
+    }
+    ((4 << 30) + physical % PAGE) as *mut u8
 }
 
 global_asm!(
@@ -124,6 +155,7 @@ other_cpu_entry:
 
     .pushsection .bss.other_cpus, "aw", @nobits
     .balign 16
+    .global other_stacks_used
 other_stacks:      .skip ({cpus} - 1) * {stack_size}
 other_stacks_used: .skip 4
     .popsection
@@ -143,6 +175,7 @@ boot_gdt_pointer:
 
     .pushsection .bss.boot, "aw", @nobits
     .balign 4096
+    .global boot_pointers
 boot_root:        .skip 4096
 boot_pointers:    .skip 4096
 boot_directories: .skip 4 * 4096

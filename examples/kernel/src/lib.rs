@@ -10,12 +10,14 @@ pub mod apic;
 mod boot;
 pub mod console;
 pub mod cpus;
+#[cfg(feature = "heap")]
+mod heap;
 #[cfg(feature = "monitor")]
 pub mod monitor;
 mod runtime;
 pub mod traps;
 
-pub use boot::{StartInfo, build_id_note, readable_memory};
+pub use boot::{StartInfo, build_id_note, map_device, readable_memory};
 
 const DEBUG_EXIT_PORT: u16 = 0xF4;
 

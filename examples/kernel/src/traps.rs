@@ -32,6 +32,8 @@ pub enum Trap {
     Nmi = 2,
     /// #UD.
     Undefined = 6,
+    /// #DF. It follows a page fault, which has no gate.
+    DoubleFault = 8,
     /// #GP.
     Protection = 13,
     /// The local APIC's timer.
@@ -47,6 +49,8 @@ impl Trap {
             Self::Debug => (enter::<1>, 0),
             Self::Nmi => (enter::<2>, 1),
             Self::Undefined => (enter::<6>, 2),
+            // Nothing goes on after it, so it needs no stack of its own.
+            Self::DoubleFault => (enter::<8>, 2),
             Self::Protection => (enter::<13>, 3),
             Self::Timer => (enter::<32>, 4),
             Self::Performance => (enter::<33>, 5),
@@ -171,7 +175,7 @@ pub fn stack_used(trap: Trap) -> usize {
 #[unsafe(naked)]
 pub(crate) unsafe extern "C" fn enter<const VECTOR: usize>() {
     naked_asm!(
-        ".if {vector} != 13",
+        ".if {vector} != 8 && {vector} != 13",
         "push 0",
         ".endif",
         "push {vector}",

@@ -1,5 +1,6 @@
 //! `pmu qemu`.
 
+mod conformance;
 mod distribution;
 mod ending;
 mod linux;

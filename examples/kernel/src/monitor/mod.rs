@@ -5,7 +5,6 @@
 //! step before it. The simulator keeps its LVT entry in the real APIC, and its PMIs are sent as real
 //! interrupts, whose handlers are stepped too.
 
-mod heap;
 mod interrupts;
 
 use crate::traps::{self, Frame, RING_0_CODE, RING_0_STACK, RING_1_CODE, RING_1_STACK, Trap};

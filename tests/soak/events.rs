@@ -103,9 +103,9 @@ impl Wanted {
             0 => self.event.frequency(random.u32(200..1000)),
             // Any step that an erratum asks for.
             _ if is_frequent || self.event.counts_kernel() => {
-                self.event.period(64 * random.u64(3..30))
+                self.event.period(64 * random.u64(3..16))
             }
-            _ => self.event.period(random.u64(32..300)),
+            _ => self.event.period(random.u64(32..150)),
         };
         match random.u32(..4) {
             0 => self.event = self.event.on_skid(Skid::Drop),

@@ -66,7 +66,7 @@ pub(crate) fn run(preset: &str, mut random: Rng) -> Coverage {
 
     let mut host = Host::start(&rig, random, temper);
     // Now and then, long enough to fill the buffers.
-    let operations = if host.random.u32(..16) == 0 { 200 } else { 30 };
+    let operations = if host.random.u32(..16) == 0 { 250 } else { 40 };
     (0..operations).for_each(|_| host.act());
     host.finish()
 }
@@ -106,12 +106,11 @@ impl<'a> Host<'a> {
         }
         host.tracer.iter_mut().filter(|_| !is_trace_first).for_each(|tracer| tracer.swap(rig));
         host.switch_to(1);
-        host.open(&[Wanted::plain(What::Instructions).with(|it| it.period(640))], Some(1));
+        host.open(&[Wanted::plain(What::Instructions).with(|it| it.period(192))], Some(1));
         host.toggle_top_down();
-        // Groups that are too large to fit beside each other.
-        let counters = rig.pmu.capabilities().unwrap().usable_counters().general().count_ones();
-        let group = vec![Wanted::plain(What::Branches); counters.min(5) as usize - 1];
-        host.open(&group, None);
+        // Loads can use four counters at most, so these must take turns with the first.
+        let usable = rig.pmu.capabilities().unwrap().usable_counters().general() & 0xF;
+        host.open(&vec![Wanted::plain(What::Loads); usable.count_ones() as usize], None);
         host.request_freeze(true);
         host.visit_guest();
         host.sleep();

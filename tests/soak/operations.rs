@@ -20,28 +20,26 @@ impl Host<'_> {
         let (chosen, yes) = (random.choice(0..self.open.len()), random.bool());
         let (few, many) = (random.usize(1..20), random.usize(1..500));
         let chosen_here = chosen.filter(|index| self.task_that_holds(&self.open[*index]).is_none());
-        match random.u32(..40) {
-            0..9 => self.run_user(if few < 5 { few } else { many }),
-            9 | 10 => self.run_kernel(many),
-            11..15 => self.open_any(),
-            15..18 => chosen.into_iter().for_each(|index| self.close(index)),
-            18 | 19 => chosen_here.into_iter().for_each(|index| self.toggle(index)),
-            20..23 => self.switch_to((self.running + 1 + usize::from(yes)) % PROGRAMS),
-            23..26 => rig.pmu.tick().unwrap(),
-            26 | 27 => self.visit_guest(),
-            28..31 => self.tracer.iter_mut().for_each(|tracer| tracer.act(rig, random)),
-            31 => self.request_freeze(yes),
-            32 => self.sleep(),
-            33 => self.toggle_top_down(),
-            34 => self.settle(),
-            35 => self.drain(),
-            36 => self.snapshot_branches(yes),
-            37 if yes => rig.pmu.allow_user_rdpmc(few < 10).unwrap(),
-            37 => {
-                rig.cpu.surprise(Surprise::Smi(few as u32), Moment::AfterInstructions(many as u64))
-            }
-            38 if yes => self.replace_code(),
-            38 => self.stop_on_a_branch(),
+        match random.u32(..45) {
+            0..13 => self.run_user(if few < 5 { few } else { many }),
+            13..15 => self.run_kernel(many),
+            15..19 => self.open_any(),
+            19..22 => chosen.into_iter().for_each(|index| self.close(index)),
+            22..24 => chosen_here.into_iter().for_each(|index| self.toggle(index)),
+            24..27 => self.switch_to((self.running + 1 + usize::from(yes)) % PROGRAMS),
+            27..30 => rig.pmu.tick().unwrap(),
+            30..32 => self.visit_guest(),
+            32..35 => self.tracer.iter_mut().for_each(|tracer| tracer.act(rig, random)),
+            35..37 => self.request_freeze(few < 7),
+            37 => self.sleep(),
+            38 => self.toggle_top_down(),
+            39 => self.settle(),
+            40 => self.drain(),
+            41 => self.snapshot_branches(yes),
+            42 if yes => rig.pmu.allow_user_rdpmc(few < 10).unwrap(),
+            42 => rig.cpu.surprise(Surprise::Smi(9), Moment::AfterInstructions(many as u64)),
+            43 if yes => self.replace_code(),
+            43 => self.stop_on_a_branch(),
             _ => chosen.into_iter().for_each(|index| self.check(index, before)),
         }
         self.note_overhead_since(before);

@@ -1,6 +1,7 @@
 //! The driver against the simulator, and both against outside judges.
 
 mod accounts;
+mod blocks;
 mod branch_sampling;
 mod branch_snapshots;
 mod call_stacks;
@@ -19,6 +20,7 @@ mod precise_memory;
 mod precise_records;
 mod processors;
 mod profiler;
+mod quiet_blocks;
 mod random_operations;
 mod random_recorders;
 mod real_cpus;
@@ -27,6 +29,7 @@ mod scheduling;
 mod simulator;
 mod skid;
 mod stacks;
+mod stepper;
 mod stopping;
 mod tasks;
 mod top_down;

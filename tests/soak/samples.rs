@@ -12,6 +12,8 @@ use pmu_core::{Sampling, Totals};
 /// The most events by which an erratum's shortest period can put an overflow off.
 pub(crate) const LONGEST_DELAY: u64 = 128;
 pub(crate) const PAGE_SIZE: u64 = 4096;
+/// Where an SMI runs. It is in ring 0, though a PEBS record does not say so.
+const FIRMWARE: std::ops::Range<u64> = 0x3_8000..0xA_0000;
 
 /// The kernel's unwinder.
 pub(crate) fn unwind(state: &Interrupted, frame: &mut dyn FnMut(u64) -> bool) {
@@ -70,6 +72,8 @@ fn check_place(entry: &Entry, sample: &Sample) {
     };
     if ring == Ring::Kernel || is_kernels(ip) {
         assert!(wanted.may_see_kernel(), "{case:?}");
+    } else if FIRMWARE.contains(&ip) {
+        assert!(wanted.event.counts_kernel(), "{case:?}");
     } else if is_guests {
         assert!(GUEST_PAGES.contains(&(ip & !0xFFF)), "{case:?}");
     } else {

@@ -119,7 +119,10 @@ impl Cpu {
             self.running_is_stale = true;
             self.time_stamp = self.time_stamp.wrapping_add(instructions);
         } else {
+            // The records of the instruction before the SMI are still to be made, and are not firmware's.
+            let triggered = core::mem::take(&mut self.pebs.triggered);
             self.retire_uninterrupted(&Instruction::at(SMM_CODE.start, Ring::Kernel), instructions);
+            self.pebs.triggered = triggered;
         }
     }
 

@@ -24,7 +24,7 @@ pub(super) struct Pebs {
     /// The counters whose next event makes a record.
     armed: u64,
     /// The counters that the instruction now retiring has triggered.
-    triggered: u64,
+    pub(super) triggered: u64,
     /// A record that was triggered, and has yet to be written.
     late: Option<Record>,
     /// A word to spoil in the next record: its offset in bytes, and its value.

@@ -2,9 +2,9 @@
 
 use crate::vm::*;
 use pmu_core::vpmu::Mode;
-use pmu_core::{BranchFilter, Ring};
+use pmu_core::{BranchFilter, Event, Ring};
 use pmu_sim::vmx::Step;
-use pmu_sim::{Branch, Instruction, Simulator};
+use pmu_sim::{Branch, Instruction, Moment, Simulator, Surprise};
 use pmu_tests::Rig;
 
 #[test]
@@ -83,4 +83,24 @@ fn a_policy_without_lbr_has_none_of_its_registers() {
         vm.write(DEBUGCTL, 1);
         assert_eq!((vm.read(DEBUGCTL), vm.read(0x345) & 0x3F), (0, 0));
     }
+}
+
+#[test]
+fn a_pmi_of_the_hosts_that_lands_in_an_entry_or_exit_shows_it_none_of_a_guests_branches() {
+    let mut samples = 0;
+    for access in 0..400 {
+        let rig = Rig::new("icelake").skid(u32::MAX);
+        let mut vm = Vm::new(&rig, Mode::Emulated);
+        vm.start_lbr();
+        vm.branches(GUEST_IP, 40);
+        rig.open(Event::BRANCHES.period(100).with_branches(BranchFilter::ANY));
+        rig.branches(100);
+        rig.cpu.surprise(Surprise::PmiArrives, Moment::AfterAccesses(access));
+        vm.branches(GUEST_IP, 40);
+        for (_, details) in rig.detailed() {
+            assert!(details.branches().all(|it| it.from != GUEST_IP), "at access {access}");
+            samples += 1;
+        }
+    }
+    assert!(samples > 100, "{samples}");
 }

@@ -180,3 +180,18 @@ fn an_smi_at_any_access_of_an_open_starts_no_counter_that_transactions_overwrite
         assert_eq!(rig.cpu.take_warnings(), [], "at access {access}");
     }
 }
+
+#[test]
+fn an_smi_at_any_access_of_a_move_starts_no_fixed_counter_with_its_last_owners_rings() {
+    for access in 0..20 {
+        let rig = Rig::with(machine("skylake"), Rig::options().exclude_smm(true));
+        let [mut one, mut other] = [1, 2].map(pmu_core::Task::<1>::new);
+        rig.pmu.open_for(&mut one, &[Event::INSTRUCTIONS]).unwrap();
+        let group = rig.pmu.open_for(&mut other, &[Event::INSTRUCTIONS.user_only()]).unwrap();
+        rig.pmu.switch(None, Some(&mut one)).unwrap();
+        rig.cpu.set_hostility(pmu_sim::Hostility::default().access_cost(1));
+        rig.cpu.surprise(Surprise::Smi(1), Moment::AfterAccesses(access));
+        rig.pmu.switch(Some(&mut one), Some(&mut other)).unwrap();
+        assert_eq!(rig.exact(group.get(0).unwrap()), 0, "at access {access}");
+    }
+}

@@ -155,6 +155,10 @@ impl<H: Hardware> Bank<'_, H> {
             let others =
                 self.shadow.next_fixed_control & !((fixed_control::ADAPTIVE | 0xF) << shift);
             self.shadow.next_fixed_control = others | field << shift;
+            // An SMI would start the counter with its last owner's rings.
+            if self.shadow.smm_restarts_counters {
+                self.write_fixed_control();
+            }
         } else if self.is_new_selector(counter, selector) {
             if let Some(copy) = self.shadow.selects.get_mut(usize::from(counter.number())) {
                 *copy = selector;
@@ -168,6 +172,13 @@ impl<H: Hardware> Bank<'_, H> {
             if self.has_global_registers() || selector == 0 {
                 self.write_msr(self.capabilities.select_msr(counter), selector);
             }
+        }
+    }
+
+    fn write_fixed_control(&mut self) {
+        if self.shadow.fixed_control != self.shadow.next_fixed_control {
+            self.shadow.fixed_control = self.shadow.next_fixed_control;
+            self.write_msr(msr::FIXED_CTR_CTRL, self.shadow.fixed_control);
         }
     }
 
@@ -191,10 +202,7 @@ impl<H: Hardware> Bank<'_, H> {
                 self.configure(counter, 0);
             }
         }
-        if self.shadow.fixed_control != self.shadow.next_fixed_control {
-            self.shadow.fixed_control = self.shadow.next_fixed_control;
-            self.write_msr(msr::FIXED_CTR_CTRL, self.shadow.fixed_control);
-        }
+        self.write_fixed_control();
         let uses_counter_3 = in_use.contains(Counter::general(3));
         if self.capabilities.cpuid.tsx_takes_counter_3 && (uses_counter_3 || tidy) {
             self.abort_transactions(uses_counter_3);

@@ -297,7 +297,8 @@ impl<'a, H: Hardware> Driver<'a, H> {
         let is_moving = state.follows_handler() && !state.is_held && !self.snapshots.is_under_way();
         match recorded {
             Some(entries) => entries.filter_map(|raw| registers.lbr.decode(raw)).for_each(add),
-            None if is_moving => return !filter.is_call_stack(),
+            // Around a VM entry or exit, the entries can be a guest's.
+            None if is_moving || state.running != Some(filter) => return !filter.is_call_stack(),
             None => registers.entries().for_each(&mut add),
         }
         // A stack that is full has perhaps lost its oldest calls.

@@ -190,8 +190,6 @@ impl<H: Hardware> Driver<'_, H> {
             && !capabilities.cpuid.hypervisor
             && capabilities.held_by_firmware.is_empty()
             && capabilities.full_width_writes
-            // KVM faults on the bit.
-            && !capabilities.cpuid.hypervisor
             && !capabilities.has(Quirks::FREEZE_NEEDS_MICROCODE);
         loan.guest_control = self.bank.global_control(hosts | loan.running_bits());
         loan.host_control = self.bank.global_control(0);

@@ -154,6 +154,7 @@ fn code_must_be_in_a_regular_file_whose_tables_fit_in_memory() {
     refuses(&trace, "mkfifo f; pmu pt flow in --elf f", "it is not a regular file");
     refuses(&perf::start(), "pmu report -i in --elf /dev/zero", "it is not an ELF file");
     refuses(&perf::start(), "truncate -s 1T f; pmu report -i in --elf f", "it is not an ELF file");
+    refuses(b"", "pmu qemu --kernel /dev/zero", "it is not a regular file");
     // Its first section says that there are 2³⁰ of them, and the file is long enough for that.
     let header =
         words(&[0x1_0102_464C_457F, 0, 0x1_003E_0002, 0, 0, 64, 64 << 32, 64 << 16 | 1 << 48]);

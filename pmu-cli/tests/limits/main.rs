@@ -76,8 +76,11 @@ fn intels_files_are_regular_and_of_limited_size() {
 }
 
 #[test]
-fn more_events_than_the_driver_has_room_for_are_refused() {
+fn a_run_has_limited_events_and_a_group_limited_modifiers() {
     refuses(&each(10_000, |_| "cycles,"), "pmu stat -e \"$(<in)cycles\" true", "at most 64 events");
+    let encode = "pmu encode \"{cycles}:$(<in)\"";
+    says(&[("in", &[b'u'; 256])], encode, true, "config=0x3c");
+    refuses(&[b'u'; 257], encode, "uuu");
 }
 
 #[test]

@@ -37,6 +37,9 @@ use super::{Event, NamedEvent};
 use error::Mistake;
 use text::{split_once, split_outside};
 
+/// Those of a group are parsed again for each member.
+const LONGEST_MODIFIERS: usize = 256;
+
 /// Finds an event by its name, which comes in the letter case in which it was typed.
 /// [`builtin::find`](crate::builtin::find) is one.
 pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<&'static NamedEvent>;
@@ -109,7 +112,7 @@ impl<'a> List<'a> {
 
     /// Takes the first group off `items`, and returns its members.
     fn enter_group(&mut self, items: &'a str) -> Result<&'a str, Mistake<'a>> {
-        let Some(("", inside)) = split_once(items, b'{') else {
+        let Some(inside) = text::after(items, "{") else {
             let (event, rest) = split_outside(items, b',')?;
             (self.items, self.modifiers) = (rest, "");
             return Ok(event);
@@ -119,7 +122,9 @@ impl<'a> List<'a> {
         self.items = rest;
         self.modifiers = match (tail.trim(), split_once(tail.trim(), b':')) {
             ("", _) => "",
-            (_, Some(("", modifiers))) if !modifiers.is_empty() => modifiers,
+            (_, Some(("", modifiers))) if (1..=LONGEST_MODIFIERS).contains(&modifiers.len()) => {
+                modifiers
+            }
             (tail, _) => return Err(Cause::Unexpected.at(tail)),
         };
         Ok(members)

@@ -6,8 +6,9 @@ use crate::perf_data::format::{INTEL_PT, NONE, kind};
 use crate::record::{Record, Thread, What};
 use crate::symbols::Spaces;
 use crate::trace::{TraceChunk, TraceInfo, TracePlace};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 
 /// The size of an `AUXTRACE` record, without the bytes that follow it.
 pub(super) const CHUNK_HEADER_SIZE: u64 = 48;
@@ -65,6 +66,8 @@ impl<W: Write> Data<W> {
 pub(super) struct Streams {
     /// By CPU and thread, one of which is [`NONE`].
     streams: BTreeMap<(u32, u32), Stream>,
+    /// The process and the key of each stream that has had bytes since it was last flushed.
+    unflushed: BTreeSet<(Option<u32>, (u32, u32))>,
     /// Where each record is in the file.
     pub(super) index: Vec<u64>,
     /// The code that is mapped.
@@ -111,6 +114,7 @@ impl Streams {
         let pid = start.cpu.is_none().then_some(thread.pid);
         let new = Stream { name, pid, position: start.position, reference: 1, waiting: Vec::new() };
         let stream = self.streams.entry((cpu, tid)).or_insert(new);
+        self.unflushed.insert((stream.pid, (cpu, tid)));
         if whole || stream.position.wrapping_add(stream.waiting.len() as u64) != start.position {
             stream.write(data, stream.waiting.len(), &mut self.index)?;
             stream.position = start.position;
@@ -139,14 +143,14 @@ impl Streams {
         };
         self.code.add(record);
         if replaces_code {
-            self.flush(data, |it| it.pid.is_none_or(|it| it == pid))
-        } else {
-            Ok(())
+            self.flush(data, None..=None)?;
+            self.flush(data, Some(pid)..=Some(pid))?;
         }
+        Ok(())
     }
 
     pub(super) fn finish(&mut self, data: &mut Data<impl Write>) -> io::Result<()> {
-        self.flush(data, |_| true)
+        self.flush(data, None..=Some(u32::MAX))
     }
 
     fn break_off(
@@ -162,10 +166,14 @@ impl Streams {
     fn flush(
         &mut self,
         data: &mut Data<impl Write>,
-        is_meant: impl Fn(&Stream) -> bool,
+        pids: RangeInclusive<Option<u32>>,
     ) -> io::Result<()> {
-        let mut streams = self.streams.values_mut().filter(|stream| is_meant(stream));
-        streams.try_for_each(|stream| stream.write(data, stream.waiting.len(), &mut self.index))
+        let meant = (*pids.start(), (0, 0))..=(*pids.end(), (NONE, NONE));
+        for (_, key) in self.unflushed.extract_if(meant, |_| true) {
+            let stream = self.streams.get_mut(&key).expect("no stream is ever removed");
+            stream.write(data, stream.waiting.len(), &mut self.index)?;
+        }
+        Ok(())
     }
 }
 

@@ -17,7 +17,7 @@ use crate::process;
 use crate::run_loop::{RunLoop, Source};
 use crate::signals::{RUNNING_PROGRAM, start_program};
 use pmu_qemu::user::{Channel, Detail, Launch, Reader, Unfit};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -83,7 +83,7 @@ impl Source for Qemu {
         let mut child = start_program(&mut command).map_err(cannot_start)?;
         let pid = child.id() as libc::pid_t;
         let outcome = Outcome { randomised: process::is_randomised(pid), ..Outcome::default() };
-        let follower = Follower {
+        let mut follower = Follower {
             channel: &channel,
             streams: BTreeMap::new(),
             world: World::default(),
@@ -92,7 +92,13 @@ impl Source for Qemu {
         };
         let outcome = follower.follow(&mut child, into);
         _ = RUNNING_PROGRAM.compare_exchange(pid, 0, SeqCst, SeqCst);
-        outcome.inspect_err(|_| _ = (child.kill(), child.wait()))
+        outcome.inspect_err(|_| {
+            for process in follower.processes() {
+                // SAFETY: it takes no pointers.
+                unsafe { libc::kill(process as libc::pid_t, libc::SIGKILL) };
+            }
+            _ = (child.kill(), child.wait());
+        })
     }
 }
 
@@ -107,7 +113,7 @@ struct Follower<'a> {
 }
 
 impl Follower<'_> {
-    fn follow(mut self, first: &mut Child, into: &mut RunLoop<'_>) -> Result<Outcome, Error> {
+    fn follow(&mut self, first: &mut Child, into: &mut RunLoop<'_>) -> Result<Outcome, Error> {
         let (mut nap, mut next_roll_call) = (SHORTEST_NAP, Instant::now() + ROLL_CALL);
         self.outcome.status = loop {
             let found_words = self.take_turns(false, into)?;
@@ -130,20 +136,19 @@ impl Follower<'_> {
         while self.take_turns(true, into)? > 0 && (turns_left > 0 || self.has_dead_streams()) {
             turns_left -= 1;
         }
-        for stream in self.streams.into_values() {
-            self.outcome.left_running.extend(stream.thread.map(|thread| thread.pid));
-            self.outcome.not_followed.extend(stream.exec);
-        }
+        self.outcome.left_running = self.processes();
+        self.outcome.not_followed.extend(self.streams.values_mut().filter_map(|it| it.exec.take()));
+        Ok(std::mem::take(&mut self.outcome))
+    }
+
+    /// Those that have not been seen to end.
+    fn processes(&self) -> Vec<u32> {
+        let running = self.streams.values().filter_map(|stream| Some(stream.thread?.pid));
         // A child may not have had its first turn on a real processor yet.
-        let unborn = self
-            .world
-            .announced
-            .keys()
-            .filter_map(|&tid| process::status_field(tid as libc::pid_t, "Tgid:"));
-        self.outcome.left_running.extend(unborn);
-        self.outcome.left_running.sort_unstable();
-        self.outcome.left_running.dedup();
-        Ok(self.outcome)
+        let announced = self.world.announced.keys();
+        let unborn =
+            announced.filter_map(|&tid| process::status_field(tid as libc::pid_t, "Tgid:"));
+        Vec::from_iter(BTreeSet::from_iter(running.chain(unborn)))
     }
 
     /// Gives each thread a turn, and returns the number of words read.

@@ -38,7 +38,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         (name, encoding)
     };
     let mut status = ExitCode::SUCCESS;
-    let mut out = output::stdout();
+    // All is answered first, so that the status is right even if nobody reads to the end.
+    let mut out = Vec::new();
     for list in &arguments.names {
         let answers = match events::parse(list, &catalogue) {
             Ok(groups) => groups.into_iter().flatten().map(encode).collect(),
@@ -72,6 +73,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
                 (Err(error), false) => note(format_args!("{error:#}")),
             }
         }
+    }
+    let printed = output::stdout().write_all(&out);
+    if status == ExitCode::SUCCESS {
+        printed?;
     }
     Ok(status)
 }

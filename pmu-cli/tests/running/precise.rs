@@ -139,3 +139,16 @@ fn what_qemu_cannot_supply_is_refused_by_name() {
     );
     assert!(!desk.path("ran").exists() && !desk.path("perf.data").exists());
 }
+
+#[test]
+fn the_note_on_lost_samples_has_their_own_cause() {
+    let desk = Desk::new();
+    desk.build_loop(1000).build("turns.s", &[]);
+    for (flags, cause) in [
+        ("-e mem-loads:upp -c 10 ./turns", "a thread that is switched out"),
+        ("--cpu haswell -e branches:upp,branches:upp -c 50 ./loop", "make only one precise"),
+    ] {
+        let said = desk.succeed(&format!("pmu record --engine step {flags}")).err;
+        assert!(said.contains(cause) && !said.contains("raise -c"), "{said}");
+    }
+}

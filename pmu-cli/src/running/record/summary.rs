@@ -2,7 +2,7 @@
 
 use crate::events::Chosen;
 use crate::messages::note;
-use pmu_core::Totals;
+use pmu_core::{Precision, SampleTotals, Totals};
 use pmu_trace::{Fields, Record, What};
 
 pub(super) struct Summary {
@@ -41,18 +41,18 @@ impl Summary {
     }
 
     pub(super) fn tell(&self, events: &[&Chosen], totals: &[Totals]) {
-        for ((Chosen { name, .. }, total), filled) in events.iter().zip(totals).zip(&self.filled) {
-            if total.samples.overflows == 0 {
-                let times = total.count.raw();
-                note(format_args!(
+        for ((Chosen { name, event }, total), filled) in events.iter().zip(totals).zip(&self.filled)
+        {
+            match (total.samples.overflows, total.count.raw()) {
+                (0, 0) => note(format_args!("{name} has no samples, since it never occurred")),
+                (0, times) => note(format_args!(
                     "{name} has no samples, since it occurred only {times} times; lower -c, or raise -F"
-                ));
+                )),
+                _ => {}
             }
-            if total.samples.lost > 0 {
-                note(format_args!(
-                    "{name} lost {} samples; raise -c, or lower -F",
-                    total.samples.lost
-                ));
+            if let SampleTotals { lost: lost @ 1.., overflows, .. } = total.samples {
+                let why = why_lost(&total.samples, event.precision());
+                note(format_args!("{name} lost {lost} of {overflows} samples: {why}"));
             }
             if total.count.time_running() != total.count.time_enabled() {
                 note(format_args!(
@@ -81,5 +81,16 @@ impl Summary {
                 self.trace_losses
             ));
         }
+    }
+}
+
+/// With the remedy, where a flag has one.
+fn why_lost(samples: &SampleTotals, precision: Precision) -> &'static str {
+    if samples.collisions > 0 {
+        "before Skylake, two events' PEBS records cannot always be told apart; make only one precise"
+    } else if samples.throttled > 0 || precision == Precision::None {
+        "they came too fast; raise -c, or lower -F"
+    } else {
+        "PEBS records the event after an overflow, and a thread that is switched out between the two loses it"
     }
 }

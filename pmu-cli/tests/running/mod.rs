@@ -3,6 +3,7 @@
 mod baseline;
 mod branches;
 mod engines;
+mod fixtures;
 mod outliving;
 mod precise;
 mod record;

@@ -1,9 +1,6 @@
-//! Links the kernel with no C library, so that it builds for the host's own target.
+//! Links the kernel at a fixed address, as Multiboot needs.
 
 fn main() {
-    let script = concat!("-T", env!("CARGO_MANIFEST_DIR"), "/link.ld");
-    for argument in ["-nostdlib", "-static", "-no-pie", script] {
-        println!("cargo::rustc-link-arg={argument}");
-    }
-    // In build.rs
+    println!("cargo::rustc-link-arg=-T{}/link.ld", env!("CARGO_MANIFEST_DIR"));
+    println!("cargo::rustc-link-arg=--no-pie");
 }

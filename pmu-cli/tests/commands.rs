@@ -3,7 +3,10 @@
 mod describing;
 mod desk;
 mod guest;
+mod interface;
 mod kernels;
+mod manual;
+mod mishaps;
 mod pt;
 mod reading;
 mod running;

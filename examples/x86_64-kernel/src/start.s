@@ -38,7 +38,7 @@ start:
     lgdt [first_gdt]
     lea eax, [level_4]
     mov cr3, eax
-    mov eax, 1 << 5 | 3 << 9        # PAE and SSE
+    mov eax, 1 << 5                 # PAE
     mov cr4, eax
     mov ecx, 0xC0000080
     mov eax, 1 << 8                 # long mode
@@ -57,39 +57,3 @@ in_long_mode:
     xor ebp, ebp
     mov ss, ebp
     call main
-
-# What the precompiled `core` expects of a C library.
-.global memcpy, memmove, memset, memcmp, bcmp, rust_eh_personality, _Unwind_Resume
-memmove:
-    cmp rdi, rsi
-    jbe memcpy
-2:  dec rdx
-    js 3f
-    mov al, [rsi + rdx]
-    mov [rdi + rdx], al
-    jmp 2b
-3:  mov rax, rdi
-    ret
-memcpy:
-    mov rax, rdi
-    mov rcx, rdx
-    rep movsb
-    ret
-memset:
-    push rdi
-    xchg eax, esi
-    mov rcx, rdx
-    rep stosb
-    pop rax
-    ret
-memcmp:
-bcmp:
-    xor eax, eax
-    mov rcx, rdx
-    repe cmpsb
-    seta al
-    sbb eax, 0
-    ret
-rust_eh_personality:
-_Unwind_Resume:
-    ud2

@@ -1,15 +1,11 @@
 //! The ways in which a run ends.
 
 use super::distribution::output_of;
-use super::{Tiny, replay};
+use super::{FOR_EVER, TRIPLE_FAULT, Tiny, replay};
 use crate::desk::Ran;
 use std::io::{BufRead, BufReader, Lines};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
-
-/// Samples for ever, so that a signal finds QEMU and the simulator waiting for each other.
-const FOR_EVER: &str = "-DENDING=movl $0x400, lvt; 8: call sample; jmp 8b";
-const TRIPLE_FAULT: &str = "-DENDING=movw $0, idt_pointer; lidt idt_pointer; ud2";
 
 type Console = Lines<BufReader<ChildStdout>>;
 

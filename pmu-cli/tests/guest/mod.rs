@@ -17,6 +17,11 @@ use std::process::{Command, Stdio};
 const DEBUG_EXIT: [&str; 3] = ["--", "-device", "isa-debug-exit,iobase=0xf4"];
 const PASSED: i32 = 33;
 
+/// An ending for [`Tiny`] that samples for ever, so that a signal finds QEMU and the simulator
+/// waiting for each other.
+pub(crate) const FOR_EVER: &str = "-DENDING=movl $0x400, lvt; 8: call sample; jmp 8b";
+pub(crate) const TRIPLE_FAULT: &str = "-DENDING=movw $0, idt_pointer; lidt idt_pointer; ud2";
+
 fn pmu() -> Command {
     let mut command = Command::new(PMU);
     command.stdin(Stdio::null());
@@ -27,13 +32,14 @@ fn pmu() -> Command {
 pub(crate) struct Tiny(Desk);
 
 impl Tiny {
+    pub(crate) const SOURCE: &str = "guest/programs/tiny.S";
     /// What makes a kernel of it.
     pub(crate) const FLAGS: [&str; 4] =
         ["-m32", "-nostdlib", "-static", "-Wl,-Ttext-segment=0x100000,--build-id=none"];
 
     fn build(flags: &[&str]) -> Self {
         let desk = Desk::new();
-        desk.compile("guest/programs/tiny.S", &[&Self::FLAGS, flags].concat());
+        desk.compile(Self::SOURCE, &[&Self::FLAGS, flags].concat());
         Self(desk)
     }
 

@@ -1,6 +1,7 @@
 //! `docs/unikernel.md`, carried out on a kernel that has none of our code.
 
 use super::{assert_in_order, run_in, share};
+use crate::manual::Page;
 use pmu_tests::workspace;
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 const BOOT: &str = "timeout 100 qemu-system-x86_64 -nodefaults -display none -no-reboot \
     -device isa-debug-exit,iobase=0xf4 -serial file:serial.log -kernel \"$KERNEL\"";
-const KERNEL: &str = "target/release/my-kernel";
+const KERNEL: &str = "target/x86_64-unknown-none/release/my-kernel";
 
 /// Goes before the kernel's work. QEMU faults on the upper half of IA32_PKRS.
 const PROBE: &str = "
@@ -18,9 +19,8 @@ const PROBE: &str = "
 
 /// The guide's blocks of code, by the comment in their first line that says where they go.
 fn blocks() -> BTreeMap<String, String> {
-    let guide = fs::read_to_string(workspace().join("docs/unikernel.md")).unwrap();
-    let blocks = guide.split("```").skip(1).step_by(2).filter_map(|block| {
-        let (place, code) = block.split_once('\n')?.1.split_once('\n')?;
+    let blocks = Page::read("docs/unikernel.md").blocks.into_iter().filter_map(|block| {
+        let (place, code) = block.text.split_once('\n')?;
         Some((place.split_once(" In ")?.1.to_owned(), code.to_owned()))
     });
     blocks.collect()
@@ -49,7 +49,7 @@ fn follow_the_guide(blocks: &mut BTreeMap<String, String>) -> PathBuf {
 }
 
 #[test]
-#[ignore = "needs qemu-system-x86_64"]
+#[ignore = "needs qemu-system-x86_64, and Rust's library for x86_64-unknown-none"]
 fn the_guide_leads_from_a_kernel_on_the_x86_64_crate_to_its_flame_graph_and_its_panic() {
     let mut blocks = blocks();
     let commands = blocks.remove("a shell").unwrap();
@@ -61,7 +61,8 @@ fn the_guide_leads_from_a_kernel_on_the_x86_64_crate_to_its_flame_graph_and_its_
     let run = |line: &str| run_in(&kernel, KERNEL, line);
     let boot = |flags: &str, status: u8| {
         let clean = "env -u RUSTFLAGS -u CARGO_ENCODED_RUSTFLAGS -u CARGO_TARGET_DIR";
-        run(&format!("{clean} RUSTC_BOOTSTRAP=1 cargo build --quiet --release {flags}"));
+        let build = "../pmu/.ci/cargo-for x86_64-unknown-none build --quiet --release";
+        run(&format!("{clean} RUSTC_BOOTSTRAP=1 {build} {flags} && ln -sf \"$KERNEL\" kernel"));
         run(&format!("{BOOT}; (($? == {status})) || ! cat serial.log"));
         let folded = run("pmu convert serial.log --elf \"$KERNEL\" --no-inline --format folded");
         let whole = "main;my_kernel::count_primes;my_kernel::is_prime";

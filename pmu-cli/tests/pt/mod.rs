@@ -7,7 +7,7 @@ mod recordings;
 mod vectors;
 
 /// A PSB+ of 64-bit code, while tracing is off.
-fn psb() -> Vec<u8> {
+pub(crate) fn psb() -> Vec<u8> {
     [&[0x02, 0x82].repeat(8)[..], &[0x99, 0x01, 0x02, 0x23]].concat()
 }
 
@@ -22,10 +22,10 @@ fn packet(opcode: u8, address: u32) -> Vec<u8> {
 }
 
 /// Code at 0x1000 runs up to its system call.
-fn pass() -> Vec<u8> {
+pub(crate) fn pass() -> Vec<u8> {
     [packet(PGE, 0x1000), vec![PGD]].concat()
 }
 
 /// Two pieces of code for the same trace: three short nops or a long one, and a system call.
-const SHORT: [u8; 5] = [0x90, 0x90, 0x90, 0x0F, 0x05];
+pub(crate) const SHORT: [u8; 5] = [0x90, 0x90, 0x90, 0x0F, 0x05];
 const LONG: [u8; 5] = [0x0F, 0x1F, 0x00, 0x0F, 0x05];

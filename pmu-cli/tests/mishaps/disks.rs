@@ -1,0 +1,133 @@
+//! Outputs with no room.
+
+use super::{CONVERTERS, GUEST, RUNNERS, assert_no_process, desk, files, printers, with_guest};
+use crate::desk::Desk;
+use crate::guest::TRIPLE_FAULT;
+use std::fs;
+
+/// It must fail as `message` says, and leave all as it was.
+#[track_caller]
+fn is_harmless(desk: &Desk, line: &str, message: &str) {
+    let before = files(desk);
+    desk.fail(line, 1, message);
+    assert!(files(desk) == before, "{line} has changed a file");
+    assert_no_process(desk, line);
+}
+
+#[test]
+fn the_size_limit_is_an_error_that_names_the_output() {
+    let desk = desk();
+    for line in RUNNERS.iter().chain(&CONVERTERS) {
+        is_harmless(
+            &desk,
+            &format!("ulimit -f 0; {line}"),
+            "pmu: cannot write out: File too large",
+        );
+    }
+    // These get as far as the limit.
+    for line in [RUNNERS[3], CONVERTERS[0], CONVERTERS[2]] {
+        is_harmless(
+            &desk,
+            &format!("ulimit -f 1; {line}"),
+            "pmu: cannot write out: File too large",
+        );
+    }
+    is_harmless(&desk, "ulimit -f 0; pmu convert -f folded", "cannot write a temporary file in /");
+    desk.fail("ulimit -f 1; pmu pt dump >cut", 1, "cannot write standard output: File too large");
+}
+
+#[test]
+fn the_program_still_dies_at_the_size_limit() {
+    let line = "ulimit -c 0 -f 0; pmu stat --engine step ./echo <script >copy";
+    desk().build("echo.s", &[]).fail(line, 128 + 25, "killed by signal 25");
+}
+
+#[test]
+fn a_report_that_its_file_cannot_take_is_shown_and_the_baseline_stays() {
+    let desk = desk();
+    desk.out(RUNNERS[1]);
+    let line = RUNNERS[1].replace("-o out", "-o out --baseline out --max-regression 0");
+    is_harmless(&desk, &format!("ulimit -f 0; {line}"), r#""count":504"#);
+}
+
+#[test]
+fn a_full_device_is_an_error_wherever_results_go() {
+    let desk = desk();
+    for line in RUNNERS.iter().chain(&CONVERTERS) {
+        let line = line.replace("-o out", "-o /dev/full");
+        is_harmless(&desk, &line, "pmu: cannot write /dev/full: No space left");
+    }
+    for line in printers() {
+        let line = format!("{line} >/dev/full");
+        is_harmless(&desk, &line, "pmu: cannot write standard output: No space left");
+    }
+    assert_eq!(desk.run("pmu stat --engine step ./loop 2>/dev/full").status, 1);
+}
+
+#[test]
+fn a_message_with_no_room_changes_no_status() {
+    let desk = desk();
+    for (line, status) in [(RUNNERS[3], 0), ("pmu report absent", 1), ("pmu nonsense", 2)] {
+        assert_eq!(desk.run(&format!("{line} 2>/dev/full")).status, status, "{line}");
+    }
+}
+
+#[test]
+fn what_would_destroy_an_input_or_could_not_be_kept_is_refused_at_the_start() {
+    let desk = desk();
+    for command in ["stat", "record"] {
+        is_harmless(&desk, &format!("pmu {command} -o loop ./loop"), "loop is also an input");
+    }
+    desk.out("rm out.old; mkdir out.old");
+    is_harmless(&desk, "pmu record -o out touch ran", "out.old, which is a directory");
+}
+
+#[test]
+fn an_output_has_the_earlier_permissions_or_else_the_usual_ones() {
+    let line = "chmod 604 out; umask 027; for it in out new; do pmu convert -f perf -o $it; done";
+    assert_eq!(desk().out(&format!("{line}; stat -c %a out new")), "604\n640\n");
+}
+
+/// Runs `line` with its output on a disk of its own, which has the earlier outputs and so many free
+/// pages. What the disk then has is copied back.
+fn on_small_disk(line: &str, free_pages: usize) -> String {
+    let line = line.replace(" out", " disk/out");
+    format!(
+        "mkdir disk; unshare --map-root-user --mount bash -c '
+            mount -t tmpfs -o nr_blocks={} none disk && mv out out.old disk || exit 99
+            {line}; status=$?; cp -a disk/. .; exit $status'; status=$?; rmdir disk; exit $status",
+        2 + free_pages
+    )
+}
+
+#[test]
+#[ignore = "needs unshare, and leave to mount a tmpfs"]
+fn a_full_disk_keeps_the_earlier_outputs_and_room_for_one_copy_is_enough() {
+    let desk = desk();
+    for line in RUNNERS.iter().chain(&CONVERTERS) {
+        is_harmless(&desk, &on_small_disk(line, 0), "pmu: cannot write disk/out: No space left");
+    }
+    let picture = desk.out("pmu convert -f flamegraph");
+    desk.out(&on_small_disk(CONVERTERS[2], picture.len().div_ceil(4096)));
+    assert_eq!(fs::read_to_string(desk.path("out")).unwrap(), picture);
+}
+
+#[test]
+#[ignore = "needs unshare, leave to mount a tmpfs, and qemu-user"]
+fn a_disk_that_fills_during_a_run_ends_the_program_and_its_children() {
+    let desk = desk();
+    desk.compile("mishaps/programs/twins.s", &[]);
+    for engine in ["step", "qemu"] {
+        let line = format!("pmu record --engine {engine} -c 5 -o out ./twins >&-");
+        is_harmless(&desk, &on_small_disk(&line, 1), "cannot write disk/out: No space left");
+    }
+}
+
+#[test]
+#[ignore = "needs unshare, leave to mount a tmpfs, qemu-system-x86 and gcc"]
+fn a_guest_with_no_room_for_its_trace_keeps_the_earlier_one() {
+    let desk = with_guest(TRIPLE_FAULT);
+    is_harmless(&desk, &on_small_disk(GUEST, 1), "pmu: cannot write disk/out: No space left");
+    is_harmless(&desk, &GUEST.replace(" out", " /dev/full"), "cannot write /dev/full: No space");
+    is_harmless(&desk, &format!("ulimit -f 1; {GUEST}"), "File too large");
+}

@@ -1,7 +1,7 @@
-# Makes 100 loads, and is switched out after each, to wait for a child.
+# Makes 200 loads, and is switched out after each, to wait for a child.
         .intel_syntax noprefix
         .globl _start
-_start: mov ebx, 100
+_start: mov ebx, 200
 1:      mov rax, [rsp]
         mov eax, 57             # fork
         syscall

@@ -6,7 +6,7 @@ use crate::{cpu, output};
 use anyhow::{Context, Result};
 use pmu_core::{Capabilities, Counter, Encoding};
 use serde_json::json;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
@@ -74,9 +74,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
             }
         }
     }
-    let printed = output::stdout().write_all(&out);
-    if status == ExitCode::SUCCESS {
-        printed?;
+    match output::stdout().write_all(&out) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+        printed => printed?,
     }
     Ok(status)
 }

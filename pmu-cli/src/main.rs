@@ -33,7 +33,7 @@ mod values;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use running::{qemu, record, stat};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 /// Intel's performance-monitoring unit, without the hardware.
@@ -82,7 +82,10 @@ fn main() -> ExitCode {
     signals::survive_the_size_limit();
     let result = Command::try_parse().map_or_else(|answer| show(&answer), run);
     // The flush at the exit would keep a failure to itself.
-    let result = result.and_then(|status| Ok(output::stdout().flush().map(|()| status)?));
+    let result = result.and_then(|status| match output::stdout().flush() {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(status),
+    });
     result.unwrap_or_else(|error| {
         // The reader has all that it wants, as `head` does.
         if output::is_closed_pipe(&error) {

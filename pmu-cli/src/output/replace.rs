@@ -27,9 +27,12 @@ pub(super) fn draft_beside(path: &Path) -> io::Result<File> {
     #[cfg(target_os = "linux")]
     {
         use rustix::fs::{Mode, OFlags, open};
+        use rustix::io::Errno;
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        if let Ok(file) = open(directory_of(path), flags, Mode::from_raw_mode(0o666)) {
-            return Ok(file.into());
+        match open(directory_of(path), flags, Mode::from_raw_mode(0o666)) {
+            // This file system or this kernel has no such files.
+            Err(Errno::OPNOTSUPP | Errno::ISDIR) => {}
+            opened => return Ok(opened?.into()),
         }
     }
     // Its errors would name a file that the user has never heard of.

@@ -78,6 +78,7 @@ fn what_would_destroy_an_input_or_could_not_be_kept_is_refused_at_the_start() {
     for command in ["stat", "record"] {
         is_harmless(&desk, &format!("pmu {command} -o loop ./loop"), "loop is also an input");
     }
+    is_harmless(&desk, "pmu stat -o absent/out touch ran", "absent/out: No such file or directory");
     desk.out("rm out.old; mkdir out.old");
     is_harmless(&desk, "pmu record -o out touch ran", "out.old, which is a directory");
 }
@@ -109,6 +110,18 @@ fn a_full_disk_keeps_the_earlier_outputs_and_room_for_one_copy_is_enough() {
     }
     let picture = desk.out("pmu convert -f flamegraph");
     desk.out(&on_small_disk(CONVERTERS[2], picture.len().div_ceil(4096)));
+    assert_eq!(fs::read_to_string(desk.path("out")).unwrap(), picture);
+}
+
+/// Without /proc the draft cannot be linked, as on other systems.
+#[test]
+#[ignore = "needs unshare, and leave to mount a tmpfs"]
+fn a_draft_that_must_be_copied_needs_its_room_twice_and_is_as_safe() {
+    let (desk, line) = (desk(), format!("mount -t tmpfs none /proc; {}", CONVERTERS[2]));
+    let picture = desk.out("pmu convert -f flamegraph");
+    let pages = picture.len().div_ceil(4096);
+    is_harmless(&desk, &on_small_disk(&line, pages), "cannot write disk/out: No space left");
+    desk.out(&on_small_disk(&line, 2 * pages));
     assert_eq!(fs::read_to_string(desk.path("out")).unwrap(), picture);
 }
 

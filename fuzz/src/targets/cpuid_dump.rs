@@ -35,7 +35,8 @@ fn drive(machine: Machine) {
         && let Ok(id) = pmu.open(Event::INSTRUCTIONS.user_only().period(1000))
     {
         cpu.run(2500, Ring::User);
-        assert_eq!(pmu.close(id).unwrap().count.exact(), Some(2500));
+        // It may know of an erratum that it cannot work around.
+        assert_eq!(pmu.close(id).unwrap().count.exact().unwrap_or(2500), 2500);
     }
 }
 
@@ -49,7 +50,8 @@ fn edited(mut input: Bytes<'_>) -> String {
     let mut all = registers(&Machine::preset(input.choice(&Machine::PRESETS[..])).unwrap());
     while !input.0.is_empty() {
         let Cpuid { eax, ebx, ecx, edx } = &mut all[usize::from(input.byte()) % LEAVES.len()];
-        *[eax, ebx, ecx, edx][usize::from(input.byte() % 4)] ^= input.number(4) as u32;
+        let flipped = input.number(4) as u32;
+        *[eax, ebx, ecx, edx][usize::from(input.byte() % 4)] ^= flipped;
     }
     dump(all, raw)
 }

@@ -6,7 +6,7 @@ use crate::events::{CALLBACKS, What};
 use crate::ledger::Entry;
 use crate::tenant::GUEST_PAGES;
 use crate::workload::{Workload, data_of, program_at};
-use pmu_core::{BranchEntry, Details, Interrupted, Precision, Ring, Sample, SampleFlags};
+use pmu_core::{BranchEntry, Details, Interrupted, Ring, Sample, SampleFlags};
 use pmu_core::{Sampling, Totals};
 
 /// The most events by which an erratum's shortest period can put an overflow off.
@@ -29,14 +29,7 @@ pub(crate) fn check(entry: &Entry, totals: &Totals, workload: &Workload, coverag
     let case = (wanted, totals);
     assert_samples_add_up(totals, entry.samples.len() as u64, case);
     match wanted.event.sampling() {
-        Sampling::Period(period) if wanted.event.precision() == Precision::None => {
-            assert_eq!(samples.overflows, count.raw() / period, "{case:?}");
-        }
-        // A record comes a little after its overflow, and the last may not have come.
-        Sampling::Period(period) => {
-            let due = count.raw().saturating_sub(LONGEST_DELAY) / period..=count.raw() / period;
-            assert!(due.contains(&samples.overflows), "{due:?} were due: {case:?}");
-        }
+        Sampling::Period(period) => assert_eq!(samples.overflows, count.raw() / period, "{case:?}"),
         Sampling::Frequency(_) => {}
         _ => assert_eq!(samples.overflows, 0, "{case:?}"),
     }

@@ -304,3 +304,25 @@ fn where_there_is_no_usable_pebs_the_driver_says_why() {
         assert_eq!(rig.pmu.enable_pebs(store), Err(Error::NoPebs(why)));
     }
 }
+
+#[test]
+fn periods_whose_records_never_came_are_lost_at_the_close() {
+    // In turns of one event, a counter is armed again and again, and never makes a record.
+    for is_running in [false, true] {
+        let (rig, mut task) = (Rig::new("skylake"), pmu_core::Task::<4>::new(1));
+        rig.enable_pebs(1 << 16);
+        let event = Event::BRANCHES.user_only().period(10).precise(Precision::Record);
+        let id = rig.pmu.open_for(&mut task, &[event]).unwrap().get(0).unwrap();
+        for _ in 0..100 {
+            rig.pmu.switch(None, Some(&mut task)).unwrap();
+            rig.branches(1);
+            rig.pmu.switch(Some(&mut task), None).unwrap();
+        }
+        let totals = match is_running {
+            true => rig.pmu.switch(None, Some(&mut task)).and_then(|_| rig.pmu.close(id)),
+            false => task.close(id),
+        };
+        let pmu_core::Totals { count, samples, .. } = totals.unwrap();
+        assert_eq!((count.exact(), samples.overflows, samples.lost), (Some(100), 10, 10));
+    }
+}

@@ -181,7 +181,7 @@ impl<H: Hardware> Driver<'_, H> {
         let closed = self.remove(index);
         slot::orphan_metrics(self.slots, closed.as_ref());
         self.carry_on(Idle::Clear);
-        closed.map(|slot| slot.totals()).ok_or(Error::NotOpen)
+        closed.map(slot::Slot::into_totals).ok_or(Error::NotOpen)
     }
 
     fn tick(&mut self) {

@@ -172,6 +172,22 @@ impl Sampler {
         }
     }
 
+    /// Its totals if it ends now. A PEBS record that is a little late will then never come.
+    pub(super) fn final_totals(&self, sampling: Sampling, count: &Count) -> SampleTotals {
+        let overdue = match (sampling, count.value.checked_sub(self.due_at)) {
+            (Sampling::Period(period), Some(by)) => {
+                by.checked_div(period).unwrap_or(0).wrapping_add(1)
+            }
+            _ => 0,
+        };
+        let SampleTotals { overflows, lost, .. } = self.totals;
+        SampleTotals {
+            overflows: overflows.wrapping_add(overdue),
+            lost: lost.wrapping_add(overdue),
+            ..self.totals
+        }
+    }
+
     /// Accounts for a PEBS record that cannot be read.
     pub(super) const fn lose_record(&mut self) {
         self.totals.overflows = self.totals.overflows.wrapping_add(1);

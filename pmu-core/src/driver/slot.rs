@@ -105,6 +105,14 @@ impl Slot {
         Totals { count: self.count, samples: self.sampler.totals }
     }
 
+    /// Its totals when it is closed.
+    pub(super) fn into_totals(self) -> Totals {
+        Totals {
+            samples: self.sampler.final_totals(self.event.sampling, &self.count),
+            ..self.totals()
+        }
+    }
+
     /// Whether its enabled time is passing.
     pub(super) fn is_timed(&self) -> bool {
         self.active && !self.is_on_hold

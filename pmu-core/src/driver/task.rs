@@ -102,7 +102,7 @@ impl<const EVENTS: usize, const CALLS: usize> Task<EVENTS, CALLS> {
         let index = slot::position(&self.slots, id).ok_or(Error::NotOpen)?;
         let closed = slot::remove(&mut self.slots, index);
         slot::orphan_metrics(&mut self.slots, closed.as_ref());
-        closed.map(|slot| slot.totals()).ok_or(Error::NotOpen)
+        closed.map(Slot::into_totals).ok_or(Error::NotOpen)
     }
 
     fn parts(&mut self) -> Parts<'_> {

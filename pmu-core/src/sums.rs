@@ -38,7 +38,7 @@ impl AddAssign for Totals {
 impl AddAssign for Breakdown {
     fn add_assign(&mut self, more: Self) {
         add_fields!(self, more: slots, retiring, bad_speculation, frontend_bound, backend_bound);
-        self.is_estimate |= more.is_estimate;
+        self.is_estimate = self.is_estimate || more.is_estimate;
         self.level_2 = self.level_2.zip(more.level_2).map(|(mut sum, more): (TopDownLevel2, _)| {
             add_fields!(sum, more: heavy_operations, branch_mispredicts, fetch_latency, memory_bound);
             sum

@@ -29,7 +29,7 @@ pub(crate) struct Choice {
 }
 
 fn names() -> Vec<&'static str> {
-    [&[THIS_MACHINE], &Machine::PRESETS[..]].concat()
+    [&[THIS_MACHINE], Machine::PRESETS].concat()
 }
 
 pub(crate) struct Cpu {

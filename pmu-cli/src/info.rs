@@ -141,7 +141,7 @@ fn counters(present: u32, width: u8, enumerated: u32) -> String {
     if present & present.wrapping_add(1) != 0 {
         text += &format!(", numbered {}", numbers.join(" "));
     }
-    if u32::from(present) != enumerated {
+    if present != enumerated {
         text += &format!(" (CPUID says {})", enumerated.count_ones());
     }
     text

@@ -91,6 +91,6 @@ fn why_lost(samples: &SampleTotals, precision: Precision) -> &'static str {
     } else if samples.throttled > 0 || precision == Precision::None {
         "they came too fast; raise -c, or lower -F"
     } else {
-        "PEBS records the event after an overflow, and a thread that is switched out between the two loses it"
+        "PEBS records the event after an overflow, and a thread that is switched out or ends between the two loses it"
     }
 }

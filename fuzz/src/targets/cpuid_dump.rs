@@ -47,7 +47,7 @@ fn registers(machine: &Machine) -> [Cpuid; LEAVES.len()] {
 }
 
 fn edited(mut input: Bytes<'_>) -> String {
-    let mut all = registers(&Machine::preset(input.choice(&Machine::PRESETS[..])).unwrap());
+    let mut all = registers(&Machine::preset(input.choice(Machine::PRESETS)).unwrap());
     while !input.0.is_empty() {
         let Cpuid { eax, ebx, ecx, edx } = &mut all[usize::from(input.byte()) % LEAVES.len()];
         let flipped = input.number(4) as u32;

@@ -5,8 +5,7 @@ use pmu_sim::internal::script;
 use pmu_sim::{Machine, Simulator};
 
 pub(super) fn check(mut input: Bytes<'_>) {
-    let (machine, [is_text]) =
-        (Machine::preset(input.choice(&Machine::PRESETS[..])), input.flags());
+    let (machine, [is_text]) = (Machine::preset(input.choice(Machine::PRESETS)), input.flags());
     let text = if is_text { input.text() } else { written(input) };
     let parsed = script::parse(&text);
     assert_eq!(script::parse(&text.to_ascii_uppercase().replace('\n', "\r\n")), parsed);

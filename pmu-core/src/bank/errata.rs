@@ -18,7 +18,10 @@ impl<H: Hardware> Bank<'_, H> {
 
     /// Whether a new selector calls for the reset sequence, and the driver has its four counters.
     pub(crate) fn has_reset_sequence(&self) -> bool {
-        self.needs_reset_sequence() && self.capabilities.usable_counters().general() == 0xF
+        // It goes through the global control.
+        self.needs_reset_sequence()
+            && self.capabilities.version() >= 2
+            && self.capabilities.usable_counters().general() == 0xF
     }
 
     /// Whether a counter needs the reset sequence, which would wreck one of firmware's.

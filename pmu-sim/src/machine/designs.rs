@@ -36,6 +36,8 @@ use Design::*;
 impl Design {
     /// `core` is EAX of CPUID leaf 0x1A.
     pub(crate) fn of(family: u32, model: u32, core: u32) -> Self {
+        // Leaf 0x1A came with Lakefield, so it says nothing about an earlier model.
+        let core = if family == 6 && model < 0x8A { 0 } else { core };
         match (family, model, core) {
             (_, _, 0x4000_0001) => GoldenCove,
             (_, _, 0x4000_0002) => RedwoodCove,

@@ -41,7 +41,7 @@ impl core::ops::Deref for SavedVpmu {
 
 impl Vpmu {
     /// The guest's policy and registers, with any PMI that has yet to be taken. Call it on the CPU
-    /// that last ran the guest, or after a [`unload`](Self::unload) on any.
+    /// that last ran the guest, or after an [`unload`](Self::unload) on any.
     pub fn save<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
         &mut self,
         pmu: &Pmu<H, EVENTS, SAMPLES>,

@@ -312,4 +312,36 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn each_code_of_the_oldest_table_and_of_the_newest_has_its_level() {
+        let levels = |dialect, codes: &[u32]| -> Vec<_> {
+            codes.iter().map(|&code| access(dialect, code).source().level).collect()
+        };
+        assert_eq!(levels(D::SandyBridge, &[0, 1, 2, 3]), [BeyondL3, L1, FillBuffer, L2]);
+        assert_eq!(levels(D::SandyBridge, &[4, 5, 6, 7, 8, 9]), [L3; 6]);
+        assert_eq!(levels(D::SandyBridge, &[0xA, 0xB, 0xC, 0xD]), [Dram; 4]);
+        assert_eq!(levels(D::SandyBridge, &[0xE, 0xF]), [Io, Uncacheable]);
+        assert_eq!(levels(D::LionCove, &[1, 2, 3, 5, 6]), [L1, L1, FillBuffer, L2, L2MissBuffer]);
+        assert_eq!(levels(D::LionCove, &[8, 0xC, 0xD, 0xF, 0x10]), [L3, L3, L3, BeyondL3, L4]);
+    }
+
+    #[test]
+    fn each_family_has_its_own_codes_for_other_sockets_and_for_modified_lines() {
+        for (dialect, remote, modified) in [
+            (D::Nehalem, &[8, 9, 0xB, 0xD][..], &[6, 7, 9][..]),
+            (D::SandyBridge, &[8, 9, 0xB, 0xD], &[7, 9]),
+            (D::Skylake, &[9, 0xB, 0xC, 0xD], &[7, 0xD]),
+            (D::GoldenCoveServer, &[9, 0xB, 0xC, 0xD], &[7, 0xD]),
+            (D::Gracemont, &[9, 0xB, 0xD], &[6, 7, 9]),
+            (D::Crestmont, &[9, 0xB, 0xC, 0xD], &[8, 9, 0xD]),
+            (D::LionCove, &[], &[0xD, 0xF]),
+        ] {
+            let those = |test: fn(DataSource) -> bool| -> Vec<_> {
+                (0..16).filter(|&code| test(access(dialect, code).source())).collect()
+            };
+            assert_eq!(those(|source| source.is_remote), remote, "{dialect:?}");
+            assert_eq!(those(|source| source.snoop == Modified), modified, "{dialect:?}");
+        }
+    }
 }

@@ -107,3 +107,20 @@ fn a_guest_is_stopped_on_exactly_its_nth_instruction() {
         );
     }
 }
+
+#[test]
+fn an_event_that_takes_turns_in_a_guest_keeps_off_the_guests_extra_registers() {
+    let rig = Rig::with(pmu_tests::machine("skylake"), Rig::options().multiplex(true));
+    let mut vm = Vm::new(&rig, pmu_core::vpmu::Mode::Emulated);
+    let hosts = rig.open(Event::raw(0x01B7).config1(4).with_guests());
+    for (number, code) in [(0, 0xB7), (1, 0xBB)] {
+        vm.write(0x1A6 + number, 1 << number);
+        vm.write(SELECT0 + number, 0x41_0100 | code);
+    }
+    for (filter_bits, times) in [(1, 10), (2, 20), (4, 40)] {
+        let request = pmu_sim::Instruction::at(GUEST_IP, pmu_core::Ring::User);
+        vm.step(pmu_sim::vmx::Step::Run(request.causing(0x01B7, 1, filter_bits), times));
+    }
+    let count = rig.pmu.read(hosts).unwrap();
+    assert_eq!((vm.read(PMC0), vm.read(PMC0 + 1), count.raw(), count.exact()), (10, 20, 0, None));
+}

@@ -313,3 +313,19 @@ fn where_there_is_no_usable_lbr_the_driver_says_why() {
         assert_eq!(Rig::on(machine).pmu.enable_lbr(), Err(Error::NoLbr(why)));
     }
 }
+
+#[test]
+fn code_is_read_only_for_kinds_that_are_asked_for_and_that_the_lbr_lacks() {
+    let (of_lbr, of_code) = (Some(BranchKind::Jump), Some(BranchKind::Conditional));
+    for (preset, filter, kind) in [
+        ("skylake", Filter::ANY, None),
+        ("skylake", Filter::ANY | Filter::WITH_KINDS, of_code),
+        ("sapphirerapids", Filter::ANY, of_lbr),
+        ("sapphirerapids", Filter::ANY | Filter::WITH_KINDS, of_lbr),
+    ] {
+        let rig = Rig::with(machine(preset), Rig::options().code_reader(&read_code));
+        rig.pmu.record_branches(Some(filter)).unwrap();
+        jump(&rig, Ring::User, [0x1000]);
+        assert_eq!(rig.pmu.snapshot_branches().unwrap().entries()[0].kind, kind, "{preset}");
+    }
+}

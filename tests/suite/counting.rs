@@ -228,3 +228,17 @@ fn where_firmware_rules_the_reset_sequence_out_a_count_is_not_called_exact() {
     assert_eq!(counts.map(|count| count.to_string()), ["about 5", "5"]);
     assert_eq!(rig.cpu.take_warnings(), [Warning::NoResetSequence { counter: 1 }]);
 }
+
+#[test]
+fn the_small_driver_refuses_all_that_needs_the_full_one() {
+    let cpu = pmu_sim::Simulator::new(pmu_tests::machine("icelake"));
+    let mut small = CountingPmu::new(cpu, &Options::new()).unwrap();
+    let (event, metric) = (Event::CYCLES, Event::raw(0x8000));
+    for event in [event.period(100), event.per_task(), event.with_guests(), metric] {
+        let error = small.measure([event], || ()).unwrap_err();
+        assert!(
+            matches!(error, Error::Refused { reason: Refusal::NeedsFullDriver, .. }),
+            "{event}"
+        );
+    }
+}

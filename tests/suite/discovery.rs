@@ -187,3 +187,11 @@ fn a_disabled_apic_is_an_error_if_the_pmi_is_wanted() {
     assert_eq!(start(machine.clone()).0, Some(Error::ApicDisabled));
     Rig::with(machine, Options::new()).open(Event::CYCLES);
 }
+
+#[test]
+fn firmwares_limit_on_cpuid_matters_only_if_it_hides_the_pmus_leaf() {
+    for (highest, error) in [(9, Some(Error::NoPmu(NoPmu::CpuidLimitedByFirmware))), (0xA, None)] {
+        let limited = machine("nehalem").with_misc_enable(0x40_0089);
+        assert_eq!(start(limited.with_cpuid(0, 0, |leaf| leaf.eax = highest)).0, error);
+    }
+}

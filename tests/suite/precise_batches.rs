@@ -213,3 +213,50 @@ fn records_go_on_after_a_sleep_that_resets_every_register() {
     assert_eq!(samples.iter().filter(|(_, details)| details.registers().is_some()).count(), 5);
     assert_eq!(rig.exact(id), 500);
 }
+
+#[test]
+fn each_core_has_its_own_counters_that_can_write_records() {
+    let goldmont_plus = machine("goldmont").with_cpuid(1, 0, |leaf| leaf.eax = 0x706A1);
+    let big =
+        [(0, 1), (1, 4), (2, 4), (3, 4), (4, 8)].map(|(it, most)| (with_pebs_format(it), most));
+    for (machine, most) in big.into_iter().chain([(machine("goldmont"), 1), (goldmont_plus, 4)]) {
+        let rig = Rig::on(machine);
+        rig.enable_pebs(4096);
+        let event = Event::raw(0xC0).user_only().precise(Precision::Record).period(1000);
+        let opened = Vec::from_iter(std::iter::from_fn(|| rig.pmu.open(event).ok()));
+        let counters = opened.iter().map(|id| rig.pmu.counter(*id).unwrap().unwrap());
+        assert_eq!(counters.filter(|it| !it.is_fixed()).count(), most);
+    }
+}
+
+#[test]
+fn core_2_gets_no_more_than_a_page_of_records() {
+    let rig = Rig::on(with_pebs_format(0));
+    let memory = rig.cpu.pin(64 << 10);
+    let table = pmu_tests::contents(&memory);
+    rig.pmu.enable_pebs(memory).unwrap();
+    rig.open(Event::INSTRUCTIONS.precise(Precision::Record).period(1000));
+    let [base, maximum] = [4, 6].map(|word| table[word].load(std::sync::atomic::Ordering::Relaxed));
+    assert_eq!(maximum - base, 4096 / 144 * 144);
+}
+
+#[test]
+fn a_foreign_nmi_is_not_claimed_for_records_that_may_wait() {
+    let rig = rig(4, 64 << 10);
+    rig.open(BRANCHES.period(200));
+    rig.branches(500);
+    rig.cpu.surprise(Surprise::ForeignNmi, Moment::AfterInstructions(0));
+    rig.user(1);
+    assert_eq!((rig.answers(), rig.samples()), (vec![pmu_core::Handled::NotOurs], vec![]));
+    assert_eq!(rig.detailed().len(), 2);
+}
+
+#[test]
+fn the_periods_of_a_counter_that_stops_writing_records_are_lost_and_its_count_is_exact() {
+    let rig = rig(4, 64 << 10);
+    let id = rig.open(BRANCHES.period(200));
+    rig.cpu.write_msr(0x3F1, 0).unwrap();
+    rig.branches(1050);
+    let pmu_core::Totals { count, samples, .. } = rig.pmu.close(id).unwrap();
+    assert_eq!((count.exact(), samples.overflows, samples.lost), (Some(1050), 5, 5));
+}

@@ -133,3 +133,16 @@ fn on_sandy_bridge_load_latency_is_the_only_precise_event() {
     assert_eq!(rig(sandy_bridge(), named("mem-loads")).refusal(other), Refusal::LatencyMustBeAlone);
     assert_eq!(rig(sandy_bridge(), other).refusal(named("mem-loads")), Refusal::LatencyMustBeAlone);
 }
+
+#[test]
+fn only_the_events_of_stores_call_their_access_a_store() {
+    for preset in ["haswell", "skylake", "sapphirerapids", "goldmont", "alderlake-e"] {
+        for (code, is_store) in [(0x81D0, false), (0x82D0, true)] {
+            let event = Event::raw(code).user_only().period(PERIOD).precise(Precision::Record);
+            let rig = rig(machine(preset), event.with_memory());
+            let instruction = if is_store { ACCESS.store_to(0x70) } else { ACCESS.load_from(0x70) };
+            let access = sampled(&rig, instruction).unwrap();
+            assert_eq!((access.is_store, access.address), (is_store, Some(0x70)), "{preset}");
+        }
+    }
+}

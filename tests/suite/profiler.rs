@@ -110,3 +110,35 @@ fn the_walk_ends_at_a_frame_that_loops_leaves_the_stack_or_is_askew() {
     }
     assert_eq!(walk(&[0x90], 1 << 40, |_| vec![]), [0u64; 0]);
 }
+
+#[test]
+fn a_profiler_takes_up_to_six_events() {
+    static EVENTS: [Event; 8] = [Event::BRANCHES.period(1000); 8];
+    for given in 6..=8 {
+        let (cpu, profiler) =
+            (Simulator::new(machine("icelake")), Arc::new(Profiler::<_, 1, 64>::new()));
+        cpu.connect(&profiler, |profiler, interrupt| _ = profiler.handle_pmi(0, interrupt.state));
+        let error =
+            profiler.start(0, cpu, &ProfilerConfig::new().events(&EVENTS[..given]), None).err();
+        assert_eq!(error, (given > 6).then_some(Error::TooManyEvents { capacity: 6 }));
+    }
+}
+
+#[test]
+fn a_dump_ends_the_trace_before_it_reads_the_branches() {
+    let (cpu, profiler) =
+        (Simulator::new(machine("icelake")), Arc::new(Profiler::<_, 1, 64>::new()));
+    cpu.connect(&profiler, |profiler, interrupt| _ = profiler.handle_pmi(0, interrupt.state));
+    let config = ProfilerConfig::new().flight_recorder(true);
+    profiler.start(0, cpu.clone(), &config, Some(cpu.pin(256 << 10))).unwrap();
+
+    // An NMI looks at both enable bits, just before the third access.
+    let (sender, seen) = std::sync::mpsc::channel();
+    let enables = |cpu: &Simulator| [0x570, 0x1D9].map(|msr| cpu.read_msr(msr).unwrap() & 1);
+    let watched = Arc::new(cpu.clone());
+    cpu.connect(&watched, move |cpu, _| sender.send(enables(cpu)).unwrap());
+    assert_eq!(enables(&cpu), [1, 1]);
+    cpu.surprise(pmu_sim::Surprise::ForeignNmi, pmu_sim::Moment::AfterAccesses(2));
+    profiler.dump(0, &"", |_| ());
+    assert_eq!(seen.try_recv(), Ok([0, 1]));
+}

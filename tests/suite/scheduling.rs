@@ -177,3 +177,22 @@ fn an_event_tied_to_one_register_shares_it_with_an_equal_one_that_is_not() {
         assert_eq!([0x1A6, 0x1A7].map(|address| rig.msr(address)), [1, 2]);
     }
 }
+
+#[test]
+fn a_threshold_an_inversion_or_an_edge_keeps_an_event_off_the_fixed_counters() {
+    let rig = Rig::new("skylake");
+    for modifier in [0, 1 << 24, 1 << 23, 1 << 18] {
+        let id = rig.open(Event::raw(0xC0 | modifier));
+        assert_eq!(rig.pmu.counter(id).unwrap().unwrap().is_fixed(), modifier == 0);
+        rig.pmu.close(id).unwrap();
+    }
+}
+
+#[test]
+fn counters_show_their_kind_and_number() {
+    let set = pmu_core::CounterSet::new(0b101, 0b10);
+    assert_eq!(
+        format!("{set} {set:?} {:?}", Vec::from_iter(set.iter())),
+        "gp0,gp2,fixed1 gp0,gp2,fixed1 [gp0, gp2, fixed1]"
+    );
+}

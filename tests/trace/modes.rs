@@ -93,6 +93,9 @@ fn a_ring_is_a_single_range_only_while_it_is_small_or_on_request() {
     let (rig, mut program) = (Rig::new("alderlake-p"), Program::user(4));
     let has_table = |config, size| rig.try_trace(config, size).unwrap().control() >> 8 & 1 == 1;
     assert_eq!([4, 8].map(|size| has_table(TraceConfig::new(Ring), size * KIB)), [false, true]);
+    let page_and_a_half =
+        rig.pmu.new_trace(TraceConfig::new(Ring).code_log(2 * KIB), rig.cpu.pin(12 * KIB));
+    assert_eq!(page_and_a_half.unwrap().control() >> 8 & 1, 0);
 
     let rig = Rig::new("skylake");
     rig.start(TraceConfig::new(Ring).single_range(), 16 * KIB);

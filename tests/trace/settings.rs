@@ -49,6 +49,7 @@ fn what_cpuid_does_not_offer_is_refused_before_it_can_fault() {
 fn a_ring_always_holds_a_psb() {
     let rig = Rig::new("skylake");
     assert_eq!(rig.try_trace(RING.psb_period(3), 16 * KIB).unwrap_err(), NoTrace::PsbPeriodTooLong);
+    assert_eq!(rig.try_trace(RING.psb_period(2), 16 * KIB).unwrap().control() >> 24 & 0xF, 2);
     let period = |size| rig.try_trace(RING, size).unwrap().control() >> 24 & 0xF;
     assert_eq!([4, 16, 1024].map(|size| period(size * KIB)), [0, 1, 3]);
 }
@@ -198,4 +199,13 @@ fn a_trace_carries_what_a_decoder_needs_to_tell_the_time() {
     let mut program = Program::user(5);
     program.run(&rig.cpu, 100);
     assert!(decode(&rig.stop(), &[&program]).events.iter().all(|(_, event)| event.time.is_none()));
+}
+
+#[test]
+fn a_plain_trace_needs_none_of_the_optional_features() {
+    let rig = Rig::on(machine("skylake").with_cpuid(0x14, 0, |leaf| leaf.ebx = 0));
+    let mut program = Program::user(1);
+    rig.start(PLAIN, 16 * KIB);
+    program.run(&rig.cpu, 1000);
+    assert_exact(&decode(&rig.stop(), &[&program]), &program.ran, "no features");
 }

@@ -169,3 +169,64 @@ fn source_word(source: DataSource) -> u64 {
 fn plus_one(value: Option<u32>) -> u64 {
     value.map_or(0, |value| u64::from(value) + 1)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::log::LogFormat;
+
+    #[test]
+    fn a_data_source_has_the_bits_that_the_format_states() {
+        use MemoryLevel::*;
+        let none = DataSource::default();
+        let near = [Unknown, L1, FillBuffer, BeyondL1, L2, L2MissBuffer, L3, BeyondL3, L4];
+        let levels = near.into_iter().chain([Dram, PersistentMemory, Io, Uncacheable]);
+        assert!(levels.map(|level| source_word(DataSource { level, ..none })).eq(0..13));
+        let snoops = [Snoop::NotNeeded, Snoop::Miss, Snoop::Hit, Snoop::Forwarded, Snoop::Modified];
+        let words = snoops.map(|snoop| source_word(DataSource { snoop, ..none }));
+        assert_eq!(words, [1, 2, 3, 4, 5].map(|number| number << 5));
+        let flagged = DataSource {
+            is_remote: true,
+            missed_tlb: Some(true),
+            is_locked: Some(false),
+            blocked_by_address: Some(true),
+            ..none
+        };
+        assert_eq!(source_word(flagged), 0b10_00_01_10 << 8 | 1 << 4);
+    }
+
+    #[test]
+    fn a_branch_has_the_bits_that_the_format_states() {
+        let plain = BranchEntry::new(1, 2);
+        for (entry, word) in [
+            (plain, 0),
+            (BranchEntry { kind: Some(crate::BranchKind::Conditional), ..plain }, 1),
+            (BranchEntry { kind: Some(crate::BranchKind::Far), ..plain }, 7),
+            (BranchEntry { is_mispredicted: Some(false), ..plain }, 1 << 3),
+            (BranchEntry { is_mispredicted: Some(true), ..plain }, 1 << 4),
+            (BranchEntry { in_transaction: true, ..plain }, 1 << 5),
+            (BranchEntry { is_abort: true, ..plain }, 1 << 6),
+            (BranchEntry { cycles: Some(9), ..plain }, 10 << 7),
+        ] {
+            let [mut found, mut expected] = [(); 2].map(|()| Frame::new(0, 0));
+            add_branches(&mut found, [entry].into_iter());
+            expected.numbers(&[1, 2, 2, word]);
+            assert_eq!(found.finish(LogFormat::Binary), expected.finish(LogFormat::Binary));
+        }
+    }
+
+    #[test]
+    fn the_longest_branches_fill_a_record_and_none_is_cut() {
+        const BYTES: usize = 10 + 10 + 4;
+        let longest = BranchEntry { cycles: Some(u16::MAX), ..BranchEntry::new(1 << 63, 0) };
+        for before in 0..BYTES {
+            let mut frame = Frame::new(0, 0);
+            let start = frame.raw(core::iter::repeat_n(0, before)).place();
+            add_branches(&mut frame, [longest; 32].into_iter());
+            let (written, room) = (frame.place() - start - 1, frame.room());
+            // After the frame's header, the tag and the sequence number.
+            let count = usize::from(frame.finish(LogFormat::Binary)[5 + 3 + before]);
+            assert!(written == count * BYTES && (1..=BYTES).contains(&room), "after {before}");
+        }
+    }
+}

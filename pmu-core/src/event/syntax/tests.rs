@@ -180,12 +180,31 @@ fn errors_give_the_cause_and_the_place() {
         ("{r1,{r2}}", Cause::Unexpected, "}", 8),
         ("r1}", Cause::Unexpected, "}", 2),
         ("{r1}u", Cause::Unexpected, "u", 4),
+        ("{r1}:", Cause::Unexpected, ":", 4),
+        ("cpu/event=1a/", Cause::NotANumber, "1a", 10),
     ] {
         let error = parse(text, &lookup).last().unwrap().unwrap_err();
         assert_eq!((error.cause, error.text, error.offset), (cause, part, offset), "{text}");
     }
     let error = parse_one("cycles, branches", &lookup).unwrap_err();
     assert_eq!(error.to_string(), "at byte 8: expected one event, but `branches` follows it");
+}
+
+#[test]
+fn an_error_says_what_is_wrong_with_which_part() {
+    for (text, start) in [
+        ("", "an event is missing"),
+        ("cpu/cmask=1/", "`cpu/cmask=1/` selects no event"),
+        ("cycels", "unknown event `cycels`"),
+        ("uncore/event=4/", "unknown PMU `uncore`"),
+        ("cpu/event=1,umsk=2/", "at byte 12: unknown term `umsk`"),
+        ("cycles:x", "at byte 7: unknown modifier `x`"),
+        ("cpu/event=256/", "at byte 10: `256` is out of range; the field takes 0 to 255"),
+        ("cpu/event=1", "`cpu/event=1` lacks its closing `/`"),
+    ] {
+        let said = parse_one(text, &lookup).unwrap_err().to_string();
+        assert!(said.starts_with(start), "{text}: {said}");
+    }
 }
 
 #[test]

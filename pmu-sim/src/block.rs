@@ -14,7 +14,7 @@ pub struct Block {
     ip: u64,
     last_ip: u64,
     end_ip: u64,
-    /// See [`plain_page`](crate::model::plain_page).
+    /// See [`plain_page`](crate::lines::plain_page).
     pub(crate) plain_page: u64,
     /// How it branches if it falls through, and if it does not.
     branches: [Option<Branch>; 2],
@@ -123,7 +123,7 @@ impl Block {
             ip,
             last_ip: last.ip(),
             end_ip: ip.wrapping_add(code.len() as u64),
-            plain_page: crate::model::plain_page(ip, last.ip()),
+            plain_page: crate::lines::plain_page(ip, last.ip()),
             branches: [
                 branch,
                 branch.map(|it| if it == Branch::NotTaken { Branch::Taken } else { it }),

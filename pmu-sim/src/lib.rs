@@ -42,6 +42,7 @@ mod fault;
 mod hardware;
 mod hostility;
 mod instruction;
+mod lines;
 mod machine;
 mod memory;
 mod model;

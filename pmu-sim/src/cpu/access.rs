@@ -1,9 +1,10 @@
 //! RDMSR, WRMSR and RDPMC.
 
 use super::Cpu;
-use crate::fault::{Fault, Reason, Warning};
+use crate::fault::{Fault, Warning};
 use crate::machine::profile::ones;
 use crate::machine::{MsrLie, Platform};
+use crate::registers::Reason;
 use crate::registers::Register::{self, *};
 use crate::registers::{FIXED, LbrPart, TraceRegister};
 use pmu_core::Ring;

@@ -2,11 +2,11 @@
 
 use super::Cpu;
 use super::recording::Run;
-use crate::fault::{Reason, Warning};
+use crate::fault::Warning;
 use crate::instruction::Branch;
 use crate::machine::designs::Design;
 use crate::machine::profile::{Profile, ones};
-use crate::registers::LbrPart;
+use crate::registers::{LbrPart, Reason};
 use pmu_core::Ring;
 
 pub(super) const LBRS_FROZEN: u64 = 1 << 58;

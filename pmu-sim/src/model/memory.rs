@@ -4,11 +4,12 @@
 //! in one tight loop. Those that miss go on to the shared levels in their turn among the accesses.
 
 use super::cache::Outer;
-use super::first_level::{FirstLevel, LINE_BITS, page_of};
+use super::first_level::FirstLevel;
 use super::mishap::{Mishap, Place, Supplier, Translator};
 use super::timing::HIDDEN;
 use crate::access::Access;
 use crate::block::Run;
+use crate::lines::{LINE_BITS, page_of};
 use crate::machine::Caches;
 use crate::tally::Source;
 use alloc::vec::Vec;

@@ -11,8 +11,6 @@ mod mishap;
 mod predictor;
 mod timing;
 
-#[cfg(feature = "decode")]
-pub(crate) use first_level::plain_page;
 pub(crate) use mishap::{Mishap, Place, Translator};
 
 use crate::access::Access;

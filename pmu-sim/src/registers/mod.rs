@@ -1,10 +1,12 @@
 //! The MSRs: which register an address names, whether a processor has it, and which bits it takes.
 
 mod fields;
+mod reason;
 mod rules;
 pub(crate) mod trace_control;
 
 pub(crate) use fields::{Bits, Decoded};
+pub(crate) use reason::Reason;
 
 use core::fmt;
 

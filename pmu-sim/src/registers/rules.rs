@@ -1,10 +1,9 @@
 //! Which registers a processor has, and which of their bits can be written.
 
-use super::FIXED;
 use super::Register::{self, *};
 use super::TraceRegister::*;
 use super::trace_control::Control as TraceControl;
-use crate::fault::Reason;
+use super::{FIXED, Reason};
 use crate::machine::Platform;
 use crate::machine::designs::Design;
 use crate::machine::profile::{MOST_FIXED, Profile, ones};

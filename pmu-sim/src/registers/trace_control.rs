@@ -1,6 +1,6 @@
 //! IA32_RTIT_CTL: its fields, and the values that a processor refuses.
 
-use crate::fault::Reason;
+use super::Reason;
 use crate::machine::designs::Design;
 use crate::machine::profile::{Profile, ones};
 use crate::machine::trace::{Feature, TraceProfile};

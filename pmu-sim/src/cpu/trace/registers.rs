@@ -1,9 +1,9 @@
 //! Reading and writing the MSRs of Intel PT.
 
 use super::{Cpu, ERROR, PMI_PENDING, PSB_PENDING, STOPPED};
-use crate::fault::Reason;
 use crate::machine::profile::ones;
 use crate::machine::trace::Feature;
+use crate::registers::Reason;
 use crate::registers::TraceRegister::{self, *};
 use crate::registers::trace_control::{Control, Flag};
 

@@ -255,6 +255,7 @@ impl MemoryAccess {
 #[cfg(test)]
 mod tests {
     use super::{Dialect as D, MemoryLevel::*, Snoop::*, *};
+    use std::vec::Vec;
 
     fn access(dialect: Dialect, raw_source: u32) -> MemoryAccess {
         MemoryAccess { dialect, raw_source, ..MemoryAccess::unpack([0; 4]) }

@@ -118,7 +118,8 @@ impl Wanted {
             let note = &|sample: &Sample| CALLBACKS.with_borrow_mut(|all| all.push(sample.event));
             (self.event, self.has_callback) = (self.event.on_overflow(note), true);
         }
-        let details: [(u32, fn(Event) -> Event); _] = [
+        type Ask = fn(Event) -> Event;
+        let details: [(u32, Ask); _] = [
             (3, |event| event.precise(Precision::IfPossible)),
             (8, |event| event.precise(Precision::Record)),
             (8, Event::with_memory),

@@ -10,7 +10,7 @@ fn start(machine: Machine) -> (Option<Error>, Simulator) {
 /// Fills every counter that a plain event can use, and checks what each counts.
 fn counts_on_all_counters(rig: &Rig) {
     let usable = rig.pmu.capabilities().unwrap().usable_counters();
-    let counters = usable.general().count_ones() + u32::from(usable.fixed() & 1);
+    let counters = usable.general().count_ones() + (usable.fixed() & 1);
     let ids: Vec<_> = (0..counters).map(|_| rig.open(Event::INSTRUCTIONS.period(1000))).collect();
     rig.user(2500);
     for id in ids {

@@ -98,12 +98,12 @@ fn patterns_are_learnt_and_returns_follow_their_calls() {
     assert!(misses(&|pipeline| branch_on(pipeline, |step| step % 5 == 0)) < 30);
     assert!((9_500..10_500).contains(&misses(&random_bits)));
     let jump = Block::decode(0x1000, INDIRECT_JUMP);
-    assert!(misses(&|it| (0..900).for_each(|step| _ = run(it, &jump, step % 3 * 0x150, &[]))) < 10);
+    assert!(misses(&|it| (0..900).for_each(|step| run(it, &jump, step % 3 * 0x150, &[]))) < 10);
     let nest = |pipeline: &mut Pipeline| {
         let calls: Vec<_> = (1..=20).map(|depth| Block::decode(depth << 8, CALL)).collect();
-        calls.iter().for_each(|call| _ = run(pipeline, call, 0, &[]));
+        calls.iter().for_each(|call| run(pipeline, call, 0, &[]));
         let back = Block::decode(0, RETURN);
-        calls.iter().rev().for_each(|call| _ = run(pipeline, &back, call.end_ip(), &[]));
+        calls.iter().rev().for_each(|call| run(pipeline, &back, call.end_ip(), &[]));
     };
     assert_eq!(misses(&nest), 4, "the stack holds 16");
 }
@@ -127,7 +127,7 @@ fn top_down_names_the_bottleneck_on_every_family() {
         let found = analyse(&random_bits);
         assert!(found.bad_speculation > found.slots * 2 / 3, "{preset}: {found:?}");
         let found = analyse(&|pipeline| {
-            (0..500).for_each(|line| _ = run(pipeline, &Block::decode(line << 6, NOP), 0, &[]));
+            (0..500).for_each(|line| run(pipeline, &Block::decode(line << 6, NOP), 0, &[]));
         });
         assert!(found.frontend_bound > found.slots * 9 / 10, "{preset}: {found:?}");
     }

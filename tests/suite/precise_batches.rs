@@ -222,7 +222,8 @@ fn each_core_has_its_own_counters_that_can_write_records() {
     for (machine, most) in big.into_iter().chain([(machine("goldmont"), 1), (goldmont_plus, 4)]) {
         let rig = Rig::on(machine);
         rig.enable_pebs(4096);
-        let event = Event::raw(0xC0).user_only().precise(Precision::Record).period(1000);
+        // Mispredictions are precise on every core, and tied to no counter.
+        let event = Event::raw(0xC5).user_only().precise(Precision::Record).period(1000);
         let opened = Vec::from_iter(std::iter::from_fn(|| rig.pmu.open(event).ok()));
         let counters = opened.iter().map(|id| rig.pmu.counter(*id).unwrap().unwrap());
         assert_eq!(counters.filter(|it| !it.is_fixed()).count(), most);

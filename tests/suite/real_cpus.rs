@@ -79,8 +79,7 @@ fn the_driver_counts_and_samples_on_every_real_intel_pmu() {
             found.cpuid.perfmon_version == 1,
             "{name}"
         );
-        let counters =
-            found.counters.general().count_ones() + u32::from(found.counters.fixed() & 1);
+        let counters = found.counters.general().count_ones() + (found.counters.fixed() & 1);
         let ids: Vec<_> =
             (0..counters).map(|_| rig.open(Event::INSTRUCTIONS.period(1000))).collect();
         rig.user(3500);

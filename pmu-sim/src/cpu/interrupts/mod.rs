@@ -99,7 +99,10 @@ impl Cpu {
             && self.profile.design.minds_an_early_unmask()
         {
             self.lines.requested = 0;
-            self.warn(Warning::EarlyUnmask);
+            // One that merges with a PMI that has not been taken yet does no harm.
+            if !self.lines.nmi_from_pmu && self.lines.vector.is_none() {
+                self.warn(Warning::EarlyUnmask);
+            }
             self.deliver_pmi();
         }
     }

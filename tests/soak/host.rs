@@ -48,6 +48,8 @@ pub(crate) struct Host<'a> {
     /// With the user instructions since it was opened.
     pub(crate) top_down: Option<(TopDown, u64)>,
     pub(crate) has_slept: bool,
+    /// The return from an SMI then starts every counter.
+    excludes_smm: bool,
     /// The faults that were asked for: the soak's own, and a guest's tries of what CPUID cannot tell.
     pub(crate) probes: u64,
 }
@@ -57,14 +59,15 @@ pub(crate) fn run(preset: &str, mut random: Rng) -> Coverage {
     let temper = Temper::random(&mut random);
     let pmi = random.choice([Pmi::Nmi, Pmi::Nmi, Pmi::Vector(0xF0)]).unwrap();
     let options = Rig::options().pmi(pmi).multiplex(true).sibling_is_idle(true);
-    let options = options.exclude_smm(random.bool()).tsc_hz(1_000_000);
+    let excludes_smm = random.bool();
+    let options = options.exclude_smm(excludes_smm).tsc_hz(1_000_000);
     let options = options.throttle(random.choice([20, 1000]).unwrap(), 20_000);
     let options = options.unwinder(&samples::unwind).page_sizes(&|_| Some(samples::PAGE_SIZE));
     // Narrow counters wrap. No driver could follow one that does so twice within the skid.
     let width = if temper.skid < 3000 && random.bool() { 14 } else { 48 };
     let rig = Rig::with(machine(preset).with_counter_width(width), options);
 
-    let mut host = Host::start(&rig, random, temper);
+    let mut host = Host::start(&rig, random, temper, excludes_smm);
     // Now and then, long enough to fill the buffers.
     let operations = if host.random.u32(..16) == 0 { 250 } else { 40 };
     (0..operations).for_each(|_| host.act());
@@ -73,7 +76,7 @@ pub(crate) fn run(preset: &str, mut random: Rng) -> Coverage {
 
 impl<'a> Host<'a> {
     /// Turns on all that the machine has.
-    fn start(rig: &'a Rig, mut random: Rng, temper: Temper) -> Self {
+    fn start(rig: &'a Rig, mut random: Rng, temper: Temper, excludes_smm: bool) -> Self {
         rig.cpu.set_hostility(temper.hostility(&mut random, 16));
         let has_pebs = rig.pmu.enable_pebs(rig.cpu.pin(4096 << random.u32(..3))).is_ok();
         let has_lbr = rig.pmu.enable_lbr().is_ok();
@@ -89,6 +92,7 @@ impl<'a> Host<'a> {
             guests: Guests::new(rig, &mut random),
             top_down: None,
             has_slept: false,
+            excludes_smm,
             probes: rig.cpu.truth().faults,
             workload,
             random,
@@ -156,7 +160,7 @@ impl<'a> Host<'a> {
 
         let active = self.open.iter_mut().filter(|entry| entry.is_active(running));
         for (entry, counter) in active.zip(&counters).filter(|(entry, _)| entry.wanted.in_host) {
-            entry.note_host(&ran, *counter, [&before, &after]);
+            entry.note_host(&ran, *counter, [&before, &after], self.excludes_smm);
         }
         let in_user_code = ran.iter().filter(|it| it.ring == Ring::User).map(|it| it.ip);
         self.tracer.iter_mut().for_each(|tracer| tracer.note(in_user_code.clone()));

@@ -28,6 +28,8 @@ pub(crate) struct Entry {
     /// What it may have seen beyond that: of guests, and of the driver.
     perhaps_seen: u64,
     has_waited: bool,
+    /// Whether its group needs the LBR.
+    pub(crate) needs_lbr: bool,
 }
 
 /// A counter's number in the simulator.
@@ -50,6 +52,7 @@ impl Entry {
             seen: 0,
             perhaps_seen: 0,
             has_waited: false,
+            needs_lbr: false,
         }
     }
 
@@ -67,13 +70,18 @@ impl Entry {
         ran: &[Instruction],
         counter: Option<u32>,
         span: [&Truth; 2],
+        smi_restarts: bool,
     ) {
         let causes = ran.iter().filter(|instruction| self.wanted.counts(instruction));
         let events = causes.clone().count() as u64;
         self.ran += events;
         let Some(counter) = counter else { return self.has_waited |= !ran.is_empty() };
         let seen = span[1].counted(counter) - span[0].counted(counter);
-        self.seen += seen;
+        // If an SMI starts a counter that the handler has read, the reload drops what that sees.
+        let surely =
+            if smi_restarts && self.wanted.sees_driver() { seen.min(events) } else { seen };
+        self.seen += surely;
+        self.perhaps_seen += seen - surely;
         self.knows_causes &= seen == events;
         if self.knows_causes {
             self.causes.extend(causes.map(|instruction| instruction.ip));
@@ -104,8 +112,8 @@ impl Entry {
             Some(exact) if wanted.sees_driver() => assert!(exact >= ran, "{ran} ran: {case:?}"),
             Some(exact) => assert_eq!(exact, ran, "{case:?}"),
             None => {
-                // The LBR's one filter, or a task's neighbours, can keep even an exact event off.
-                let may_wait = self.task.is_some() || wanted.event.branch_filter().is_some();
+                // Another user of the LBR, or a task's neighbours, can keep even an exact event off.
+                let may_wait = self.task.is_some() || self.needs_lbr;
                 assert!(!wanted.is_exact || may_wait || ran == 0, "it is not exact: {case:?}");
             }
         }

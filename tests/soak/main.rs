@@ -47,6 +47,10 @@ fn seeds() -> Range<u64> {
     start..end
 }
 
+fn preset_of(seed: u64) -> &'static str {
+    Machine::PRESETS[seed as usize % Machine::PRESETS.len()]
+}
+
 fn run(preset: &'static str, seed: u64) -> Coverage {
     let mut random = fastrand::Rng::with_seed(seed);
     match unusable::refusal_of(preset) {
@@ -59,7 +63,7 @@ fn run(preset: &'static str, seed: u64) -> Coverage {
 fn with_everything_on_no_count_is_lost_no_sample_is_unaccounted_and_nothing_faults() {
     let (seeds, mut report, mut failures) = (seeds(), coverage::Report::default(), Vec::new());
     for seed in seeds.clone() {
-        let preset = Machine::PRESETS[seed as usize % Machine::PRESETS.len()];
+        let preset = preset_of(seed);
         match catch_unwind(|| run(preset, seed)) {
             Ok(coverage) => report.add(preset, &coverage),
             Err(_) => {
@@ -75,5 +79,14 @@ fn with_everything_on_no_count_is_lost_no_sample_is_unaccounted_and_nothing_faul
     println!("{report}");
     if seeds.end - seeds.start >= USUAL_SEEDS {
         report.assert_is_complete();
+    }
+}
+
+/// A PMI that lands just before a late unmask, an SMI between a counter's read and its reload, and a
+/// group that is enabled while a trace keeps the LBR from it.
+#[test]
+fn seeds_with_rare_coincidences_pass() {
+    for seed in [43_941, 46_552, 74_571] {
+        run(preset_of(seed), seed);
     }
 }

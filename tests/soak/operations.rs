@@ -82,7 +82,11 @@ impl Host<'_> {
         };
         let Some(opened) = unless_refused(opened) else { return false };
         let first = opened.get(0).unwrap();
-        self.open.extend(opened.ids().zip(group).map(|(id, it)| Entry::new(id, first, *it, task)));
+        let needs_lbr = events.iter().any(|event| event.branch_filter().is_some());
+        for (id, wanted) in opened.ids().zip(group) {
+            self.open.push(Entry::new(id, first, *wanted, task));
+            self.open.last_mut().unwrap().needs_lbr = needs_lbr;
+        }
         true
     }
 

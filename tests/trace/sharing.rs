@@ -107,6 +107,23 @@ fn a_trace_and_an_error_that_an_earlier_kernel_left_do_no_harm() {
 }
 
 #[test]
+fn a_group_that_is_enabled_while_a_trace_has_the_lbr_waits_and_says_so() {
+    let rig = Rig::new("broadwell");
+    rig.pmu.enable_lbr().unwrap();
+    let sampled = Event::BRANCHES.user_only().period(1000).with_branches(BranchFilter::ANY);
+    let group = rig.pmu.open_group(&[Event::INSTRUCTIONS.user_only().exact(), sampled]).unwrap();
+    let id = group.get(0).unwrap();
+    rig.pmu.disable(id).unwrap();
+    rig.start(TraceConfig::new(Ring), 16 * KIB);
+    rig.pmu.enable(id).unwrap();
+    Program::user(5).run(&rig.cpu, 100);
+    rig.stop();
+    rig.user(7);
+    let count = rig.pmu.read(id).unwrap();
+    assert_eq!((count.raw(), count.exact()), (7, None));
+}
+
+#[test]
 fn a_trace_and_the_lbrs_take_turns_where_they_share_their_hardware() {
     for (preset, shares) in
         [("broadwell", true), ("skylake", true), ("icelake", false), ("goldmont", false)]

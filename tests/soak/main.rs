@@ -82,11 +82,11 @@ fn with_everything_on_no_count_is_lost_no_sample_is_unaccounted_and_nothing_faul
     }
 }
 
-/// A PMI that lands just before a late unmask, an SMI between a counter's read and its reload, and a
-/// group that is enabled while a trace keeps the LBR from it.
+/// A PMI that lands just before a late unmask, an SMI between a counter's read and its reload, a group
+/// that is enabled while a trace keeps the LBR from it, and an overflow after an SMI in the handler.
 #[test]
 fn seeds_with_rare_coincidences_pass() {
-    for seed in [43_941, 46_552, 74_571] {
+    for seed in [43_941, 46_552, 74_571, 133_861] {
         run(preset_of(seed), seed);
     }
 }

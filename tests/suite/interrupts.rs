@@ -49,6 +49,27 @@ fn an_overflow_between_the_restart_and_a_late_unmask_is_served() {
 }
 
 #[test]
+fn an_overflow_after_an_smi_in_the_handler_does_not_end_the_sampling() {
+    // One for each moment of the unmask.
+    for preset in ["icelake", "alderlake-e", "goldmont"] {
+        for access in 0..12 {
+            let rig = Rig::with(machine(preset), Rig::options().exclude_smm(true)).skid(0);
+            let id = rig.open(Event::INSTRUCTIONS.period(1000));
+            // The PMI is so late that the next is due as soon as the counter is armed.
+            let late = Hostility::default().skid(990..=990).access_cost(4);
+            rig.cpu.set_hostility(late);
+            rig.cpu.surprise(Surprise::Smi(1), Moment::AfterAccesses(access));
+            rig.kernel(1990);
+            rig.cpu.set_hostility(Hostility::default());
+            rig.kernel(5000);
+            let totals = rig.pmu.totals(id).unwrap();
+            let due = totals.count.raw() / 1000;
+            assert_eq!(totals.samples.overflows, due, "{preset}, at access {access}");
+        }
+    }
+}
+
+#[test]
 fn one_pmi_serves_every_counter_that_overflowed() {
     let rig = Rig::new("icelake").skid(10);
     let ids = [100, 100, 105].map(|period| rig.open(Event::INSTRUCTIONS.period(period)));

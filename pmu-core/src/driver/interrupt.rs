@@ -83,10 +83,10 @@ impl<H: Hardware> Driver<'_, H> {
         let entered = self.bank.hardware.timestamp();
         let pass = self.serve_once(interrupted, Some(entry));
         let mut causes = pass.causes;
-        // An overflow between the start and a late unmask has lost its interrupt. One more pass is
+        // An overflow between the start and a later unmask has lost its interrupt. One more pass is
         // enough, since from the unmask on every overflow gets an interrupt of its own.
         // A trace is not stopped with the counters, and can lose its interrupt at any moment.
-        let may_have_lost = pass.unmasked_late && self.can_overflow_in_handler()
+        let may_have_lost = pass.ran_masked && self.can_overflow_in_handler()
             || pass.ours && self.tracer.is_streaming();
         if may_have_lost && self.status() != 0 {
             causes = causes.wrapping_add(self.serve_once(interrupted, None).causes);
@@ -118,9 +118,7 @@ impl<H: Hardware> Driver<'_, H> {
             slot.counter()
                 .is_some_and(|counter| (counter.only().global_bits() | metrics) & status != 0)
         });
-        let overflowed = ones(suspects)
-            .filter(|&index| self.collect(index as usize))
-            .fold(0u64, |set, index| set | bit(index));
+        let mut overflowed = self.collect_all(suspects);
         let buffers = self.serve_units(status, interrupted);
         let causes = (overflowed.count_ones() as u8).wrapping_add(buffers);
         let ours = causes != 0 || entry.is_some() && is_masked(self.bank.hardware);
@@ -132,6 +130,14 @@ impl<H: Hardware> Driver<'_, H> {
         };
 
         unmask_if(self, Unmask::Early);
+        let may_restart = !frozen && self.bank.smm_restarts_counters();
+        if may_restart {
+            // After an SMI a counter may overflow as soon as it is armed, and that bit must stay.
+            let counters = status & self.setup.capabilities.usable_counters().global_bits();
+            self.bank.acknowledge(counters);
+            status &= !counters;
+            overflowed |= self.collect_all(suspects & !overflowed);
+        }
         for index in ones(overflowed).map(|index| index as usize) {
             if let Some(slot) = self.slots.get_mut(index) {
                 slot.sampler.note_interrupt(self.now, self.setup);
@@ -155,8 +161,14 @@ impl<H: Hardware> Driver<'_, H> {
             self.bank.start();
         }
         unmask_if(self, Unmask::Late);
-        let unmasked_late = entry.is_some() && moment == Unmask::Late;
-        Pass { ours, causes, unmasked_late }
+        let ran_masked = entry.is_some() && (moment == Unmask::Late || may_restart);
+        Pass { ours, causes, ran_masked }
+    }
+
+    /// Collects the events at these positions, and returns those that have overflowed.
+    fn collect_all(&mut self, positions: u64) -> u64 {
+        let overflowed = ones(positions).filter(|&index| self.collect(index as usize));
+        overflowed.fold(0, |set, index| set | bit(index))
     }
 
     /// The bit of a counter that writes PEBS records only says that it is armed. Old records are
@@ -181,5 +193,6 @@ struct Pass {
     ours: bool,
     /// The counters and buffers that it served.
     causes: u8,
-    unmasked_late: bool,
+    /// Whether the counters may have run before the unmask.
+    ran_masked: bool,
 }

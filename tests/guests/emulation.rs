@@ -21,11 +21,13 @@ fn emulated_instructions_count_by_the_guests_enables_and_rings() {
             vm.user(5);
             vm.step(Step::Exiting(plain));
             vm.step(Step::Exiting(plain.branch(Branch::Jump, GUEST_IP)));
+            // More of these than of branches, or the two could change places unseen.
+            vm.step(Step::Exiting(plain));
             vm.step(Step::Cpuid(0, 0));
         }
         let truth = vm.vcpu.guest.truth(Ring::User);
-        assert_eq!((truth.instructions, rig.cpu.truth().user.instructions), (70, 50));
-        assert_eq!([PMC0, PMC0 + 1, PMC0 + 2, FIXED0].map(|msr| vm.read(msr)), [70, 10, 0, 70]);
+        assert_eq!((truth.instructions, rig.cpu.truth().user.instructions), (80, 50));
+        assert_eq!([PMC0, PMC0 + 1, PMC0 + 2, FIXED0].map(|msr| vm.read(msr)), [80, 10, 0, 80]);
         assert_eq!(rig.exact(host), truth.branches);
     }
 }

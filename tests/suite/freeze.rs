@@ -136,6 +136,23 @@ fn other_bits_of_debugctl_are_left_as_their_owners_set_them() {
 }
 
 #[test]
+fn each_goldmont_freezes_from_the_microcode_that_mended_it() {
+    for (signature, first) in [
+        (0x506C2, 0x0E),
+        (0x506C9, 0x2E),
+        (0x506CA, 0x08),
+        (0x506F1, 0x28),
+        (0x706A1, 0x28),
+        (0x706A8, 0x06),
+    ] {
+        let part = machine("goldmont").with_cpuid(1, 0, move |leaf| leaf.eax = signature);
+        let request = |it| Rig::on(part.clone().with_microcode(it)).pmu.request_freeze(true).err();
+        let refused = Error::NoFreeze(NoFreeze::OldMicrocode);
+        assert_eq!([first - 1, first].map(request), [Some(refused), None], "{signature:#x}");
+    }
+}
+
+#[test]
 fn where_freeze_cannot_be_had_the_error_says_why_and_sampling_works() {
     for (machine, why) in [
         (machine("kvm-v2"), NoFreeze::Rejected),
@@ -152,7 +169,6 @@ fn where_freeze_cannot_be_had_the_error_says_why_and_sampling_works() {
         rig.user(550);
         assert_eq!((rig.samples().len(), rig.exact(id)), (5, 550));
     }
-    assert!(Rig::on(machine("goldmont").with_microcode(0x2E)).pmu.request_freeze(true).is_ok());
     let without_pmi = Rig::with(machine("skylake"), Options::new());
     assert_eq!(without_pmi.pmu.request_freeze(true), Err(Error::NoFreeze(NoFreeze::NeedsPmi)));
 }

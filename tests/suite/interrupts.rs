@@ -120,6 +120,28 @@ fn a_foreign_nmi_is_not_claimed_inside_the_driver_or_outside() {
 }
 
 #[test]
+fn an_nmi_inside_the_driver_with_the_entry_unmasked_is_claimed_for_our_status_bits_alone() {
+    for (bit, has_pebs, expected) in [
+        (32, false, Handled::Deferred),
+        (62, true, Handled::Deferred),
+        (62, false, Handled::NotOurs),
+        (55, true, Handled::NotOurs),
+        (63, true, Handled::NotOurs),
+    ] {
+        let rig = Rig::new("skylake");
+        if has_pebs {
+            rig.enable_pebs(4096);
+        }
+        rig.open(Event::INSTRUCTIONS.period(100));
+        rig.cpu.surprise(Surprise::StatusBits(1 << bit), NOW);
+        rig.user(1);
+        rig.cpu.surprise(Surprise::ForeignNmi, Moment::AfterAccesses(1));
+        rig.open(Event::CYCLES);
+        assert_eq!(rig.answers(), [expected], "bit {bit}");
+    }
+}
+
+#[test]
 fn a_pmi_inside_the_driver_is_served_on_the_way_out() {
     let rig = Rig::new("icelake").skid(1000);
     let sampled = rig.open(Event::INSTRUCTIONS.period(100));

@@ -306,6 +306,22 @@ fn where_there_is_no_usable_pebs_the_driver_says_why() {
 }
 
 #[test]
+fn each_sandy_bridge_has_pebs_from_the_microcode_that_mended_it() {
+    for (signature, first) in [(0x206A7, 0x28), (0x206D6, 0x618), (0x206D7, 0x70C)] {
+        let part = machine("nehalem").with_cpuid(1, 0, move |leaf| leaf.eax = signature);
+        let enable = |microcode| {
+            let rig = Rig::on(part.clone().with_microcode(microcode));
+            // SAFETY: the simulator has the memory mapped.
+            let store =
+                unsafe { pmu_core::DebugStore::new(pmu_tests::contents(&rig.cpu.pin(4096))) };
+            rig.pmu.enable_pebs(store).err()
+        };
+        let refused = Error::NoPebs(NoPebs::OldMicrocode);
+        assert_eq!([first - 1, first].map(enable), [Some(refused), None], "{signature:#x}");
+    }
+}
+
+#[test]
 fn periods_whose_records_never_came_are_lost_at_the_close() {
     // In turns of one event, a counter is armed again and again, and never makes a record.
     for is_running in [false, true] {

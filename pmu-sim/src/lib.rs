@@ -32,6 +32,7 @@ extern crate alloc;
 
 mod access;
 mod addresses;
+mod bits;
 mod block;
 mod cpu;
 mod data;

@@ -1,8 +1,7 @@
 //! Whether events may be opened, and which of the open ones run. No hardware is touched.
 
 use super::Setup;
-use super::branches::Claim;
-use super::guests::Lending;
+use super::claim::Claim;
 use super::slot::{Slot, those};
 use crate::bits::{bit, ones};
 use crate::counter::{Counter, CounterSet};
@@ -265,18 +264,17 @@ fn resolve_details(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
 }
 
 /// Chooses the groups that run now: pinned ones first, then the others as they are queued. Returns
-/// the plan, and the positions of the events in it as bits. While a guest runs, only the events that
-/// count in it are chosen, for the counters that it has not been lent. Events that are on hold get
-/// counters only if those `can_wait`, stopped.
+/// `plan` with them, and their events' positions as bits. Events that are on hold, as the host's are
+/// while a guest runs, get counters only if those `can_wait`, stopped.
 pub(super) fn choose(
     slots: &[Slot],
     setup: &Setup,
     lbr: Claim,
-    lending: &Lending,
+    mut plan: Plan,
     can_wait: bool,
 ) -> (Plan, u64) {
     let busy = counters_in_use(slots);
-    let (mut plan, mut chosen) = (Plan::without(lending.counters, lending.extra_registers), 0);
+    let mut chosen = 0;
     let mut waiting =
         those(slots, |slot| slot.active && slot.needs.is_some() && (can_wait || !slot.is_on_hold));
     let at = |position: u32| slots.get(position as usize);

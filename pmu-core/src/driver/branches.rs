@@ -3,6 +3,7 @@
 //! The LBR has one filter, and its entries belong to nobody. So it runs for as long as any event
 //! that wants it is enabled, with or without a counter, and starts empty for each task.
 
+use super::claim::Claim;
 use super::program::Idle;
 use super::slot::Slot;
 use super::units::{LbrUnit, Recorded};
@@ -19,32 +20,6 @@ pub(super) struct LbrSetup {
     pub(super) lbr: Lbr,
     /// Works out the filter that a slot needs, or says why it cannot have its branches.
     pub(super) resolve: fn(&mut Slot, &Setup) -> Result<(), Refusal>,
-}
-
-/// Who has the LBR.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u8)]
-pub(super) enum Claim {
-    Free = 0,
-    /// Whoever needs the hardware to record just this.
-    Filter(BranchFilter),
-    Trace,
-    Guest,
-}
-
-impl Claim {
-    pub(super) fn by(filter: Option<BranchFilter>) -> Self {
-        filter.map_or(Self::Free, Self::Filter)
-    }
-
-    /// Why an event that needs this `filter` cannot run beside it.
-    pub(super) fn refuses(self, filter: Option<BranchFilter>) -> Option<Refusal> {
-        match (self, filter?) {
-            (Self::Filter(held), filter) if held != filter => Some(Refusal::OtherBranchFilter),
-            (Self::Trace | Self::Guest, _) => Some(Refusal::TraceIsOn),
-            _ => None,
-        }
-    }
 }
 
 pub(super) struct LbrState {

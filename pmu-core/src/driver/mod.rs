@@ -6,6 +6,7 @@
 
 mod admission;
 mod branches;
+mod claim;
 mod events;
 mod freeze;
 mod gate;

@@ -11,7 +11,7 @@ use crate::event_id::EventId;
 use crate::hardware::Hardware;
 use crate::msr::{global, select};
 use crate::pebs::Precise;
-use crate::schedule::Place;
+use crate::schedule::{Place, Plan};
 
 /// Whether counters that fall idle have their selectors cleared, at one write each.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,8 @@ impl<H: Hardware> Driver<'_, H> {
         let lending = &self.state.lending;
         // An SMI would start a counter that waits, on the wrong side of a VM entry.
         let can_wait = !lending.is_in_guest && !self.bank.smm_restarts_counters();
-        let (plan, chosen) = choose(self.slots, self.setup, self.lbr_claim(), lending, can_wait);
+        let not_lent = Plan::without(lending.counters, lending.extra_registers);
+        let (plan, chosen) = choose(self.slots, self.setup, self.lbr_claim(), not_lent, can_wait);
         let planned = |slots: &[slot::Slot], index: usize| {
             let needs =
                 slots.get(index)?.needs.filter(|_| chosen.wrapping_shr(index as u32) & 1 != 0)?;

@@ -3,7 +3,7 @@
 //! It has a lock of its own beside the gate, so that an overflow callback, or a panic inside one,
 //! can take a snapshot. The handler leaves alone a trace that is locked, since that is paused.
 
-use super::branches::Claim;
+use super::claim::Claim;
 use super::program::Idle;
 use super::units::TraceUnit;
 use super::{Driver, Pmu};

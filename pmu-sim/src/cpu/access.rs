@@ -1,8 +1,8 @@
 //! RDMSR, WRMSR and RDPMC.
 
 use super::Cpu;
+use crate::bits::ones;
 use crate::fault::{Fault, Warning};
-use crate::machine::profile::ones;
 use crate::machine::{MsrLie, Platform};
 use crate::registers::Reason;
 use crate::registers::Register::{self, *};

@@ -1,9 +1,9 @@
 //! Retiring instructions. They go in batches, which end only where something happens.
 
 use super::Cpu;
+use crate::bits::ones;
 use crate::fault::Warning;
 use crate::instruction::Instruction;
-use crate::machine::profile::ones;
 use crate::registers::FIXED;
 use crate::signal::{Signal, counts_cycles_by_inversion};
 use pmu_core::Ring;

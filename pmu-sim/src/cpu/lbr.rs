@@ -2,10 +2,11 @@
 
 use super::Cpu;
 use super::recording::Run;
+use crate::bits::ones;
 use crate::fault::Warning;
 use crate::instruction::Branch;
 use crate::machine::designs::Design;
-use crate::machine::profile::{Profile, ones};
+use crate::machine::profile::Profile;
 use crate::registers::{LbrPart, Reason};
 use pmu_core::Ring;
 

@@ -15,12 +15,13 @@ mod vmx;
 pub use interrupts::Interrupt;
 pub(crate) use recording::{Recorders, Run};
 
+use crate::bits::ones;
 use crate::data::{MemoryLevel, RegisterFile};
 use crate::fault::Warning;
 use crate::hostility::Hostility;
 use crate::instruction::Instruction;
 use crate::machine::Machine;
-use crate::machine::profile::{MOST_FIXED, Profile, ones};
+use crate::machine::profile::{MOST_FIXED, Profile};
 use crate::memory::Memory;
 use crate::registers::FIXED;
 use alloc::vec::Vec;

@@ -1,8 +1,8 @@
 //! How far off the next PMI is, at the least.
 
 use super::Cpu;
+use crate::bits::ones;
 use crate::instruction::{Branch, Instruction};
-use crate::machine::profile::ones;
 use crate::signal::Signal;
 use pmu_core::Ring;
 

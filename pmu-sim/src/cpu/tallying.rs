@@ -2,9 +2,9 @@
 
 use super::Cpu;
 use super::counting::Running;
+use crate::bits::ones;
 use crate::data::MemoryLevel;
 use crate::instruction::Instruction;
-use crate::machine::profile::ones;
 use crate::signal::Signal;
 use crate::tally::{Room, Tally};
 use pmu_core::Ring;

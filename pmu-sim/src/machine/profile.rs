@@ -3,6 +3,7 @@
 use super::designs::{Design, freezes_wrongly};
 use super::trace::TraceProfile;
 use super::{Machine, Platform};
+use crate::bits::ones;
 
 pub(crate) const MOST_GENERAL: u32 = 16;
 pub(crate) const MOST_FIXED: u32 = 8;
@@ -50,10 +51,6 @@ pub(crate) struct Profile {
     pub(crate) has_trace: bool,
     pub(crate) trace: TraceProfile,
     pub(crate) freezes_wrongly: bool,
-}
-
-pub(crate) fn ones(count: u32) -> u64 {
-    u64::MAX.checked_shr(64u32.saturating_sub(count)).unwrap_or(0)
 }
 
 impl Profile {

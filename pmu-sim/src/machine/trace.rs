@@ -2,7 +2,7 @@
 
 use super::Machine;
 use super::designs::Design;
-use super::profile::{Profile, ones};
+use crate::bits::ones;
 use pmu_core::Cpuid;
 
 /// Where CPUID does not give the width of a physical address.
@@ -85,8 +85,7 @@ pub(crate) struct Errata {
 }
 
 impl Errata {
-    pub(crate) fn of(profile: &Profile) -> Self {
-        let Profile { design, model, .. } = *profile;
+    pub(crate) fn of(design: Design, model: u32) -> Self {
         Self {
             bdm70: design.within(Design::Broadwell, Design::CoyoteCove),
             skd010: matches!(model, 0x4E | 0x5E | 0x8E | 0x9E | 0xA5 | 0xA6),

@@ -3,7 +3,8 @@
 use super::FIXED;
 use super::Register::{self, *};
 use super::{LbrPart, TraceRegister};
-use crate::machine::profile::{MOST_FIXED, MOST_GENERAL, ones};
+use crate::bits::ones;
+use crate::machine::profile::{MOST_FIXED, MOST_GENERAL};
 use core::fmt;
 
 /// A name, the lowest bit, and the number of bits.

@@ -4,9 +4,10 @@ use super::Register::{self, *};
 use super::TraceRegister::*;
 use super::trace_control::Control as TraceControl;
 use super::{FIXED, Reason};
+use crate::bits::ones;
 use crate::machine::Platform;
 use crate::machine::designs::Design;
-use crate::machine::profile::{MOST_FIXED, Profile, ones};
+use crate::machine::profile::{MOST_FIXED, Profile};
 use crate::machine::trace::Feature;
 
 fn when(condition: bool, bits: u64) -> u64 {

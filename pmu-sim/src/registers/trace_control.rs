@@ -1,8 +1,9 @@
 //! IA32_RTIT_CTL: its fields, and the values that a processor refuses.
 
 use super::Reason;
+use crate::bits::ones;
 use crate::machine::designs::Design;
-use crate::machine::profile::{Profile, ones};
+use crate::machine::profile::Profile;
 use crate::machine::trace::{Feature, TraceProfile};
 
 /// The bits that are flags.

@@ -13,7 +13,7 @@ mod placing;
 pub(crate) use loan::{Loan, Lodger};
 
 use super::admission::counters_in_use;
-use super::branches::Claim;
+use super::claim::Claim;
 use super::program::Idle;
 use super::slot::{Slot, control_bits, those};
 use super::{Driver, Pmu};

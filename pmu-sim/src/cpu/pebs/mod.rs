@@ -5,10 +5,10 @@ mod store;
 
 use super::Cpu;
 use super::counting::Running;
+use crate::bits::ones;
 use crate::fault::Warning;
 use crate::instruction::Instruction;
 use crate::machine::designs::Design;
-use crate::machine::profile::ones;
 use crate::registers::FIXED;
 use crate::signal::{Signal, counts_cycles_by_inversion};
 use record::Record;

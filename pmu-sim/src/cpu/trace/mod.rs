@@ -105,7 +105,11 @@ impl Cpu {
             trace.settings,
             Encoder::new(style, self.random.u64(..)),
             Clock::new(control, &profile.trace, self.time_stamp),
-            if style.errata { Errata::of(profile) } else { Errata::default() },
+            if style.errata {
+                Errata::of(profile.design, profile.model)
+            } else {
+                Errata::default()
+            },
         );
         let pending = if control.has(Flag::Reinject) { trace.status } else { 0 };
         let counts = profile.trace.has(Feature::CyclesAndPsb);
@@ -122,7 +126,7 @@ impl Cpu {
             .then(|| Output::new(is_topa, trace.output_registers, &profile.trace));
         let end = trace.output.as_mut().and_then(|output| output.open(&self.memory).err());
         let is_long = !is_topa && trace.output_registers[1] as u32 > 0xFFF;
-        if is_long && Errata::of(profile).long_ranges_fail {
+        if is_long && Errata::of(profile.design, profile.model).long_ranges_fail {
             self.warn(Warning::LongSingleRange);
         }
         self.act_on(Outcome { interrupts: pending & PMI_PENDING != 0, stray: None, end });

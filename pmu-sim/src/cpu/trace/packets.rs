@@ -1,7 +1,7 @@
 //! Packets as bytes, in the buffer where they wait inside the processor.
 
+use crate::bits::ones;
 use crate::hostility::Packets;
-use crate::machine::profile::ones;
 
 /// The buffer is emptied once it holds this much.
 pub(super) const HELD_BACK: usize = 64;

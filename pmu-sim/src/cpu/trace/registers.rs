@@ -1,7 +1,7 @@
 //! Reading and writing the MSRs of Intel PT.
 
 use super::{Cpu, ERROR, PMI_PENDING, PSB_PENDING, STOPPED};
-use crate::machine::profile::ones;
+use crate::bits::ones;
 use crate::machine::trace::Feature;
 use crate::registers::Reason;
 use crate::registers::TraceRegister::{self, *};

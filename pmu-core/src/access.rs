@@ -298,6 +298,17 @@ mod tests {
     }
 
     #[test]
+    fn only_a_load_says_what_blocked_it() {
+        let blocks = |raw_source, is_store| {
+            let found = MemoryAccess { is_store, ..access(D::GoldenCove, raw_source) }.source();
+            (found.blocked_by_data, found.blocked_by_address)
+        };
+        assert_eq!(blocks(0x41, false), (Some(true), Some(false)));
+        assert_eq!(blocks(0x81, false), (Some(false), Some(true)));
+        assert_eq!(blocks(0xC1, true), (None, None));
+    }
+
+    #[test]
     fn an_access_comes_out_of_the_ring_as_it_went_in() {
         for dialect in Dialect::ALL {
             let full = MemoryAccess {

@@ -1,4 +1,4 @@
-use pmu_core::{CounterSet, Error, Event, NoPmu, Options, Pmi, Refusal};
+use pmu_core::{CounterSet, Enumeration, Error, Event, Microarch, NoPmu, Options, Pmi, Refusal};
 use pmu_sim::{Machine, MsrLie, Simulator};
 use pmu_tests::{Driver, Rig, WORKING_PRESETS, machine, with_version};
 
@@ -114,6 +114,17 @@ fn alder_lakes_big_core_gets_the_counters_that_it_does_not_report() {
     assert_eq!(counters(machine("alderlake-e")), CounterSet::new(0x3F, 0x7));
     let guest = machine("alderlake-p").with_cpuid(1, 0, |leaf| leaf.ecx |= 1 << 31);
     assert_eq!(counters(guest), CounterSet::new(0x3F, 0x7));
+}
+
+#[test]
+fn a_server_of_small_cores_is_known_by_its_model_where_the_core_type_is_hidden() {
+    for (signature, design) in [(0xA_06F3, Microarch::Crestmont), (0xD_06D1, Microarch::Darkmont)] {
+        let guest = machine("alderlake-e")
+            .with_cpuid(1, 0, |leaf| (leaf.eax, leaf.ecx) = (signature, leaf.ecx | 1 << 31))
+            .with_cpuid(0x1A, 0, |leaf| leaf.eax = 0);
+        let cpuid = Enumeration::read(&|leaf, subleaf| guest.cpuid(leaf, subleaf));
+        assert_eq!(Microarch::of(&cpuid), design);
+    }
 }
 
 #[test]

@@ -70,6 +70,23 @@ fn an_overflow_after_an_smi_in_the_handler_does_not_end_the_sampling() {
 }
 
 #[test]
+fn an_overflow_of_another_counter_after_an_smi_in_the_handler_is_served() {
+    for (access, other_period) in (0..12).flat_map(|it| (1001..1040).map(move |later| (it, later)))
+    {
+        let rig = Rig::with(machine("icelake"), Rig::options().exclude_smm(true)).skid(0);
+        let periods = [1000, other_period];
+        let ids = periods.map(|period| rig.open(Event::INSTRUCTIONS.period(period)));
+        rig.cpu.set_hostility(Hostility::default().access_cost(4));
+        rig.cpu.surprise(Surprise::Smi(1), Moment::AfterAccesses(access));
+        rig.kernel(1000);
+        rig.cpu.set_hostility(Hostility::default());
+        rig.kernel(1500);
+        let overflows = ids.map(|id| rig.pmu.totals(id).unwrap().samples.overflows);
+        assert_eq!(overflows, [2, 2], "at access {access}, with {periods:?}");
+    }
+}
+
+#[test]
 fn one_pmi_serves_every_counter_that_overflowed() {
     let rig = Rig::new("icelake").skid(10);
     let ids = [100, 100, 105].map(|period| rig.open(Event::INSTRUCTIONS.period(period)));

@@ -1,7 +1,8 @@
 //! The profiler of a whole kernel: its self-test, its way to the timer, and its stack walk.
 
 use pmu_bare::walk_frames;
-use pmu_core::{Error, Event, Interrupted, Pmi, Profiler, ProfilerConfig, Ring, SelfTestError};
+use pmu_core::{Error, Event, Interrupted, Pmi, Precision, Profiler, ProfilerConfig};
+use pmu_core::{Ring, SelfTestError};
 use pmu_sim::{Hostility, Simulator};
 use pmu_tests::{Rig, WORKING_PRESETS, machine};
 use std::sync::Arc;
@@ -66,6 +67,20 @@ fn a_cpu_samples_by_timer_just_when_its_pmu_is_of_no_use() {
             "{started}"
         );
         assert_eq!(profiler.start(1, cpu, &config, None), Err(Error::NoSuchCpu { cpus: 1 }));
+    }
+}
+
+#[test]
+fn without_pebs_a_profiler_refuses_only_the_events_that_demand_it() {
+    static PREFERS: [Event; 1] = [Event::BRANCHES.period(1000).precise(Precision::IfPossible)];
+    static DEMANDS: [Event; 1] = [Event::BRANCHES.period(1000).precise(Precision::ExactIp)];
+    for (events, starts) in [(&PREFERS, true), (&DEMANDS, false)] {
+        let (cpu, profiler) =
+            (Simulator::new(machine("kvm-v2")), Arc::new(Profiler::<_, 1, 64>::new()));
+        cpu.connect(&profiler, |profiler, interrupt| _ = profiler.handle_pmi(0, interrupt.state));
+        let memory = Some(cpu.pin(256 << 10));
+        let started = profiler.start(0, cpu, &ProfilerConfig::new().events(events), memory);
+        assert_eq!(started.as_ref().is_ok_and(|it| it.why_timer.is_none()), starts, "{started:?}");
     }
 }
 

@@ -38,19 +38,28 @@ fn a_streams_pmi_thaws_the_counters_and_shares_its_entry_with_theirs() {
 #[test]
 fn a_region_that_fills_during_another_pmi_is_handed_over() {
     // In a trace of the kernel, the handler's own branches can fill one while the entry is masked.
-    let serve = |access| {
+    let serve = |replaces_a_ring, access| {
         let (rig, mut program) = (Rig::new("icelake"), Program::user(2));
-        let stream = rig.start_stream(STREAM, 16 * KIB);
+        let mut trace = rig.try_trace(STREAM, 16 * KIB).unwrap();
+        let stream = Stream::of(trace.take_reader());
+        if replaces_a_ring {
+            rig.start(TraceConfig::new(TraceMode::Ring), 16 * KIB);
+            rig.pmu.with_trace(|ring| std::mem::swap(ring, &mut trace)).unwrap();
+        } else {
+            rig.pmu.start_trace(trace).unwrap();
+        }
         program.run(&rig.cpu, 1000);
         rig.cpu.surprise(Surprise::SpuriousPmi, Moment::AfterInstructions(0));
         rig.cpu.surprise(Surprise::StatusBits(1 << 55), Moment::AfterAccesses(access));
         let before = stream.reader.waiting();
         (rig.accesses(|| rig.user(1)), stream.reader.waiting() - before)
     };
-    let (accesses, waiting) = serve(u64::MAX);
-    assert_eq!(waiting, 0);
-    for access in 0..accesses {
-        assert!(serve(access).1 > 0, "at access {access} of {accesses}");
+    for replaces_a_ring in [false, true] {
+        let (accesses, waiting) = serve(replaces_a_ring, u64::MAX);
+        assert_eq!(waiting, 0);
+        for access in 0..accesses {
+            assert!(serve(replaces_a_ring, access).1 > 0, "at access {access} of {accesses}");
+        }
     }
 }
 

@@ -62,6 +62,23 @@ fn a_trace_moves_to_a_core_that_can_run_it_and_stays_with_its_task_otherwise() {
 }
 
 #[test]
+fn a_trace_does_not_move_to_a_core_that_lacks_its_kind_of_output() {
+    let (ring, table) = (TraceConfig::new(Ring), "output to a table of regions");
+    // CPUID's bits for tables, for tables of many entries, and for single ranges.
+    for (config, here, there, lacks) in [
+        (ring.single_range(), 0b111, 0b011, "single-range output"),
+        (ring, 0b001, 0b100, table),
+        (ring, 0b111, 0b101, table),
+    ] {
+        let [here, there] = [here, there]
+            .map(|outputs| Rig::on(machine("icelake").with_cpuid(0x14, 0, |it| it.ecx = outputs)));
+        let mut trace = here.try_trace(config, 64 * KIB).ok();
+        assert_eq!(there.pmu.swap_trace(&mut trace).map_err(cause), Err(NoTrace::Lacks(lacks)));
+        assert!(trace.is_some());
+    }
+}
+
+#[test]
 fn a_trace_that_is_exchanged_during_a_snapshot_gets_its_own_registers() {
     let (rig, mut program) = (Rig::new("skylake"), Program::user(2));
     let mut spare = rig.try_trace(TraceConfig::new(UntilFull), 16 * KIB).unwrap();

@@ -109,3 +109,25 @@ impl BranchEntry {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_field_of_a_branch_comes_out_of_the_ring_as_it_went_in() {
+        let plain = BranchEntry::new(1, u64::MAX);
+        let kinds = BranchKind::ALL.map(|kind| BranchEntry { kind: Some(kind), ..plain });
+        for entry in kinds.into_iter().chain([
+            plain,
+            BranchEntry { is_mispredicted: Some(false), ..plain },
+            BranchEntry { is_mispredicted: Some(true), ..plain },
+            BranchEntry { cycles: Some(0), ..plain },
+            BranchEntry { cycles: Some(u16::MAX), ..plain },
+            BranchEntry { in_transaction: true, ..plain },
+            BranchEntry { is_abort: true, ..plain },
+        ]) {
+            assert_eq!(BranchEntry::unpack(entry.pack()), entry);
+        }
+    }
+}

@@ -226,3 +226,17 @@ fn choose_output(config: &TraceConfig, support: &Support, room: u64) -> Result<O
         _ => Ok(Output::OneEntry),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_region_has_a_mark_of_loss_to_itself() {
+        static WORDS: [AtomicU64; 512] = [const { AtomicU64::new(0) }; _];
+        for region in 0..MOST_REGIONS as u64 {
+            let (word, bit) = Shared(&WORDS).loss_before(region);
+            assert_eq!(word.fetch_or(bit, Relaxed) & bit, 0, "region {region}");
+        }
+    }
+}

@@ -96,6 +96,7 @@ fn an_event_that_is_not_allowed_counts_nothing_and_is_not_advertised() {
         vm.write(CONTROL, 1 << 32 | 3);
         vm.branches(GUEST_IP, 8);
         assert_eq!([PMC0, PMC0 + 1, FIXED0].map(|msr| vm.read(msr)), [0, 8, 0]);
+        assert!(policy.only_events(&[1; 32]).is_ok());
         assert_eq!(policy.only_events(&[1; 33]), Err(VpmuError::TooManyEvents(32)));
     }
 }

@@ -1,5 +1,5 @@
 //! Gives each reader an input, and then ten times as much, and compares the processor times. It
-//! fails if a ratio is above 15. Arguments choose cases by a part of their names.
+//! fails if a ratio is above 20. Arguments choose cases by a part of their names.
 
 mod cases;
 #[path = "../../tests/limits/inputs.rs"]
@@ -8,7 +8,8 @@ mod inputs;
 use cases::{CASES, Case};
 use std::process::{Command, ExitCode, Stdio};
 
-const WORST_RATIO: f64 = 15.0;
+/// Linear work comes to 18 where a table outgrows the caches, and quadratic work to 100.
+const WORST_RATIO: f64 = 20.0;
 /// The smaller input grows until it takes so many seconds more than the smallest does.
 const ENOUGH: f64 = 0.04;
 

@@ -2,6 +2,24 @@
 
 use libc::{c_int, pid_t};
 use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+/// Has the command's process killed when the thread that starts it ends, however early that is.
+pub(crate) fn end_with_this_thread(command: &mut Command) {
+    let parent = std::process::id() as pid_t;
+    // SAFETY: the calls may be made between fork and exec, and take no pointers.
+    unsafe {
+        command.pre_exec(move || {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            // That request comes too late if the parent has died since the fork.
+            if libc::getppid() != parent {
+                libc::_exit(1);
+            }
+            Ok(())
+        })
+    };
+}
 
 /// Gives the programs that this process execs the same addresses on every run. It may be called
 /// between fork and exec. Containers may refuse it, which [`is_randomised`] then shows.

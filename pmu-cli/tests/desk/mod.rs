@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Once;
 use std::{env, fs};
 use tempfile::TempDir;
 
@@ -99,6 +100,7 @@ impl Desk {
 
     /// All three of its streams are pipes.
     pub(crate) fn command(&self, line: &str) -> Command {
+        hand_down_no_ignored_signal();
         let words = match self.has_shell {
             true => vec!["bash", "-o", "pipefail", "-c", line],
             false => line.split(' ').collect(),
@@ -161,4 +163,22 @@ impl Desk {
 
 pub(crate) fn single_spaced(line: &str) -> String {
     Vec::from_iter(line.split_whitespace()).join(" ")
+}
+
+/// Under nohup, or in the background of a script, the tests start with signals ignored. A child
+/// would inherit that, and never end when it is sent one. It does not inherit a handler.
+fn hand_down_no_ignored_signal() {
+    extern "C" fn nothing(_: libc::c_int) {}
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGHUP] {
+            // SAFETY: the handler does nothing, and what is put back was there before.
+            unsafe {
+                let earlier = libc::signal(signal, nothing as *const () as libc::sighandler_t);
+                if earlier != libc::SIG_IGN {
+                    libc::signal(signal, earlier);
+                }
+            }
+        }
+    });
 }

@@ -21,8 +21,7 @@ fn send(signal: c_int, child: &Child, to_group: bool) {
 
 fn start(desk: &Desk, line: &str) -> Child {
     restore(desk);
-    // The tests may have been started with some of the signals ignored.
-    let line = format!("exec env --default-signal {line}");
+    let line = format!("exec env {line}");
     desk.command(&line).stdin(Stdio::null()).process_group(0).spawn().unwrap()
 }
 
@@ -113,6 +112,28 @@ fn so_does_a_run_under_qemu() {
 fn so_does_a_guest() {
     let delays = early_and_late().chain([Duration::from_secs(1)]);
     signal_after(&with_guest(FOR_EVER), GUEST, delays, Runs::ForEver);
+}
+
+/// `line` gets SIGTERM just after it forks, and before the child has done anything.
+fn a_signal_at_the_fork_leaves_no_orphan(desk: &Desk, line: &str) {
+    desk.compile("mishaps/programs/late_child.c", &["-shared", "-fPIC"]);
+    let mut child = start(desk, &format!("LD_PRELOAD=./late_child {line}"));
+    assert!(!child.wait().unwrap().success(), "{line}");
+    assert_no_process(desk, line);
+}
+
+#[test]
+fn a_signal_as_a_stepped_program_starts_leaves_no_orphan() {
+    let line = "pmu record --engine step -o out ./forever";
+    a_signal_at_the_fork_leaves_no_orphan(desk().build("forever.s", &[]), line);
+}
+
+#[test]
+#[ignore = "needs qemu-user, qemu-system-x86 and gcc"]
+fn nor_does_one_as_qemu_starts() {
+    let line = "pmu record --engine qemu -o out ./forever";
+    a_signal_at_the_fork_leaves_no_orphan(desk().build("forever.s", &[]), line);
+    a_signal_at_the_fork_leaves_no_orphan(&with_guest(FOR_EVER), GUEST);
 }
 
 #[test]

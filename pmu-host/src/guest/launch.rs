@@ -5,6 +5,7 @@ use super::hypervisor::Hypervisor;
 use super::image::{self, Format};
 use super::{Guest, GuestError, identity};
 use crate::launching::{SharedFile, program_in, search_path};
+use crate::process::end_with_this_thread;
 use crate::signals::RUNNING_PROGRAM;
 use pmu_qemu::system::{Inbox, PLUGIN, option_rom};
 use pmu_sim::Machine;
@@ -121,11 +122,11 @@ impl Launcher {
         command.args(["-chardev", &format!("socket,id=pmu-qtest,fd={to_qtest}")]);
         command.args(["-mon", "chardev=pmu-qmp,mode=control"]);
         command.args(["-object", "qtest,id=pmu-qtest,chardev=pmu-qtest,log=none"]);
-        // SAFETY: both calls may be made between fork and exec, and take no pointers.
+        end_with_this_thread(command);
+        // SAFETY: the call may be made between fork and exec, and takes no pointers.
         unsafe {
             command.pre_exec(move || {
                 inherited.iter().for_each(|&socket| _ = libc::fcntl(socket, libc::F_SETFD, 0));
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 Ok(())
             })
         };

@@ -20,6 +20,7 @@ fn checked(result: c_long) -> io::Result<c_long> {
 
 /// Starts a program that stops before its first instruction, at the same addresses on every run.
 pub(super) fn spawn(command: &mut Command) -> io::Result<pid_t> {
+    crate::process::end_with_this_thread(command);
     // SAFETY: the closure makes only system calls, which is allowed between fork and exec.
     unsafe {
         command.pre_exec(|| {

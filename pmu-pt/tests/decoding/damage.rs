@@ -132,5 +132,5 @@ fn a_corrupt_trace_decodes_alike_on_every_path_and_recovers() {
         }
         failures += whole.failures().count();
     }
-    assert!(failures > 150);
+    assert!(failures > seeds(150).count());
 }

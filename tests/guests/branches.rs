@@ -93,6 +93,8 @@ fn a_pmi_of_the_hosts_that_lands_in_an_entry_or_exit_shows_it_none_of_a_guests_b
         let mut vm = Vm::new(&rig, Mode::Emulated);
         vm.start_lbr();
         vm.branches(GUEST_IP, 40);
+        // Saved, they are loaded again at the next entry.
+        vm.vcpu.vpmu.unload(&rig.pmu).unwrap();
         rig.open(Event::BRANCHES.period(100).with_branches(BranchFilter::ANY));
         rig.branches(100);
         rig.cpu.surprise(Surprise::PmiArrives, Moment::AfterAccesses(access));

@@ -24,7 +24,10 @@ impl Ledger {
         for (id, counts_all, total) in &mut self.0 {
             *total += times
                 * u64::from(first.ring == Ring::User && (*counts_all || first.branch.is_some()));
-            assert_eq!(rig.exact(*id), *total);
+            // Before Skylake, a record that two precise events share leaves both counts in doubt.
+            let count = rig.pmu.read(*id).unwrap().exact();
+            let has_collided = rig.pmu.totals(*id).unwrap().samples.collisions > 0;
+            assert_eq!(count, (!has_collided).then_some(*total));
         }
         rig.samples();
         match random.u32(..6) {

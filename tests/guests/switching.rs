@@ -162,6 +162,14 @@ fn the_end_of_an_smi_starts_no_counter_of_the_other_side() {
             vm.user(7);
         }
         assert_eq!([hosts, guests].map(|id| rig.exact(id)), [200, 14]);
+
+        // With no event of the guest's side, nothing else makes the entry move the host's.
+        rig.pmu.switch(Some(&mut task), None).unwrap();
+        _ = vm.vcpu.vpmu.enter(&rig.pmu).unwrap();
+        rig.cpu.surprise(Surprise::Smi(10), Moment::AfterInstructions(1));
+        rig.user(7);
+        vm.vcpu.vpmu.exit(&rig.pmu).unwrap();
+        assert_eq!(rig.exact(hosts), 200);
     }
 }
 

@@ -12,6 +12,7 @@ pub(crate) const GUEST_PAGES: [u64; 2] = [0xA_5000, 0xB_5000];
 pub(crate) const HOST_PAGE: u64 = 0xC_5000;
 
 const EDGE: u64 = 1 << 18;
+const INVERT: u64 = 1 << 23;
 
 fn random_msr(random: &mut Rng) -> u32 {
     let number = random.u32(..4);
@@ -82,10 +83,13 @@ impl Tenant<'_> {
         }
     }
 
-    /// No register holds the state of an edge detector, so a switch loses it. No policy allows event number 0.
+    /// No register holds the state of an edge detector, so a switch loses it. No policy allows event
+    /// number 0. The inverse of an event is undefined on a counter that lacks it, and none lacks branches.
     fn comparable(&self, msr: u32, value: u64) -> u64 {
         match msr {
-            0x186..=0x18F if self.twin.is_some() => value & !EDGE | u64::from(value as u8 == 0),
+            _ if self.twin.is_none() => value,
+            0x186..=0x18F if value & INVERT != 0 => value & !EDGE & !0xFFFF | 0xC4,
+            0x186..=0x18F => value & !EDGE | u64::from(value as u8 == 0),
             _ => value,
         }
     }

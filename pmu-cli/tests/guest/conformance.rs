@@ -56,7 +56,10 @@ fn the_virtual_pmu_differs_from_the_simulator_only_as_a_guests_should() {
     let cpus = std::env::var("PMU_GUEST_CPUS").unwrap_or("haswell".into());
     for cpu in cpus.split_whitespace() {
         let report = boot(cpu);
-        assert_eq!(differences(&report), OF_A_GUEST, "{cpu}: {report}");
+        // The small cores have no bit 13, for the uncore's PMI.
+        let last_bit = if cpu == "alderlake-e" { "6-12" } else { "6-13" };
+        let expected = OF_A_GUEST.map(|it| it.replace("6-13", last_bit));
+        assert_eq!(differences(&report), expected, "{cpu}: {report}");
         let mut skipped = report.lines().filter(|line| line.contains("skipped:"));
         let needs_more = |line: &&str| {
             !["PEBS", "PT", "bare metal", "METRICS"].iter().any(|it| line.contains(it))

@@ -7,7 +7,7 @@ use crate::tenant::*;
 use crate::vm::*;
 use fastrand::Rng;
 use pmu_core::vpmu::Mode;
-use pmu_core::{BranchFilter, Event, EventId, Precision, Ring};
+use pmu_core::{BranchFilter, Event, EventId, Hardware, Precision, Ring};
 use pmu_sim::{Hostility, Simulator};
 use pmu_tests::{Rig, machine};
 
@@ -27,6 +27,7 @@ impl Ledger {
             // Before Skylake, a record that two precise events share leaves both counts in doubt.
             let count = rig.pmu.read(*id).unwrap().exact();
             let has_collided = rig.pmu.totals(*id).unwrap().samples.collisions > 0;
+            assert!(!has_collided || rig.cpu.cpuid(0xA, 0).eax & 0xFF < 4);
             assert_eq!(count, (!has_collided).then_some(*total));
         }
         rig.samples();

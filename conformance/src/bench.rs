@@ -17,6 +17,12 @@ pub(crate) struct Stop(pub(crate) String);
 
 pub(crate) type Outcome<T = ()> = Result<T, Stop>;
 
+impl<T> From<pmu_core::Returned<T>> for Stop {
+    fn from(returned: pmu_core::Returned<T>) -> Self {
+        returned.error.into()
+    }
+}
+
 impl From<pmu_core::Error> for Stop {
     fn from(error: pmu_core::Error) -> Self {
         Self(error.to_string())

@@ -3,8 +3,8 @@
 
 use pmu_core::vpmu::{Emulated, Entry, GuestPmi};
 use pmu_core::{Hardware, Interrupted, MsrFault, Pmu, Vpmu};
-use pmu_sim::Simulator;
 use pmu_sim::vmx::{Exit, Guest, Step, Vmcs, field};
+use pmu_sim::{Branch, Instruction, Simulator};
 use std::error::Error;
 
 /// The performance entry of the guest's x2APIC.
@@ -57,6 +57,7 @@ impl Vcpu {
             cpu.deliver(state);
         }
         self.vpmu.exit(pmu)?;
+        self.vpmu.read_back(|encoding| self.vmcs.read(encoding));
         if let Ok(Exit::Step(step)) = exit {
             self.complete(step, cpu, pmu)?;
         }
@@ -114,9 +115,28 @@ impl Vcpu {
         self.guest.complete(answer.map_err(|_| MsrFault));
         if answer.is_ok() {
             let instruction = step.instruction();
-            let what = instruction.branch.map_or(Emulated::Instruction, |_| Emulated::Branch);
-            vpmu.count_emulated(pmu, Interrupted::at(instruction.ip, instruction.ring), what)?;
+            let at = Interrupted::at(instruction.ip, instruction.ring);
+            vpmu.count_emulated(pmu, at, kind_of(&instruction))?;
         }
         Ok(())
+    }
+}
+
+/// What a hypervisor's emulator knows of an instruction from decoding it.
+fn kind_of(instruction: &Instruction) -> Emulated {
+    match (instruction.branch, instruction.loads, instruction.stores) {
+        (None, false, false) => Emulated::Instruction,
+        (None, true, false) => Emulated::Load,
+        (None, false, true) => Emulated::Store,
+        (None, true, true) => Emulated::LoadAndStore,
+        (Some(Branch::NotTaken), ..) => Emulated::NotTaken,
+        (Some(Branch::Taken), ..) if instruction.next_ip > instruction.ip => Emulated::TakenForward,
+        (Some(Branch::Taken), ..) => Emulated::TakenBackward,
+        (Some(Branch::Jump), ..) => Emulated::Jump,
+        (Some(Branch::IndirectJump), ..) => Emulated::IndirectJump,
+        (Some(Branch::Call), ..) => Emulated::Call,
+        (Some(Branch::IndirectCall), ..) => Emulated::IndirectCall,
+        (Some(Branch::Return), ..) => Emulated::Return,
+        (Some(_), ..) => Emulated::FarBranch,
     }
 }

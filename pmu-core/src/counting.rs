@@ -1,6 +1,6 @@
 //! The lowest level of the driver: count a few events, and nothing else.
 
-use crate::bank::{Bank, Shadow};
+use crate::bank::{Bank, Found, Shadow};
 use crate::bits::ones;
 use crate::count::Count;
 use crate::counter::{Counter, CounterSet};
@@ -33,6 +33,8 @@ pub struct CountingPmu<H> {
     capabilities: Capabilities,
     shadow: Shadow,
     sibling_is_idle: bool,
+    excludes_smm: bool,
+    found: Found,
 }
 
 /// Events that [`CountingPmu::start`] has started. They stop when this is dropped.
@@ -40,6 +42,8 @@ pub struct Running<'a, H: Hardware, const N: usize> {
     bank: Bank<'a, H>,
     lanes: [Lane; N],
     started: u64,
+    /// The time stamp at which the counters were last 0.
+    zeroed: u64,
 }
 
 /// One event on one counter.
@@ -47,8 +51,9 @@ pub struct Running<'a, H: Hardware, const N: usize> {
 struct Lane {
     needs: Option<Needs>,
     counter: Counter,
-    /// The counter's lowest bits are those of the total, since both start at zero.
-    total: u64,
+    /// The total when the counter was last 0.
+    base: u64,
+    is_approximate: bool,
 }
 
 impl<H: Hardware> CountingPmu<H> {
@@ -57,9 +62,21 @@ impl<H: Hardware> CountingPmu<H> {
     pub fn new(hardware: H, options: &Options) -> Result<Self, NoPmu> {
         let capabilities = Capabilities::claim(&hardware, options)?;
         let sibling_is_idle = options.sibling_is_idle;
-        let mut counters = Self { hardware, capabilities, shadow: Shadow::new(), sibling_is_idle };
-        counters.bank().take_over(options.exclude_smm);
-        Ok(counters)
+        let mut shadow = Shadow::new();
+        let mut bank =
+            Bank { hardware: &hardware, capabilities: &capabilities, shadow: &mut shadow };
+        let mut found = Found::new();
+        bank.note_counters(&mut found);
+        bank.take_over(options.exclude_smm);
+        let excludes_smm = bank.freezes_in_smm();
+        Ok(Self { hardware, capabilities, shadow, sibling_is_idle, excludes_smm, found })
+    }
+
+    /// Leaves the PMU's registers as [`new`](Self::new) found them, and returns the processor.
+    pub fn shut_down(mut self) -> H {
+        let Self { hardware, capabilities, shadow, found, .. } = &mut self;
+        Bank { hardware, capabilities, shadow }.restore(found);
+        self.hardware
     }
 
     /// What the processor offers.
@@ -67,9 +84,14 @@ impl<H: Hardware> CountingPmu<H> {
         &self.capabilities
     }
 
+    /// Whether the counters stand still in system-management mode. See [`Options::exclude_smm`].
+    pub fn excludes_smm(&self) -> bool {
+        self.excludes_smm
+    }
+
     /// Counts `events` while `work` runs, and returns what `work` returned with their counts.
     ///
-    /// `work` must end before a counter of 40 or 48 bits wraps, which takes minutes or hours.
+    /// A count is not exact if its counter of 40 or 48 bits wraps, which takes minutes or hours.
     pub fn measure<const N: usize, R>(
         &mut self,
         events: [Event; N],
@@ -86,11 +108,14 @@ impl<H: Hardware> CountingPmu<H> {
         &mut self,
         events: [Event; N],
     ) -> Result<Running<'_, H, N>, Error> {
-        let mut lanes = [Lane { needs: None, counter: Counter::general(0), total: 0 }; N];
+        let lane =
+            Lane { needs: None, counter: Counter::general(0), base: 0, is_approximate: false };
+        let mut lanes = [lane; N];
         self.program(&events, &mut lanes)?;
-        let (started, bank) = (self.hardware.timestamp(), self.bank());
+        let (started, mut bank) = (self.hardware.timestamp(), self.bank());
+        bank.has_new_smi();
         bank.start();
-        Ok(Running { bank, lanes, started })
+        Ok(Running { bank, lanes, started, zeroed: started })
     }
 
     fn program(&mut self, events: &[Event], lanes: &mut [Lane]) -> Result<(), Error> {
@@ -128,6 +153,8 @@ impl<H: Hardware> CountingPmu<H> {
                 place.selector(event, needs, bank.capabilities, false),
             );
             bank.load(counter, 0);
+            lane.is_approximate =
+                bank.may_miscount(counter) || needs.miscounts(event, bank.capabilities);
             (lane.counter, in_use) = (counter, in_use | counter.only());
         }
         bank.commit(in_use, false, false);
@@ -144,15 +171,46 @@ impl<H: Hardware> CountingPmu<H> {
 }
 
 impl<H: Hardware, const N: usize> Running<'_, H, N> {
-    /// The totals so far. To keep them right for good, read before a counter has wrapped.
+    /// The totals so far. To keep them exact for good, read in each half of a counter's range.
     pub fn read(&mut self) -> [Count; N] {
-        let time_enabled = self.bank.hardware.timestamp().saturating_sub(self.started);
-        self.lanes.each_mut().map(|Lane { counter, total, .. }| {
-            let counted = self.bank.read(*counter).wrapping_sub(*total);
-            *total = total.wrapping_add(counted & self.bank.capabilities.value_mask(*counter));
-            let is_approximate = self.bank.may_miscount(*counter);
-            Count { value: *total, time_enabled, has_run: true, is_approximate, ..Count::default() }
-        })
+        let now = self.bank.hardware.timestamp();
+        let ticks = now.wrapping_sub(self.zeroed);
+        let must_zero = ticks > self.bank.wrap_interval();
+        if must_zero {
+            self.bank.stop();
+        }
+        let wrapped = if must_zero { self.bank.take_wraps(ticks) } else { 0 };
+        let totals =
+            self.lanes.each_mut().map(|lane| lane.read(&mut self.bank, must_zero, wrapped));
+        if must_zero {
+            self.zeroed = now;
+            self.bank.start();
+        }
+        let has_smi = self.bank.has_new_smi();
+        let time_enabled = now.saturating_sub(self.started);
+        let mut counts = [Count { time_enabled, has_run: true, ..Count::default() }; N];
+        for ((count, lane), total) in counts.iter_mut().zip(&mut self.lanes).zip(totals) {
+            lane.is_approximate |= has_smi;
+            (count.value, count.is_approximate) = (total, lane.is_approximate);
+        }
+        counts
+    }
+}
+
+impl Lane {
+    /// Its total. `wrapped` has the status bits of the counters that have wrapped.
+    fn read<H: Hardware>(&mut self, bank: &mut Bank<'_, H>, must_zero: bool, wrapped: u64) -> u64 {
+        let mask = bank.capabilities.value_mask(self.counter);
+        if wrapped & self.counter.global_bit() != 0 {
+            (self.base, self.is_approximate) =
+                (self.base.wrapping_add(bank.lost_at_wrap(mask)), true);
+        }
+        let total = self.base.wrapping_add(bank.read(self.counter) & mask);
+        if must_zero {
+            self.base = total;
+            bank.load(self.counter, 0);
+        }
+        total
     }
 }
 

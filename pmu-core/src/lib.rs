@@ -71,9 +71,9 @@ pub use count::{Count, SampleTotals, Totals};
 pub use counter::{Counter, CounterSet};
 pub use counting::{CountingPmu, Running};
 pub use discovery::{Capabilities, NoPmu};
-pub use driver::{BranchSnapshot, Freeze, Group, Handled, Pmu, Switched, Task};
+pub use driver::{BranchSnapshot, Freeze, Group, Handled, Pmu, Released, Switched, Task};
 pub use enumeration::Enumeration;
-pub use error::{Conflict, Error, NoFreeze, SelfTestError};
+pub use error::{Conflict, Error, NoFreeze, Returned, SelfTestError};
 pub use event::{
     Encoding, Event, Label, NamedEvent, Precision, Sampling, Signature, Skid, Variant,
 };
@@ -85,7 +85,7 @@ pub use log::{Image, LogFormat};
 pub use memory::{PhysicalAddress, PinnedMemory};
 pub use model::Microarch;
 pub use options::{Options, Pmi};
-pub use pebs::{DebugStore, NoPebs, Pebs};
+pub use pebs::{DebugStore, NoPebs, Pebs, PebsMemory};
 pub use profiler::{Profiler, ProfilerConfig, Started};
 pub use refusal::Refusal;
 pub use sample::{Details, Registers, Sample, SampleFlags};

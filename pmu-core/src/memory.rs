@@ -6,11 +6,13 @@ use core::sync::atomic::AtomicU64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PhysicalAddress(pub u64);
 
-/// Memory that a kernel gives to the processor for good. PEBS reaches it by its linear address, and
+/// Memory that a kernel lends to the processor. PEBS reaches it by its linear address, and
 /// Intel PT by its physical one.
 #[derive(Debug)]
 pub struct PinnedMemory {
     words: &'static [AtomicU64],
+    /// Those words and all that has been split off behind them.
+    extent: &'static [AtomicU64],
     physical: PhysicalAddress,
 }
 
@@ -27,7 +29,7 @@ impl PinnedMemory {
     ///   dirty bits already set.
     /// - No other `PinnedMemory` has it, and nothing else writes it while a driver does.
     pub const unsafe fn new(words: &'static [AtomicU64], physical: PhysicalAddress) -> Self {
-        Self { words, physical }
+        Self { words, extent: words, physical }
     }
 
     /// Takes so many bytes off its end, or all that it has.
@@ -36,7 +38,15 @@ impl PinnedMemory {
         let (first, words) = self.words.split_at_checked(kept).unwrap_or((self.words, &[]));
         self.words = first;
         let physical = PhysicalAddress(self.physical.0.wrapping_add(size_of_val(first) as u64));
-        Self { words, physical }
+        Self { words, extent: self.extent.get(kept..).unwrap_or(words), physical }
+    }
+
+    /// Undoes [`split_off`](Self::split_off). Any other memory comes back as the error.
+    pub fn join(&mut self, tail: Self) -> Result<(), Self> {
+        let is_next = self.words.as_ptr_range().end == tail.words.as_ptr();
+        let joined = self.extent.get(..self.words.len().saturating_add(tail.words.len()));
+        self.words = joined.filter(|_| is_next).ok_or(tail)?;
+        Ok(())
     }
 
     /// Its contents.
@@ -47,6 +57,11 @@ impl PinnedMemory {
     /// processor writes.
     pub const unsafe fn words(&self) -> &'static [AtomicU64] {
         self.words
+    }
+
+    /// A second owner, for a driver to keep. The first must be dropped if the driver keeps it.
+    pub(crate) const fn duplicate(&self) -> Self {
+        Self { words: self.words, extent: self.extent, physical: self.physical }
     }
 
     /// Its contents, for the driver that has been given it.

@@ -2,6 +2,7 @@
 
 use crate::bits::bit;
 
+pub(crate) const SMI_COUNT: u32 = 0x34;
 pub(crate) const BIOS_SIGN_ID: u32 = 0x8B;
 pub(crate) const PMC0: u32 = 0xC1;
 pub(crate) const PLATFORM_INFO: u32 = 0xCE;
@@ -22,6 +23,7 @@ pub(crate) const GLOBAL_STATUS_SET: u32 = 0x391;
 pub(crate) const GLOBAL_INUSE: u32 = 0x392;
 pub(crate) const PEBS_ENABLE: u32 = 0x3F1;
 pub(crate) const PEBS_DATA_CFG: u32 = 0x3F2;
+pub(crate) const VMX_MISC: u32 = 0x485;
 pub(crate) const A_PMC0: u32 = 0x4C1;
 pub(crate) const RTIT_OUTPUT_BASE: u32 = 0x560;
 pub(crate) const RTIT_OUTPUT_MASK_PTRS: u32 = 0x561;
@@ -140,4 +142,6 @@ pub(crate) mod trace_status {
 pub(crate) mod lvt {
     pub(crate) const NMI: u32 = 0x400;
     pub(crate) const MASKED: u32 = 1 << 16;
+    /// The vector, the delivery mode and the mask.
+    pub(crate) const WRITABLE: u32 = 0x7FF | MASKED;
 }

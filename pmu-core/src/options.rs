@@ -9,8 +9,9 @@ use core::ops::RangeInclusive;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pmi {
-    /// It does not. Events can count, but not sample. A counter has 40 or 48 bits, so each event
-    /// must be read before half that range has passed: every few minutes is enough.
+    /// It does not. Events can count, but not sample. A counter has 40 or 48 bits, and a count is
+    /// not exact once it has wrapped. A read or a [`tick`](crate::Pmu::tick) in each half of that
+    /// range prevents that.
     None,
     /// As an NMI, which also samples code that runs with interrupts off.
     Nmi,
@@ -82,7 +83,7 @@ impl Options {
             multiplex: false,
             reclaim_counters: false,
             sibling_is_idle: false,
-            exclude_smm: false,
+            exclude_smm: true,
             throttle_interrupts: 1000,
             throttle_ticks: 20_000_000,
             tsc_hz: None,
@@ -117,7 +118,9 @@ impl Options {
         Self { sibling_is_idle, ..self }
     }
 
-    /// Stops the counters while firmware runs in system-management mode, where the processor can.
+    /// Whether counts leave out what firmware does in system-management mode (SMM), as they do by
+    /// default. Where the processor cannot freeze its counters there, a count that an SMI has
+    /// entered is not exact. With `false`, SMM is counted like any other code.
     pub const fn exclude_smm(self, exclude_smm: bool) -> Self {
         Self { exclude_smm, ..self }
     }

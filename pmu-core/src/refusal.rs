@@ -62,6 +62,12 @@ pub enum Refusal {
         "this core cannot sample it so precisely; drop a `p`, or choose an event at retirement"
     )]
     NotPrecise,
+    /// The counters that could count the event have failed the self-test.
+    #[error("the only counters that can count it have failed the self-test")]
+    FailedSelfTest,
+    /// The event has `in_tx` or `in_tx_cp`, and is precise or counts the sibling thread.
+    #[error("`in_tx` and `in_tx_cp` work neither with a `p` nor with `any`")]
+    NotInTransactions,
     /// The records of this core show only the instruction after the cause.
     #[error("this core's records show only the instruction after the cause; use one `p`")]
     NoExactIp,

@@ -89,12 +89,13 @@ fn method(on: &Capabilities) -> Option<(Method, &'static [Event])> {
             (by_cycles(4, 1, 4), raw!(CYCLES, 0x02C2, 0x019C, 0x0100_030D, 0x010E))
         }
         Skylake => (by_cycles(4, 1, 4), raw!(CYCLES, 0x02C2, 0x019C, 0x010D, 0x010E)),
-        IceLake | GoldenCove | RedwoodCove | LionCove | CougarCove | CoyoteCove => {
+        IceLake | GoldenCove | RedwoodCove | LionCove | CougarCove | PantherCove | CoyoteCove => {
             (Method::AllButSpeculation, raw!(SLOTS, 0x02C2, 0x019C, 0x02A4))
         }
         Silvermont => (by_cycles(2, 2, 2), raw!(CYCLES, 0x10C2, 0x50CA, 0x04CA)),
         Goldmont | GoldmontPlus => {
-            (by_cycles(3, 1, 1), raw!(CYCLES, 0x00C2, 0x009C, 0x02CA, 0x000E))
+            let width = if on.microarch == Goldmont { 3 } else { 4 };
+            (by_cycles(width, 1, 1), raw!(CYCLES, 0x00C2, 0x009C, 0x02CA, 0x000E))
         }
         Tremont | Gracemont | Crestmont | Skymont | Darkmont | ArcticWolf => (
             Method::Direct,

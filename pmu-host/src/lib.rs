@@ -30,7 +30,7 @@ mod session;
 mod signals;
 
 pub use engine::Engine;
-pub use in_process::{step, step_modelled, trap, xapic_page};
+pub use in_process::{step, step_modelled, trap, with_handlers_in_place, xapic_page};
 pub use maps::own_mappings;
 pub use outcome::{Error, Job, Outcome};
 pub use processor::Driver;

@@ -67,7 +67,8 @@ impl Processor {
     pub(crate) fn enable_pebs(&self) -> Result<(), Error> {
         let enable = || {
             let store = DebugStore::from(self.simulator.pin(DEBUG_STORE_BYTES));
-            self.driver.enable_pebs(store).map(|_| store)
+            self.driver.enable_pebs(store)?;
+            Ok(store)
         };
         self.debug_store.get_or_init(enable).map(drop)
     }

@@ -91,6 +91,8 @@ pub enum Warning {
         "counter {counter} is {period} events from its overflow; an erratum asks for {least} or more, in steps of {step}"
     )]
     BadPeriod { counter: u32, period: u64, least: u64, step: u64 },
+    #[error("the event on counter {counter} needs every other general-purpose counter to be off")]
+    NotAlone { counter: u32 },
     #[error("the event on counter {counter} disturbs the counts of the sibling thread")]
     SiblingDisturbed { counter: u32 },
     #[error("transactions overwrite counter 3 unless bit 0 of MSR_TSX_FORCE_ABORT is set")]

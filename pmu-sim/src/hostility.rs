@@ -22,6 +22,7 @@ pub struct Hostility {
     pub(crate) interrupt_cost: u32,
     pub(crate) surprises_one_in: u32,
     pub(crate) late_records: bool,
+    pub(crate) pebs_shadow: RangeInclusive<u32>,
     pub(crate) packets: Packets,
 }
 
@@ -60,6 +61,7 @@ impl Hostility {
             interrupt_cost: 0,
             surprises_one_in: 0,
             late_records: false,
+            pebs_shadow: 0..=0,
             packets: Packets::PLAIN,
         }
     }
@@ -95,6 +97,12 @@ impl Hostility {
     /// next runs, or at a write to it, its selector, its bit in IA32_PEBS_ENABLE or IA32_DS_AREA.
     pub const fn late_records(self) -> Self {
         Self { late_records: true, ..self }
+    }
+
+    /// On a counter without PDist, this many events pass between an overflow and the arming of PEBS.
+    /// They make no record, and the reload loses them.
+    pub const fn pebs_shadow(self, events: RangeInclusive<u32>) -> Self {
+        Self { pebs_shadow: events, ..self }
     }
 
     /// Intel PT holds the TIPs of indirect jumps and calls back until their TNT packet is full.
@@ -144,8 +152,10 @@ pub enum Surprise {
     StatusBits(u64),
     /// These bits appear in the global status, and cannot be cleared.
     StuckStatusBits(u64),
-    /// Firmware runs this many instructions in system-management mode.
+    /// Firmware runs this many instructions in system-management mode, in ring 0.
     Smi(u32),
+    /// The same in ring 3, where newer firmware runs most of its handlers.
+    UserSmi(u32),
     /// The next PEBS record has a wrong word: a corrupt header at offset 0, say, or a stale or
     /// empty status at 0x90.
     DamagedRecord {

@@ -19,6 +19,8 @@ use spin::mutex::SpinMutex;
 const MOST_INTERRUPTS_IN_A_ROW: u32 = 100_000;
 
 type Handler = Arc<dyn Fn(Interrupt) + Send + Sync>;
+/// Calls its argument, perhaps on another thread, and returns when that has returned.
+pub(crate) type Runner = fn(&(dyn Fn() + Sync));
 
 /// One simulated logical processor. Clones are handles to the same one; make a new simulator for
 /// each CPU of a machine.
@@ -43,6 +45,7 @@ pub struct Simulator(Arc<SpinMutex<Shared>>);
 struct Shared {
     cpu: Cpu,
     handler: Option<Handler>,
+    runner: Runner,
     /// Where [`Simulator::run`] goes on, in the kernel and in user code.
     next_ips: [u64; 2],
     /// A memory-mapped copy of the LVT entry, and the value last put there.
@@ -61,7 +64,8 @@ impl Simulator {
     pub fn new(machine: Machine) -> Self {
         let cpu = Cpu::new(machine, Hostility::default());
         let next_ips = [Self::KERNEL_IP, Self::USER_IP];
-        Self(Arc::new(SpinMutex::new(Shared { cpu, handler: None, next_ips, xapic: None })))
+        let shared = Shared { cpu, handler: None, runner: |call| call(), next_ips, xapic: None };
+        Self(Arc::new(SpinMutex::new(shared)))
     }
 
     /// Makes the processor unkind, from now on.
@@ -152,6 +156,16 @@ impl Simulator {
         self.with(|cpu| cpu.set_cr3(cr3));
     }
 
+    /// Delivers a debug exception, which stops the LBR and branch stepping. No handler is called.
+    pub fn debug_exception(&self) {
+        self.with(Cpu::take_debug_exception);
+    }
+
+    /// Shows the LBR a transaction that aborts at `from`, and goes on at `to`.
+    pub fn abort_transaction(&self, from: u64, to: u64, ring: Ring) {
+        self.with(|cpu| cpu.record_abort(from, to, ring));
+    }
+
     /// Resets every register, as a deep sleep does.
     pub fn power_cycle(&self) {
         self.with(Cpu::reset);
@@ -231,6 +245,32 @@ impl Simulator {
 
     /// Runs the handler for each interrupt that is waiting, as if it had stopped code in `state`.
     pub fn deliver(&self, state: Interrupted) {
+        if self.has_interrupt() {
+            let runner = self.0.lock().runner;
+            runner(&|| self.run_handlers(state));
+        }
+    }
+
+    /// Makes [`deliver`](Self::deliver) do its work through `runner`. Whoever calls the simulator
+    /// from a signal handler uses this to keep the interrupt handler, which is safe code, out of it.
+    #[doc(hidden)]
+    pub fn run_handlers_through(&self, runner: Runner) {
+        self.0.lock().runner = runner;
+    }
+
+    /// RFLAGS.IF.
+    #[doc(hidden)]
+    pub fn interrupts_are_enabled(&self) -> bool {
+        self.with(|cpu| *cpu.interrupts_enabled())
+    }
+
+    /// Sets RFLAGS.IF.
+    #[doc(hidden)]
+    pub fn enable_interrupts(&self, are_enabled: bool) {
+        self.with(|cpu| *cpu.interrupts_enabled() = are_enabled);
+    }
+
+    fn run_handlers(&self, state: Interrupted) {
         let Some(handler) = self.0.lock().handler.clone() else { return };
         let pay = |cpu: &mut Cpu| {
             cpu.trace_into_driver();

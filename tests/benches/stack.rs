@@ -94,7 +94,10 @@ fn main() {
     let (cpu, pmu) = (icelake(), Arc::new(Pmu::<_, 16, 256>::new()));
     let options = Options::new().pmi(Pmi::Nmi).unwinder(&|_, frame| _ = frame(0x1000));
     report("init", bytes_of_stack(|| _ = pmu.init(Aside(cpu.clone()), options).expect("a PMU")));
-    pmu.enable_pebs(cpu.pin(64 << 10)).and(pmu.enable_lbr()).expect("PEBS and LBR");
+    pmu.enable_pebs(cpu.pin(64 << 10))
+        .map_err(|it| it.error)
+        .and(pmu.enable_lbr())
+        .expect("PEBS and LBR");
 
     let plain = Event::INSTRUCTIONS.user_only().period(1000);
     let all =

@@ -33,6 +33,48 @@ fn emulated_instructions_count_by_the_guests_enables_and_rings() {
 }
 
 #[test]
+fn an_emulated_instruction_counts_for_each_event_as_one_that_retires() {
+    use Branch::*;
+    let plain = Instruction::at(GUEST_IP, Ring::User);
+    let kinds = [NotTaken, Taken, Jump, IndirectJump, Call, IndirectCall, Return, Far];
+    let mut instructions = Vec::from(kinds.map(|kind| plain.branch(kind, GUEST_IP)));
+    instructions.extend([plain, plain.load_from(8), plain.store_to(8)]);
+    let mut judged = 0;
+    for preset in pmu_tests::WORKING_PRESETS {
+        let rig = Rig::new(preset);
+        let is_followed = |name: &str| {
+            ["BR_INST_RETIRED.", "INST_RETIRED.ANY", "INST_RETIRED.PREC"]
+                .iter()
+                .any(|it| name.starts_with(it))
+                || ["_RETIRED.ALL_LOADS", "_RETIRED.ALL_STORES"].iter().any(|it| name.ends_with(it))
+        };
+        for named in pmu_core::builtin::all().map(|it| it.event).filter(|it| is_followed(it.name()))
+        {
+            let Ok(event) = Event::named(named).encoding(rig.pmu.capabilities().unwrap()) else {
+                continue;
+            };
+            let Some(counter) = event.counters.iter().find(|it| !it.is_fixed()) else { continue };
+            let counter = u32::from(counter.number());
+            let mut vm = Vm::new(&rig, pmu_core::vpmu::Mode::Emulated);
+            if vm.faults(Step::Wrmsr(SELECT0 + counter, event.config | 0x41_0000)) {
+                continue;
+            }
+            for &instruction in &instructions {
+                let [retired, emulated] = [Step::Run(instruction, 1), Step::Exiting(instruction)]
+                    .map(|step| {
+                        vm.write(PMC0 + counter, 0);
+                        vm.step(step);
+                        vm.read(PMC0 + counter)
+                    });
+                assert_eq!(emulated, retired, "{preset}: {} of {instruction:?}", named.name());
+                judged += retired;
+            }
+        }
+    }
+    assert!(judged > 400, "{judged}");
+}
+
+#[test]
 fn an_overflow_on_an_emulated_instruction_interrupts_and_freezes() {
     for (rig, mode) in rigs() {
         let mut vm = Vm::new(&rig, mode);

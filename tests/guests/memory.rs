@@ -18,7 +18,7 @@ fn a_late_record_of_the_hosts_is_written_before_the_entry() {
             vm.branches(GUEST_IP, 1000);
         }
         assert_eq!(rig.cpu.take_warnings(), []);
-        assert_eq!((rig.exact(id), rig.detailed().len()), (1000, 5));
+        assert_eq!((rig.raw(id), rig.detailed().len()), (1000, 5));
     }
 }
 

@@ -92,12 +92,44 @@ fn an_event_that_is_not_allowed_counts_nothing_and_is_not_advertised() {
         assert_eq!(Enumeration::read(&cpuid_of(&vm)).architectural_events, 1 << 5);
         vm.write(SELECT0, INSTRUCTIONS);
         vm.write(SELECT0 + 1, BRANCHES);
-        vm.write(FIXED_CTRL, 2);
-        vm.write(CONTROL, 1 << 32 | 3);
+        vm.write(CONTROL, 3);
         vm.branches(GUEST_IP, 8);
-        assert_eq!([PMC0, PMC0 + 1, FIXED0].map(|msr| vm.read(msr)), [0, 8, 0]);
+        assert_eq!([PMC0, PMC0 + 1].map(|msr| vm.read(msr)), [0, 8]);
+        let fixed = Enumeration::read(&cpuid_of(&vm));
+        assert!(fixed.fixed_mask | fixed.contiguous_fixed == 0 && vm.faults(Step::Rdmsr(FIXED0)));
+        let all = rig.pmu.guest_policy(mode).unwrap();
+        let fixed = |codes: &[u64]| all.only_events(codes).unwrap().counters().fixed();
+        assert_eq!([fixed(&[0xC0, 0xC4]), fixed(&[0xC0, 0x3C, 0x300])], [1, 7]);
         assert!(policy.only_events(&[1; 32]).is_ok());
         assert_eq!(policy.only_events(&[1; 33]), Err(VpmuError::TooManyEvents(32)));
+    }
+}
+
+#[test]
+fn versions_3_and_4_take_any_thread_and_it_never_reaches_the_processor() {
+    const ANY: u64 = 1 << 21;
+    for (rig, mode) in rigs() {
+        let all = rig.pmu.guest_policy(mode).unwrap();
+        for version in 2..=rig.pmu.capabilities().unwrap().cpuid.perfmon_version.min(5) {
+            let mut vm = Vm::with(&rig, all.max_version(version));
+            if !matches!(version, 3 | 4) {
+                assert!(
+                    vm.faults(Step::Wrmsr(SELECT0, ANY)) && vm.faults(Step::Wrmsr(FIXED_CTRL, 4))
+                );
+                continue;
+            }
+            vm.write(SELECT0, INSTRUCTIONS | ANY);
+            vm.write(FIXED_CTRL, 6);
+            vm.write(CONTROL, 1 << 32 | 1);
+            vm.user(50);
+            assert_eq!(
+                [PMC0, FIXED0, SELECT0].map(|msr| vm.read(msr)),
+                [50, 50, INSTRUCTIONS | ANY]
+            );
+            let _entry = vm.vcpu.vpmu.enter(&rig.pmu).unwrap();
+            assert_eq!((rig.msr(SELECT0) & ANY, rig.msr(FIXED_CTRL) & 0x444), (0, 0));
+            vm.vcpu.vpmu.exit(&rig.pmu).unwrap();
+        }
     }
 }
 
@@ -117,7 +149,7 @@ fn each_fault_has_its_reason() {
     let rig = Rig::new("skylake");
     let mut vpmu = Vm::new(&rig, Mode::PassThrough).vcpu.vpmu;
     for (msr, value, reason) in [
-        (SELECT0, 1 << 21, GuestFault::Reserved(1 << 21)),
+        (SELECT0, 1 << 40, GuestFault::Reserved(1 << 40)),
         (STATUS, 0, GuestFault::ReadOnly),
         (PMC0 + 4, 0, GuestFault::Absent),
         (0x680, 1 << 50, GuestFault::NotCanonical),

@@ -7,28 +7,30 @@ use crate::tenant::*;
 use crate::vm::*;
 use fastrand::Rng;
 use pmu_core::vpmu::Mode;
-use pmu_core::{BranchFilter, Event, EventId, Hardware, Precision, Ring};
+use pmu_core::{BranchFilter, Event, EventId, Hardware, Precision, Ring, Totals};
 use pmu_sim::{Hostility, Simulator};
 use pmu_tests::{Rig, machine};
 
 const PRESETS: [&str; 6] =
     ["broadwell", "skylake", "icelake", "sapphirerapids", "goldmont", "alderlake-e"];
 
-/// The host's exact events, and what each should have counted.
-struct Ledger(Vec<(EventId, bool, u64)>);
+/// The host's exact events, whether each counts instructions and is precise, and its true total.
+struct Ledger(Vec<(EventId, bool, bool, u64)>);
 
 impl Ledger {
     fn act(&mut self, rig: &Rig, random: &mut Rng) {
         let (first, times) = random_run(HOST_PAGE, random);
         rig.cpu.repeat(first, times);
-        for (id, counts_all, total) in &mut self.0 {
+        for (id, counts_all, is_precise, total) in &mut self.0 {
             *total += times
                 * u64::from(first.ring == Ring::User && (*counts_all || first.branch.is_some()));
             // Before Skylake, a record that two precise events share leaves both counts in doubt.
-            let count = rig.pmu.read(*id).unwrap().exact();
-            let has_collided = rig.pmu.totals(*id).unwrap().samples.collisions > 0;
+            let Totals { count, samples, .. } = rig.pmu.totals(*id).unwrap();
+            let has_collided = samples.collisions > 0;
             assert!(!has_collided || rig.cpu.cpuid(0xA, 0).eax & 0xFF < 4);
-            assert_eq!(count, (!has_collided).then_some(*total));
+            assert!(has_collided || count.raw() == *total);
+            // So does any record on a counter without PDist.
+            assert!(count.exact().is_some() || *is_precise && samples.overflows > 0);
         }
         rig.samples();
         match random.u32(..6) {
@@ -41,7 +43,11 @@ impl Ledger {
                 let sampled = event.period(random.u64(128..300));
                 let event =
                     [event, sampled, sampled.precise(Precision::IfPossible)][random.usize(..3)];
-                self.0.extend(rig.pmu.open(event).map(|id| (id, counts_all, 0)));
+                self.0.extend(
+                    rig.pmu
+                        .open(event)
+                        .map(|id| (id, counts_all, event.precision() != Precision::None, 0)),
+                );
             }
             2 => rig.pmu.record_branches(random.bool().then_some(BranchFilter::ANY)).unwrap(),
             3 => _ = rig.pmu.request_freeze(random.bool()),

@@ -135,7 +135,7 @@ fn damage_is_refused_with_its_kind() {
     (newer[8], newer[12]) = (2, newer[12] + 8);
     assert_eq!(why(&sealed(newer)), BadState::Newer(2));
     assert_eq!(why(&with_word(&bytes, 9, 200)), BadState::UnknownDesign(200));
-    assert_eq!(why(&with_word(&bytes, 86, 1 << 21)), BadState::Register(SELECT0));
+    assert_eq!(why(&with_word(&bytes, 86, 1 << 40)), BadState::Register(SELECT0));
     assert_eq!(why(&with_word(&bytes, 1, 0x104)), BadState::Impossible);
     assert_eq!(
         Vpmu::restore(&rig.pmu, &with_word(&bytes, 61, 7)).err(),

@@ -34,12 +34,70 @@ fn host_and_guests_each_count_only_their_own_work() {
 fn the_hosts_lbr_and_freeze_are_back_after_an_exit() {
     for (rig, mode) in rigs() {
         rig.pmu.request_freeze(true).unwrap();
+        rig.open(Event::CYCLES);
         rig.pmu.record_branches(Some(BranchFilter::ANY)).unwrap();
         let before = rig.msr(DEBUGCTL);
         Vm::new(&rig, mode).branches(GUEST_IP, 5);
         rig.branches(3);
         assert_eq!(rig.msr(DEBUGCTL), before);
         assert_eq!(rig.pmu.snapshot_branches().unwrap().entries().len(), 3);
+    }
+}
+
+#[test]
+fn an_smi_in_a_guest_is_not_counted_and_starts_no_counter() {
+    for (rig, mode) in rigs() {
+        let (host, in_guests) = (Event::INSTRUCTIONS, Event::INSTRUCTIONS.guests_only());
+        let ids = [host, in_guests].map(|event| rig.open(event));
+        let mut vm = Vm::new(&rig, mode);
+        [SELECT0, SELECT0 + 1].into_iter().for_each(|msr| vm.write(msr, INSTRUCTIONS | 3 << 16));
+        vm.write(CONTROL, 3);
+        vm.user(10);
+        vm.write(CONTROL, 1);
+        let before = [vm.read(PMC0), vm.read(PMC0 + 1)];
+        rig.cpu.surprise(Surprise::Smi(4000), Moment::AfterInstructions(500));
+        vm.user(1000);
+        assert_eq!([vm.read(PMC0) - before[0], vm.read(PMC0 + 1) - before[1]], [1000, 0]);
+        rig.cpu.surprise(Surprise::Smi(4000), Moment::AfterInstructions(5));
+        rig.user(10);
+        let guest = [Ring::User, Ring::Kernel].map(|ring| vm.vcpu.guest.truth(ring).instructions);
+        assert_eq!(ids.map(|id| rig.exact(id)), [10, guest[0] + guest[1]], "{mode:?}");
+        assert_eq!((rig.cpu.truth().smis, vm.vcpu.vpmu.totals().has_counted_smm), (2, false));
+    }
+}
+
+#[test]
+fn a_guest_that_has_counted_an_smi_is_reported() {
+    let rig = Rig::on(machine("skylake").with_perf_capabilities(0x23C5));
+    let mut vm = Vm::new(&rig, Mode::Emulated);
+    vm.arm(INSTRUCTIONS, 1 << 20);
+    rig.cpu.surprise(Surprise::Smi(40), Moment::AfterInstructions(5));
+    rig.user(10);
+    vm.user(100);
+    assert!(!vm.vcpu.vpmu.totals().has_counted_smm);
+    rig.cpu.surprise(Surprise::Smi(40), Moment::AfterInstructions(5));
+    vm.user(100);
+    assert!(vm.vcpu.vpmu.totals().has_counted_smm);
+}
+
+#[test]
+fn what_a_debug_exception_clears_stays_clear() {
+    const BTF: u64 = 2;
+    for ((rig, mode), is_injected) in [false, true].into_iter().flat_map(|it| rigs().zip([it; 8])) {
+        let mut vm = Vm::new(&rig, mode);
+        let is_architectural = rig.pmu.capabilities().unwrap().cpuid.architectural_lbr;
+        let (control, filter) = if is_architectural { (0x14CE, 0x7F_0006) } else { (DEBUGCTL, 0) };
+        vm.write(control, filter | 1);
+        let debugctl = vm.read(DEBUGCTL) | BTF;
+        vm.write(DEBUGCTL, debugctl);
+        vm.user(5);
+        assert_eq!((vm.read(DEBUGCTL), vm.read(control) & 1), (debugctl, 1));
+        match is_injected {
+            true => vm.vcpu.vpmu.debug_exception(),
+            false => _ = vm.step(Step::DebugException),
+        }
+        vm.user(5);
+        assert_eq!([vm.read(DEBUGCTL), vm.read(control)], [0, filter], "{mode:?}");
     }
 }
 

@@ -88,7 +88,7 @@ fn a_reduced_skid_counter_records_the_overflowing_event_and_fixed_slots_move_in_
         );
     }
     let store = Store::on(machine("sapphirerapids"));
-    store.sample(0, 0x3C, 100).cpu.run(100, Ring::User);
+    store.sample(0, 0xC4, 100).cpu.run(100, Ring::User);
     assert!(matches!(store.cpu.take_warnings()[..], [Warning::BadPeriod { least: 128, .. }]));
 }
 

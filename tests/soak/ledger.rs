@@ -6,7 +6,7 @@
 
 use crate::coverage::Coverage;
 use crate::events::Wanted;
-use pmu_core::{Counter, Details, EventId, Sample, Totals};
+use pmu_core::{Counter, Details, EventId, Precision, Sample, Totals};
 use pmu_sim::{Instruction, Truth};
 
 pub(crate) struct Entry {
@@ -114,7 +114,13 @@ impl Entry {
             None => {
                 // Another user of the LBR, or a task's neighbours, can keep even an exact event off.
                 let may_wait = self.task.is_some() || self.needs_lbr;
-                assert!(!wanted.is_exact || may_wait || ran == 0, "it is not exact: {case:?}");
+                // Without PDist, each record loses what comes between the overflow and the reload.
+                let has_records =
+                    wanted.event.precision() != Precision::None && totals.samples.overflows != 0;
+                assert!(
+                    !wanted.is_exact || may_wait || has_records || ran == 0,
+                    "it is not exact: {case:?}"
+                );
             }
         }
         assert!(!self.has_waited || count.time_running() < count.time_enabled(), "{case:?}");

@@ -5,7 +5,9 @@ use crate::host::Host;
 use crate::ledger::Entry;
 use crate::samples::{self, LONGEST_DELAY};
 use crate::workload::{PROGRAMS, data_of, random_program};
-use pmu_core::{BranchFilter, Error, Event, Hardware, Interrupted, Precision, Progress, Ring};
+use pmu_core::{
+    BranchFilter, Error, Event, Hardware, Interrupted, Microarch, Precision, Progress, Ring,
+};
 use pmu_core::{Sampling, TopDown, Totals};
 use pmu_sim::{Branch, Instruction, Moment, Simulator, Surprise};
 
@@ -147,7 +149,13 @@ impl Host<'_> {
 
     pub(crate) fn visit_guest(&mut self) {
         let before = self.guests.truth();
+        // Broadwell cannot trace in VMX operation.
+        let traces_in_vmx = self.rig.pmu.capabilities().unwrap().microarch != Microarch::Broadwell;
+        let mut tracer = self.tracer.as_mut().filter(|it| !traces_in_vmx && it.is_on());
+        tracer.iter_mut().for_each(|tracer| tracer.swap(self.rig));
         self.guests.act(&mut self.random, &mut self.coverage);
+        self.rig.cpu.vmxoff();
+        tracer.iter_mut().for_each(|tracer| tracer.swap(self.rig));
         let after = self.guests.truth();
         for entry in self.open.iter_mut().filter(|entry| entry.wanted.in_guests) {
             let [before, after]: [u64; 2] = [before, after]

@@ -47,6 +47,10 @@ impl Tracer {
         }
     }
 
+    pub(crate) fn is_on(&self) -> bool {
+        self.aside.is_none()
+    }
+
     /// Puts it on the processor, or takes it off.
     pub(crate) fn swap(&mut self, rig: &Rig) {
         let result = rig.pmu.swap_trace(&mut self.aside);

@@ -37,7 +37,7 @@ pub(crate) fn assert_is_refused(preset: &str, expected: IsExpected, random: &mut
     if started.is_err() {
         let answers = [
             pmu.open(Event::CYCLES.period(1000)).err(),
-            pmu.enable_pebs(cpu.pin(4096)).err(),
+            pmu.enable_pebs(cpu.pin(4096)).err().map(Error::from),
             pmu.enable_lbr().err(),
             pmu.with_trace(|_| ()).err(),
             pmu.request_freeze(true).err(),

@@ -6,6 +6,8 @@ use crate::vcpu::Vcpu;
 use pmu_core::vpmu::Mode;
 use pmu_core::{BranchFilter, Event, Precision, Task, Vpmu};
 
+const SECOND_CLEAR: &str = "GLOBAL_STATUS_RESET, written twice: an SMI can start a counter, so its bit \
+    is cleared before it is armed, and the LBR must stay frozen until it has been read";
 const LATE_UNMASK: &str = "GLOBAL_STATUS, read again after the late unmask: a counter that runs in \
                            the handler can overflow while the LVT entry is masked, and lose its PMI";
 
@@ -40,9 +42,12 @@ pub fn all() -> Vec<Cost> {
         cost("PMI with freeze-on-PMI", pmi(Event::INSTRUCTIONS, true), 5, None),
         cost("PMI, large PEBS", large_pebs(false), 5, Some(7)),
         cost("PMI, large PEBS with freeze-on-PMI", large_pebs(true), 3, None),
-        cost("PMI with 32 branches, user-only event", branches(user), 104, Some(105)),
         Cost {
-            extras: &[LATE_UNMASK],
+            extras: &[SECOND_CLEAR],
+            ..cost("PMI with 32 branches, user-only event", branches(user), 104, Some(105))
+        },
+        Cost {
+            extras: &[SECOND_CLEAR, LATE_UNMASK],
             ..cost(
                 "PMI with 32 branches, in ring 0 too",
                 branches(Event::INSTRUCTIONS),

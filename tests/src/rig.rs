@@ -117,6 +117,12 @@ impl<const SAMPLES: usize> Rig<SAMPLES> {
         self.pmu.read(id).expect("the read failed").exact().expect("the count is not exact")
     }
 
+    /// What an event's counter has seen.
+    #[track_caller]
+    pub fn raw(&self, id: EventId) -> u64 {
+        self.pmu.read(id).expect("the read failed").raw()
+    }
+
     /// Runs plain instructions in user code.
     pub fn user(&self, instructions: u64) {
         self.cpu.run(instructions, Ring::User);

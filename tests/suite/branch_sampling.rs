@@ -287,7 +287,7 @@ fn adaptive_records_carry_their_own_branches_and_so_may_wait() {
 fn what_an_earlier_kernel_or_a_sleep_left_is_not_shown_and_closing_leaves_no_trace() {
     let dirty = machine("skylake").with_boot_write(0x680, 0x7000).with_boot_write(0x1D9, 0x3);
     let rig = rig(dirty);
-    assert_eq!(rig.msr(0x1D9), 0x2);
+    assert_eq!(rig.msr(0x1D9), 1 << 14 | 0x2);
     let id = rig.open(EVENT.user_only().with_branches(Filter::ANY_CALL | Filter::JUMP));
     assert_eq!(next_branches(&rig, Ring::User), []);
     rig.pmu.suspend().unwrap();

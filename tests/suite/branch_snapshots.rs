@@ -101,16 +101,17 @@ fn recording_goes_on_after_a_debug_exception_has_stopped_it() {
 
 #[test]
 fn an_abort_that_haswell_records_twice_is_shown_once() {
-    const ABORT: u64 = 1 << 61;
     let with_tsx = |preset| pmu_tests::machine(preset).with_cpuid(7, 0, |leaf| leaf.ebx |= 1 << 11);
-    for (preset, flags, shown) in [("haswell", 0x680, 1), ("skylake", 0xDC0, 2)] {
+    for preset in ["haswell", "skylake"] {
         let rig = Rig::on(with_tsx(preset));
         rig.pmu.record_branches(Some(pmu_core::BranchFilter::ANY)).unwrap();
-        rig.branches(2);
-        for entry in [0, 1].map(|age| flags + rig.msr(0x1C9) as u32 - age) {
-            rig.cpu.write_msr(entry, rig.msr(entry) | ABORT).unwrap();
+        rig.branches(1);
+        for from in [0x1000, 0x2000] {
+            rig.cpu.abort_transaction(from, 0x3000, Ring::User);
         }
+        rig.branches(1);
         let snapshot = rig.pmu.snapshot_branches().unwrap();
-        assert!(snapshot.entries().iter().map(|it| it.is_abort).eq(vec![true; shown]), "{preset}");
+        let aborts = snapshot.entries().iter().map(|it| it.is_abort.then_some(it.from));
+        assert_eq!(Vec::from_iter(aborts), [None, Some(0x2000), Some(0x1000), None], "{preset}");
     }
 }

@@ -155,5 +155,5 @@ fn a_call_stack_is_stopped_before_the_next_filter_brings_the_freeze() {
     let rig = Rig::new("haswell");
     rig.pmu.record_branches(Some(Filter::CALL_STACK)).unwrap();
     rig.pmu.record_branches(Some(Filter::ANY)).unwrap();
-    assert_eq!((rig.msr(0x1D9), rig.cpu.take_warnings()), (1 << 11 | 1, vec![]));
+    assert_eq!((rig.msr(0x1D9), rig.cpu.take_warnings()), (1 << 14 | 1 << 11 | 1, vec![]));
 }

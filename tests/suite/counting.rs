@@ -195,10 +195,13 @@ fn the_small_driver_counts_the_same_on_every_machine() {
         let ((), counts) = counters.measure(events, || cpu.run(1234, Ring::User)).unwrap();
         assert_eq!(counts.map(|count| count.exact()), [Some(1234), Some(1234), Some(0)]);
 
+        let has_status = counters.capabilities().cpuid.perfmon_version >= 2;
         let mut running = counters.start([events[0]]).unwrap();
         for round in 1..=10 {
             cpu.run(60_000, Ring::User);
-            assert_eq!(running.read()[0].exact(), Some(round * 60_000));
+            // Version 1 has no status that could rule a wrap out.
+            let [count] = running.read();
+            assert_eq!((count.raw(), count.exact().is_some()), (round * 60_000, has_status));
         }
         drop(running);
         assert!(matches!(counters.measure([Event::BRANCHES; 9], || ()), Err(Error::Conflict(_))));

@@ -176,7 +176,7 @@ fn what_an_earlier_kernel_left_behind_is_put_into_a_known_state() {
     let [select, fixed_control, status, control, pebs] =
         [0x186, 0x38D, 0x38E, 0x38F, 0x3F1].map(|address| rig.msr(address));
     assert_eq!([select, fixed_control, status, control, pebs], [0; 5]);
-    assert_eq!(rig.msr(0x1D9), 1, "the freeze goes, and the LBR is not the driver's");
+    assert_eq!(rig.msr(0x1D9), 1 << 14 | 1, "freeze-on-PMI goes, and the LBR is not the driver's");
     counts_on_all_counters(&rig);
 }
 

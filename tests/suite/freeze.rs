@@ -129,7 +129,7 @@ fn a_pmi_that_finds_no_overflow_still_thaws() {
 fn other_bits_of_debugctl_are_left_as_their_owners_set_them() {
     let rig = Rig::on(machine("skylake").with_boot_write(0x1D9, 1 << 1));
     rig.pmu.request_freeze(true).unwrap();
-    assert_eq!(rig.msr(0x1D9), 1 << 12 | 1 << 1);
+    assert_eq!(rig.msr(0x1D9), 1 << 14 | 1 << 12 | 1 << 1);
     rig.cpu.write_msr(0x1D9, 1 << 12 | 1 << 6).unwrap();
     rig.pmu.request_freeze(false).unwrap();
     assert_eq!(rig.msr(0x1D9), 1 << 6);

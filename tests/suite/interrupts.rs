@@ -114,6 +114,25 @@ fn stray_and_stuck_status_bits_give_no_sample_and_no_hang() {
 }
 
 #[test]
+fn one_nmi_that_was_latched_behind_a_pmi_is_claimed_and_no_other() {
+    let rig = Rig::new("skylake").skid(0);
+    rig.open(Event::INSTRUCTIONS.user_only().period(100));
+    let nmi_behind_pmi = |instructions_later| {
+        rig.user(100);
+        let state = rig.interrupts()[0].0.state;
+        let state = pmu_core::Interrupted::at(state.ip + instructions_later, state.ring);
+        [(); 2].map(|()| rig.pmu.handle_pmi(state))
+    };
+    assert_eq!(nmi_behind_pmi(0), [Handled::Served(0), Handled::NotOurs]);
+    assert_eq!(nmi_behind_pmi(1), [Handled::NotOurs; 2]);
+
+    rig.user(100);
+    let state = rig.interrupts()[0].0.state;
+    rig.cpu.idle(1 << 30);
+    assert_eq!(rig.pmu.handle_pmi(state), Handled::NotOurs);
+}
+
+#[test]
 fn status_bits_of_others_are_left_set() {
     let rig = Rig::new("firmware-owned");
     rig.open(Event::INSTRUCTIONS.period(100));

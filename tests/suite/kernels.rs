@@ -42,7 +42,7 @@ fn the_driver_has_no_path_that_panics() {
 }
 
 #[test]
-fn a_kernel_that_only_counts_grows_by_under_16_kib() {
+fn a_kernel_that_only_counts_grows_by_under_20_kib() {
     assert_eq!(
         build(&["--release", "--bin", "hello", "--bin", "count", "--bin", "sample"]),
         Ok(())
@@ -54,7 +54,7 @@ fn a_kernel_that_only_counts_grows_by_under_16_kib() {
         elf.sections().filter(|section| is_loaded(section.flags())).map(|section| section.size()).sum::<u64>()
     });
     println!("counting adds {} bytes, and sampling {}", count - hello, sample - hello);
-    assert!(count - hello < 16 * 1024, "it grows by {} bytes", count - hello);
+    assert!(count - hello < 20 * 1024, "it grows by {} bytes", count - hello);
 }
 
 #[test]

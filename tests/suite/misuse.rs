@@ -16,7 +16,7 @@ fn a_debug_store_serves_only_the_first_cpu_that_is_given_it() {
     first.pmu.enable_pebs(store).unwrap();
     let id = first.open(Event::INSTRUCTIONS.user_only().period(1000).precise(Precision::Record));
     first.cpu.run(5500, Ring::User);
-    assert_eq!(second.pmu.enable_pebs(store), Err(Error::NoPebs(NoPebs::StoreInUse)));
+    assert_eq!(second.pmu.enable_pebs(store).unwrap_err(), Error::NoPebs(NoPebs::StoreInUse));
     assert_eq!(first.pmu.close(id).unwrap().samples.kept, 5);
 }
 

@@ -102,6 +102,18 @@ impl Sweep {
     }
 }
 
+/// Keeps this thread on its CPU, and returns that one's APIC id. Where CPUID cannot be made to fault,
+/// code that is not stepped sees the real id, and the driver must not take that for another CPU.
+fn stay_on_this_cpu() -> u32 {
+    // SAFETY: an empty set is all zeros, and the calls get its size.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu() as usize, &mut set);
+        assert_eq!(libc::sched_setaffinity(0, size_of_val(&set), &set), 0);
+    }
+    std::arch::x86_64::__cpuid_count(0xB, 0).edx
+}
+
 /// Makes the next single step the last.
 fn stop_stepping() {
     extern "C" fn clear_trap_flag(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucontext_t) {
@@ -119,7 +131,7 @@ fn stop_stepping() {
 
 fn sweep_one(preset: &str, freeze: bool, nmi: Surprise, operation: Operation) -> [u64; 3] {
     let sweep = Arc::new(Sweep {
-        cpu: Simulator::new(machine(preset)),
+        cpu: Simulator::new(machine(preset).with_apic_id(stay_on_this_cpu())),
         pmu: Pmu::new(),
         nmi,
         forks_at_each_step: false.into(),
@@ -130,8 +142,10 @@ fn sweep_one(preset: &str, freeze: bool, nmi: Surprise, operation: Operation) ->
     });
     sweep.cpu.connect(&sweep, Sweep::on_interrupt);
     let run = || {
-        pmu_host::trap(&sweep.cpu, pmu_bare::recover, || sweep.run_and_check(freeze, operation))
-            .unwrap()
+        let check = || sweep.run_and_check(freeze, operation);
+        let trapped = || pmu_host::trap(&sweep.cpu, pmu_bare::recover, check).unwrap();
+        // SAFETY: the handler only forks, waits and calls the driver, which never allocates.
+        unsafe { pmu_host::with_handlers_in_place(&sweep.cpu, trapped) }
     };
     let passed = catch_unwind(AssertUnwindSafe(run)).is_ok();
     if sweep.is_child.load(Relaxed) {

@@ -49,7 +49,7 @@ fn each_format_gives_its_registers_in_the_processors_order() {
         assert_eq!(samples[0].0.interrupted.unwrap().sp, Some(0x1004), "format {format}");
         let counts: Vec<_> = samples.iter().map(|(it, _)| (it.count, it.period)).collect();
         assert_eq!(counts, [1, 2, 3, 4].map(|n| (192 * n, 192)), "format {format}");
-        assert_eq!(rig.exact(id), 4 * 192 + 5, "format {format}");
+        assert_eq!(rig.raw(id), 4 * 192 + 5, "format {format}");
     }
 }
 
@@ -99,7 +99,7 @@ fn cycles_are_precise_on_every_core_under_some_name() {
         let rig = rig(format);
         let id = rig.open(Event::CYCLES.period(500).precise(Precision::Record));
         rig.user(2100);
-        assert_eq!((rig.detailed().len(), rig.exact(id)), (4, 2100), "format {format}");
+        assert_eq!((rig.detailed().len(), rig.raw(id)), (4, 2100), "format {format}");
     }
     for (format, code) in [(2, 0x1080_01C2), (3, 0x1080_00C0)] {
         let rig = rig(format);
@@ -147,7 +147,7 @@ fn one_record_for_two_counters_goes_to_both_or_in_old_formats_is_a_collision() {
             let samples = totals.samples;
             assert_eq!((samples.kept, samples.collisions), (kept, collisions), "format {format}");
             assert_eq!((samples.overflows, samples.lost), (5, collisions));
-            assert_eq!((totals.count.raw(), totals.count.exact().is_some()), (1010, kept > 0));
+            assert_eq!((totals.count.raw(), totals.count.exact()), (1010, None));
         }
     }
 }
@@ -161,7 +161,7 @@ fn an_old_record_is_owned_in_spite_of_stale_bits_and_of_none() {
         let damage = Surprise::DamagedRecord { offset: 0x90, value: status };
         rig.cpu.surprise(damage, Moment::AfterInstructions(0));
         rig.branches(450);
-        assert_eq!((rig.detailed().len(), rig.exact(id)), (2, 450));
+        assert_eq!((rig.detailed().len(), rig.raw(id)), (2, 450));
     }
 }
 
@@ -169,7 +169,7 @@ fn an_old_record_is_owned_in_spite_of_stale_bits_and_of_none() {
 fn an_armed_counter_is_left_alone_by_the_interrupt_of_another() {
     let rig = rig(2);
     let precise = rig.open(Event::BRANCHES.period(100).precise(Precision::Record));
-    let other = rig.open(Event::raw(0x10C4).period(100_000).precise(Precision::Record));
+    let other = rig.open(Event::raw(0x08C4).period(100_000).precise(Precision::Record));
     rig.open(Event::INSTRUCTIONS.period(150));
     // It overflows at 99, and waits for one more.
     rig.branches(99);
@@ -301,7 +301,7 @@ fn where_there_is_no_usable_pebs_the_driver_says_why() {
         let memory = &pmu_tests::contents(&rig.cpu.pin(4096))[..bytes / 8];
         // SAFETY: the simulator has the memory mapped.
         let store = unsafe { pmu_core::DebugStore::new(memory) };
-        assert_eq!(rig.pmu.enable_pebs(store), Err(Error::NoPebs(why)));
+        assert_eq!(rig.pmu.enable_pebs(store).unwrap_err(), Error::NoPebs(why));
     }
 }
 
@@ -314,7 +314,7 @@ fn each_sandy_bridge_has_pebs_from_the_microcode_that_mended_it() {
             // SAFETY: the simulator has the memory mapped.
             let store =
                 unsafe { pmu_core::DebugStore::new(pmu_tests::contents(&rig.cpu.pin(4096))) };
-            rig.pmu.enable_pebs(store).err()
+            rig.pmu.enable_pebs(store).err().map(Error::from)
         };
         let refused = Error::NoPebs(NoPebs::OldMicrocode);
         assert_eq!([first - 1, first].map(enable), [Some(refused), None], "{signature:#x}");

@@ -27,7 +27,7 @@ fn legacy_writes_extend_the_sign_and_full_width_writes_fault_above_the_width() {
     check(
         machine("skylake"),
         "
-        wrmsr 0xc1 0x80000000 => ok .. warning
+        wrmsr 0xc1 0x80000000
         rdmsr 0xc1 => 0xffff80000000
         wrmsr 0xc1 0x100000005 => ok .. warning
         rdmsr 0x4c1 => 0x5

@@ -75,8 +75,10 @@ fn level_1_is_right_on_every_family_that_has_the_events() {
 
 #[test]
 fn what_was_issued_and_did_not_retire_is_bad_speculation() {
-    for (preset, width) in [("skylake", 4), ("goldmont", 3)] {
-        let rig = Rig::new(preset);
+    let goldmont_plus = as_model("goldmont", 0x706A1, 0);
+    for (machine, width) in [(machine("skylake"), 4), (machine("goldmont"), 3), (goldmont_plus, 4)]
+    {
+        let rig = Rig::on(machine);
         let analysis = TopDown::open(&rig.pmu, |event| event).unwrap();
         cycles(&rig, 1000, [1, 2, 0], [0; 4]);
         let found = analysis.read(&rig.pmu).unwrap().unwrap();

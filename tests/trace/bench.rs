@@ -62,7 +62,8 @@ impl Tracing for Rig {
 }
 
 #[track_caller]
-pub(crate) fn cause(error: Error) -> NoTrace {
+pub(crate) fn cause(error: impl Into<Error>) -> NoTrace {
+    let error = error.into();
     let Error::NoTrace(why) = error else { panic!("{error}") };
     why
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod code;
+mod failures;
 mod interrupts;
 mod modes;
 mod random_operations;

@@ -38,7 +38,12 @@ fn a_switch_or_a_pause_costs_a_few_accesses_and_none_without_a_trace() {
     let rig = Rig::new("icelake");
     let mut trace = rig.try_trace(TraceConfig::new(Ring), 16 * KIB).ok();
     assert_eq!(rig.accesses(|| rig.pmu.swap_trace(&mut None)), 0);
-    assert_eq!([(); 2].map(|()| rig.accesses(|| rig.pmu.swap_trace(&mut trace))), [4, 3]);
+    let mut swap = || {
+        rig.user(10);
+        rig.accesses(|| rig.pmu.swap_trace(&mut trace))
+    };
+    // The first start also checks that the processor has taken the output.
+    assert_eq!([(); 4].map(|()| swap()), [5, 3, 4, 3]);
     rig.pmu.swap_trace(&mut trace).unwrap();
     assert_eq!(rig.accesses(|| rig.pmu.with_trace(|_| ())), 5);
 }

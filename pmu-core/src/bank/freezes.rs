@@ -6,11 +6,9 @@ use crate::hardware::{Hardware, MsrFault};
 use crate::msr::{self, debugctl, global};
 
 impl<H: Hardware> Bank<'_, H> {
-    /// Sets again the freeze bits that a VM exit has cleared.
+    /// Sets again the freezes on a PMI that a VM exit has cleared.
     pub(crate) fn restore_freezes(&self, counters: bool, lbr: bool) {
-        let bits = when(counters, debugctl::FREEZE_ON_PMI)
-            | when(lbr, debugctl::FREEZE_LBRS)
-            | when(self.shadow.smm_restarts_counters, debugctl::FREEZE_IN_SMM);
+        let bits = when(counters, debugctl::FREEZE_ON_PMI) | when(lbr, debugctl::FREEZE_LBRS);
         if bits != 0 {
             _ = self.change_debugctl(0, bits);
         }
@@ -40,7 +38,7 @@ impl<H: Hardware> Bank<'_, H> {
         if new == old {
             return Ok(old);
         }
-        // SAFETY: only the freeze bits change, and they do no more than stop counters and LBRs.
+        // SAFETY: only the bits change that start or stop counters and LBRs.
         unsafe { self.hardware.try_wrmsr(msr::DEBUGCTL, new) }?;
         if set == 0 { Ok(new) } else { self.try_read_msr(msr::DEBUGCTL) }
     }

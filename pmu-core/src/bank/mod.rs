@@ -5,15 +5,21 @@
 //! firmware's counters and the rest of IA32_DEBUGCTL, are carried along unchanged.
 
 mod errata;
+mod found;
 mod freezes;
+mod smm;
 mod takeover;
+mod wraps;
 
-use crate::bits::{bit, low_bits};
+pub(crate) use found::Found;
+
+use crate::bits::{bit, low_bits, when};
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, SLOTS_COUNTER};
 use crate::hardware::{Hardware, MsrFault};
 use crate::msr::{self, fixed_control, global, lvt, select};
 use crate::schedule::Place;
+use smm::Smm;
 
 /// The driver's copy of the registers. It is all zeros at first, so a `static` costs no image.
 pub(crate) struct Shadow {
@@ -28,8 +34,10 @@ pub(crate) struct Shadow {
     firmware_running: u64,
     /// Counters that may hold something other than zero.
     dirty: CounterSet,
-    /// An SMI may set any bit of GLOBAL_CTRL, so a clear bit there does not keep a counter still.
-    smm_restarts_counters: bool,
+    smm: Smm,
+    smi_count: u32,
+    /// Whether an SMI in a guest may have set bits of GLOBAL_CTRL.
+    is_control_unknown: bool,
     /// Whether the driver has set TSX_FORCE_ABORT, and whether it was set before.
     aborting_transactions: bool,
     transactions_were_aborting: bool,
@@ -46,7 +54,9 @@ impl Shadow {
             running: 0,
             firmware_running: 0,
             dirty: CounterSet::EMPTY,
-            smm_restarts_counters: false,
+            smm: Smm::Counted,
+            smi_count: 0,
+            is_control_unknown: false,
             aborting_transactions: false,
             transactions_were_aborting: false,
         }
@@ -63,25 +73,30 @@ pub(crate) struct Bank<'a, H> {
 
 impl<H: Hardware> Bank<'_, H> {
     /// Stops the driver's counters, all at one instant where there are global registers.
-    pub(crate) fn stop(&self) {
-        self.set_running(false);
+    pub(crate) fn stop(&mut self) {
+        let is_unknown = core::mem::take(&mut self.shadow.is_control_unknown);
+        if self.shadow.running != 0 || self.shadow.smm == Smm::Frozen || is_unknown {
+            self.set_running(false);
+        }
     }
 
     /// Starts the counters of the last commit.
-    pub(crate) fn start(&self) {
-        self.set_running(true);
+    pub(crate) fn start(&mut self) {
+        if self.shadow.running != 0 {
+            self.restore_smm_freeze();
+            self.set_running(true);
+        }
     }
 
     fn set_running(&self, on: bool) {
-        let Shadow { running, firmware_running, smm_restarts_counters, .. } = *self.shadow;
-        if !self.has_global_registers() {
-            for counter in CounterSet::new(running as u32, 0).iter() {
-                let selector = self.shadow.selects.get(usize::from(counter.number()));
-                let selector = selector.filter(|_| on).copied().unwrap_or(0);
-                self.write_msr(self.capabilities.select_msr(counter), selector);
-            }
-        } else if running != 0 || smm_restarts_counters {
-            self.write_msr(msr::GLOBAL_CTRL, firmware_running | if on { running } else { 0 });
+        let Shadow { running, firmware_running, .. } = *self.shadow;
+        if self.has_global_registers() {
+            return self.write_msr(msr::GLOBAL_CTRL, firmware_running | when(on, running));
+        }
+        for counter in CounterSet::new(running as u32, 0).iter() {
+            let selector = self.shadow.selects.get(usize::from(counter.number()));
+            let selector = selector.filter(|_| on).copied().unwrap_or(0);
+            self.write_msr(self.capabilities.select_msr(counter), selector);
         }
     }
 
@@ -156,7 +171,7 @@ impl<H: Hardware> Bank<'_, H> {
                 self.shadow.next_fixed_control & !((fixed_control::ADAPTIVE | 0xF) << shift);
             self.shadow.next_fixed_control = others | field << shift;
             // An SMI would start the counter with its last owner's rings.
-            if self.shadow.smm_restarts_counters {
+            if self.shadow.smm == Smm::Frozen {
                 self.write_fixed_control();
             }
         } else if self.is_new_selector(counter, selector) {
@@ -195,9 +210,10 @@ impl<H: Hardware> Bank<'_, H> {
     }
 
     /// Settles which counters run from the next start. The others keep their selectors, which saves
-    /// writes on a task switch, unless `tidy` asks to leave no trace.
+    /// writes on a task switch, unless `tidy` asks to leave no trace or an SMI could start them.
     pub(crate) fn commit(&mut self, in_use: CounterSet, metrics: bool, tidy: bool) {
-        if tidy || self.shadow.smm_restarts_counters {
+        let stays_thawed = self.shadow.smm == Smm::ClearedByExit && in_use.is_empty();
+        if tidy || self.freezes_in_smm() && !stays_thawed {
             for counter in self.capabilities.usable_counters().without(in_use).iter() {
                 self.configure(counter, 0);
             }
@@ -218,11 +234,6 @@ impl<H: Hardware> Bank<'_, H> {
     /// The value of GLOBAL_CTRL with which `bits` run beside firmware's counters.
     pub(crate) fn global_control(&self, bits: u64) -> u64 {
         self.shadow.firmware_running | bits
-    }
-
-    /// Whether a counter that is left with a selector can be started by an SMI.
-    pub(crate) fn smm_restarts_counters(&self) -> bool {
-        self.shadow.smm_restarts_counters
     }
 
     /// Zeroes the counters that are not `in_use`, so that user code finds nothing in them.

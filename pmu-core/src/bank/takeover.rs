@@ -4,7 +4,7 @@ use super::Bank;
 use super::Shadow;
 use crate::counter::{Counter, CounterSet};
 use crate::hardware::Hardware;
-use crate::msr::{self, debugctl, misc_enable};
+use crate::msr::{self, misc_enable};
 
 impl<H: Hardware> Bank<'_, H> {
     /// Puts all that the driver owns into a known state, whatever ran before.
@@ -28,10 +28,7 @@ impl<H: Hardware> Bank<'_, H> {
         self.stop_inherited_pebs();
         self.stop_inherited_trace();
 
-        let in_smm =
-            if exclude_smm && capabilities.smm_freeze { debugctl::FREEZE_IN_SMM } else { 0 };
-        let debugctl = self.change_debugctl(debugctl::FREEZE_ON_PMI, in_smm);
-        self.shadow.smm_restarts_counters = debugctl.unwrap_or(0) & debugctl::FREEZE_IN_SMM != 0;
+        self.set_up_smm(exclude_smm);
         if capabilities.cpuid.tsx_takes_counter_3 && ours.contains(Counter::general(3)) {
             self.shadow.transactions_were_aborting = self.read_msr(msr::TSX_FORCE_ABORT) & 1 != 0;
         }

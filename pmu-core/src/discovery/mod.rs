@@ -44,7 +44,7 @@ pub struct Capabilities {
     pub(crate) model: &'static Model,
     /// Which of the model's extra registers work, by position.
     pub(crate) extra_registers: u8,
-    /// Counters that exist, but that an erratum makes useless.
+    /// Counters that exist, but that an erratum or a hypervisor makes useless.
     pub(crate) broken: CounterSet,
     pub(crate) smm_freeze: bool,
 }

@@ -95,6 +95,14 @@ impl Capabilities {
         if self.cpuid.tsx_takes_counter_3 && !keeps_writes(hardware, msr::TSX_FORCE_ABORT, 1) {
             self.broken = Counter::general(3).only();
         }
+        // Some hypervisors advertise more counters than they have, and ignore writes to the rest.
+        // With none that works, the self-test has the better advice.
+        let general = self.usable_counters() & CounterSet::new(u32::MAX, 0);
+        let stubs = general.iter().filter(|it| !keeps_writes(hardware, self.select_msr(*it), 0xC4));
+        let stubs = stubs.fold(CounterSet::EMPTY, |set, it| set | it.only());
+        if stubs != general {
+            self.broken = self.broken | stubs;
+        }
     }
 }
 
@@ -122,7 +130,7 @@ pub(crate) fn peek<H: Hardware>(hardware: &H, address: u32) -> Option<u64> {
 /// Whether a register exists and is more than a stub that reads as zero.
 pub(crate) fn keeps_writes<H: Hardware>(hardware: &H, address: u32, flip: u64) -> bool {
     let Some(original) = peek(hardware, address) else { return false };
-    // SAFETY: the callers' registers filter events, record branches or abort transactions. The one
+    // SAFETY: the callers' registers select or filter events, record branches or abort transactions. The one
     // that names memory is tried only while PEBS is off.
     let written = unsafe { hardware.try_wrmsr(address, original ^ flip) };
     let kept = written.is_ok() && peek(hardware, address) == Some(original ^ flip);

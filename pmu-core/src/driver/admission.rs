@@ -117,7 +117,7 @@ fn check(
         }
     }
     let claims = cpu_wide.chain(old).filter(|slot| slot.pinned).chain(&*new);
-    let mut plan = Plan::default();
+    let mut plan = Plan::without(setup.failed_counters(), 0);
     for (number, slot) in (0..64).zip(claims.clone()) {
         if let Err(blocked) = add(&mut plan, number, slot, None, CounterSet::EMPTY, setup)
             && new.first().is_some_and(|first| first.group == slot.group)
@@ -190,7 +190,11 @@ fn resolve_each(group: &mut [Slot], setup: &Setup) -> Result<(), (Event, Refusal
         slot.strand();
         let resolved = needs_of(slot, setup).and_then(|needs| {
             slot.needs = Some(needs);
-            resolve_details(slot, setup)
+            resolve_details(slot, setup)?;
+            let counters = slot.needs.map_or(needs.counters, |it| it.counters);
+            let has_failed =
+                !counters.is_empty() && counters.without(setup.failed_counters()).is_empty();
+            if has_failed { Err(Refusal::FailedSelfTest) } else { Ok(()) }
         });
         resolved.map_err(|reason| (slot.event, reason))?;
     }

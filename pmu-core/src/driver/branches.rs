@@ -12,6 +12,7 @@ use crate::error::Error;
 use crate::event::Flags;
 use crate::hardware::Hardware;
 use crate::lbr::{BranchEntry, BranchFilter, Call, Lbr, LbrRegisters, Sieve};
+use crate::msr::debugctl;
 use crate::options::Pmi;
 use crate::refusal::Refusal;
 use crate::ring::Draft;
@@ -87,6 +88,9 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             }
             let found = Lbr::discover(driver.bank.hardware, &driver.setup.capabilities);
             let lbr = found.map_err(Error::NoLbr)?;
+            let (hardware, found) = (driver.bank.hardware, &mut driver.state.found);
+            found.note_debugctl(hardware, debugctl::LBR | debugctl::FREEZE_LBRS);
+            lbr.settings().for_each(|address| found.note(hardware, address, u64::MAX));
             driver.setup.lbr.set(LbrSetup { lbr, resolve });
             driver.units.lbr.set(LbrUnit {
                 commit: |driver| driver.program_lbr(None),

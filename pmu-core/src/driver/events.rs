@@ -68,7 +68,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     /// Reads an event's count, with one RDPMC and no lock. It may be called from an NMI or an
     /// overflow callback. Only precise events, and those from PERF_METRICS, need the gate.
     pub fn read(&self, id: EventId) -> Result<Count, Error> {
-        let hardware = self.hardware()?;
+        let hardware = &self.installed()?.hardware;
         let posting = posting::find(&self.postings, id).ok_or(Error::NotOpen)?;
         match posting.read(id, hardware) {
             Reading::Done(count) => Ok(count),
@@ -98,6 +98,12 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     /// Closes an event, and returns its final totals. Its samples stay in the ring.
     pub fn close(&self, id: EventId) -> Result<Totals, Error> {
         self.locked(|driver| driver.close(id))
+    }
+
+    /// Whether the counters stand still in system-management mode. If not, see
+    /// [`Options::exclude_smm`](crate::Options::exclude_smm) for what a count means.
+    pub fn excludes_smm(&self) -> Result<bool, Error> {
+        self.locked(|driver| Ok(driver.bank.freezes_in_smm()))
     }
 
     /// The counter that an event is on now, if any. It may move whenever the set of running events
@@ -147,14 +153,19 @@ impl<H: Hardware> Driver<'_, H> {
             self.pause();
             self.evict(index);
             self.carry_on(Idle::Leave);
-        } else if slot.needs_gate() {
-            self.pause();
-            self.collect(index);
-            self.bank.start();
         } else {
+            let needs_gate = slot.needs_gate();
             self.advance_clocks();
+            let must_stop = needs_gate || self.now > self.wrap_deadline();
+            if must_stop {
+                self.pause();
+            }
             self.collect(index);
+            self.check_for_smi();
             self.post(index);
+            if must_stop {
+                self.bank.start();
+            }
         }
         self.slots.get(index).map(|slot| slot.totals()).ok_or(Error::NotOpen)
     }
@@ -187,6 +198,10 @@ impl<H: Hardware> Driver<'_, H> {
     fn tick(&mut self) {
         self.commit_trace_unit();
         self.advance_clocks();
+        if self.now > self.wrap_deadline() {
+            self.pause();
+            self.bank.start();
+        }
         let overdue = those(self.slots, |slot| {
             slot.place.is_some()
                 && slot.sampler.is_overdue(slot.event.sampling, &slot.count, self.now, self.setup)

@@ -5,6 +5,7 @@
 
 use super::{Driver, Installed, Pmu};
 use crate::bank::Bank;
+use crate::discovery::Capabilities;
 use crate::error::Error;
 use crate::hardware::{Hardware, Interrupted};
 use crate::msr::{self, global};
@@ -53,7 +54,20 @@ impl Gate {
     }
 }
 
+/// The APIC id that the CPU which runs this had at reset.
+pub(super) fn apic_id<H: Hardware>(hardware: &H, on: &Capabilities) -> u32 {
+    let short = hardware.cpuid(1, 0).ebx >> 24;
+    let long = if on.cpuid.highest_leaf >= 0xB { hardware.cpuid(0xB, 0).edx } else { 0 };
+    // Some hypervisors fill in only one of the two.
+    long | short
+}
+
 impl<H: Hardware> Installed<H> {
+    /// It takes CPUID, which is slow and makes a guest exit.
+    pub(super) fn is_on_its_cpu(&self) -> bool {
+        apic_id(&self.hardware, &self.setup.capabilities) == self.apic_id
+    }
+
     /// For a hypervisor whose LVT entry does not mask itself.
     pub(super) fn has_overflow(&self) -> bool {
         let capabilities = &self.setup.capabilities;
@@ -67,16 +81,29 @@ impl<H: Hardware> Installed<H> {
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
-    /// Runs `operation` inside the gate, unless the counters are set up for a guest.
+    /// What start-up has made, for a call that must come from the driver's own CPU.
+    pub(super) fn installed(&self) -> Result<&Installed<H>, Error> {
+        let installed = self.installed.get().ok_or(Error::NotInitialised)?;
+        if cfg!(debug_assertions) && !installed.is_on_its_cpu() {
+            return Err(Error::WrongCpu { owner: installed.apic_id });
+        }
+        self.last_nmi.forget();
+        Ok(installed)
+    }
+
+    /// Runs `operation` inside the gate, unless the counters are set up for a guest or the driver
+    /// has shut down.
     pub(super) fn locked<R>(
         &self,
         mut operation: impl FnMut(&mut Driver<'_, H>) -> Result<R, Error>,
     ) -> Result<R, Error> {
-        let installed = self.installed.get().ok_or(Error::NotInitialised)?;
         let mut result = Err(Error::Busy);
-        self.enter(installed, &mut |driver| {
-            let is_lent = driver.state.lending.is_in_guest;
-            result = if is_lent { Err(Error::InGuest) } else { operation(driver) };
+        self.enter(self.installed()?, &mut |driver| {
+            result = match (driver.state.is_shut_down, driver.state.lending.is_in_guest) {
+                (true, _) => Err(Error::NotInitialised),
+                (_, true) => Err(Error::InGuest),
+                _ => operation(driver),
+            };
         });
         result
     }
@@ -113,7 +140,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     ) -> bool {
         let Some(mut guard) = self.guarded.try_lock() else { return false };
         let guarded = &mut *guard;
-        let Installed { hardware, setup, units } = installed;
+        let Installed { hardware, setup, units, .. } = installed;
         operation(&mut Driver {
             bank: Bank { hardware, capabilities: &setup.capabilities, shadow: &mut guarded.shadow },
             setup,

@@ -12,6 +12,8 @@ use crate::event::needs::Source;
 use crate::hardware::{Hardware, Interrupted};
 use crate::model::Unmask;
 use crate::msr::{global, lvt, select};
+use crate::options::Pmi;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Whether an interrupt was the PMU's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,16 +21,19 @@ use crate::msr::{global, lvt, select};
 pub enum Handled {
     /// It came from somewhere else.
     NotOurs,
-    /// It was a PMI, for this many counters and buffers: 0 if it outlived its event.
+    /// It was a PMI, for this many counters and buffers: 0 if it outlived its event, or was served
+    /// in the NMI just before.
     Served(u8),
     /// It was a PMI that landed inside the driver, which will serve it on its way out.
     Deferred,
+    /// The driver is that of another CPU. Only debug builds find that out.
+    WrongCpu,
 }
 
 impl Handled {
     /// Whether the PMU accounts for the interrupt.
     pub const fn is_ours(self) -> bool {
-        !matches!(self, Self::NotOurs)
+        !matches!(self, Self::NotOurs | Self::WrongCpu)
     }
 }
 
@@ -41,8 +46,14 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         let Some(installed) = self.installed.get().filter(|_| self.gate.is_listening()) else {
             return Handled::NotOurs;
         };
+        if cfg!(debug_assertions) && !installed.is_on_its_cpu() {
+            return Handled::WrongCpu;
+        }
         let stopped = self.snapshots.stop_for_handler(&installed.hardware);
-        let handled = self.serve_or_defer(installed, interrupted);
+        let mut handled = self.serve_or_defer(installed, interrupted);
+        if installed.setup.options.pmi == Pmi::Nmi {
+            handled = self.last_nmi.account(handled, interrupted, installed.hardware.timestamp());
+        }
         if let Some(stopped) = stopped {
             self.snapshots.resume(installed, stopped);
         }
@@ -66,6 +77,46 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         } else {
             Handled::NotOurs
         }
+    }
+}
+
+/// The last NMI in which a PMI was served.
+///
+/// A PMI that comes during an NMI is latched, and the handler may serve its overflow there and then.
+/// The latched NMI follows before any instruction has run, and finds nothing to do.
+pub(super) struct LastNmi {
+    /// The time stamp at its end, or 0.
+    ended: AtomicU64,
+    ip: AtomicU64,
+    sp: AtomicU64,
+}
+
+impl LastNmi {
+    /// The time-stamp ticks that the NMI's other users may take. An idle loop is at the same
+    /// instruction for far longer.
+    const WINDOW: u64 = 1 << 22;
+
+    pub(super) const fn new() -> Self {
+        Self { ended: AtomicU64::new(0), ip: AtomicU64::new(0), sp: AtomicU64::new(0) }
+    }
+
+    /// Any other call of the driver shows that the interrupted code has gone on.
+    pub(super) fn forget(&self) {
+        self.ended.store(0, Relaxed);
+    }
+
+    /// Claims one empty NMI that comes right behind a PMI.
+    fn account(&self, handled: Handled, at: Interrupted, now: u64) -> Handled {
+        let ended = self.ended.load(Relaxed);
+        let place = (at.ip, at.sp.unwrap_or(0));
+        let is_behind = ended != 0
+            && now.wrapping_sub(ended) < Self::WINDOW
+            && (self.ip.load(Relaxed), self.sp.load(Relaxed)) == place;
+        let has_served = matches!(handled, Handled::Served(1..) | Handled::Deferred);
+        self.ended.store(if has_served { now.max(1) } else { 0 }, Relaxed);
+        self.ip.store(place.0, Relaxed);
+        self.sp.store(place.1, Relaxed);
+        if handled == Handled::NotOurs && is_behind { Handled::Served(0) } else { handled }
     }
 }
 
@@ -130,7 +181,7 @@ impl<H: Hardware> Driver<'_, H> {
         };
 
         unmask_if(self, Unmask::Early);
-        let may_restart = !frozen && self.bank.smm_restarts_counters();
+        let may_restart = !frozen && self.bank.freezes_in_smm();
         if may_restart {
             // After an SMI a counter may overflow as soon as it is armed, and that bit must stay.
             let counters = status & self.setup.capabilities.usable_counters().global_bits();

@@ -8,10 +8,12 @@ mod admission;
 mod branches;
 mod claim;
 mod events;
+mod exactness;
 mod freeze;
 mod gate;
 mod guests;
 mod interrupt;
+mod lifecycle;
 mod posting;
 mod precise;
 mod program;
@@ -27,15 +29,15 @@ pub use admission::Group;
 pub use freeze::Freeze;
 pub(crate) use guests::{Loan, Lodger};
 pub use interrupt::Handled;
+pub use lifecycle::Released;
 pub use snapshot::BranchSnapshot;
 pub use task::{Switched, Task};
 
-use crate::bank::{Bank, Shadow};
+use crate::bank::{Bank, Found, Shadow};
 use crate::counter::CounterSet;
 use crate::discovery::Capabilities;
 use crate::error::Error;
 use crate::hardware::Hardware;
-use crate::msr::lvt;
 use crate::options::{Options, Pmi};
 use crate::policy::Policy;
 use crate::ring::{SampleRing, SizedRing};
@@ -43,9 +45,11 @@ use crate::sample::{Details, Sample};
 use crate::set_once::SetOnce;
 use branches::{LbrSetup, LbrState};
 use core::fmt;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use gate::Gate;
 use guests::Lending;
 use heapless::{Vec, VecView};
+use interrupt::LastNmi;
 use posting::Posting;
 use precise::{PebsSetup, PebsState};
 use program::Idle;
@@ -64,7 +68,8 @@ use units::Units;
 ///
 /// Call it on its own processor only, with the exception of [`drain`](Self::drain) and
 /// [`next_sample`](Self::next_sample). No method waits: one that has interrupted the driver
-/// answers [`Error::Busy`].
+/// answers [`Error::Busy`]. In a debug build, one that is called on another processor answers
+/// [`Error::WrongCpu`].
 ///
 /// ```
 /// use pmu_core::{Event, Options, Pmi, Pmu, Ring};
@@ -85,6 +90,7 @@ use units::Units;
 pub struct Pmu<H, const EVENTS: usize = 16, const SAMPLES: usize = 0> {
     installed: SetOnce<Installed<H>>,
     gate: Gate,
+    last_nmi: LastNmi,
     snapshots: Snapshots,
     tracer: Tracer,
     guarded: SpinMutex<Guarded<EVENTS>>,
@@ -95,6 +101,9 @@ pub struct Pmu<H, const EVENTS: usize = 16, const SAMPLES: usize = 0> {
 /// What never changes after start-up.
 struct Installed<H> {
     hardware: H,
+    apic_id: u32,
+    /// The LVT entry as it was found, if the driver has a PMI.
+    found_lvt: Option<u32>,
     setup: Setup,
     units: Units<H>,
 }
@@ -103,6 +112,8 @@ struct Setup {
     capabilities: Capabilities,
     options: Options,
     has_ring: bool,
+    /// The counters that have failed the self-test.
+    failed: AtomicU32,
     pebs: SetOnce<PebsSetup>,
     lbr: SetOnce<LbrSetup>,
     /// The most that a guest can have of this CPU.
@@ -120,7 +131,11 @@ struct State {
     freeze: Freeze,
     current: Current,
     suspended: bool,
+    is_shut_down: bool,
     user_rdpmc: bool,
+    /// With no PMI, the time stamp at which the counters were last zeroed.
+    zeroed: u64,
+    found: Found,
     pebs: PebsState,
     lbr: LbrState,
     lending: Lending,
@@ -152,6 +167,9 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             freeze: Freeze::NotRequested,
             current: Current::None,
             suspended: false,
+            is_shut_down: false,
+            zeroed: 0,
+            found: Found::new(),
             user_rdpmc: false,
             pebs: PebsState::new(),
             lbr: LbrState::new(),
@@ -160,6 +178,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         Self {
             installed: SetOnce::new(),
             gate: Gate::new(),
+            last_nmi: LastNmi::new(),
             snapshots: Snapshots::new(),
             tracer: Tracer::new(),
             guarded: SpinMutex::new(Guarded { shadow: Shadow::new(), state, slots: Vec::new() }),
@@ -168,49 +187,18 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         }
     }
 
-    /// Finds out what the processor offers, and takes over the counters that nobody else is using.
-    /// With no usable PMU it says why, and has changed nothing.
-    pub fn init(&self, hardware: H, options: Options) -> Result<&Capabilities, Error> {
-        self.init_or_give_back(hardware, options).map_err(|(why, _)| why)?;
-        self.capabilities()
-    }
-
-    /// A processor that the driver has not taken comes back with the error.
-    #[allow(clippy::result_large_err, reason = "it is called once")]
-    pub(crate) fn init_or_give_back(
-        &self,
-        hardware: H,
-        options: Options,
-    ) -> Result<(), (Error, Option<H>)> {
-        let check = || {
-            if self.installed.get().is_some() {
-                return Err(Error::AlreadyInitialised);
-            } else if let Pmi::Vector(vector @ ..32) = options.pmi {
-                return Err(Error::ReservedVector(vector));
+    /// Keeps events off these counters from now on. Those that are open may have been on one.
+    pub(crate) fn set_failed_counters(&self, failed: CounterSet) -> Result<(), Error> {
+        self.locked(|driver| {
+            if driver.setup.failed.swap(failed.0, Relaxed) != failed.0 {
+                driver.pause();
+                for slot in driver.slots.iter_mut() {
+                    slot.count.is_approximate |= slot.count.has_run && !failed.is_empty();
+                }
+                driver.carry_on(Idle::Clear);
             }
-            let capabilities = Capabilities::claim(&hardware, &options)?;
-            check_apic(&hardware, options.pmi).map(|()| capabilities)
-        };
-        let capabilities = match check() {
-            Ok(capabilities) => capabilities,
-            Err(why) => return Err((why, Some(hardware))),
-        };
-        let setup = Setup {
-            capabilities,
-            options,
-            has_ring: SAMPLES > 0,
-            pebs: SetOnce::new(),
-            lbr: SetOnce::new(),
-            offer: SetOnce::new(),
-        };
-        if !self.installed.set(Installed { hardware, setup, units: Units::new() }) {
-            return Err((Error::AlreadyInitialised, None));
-        }
-        let taken = self.locked(|driver| {
-            driver.take_over();
             Ok(())
-        });
-        taken.map_err(|why| (why, None))
+        })
     }
 
     pub(crate) fn hardware(&self) -> Result<&H, Error> {
@@ -239,41 +227,6 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         let ring: &SampleRing = &self.ring;
         ring.pop(Some(details))
     }
-
-    /// Saves every total and turns the PMU off, before the CPU sleeps or goes offline. Events stay
-    /// open, and their time stands still.
-    pub fn suspend(&self) -> Result<(), Error> {
-        self.locked(|driver| {
-            driver.pause();
-            driver.state.suspended = true;
-            driver.carry_on(Idle::Clear);
-            driver.turn_freeze_off();
-            driver.route_pmi(false);
-            Ok(())
-        })
-    }
-
-    /// Programs the PMU afresh after a [`suspend`](Self::suspend), whatever has become of its
-    /// registers, and lets the events go on from their totals. Firmware is taken to hold the same
-    /// counters as at start-up.
-    pub fn resume(&self) -> Result<(), Error> {
-        self.locked(|driver| {
-            if driver.state.suspended {
-                let pmi = driver.setup.options.pmi;
-                driver.gate.listen(pmi != Pmi::None);
-                check_apic(driver.bank.hardware, pmi).inspect_err(|_| driver.gate.listen(false))?;
-                driver.state.suspended = false;
-                driver.take_over();
-                if driver.state.freeze.is_on() {
-                    driver.state.freeze = driver.turn_freeze_on();
-                }
-                driver.pause();
-                driver.carry_on(Idle::Leave);
-                driver.bank.hardware.allow_user_rdpmc(driver.state.user_rdpmc);
-            }
-            Ok(())
-        })
-    }
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Default for Pmu<H, EVENTS, SAMPLES> {
@@ -282,42 +235,10 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Default for Pmu<H, 
     }
 }
 
-impl<H: Hardware> Driver<'_, H> {
-    fn take_over(&mut self) {
-        self.bank.take_over(self.setup.options.exclude_smm);
-        self.state.pebs.forget_registers();
-        self.state.lbr.forget_registers();
-        self.state.lending.note_use(CounterSet::ALL);
-        self.route_pmi(true);
-    }
-
-    fn route_pmi(&self, on: bool) {
-        let Some(entry) = self.setup.options.pmi.lvt_entry() else { return };
-        // A PMI that nobody listens for would leave the entry masked for good.
-        if on {
-            self.gate.listen(true);
-        }
-        self.bank.set_lvt(entry, !on);
-        self.gate.listen(on);
-    }
-}
-
-/// An APIC that is not enabled keeps its entries masked, and then no PMI would ever come.
-fn check_apic<H: Hardware>(hardware: &H, pmi: Pmi) -> Result<(), Error> {
-    let Some(entry) = pmi.lvt_entry() else { return Ok(()) };
-    // SAFETY: the entry has a vector of 32 or more, or the NMI mode, and at most the mask.
-    let write = |entry| unsafe { hardware.write_lvt(entry) };
-    let unmasks = |_| {
-        write(entry);
-        hardware.read_lvt() & lvt::MASKED == 0
-    };
-    // A stray PMI masks the entry too, but not every time.
-    let is_enabled = hardware.without_interrupts(|| (0..8).any(unmasks));
-    write(entry | lvt::MASKED);
-    if is_enabled { Ok(()) } else { Err(Error::ApicDisabled) }
-}
-
 impl Setup {
+    fn failed_counters(&self) -> CounterSet {
+        CounterSet(self.failed.load(Relaxed))
+    }
     /// 0 if it is not known.
     fn tsc_hz(&self) -> u64 {
         self.options.tsc_hz.or(self.capabilities.cpuid.tsc_hz).unwrap_or(0)

@@ -9,6 +9,7 @@ use crate::count::Count;
 use crate::discovery::Capabilities;
 use crate::event_id::EventId;
 use crate::hardware::Hardware;
+use crate::msr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
@@ -21,6 +22,7 @@ bitflags::bitflags! {
         const HAS_GAPS = 1 << 3;
         const NEEDS_GATE = 1 << 4;
         const IS_APPROXIMATE = 1 << 5;
+        const WATCHES_SMIS = 1 << 6;
     }
 }
 
@@ -39,11 +41,22 @@ pub(super) struct Posting {
     time_enabled: AtomicU64,
     time_missed: AtomicU64,
     since: AtomicU64,
+    valid_until: AtomicU64,
+    smi_count: AtomicU32,
+}
+
+/// What must hold for a posting and one RDPMC to give an exact count.
+#[derive(Clone, Copy)]
+pub(super) struct Validity {
+    /// The time stamp after which the counter may have wrapped.
+    pub(super) until: u64,
+    /// The value of MSR_SMI_COUNT, where the counters run in SMM.
+    pub(super) smi_count: Option<u32>,
 }
 
 pub(super) enum Reading {
     Done(Count),
-    /// The counter is far enough from the posted value that a later reader might miss a wrap.
+    /// The counter may have wrapped, or will before long. The count is for want of a better one.
     Aging(Count),
     /// PERF_METRICS has to be reset to be read, and the debug store drained.
     NeedsGate,
@@ -69,6 +82,8 @@ impl Posting {
             time_enabled: AtomicU64::new(0),
             time_missed: AtomicU64::new(0),
             since: AtomicU64::new(0),
+            valid_until: AtomicU64::new(0),
+            smi_count: AtomicU32::new(0),
         }
     }
 
@@ -78,7 +93,7 @@ impl Posting {
         fence(Release);
     }
 
-    pub(super) fn post(&self, slot: &Slot, capabilities: &Capabilities) {
+    pub(super) fn post(&self, slot: &Slot, capabilities: &Capabilities, validity: Validity) {
         self.invalidate();
         let mut flags = Flags::empty();
         flags.set(Flags::ACTIVE, slot.is_timed());
@@ -87,6 +102,9 @@ impl Posting {
         flags.set(Flags::HAS_GAPS, slot.count.has_gaps);
         flags.set(Flags::IS_APPROXIMATE, slot.count.is_approximate);
         flags.set(Flags::NEEDS_GATE, slot.needs_gate());
+        flags.set(Flags::WATCHES_SMIS, validity.smi_count.is_some() && slot.is_timed());
+        self.smi_count.store(validity.smi_count.unwrap_or(0), Relaxed);
+        self.valid_until.store(validity.until, Relaxed);
         if let Some(counter) = slot.counter() {
             self.rdpmc_index.store(counter.rdpmc_index(), Relaxed);
             self.value_mask.store(capabilities.value_mask(counter), Relaxed);
@@ -148,9 +166,21 @@ impl Posting {
             has_gaps: flags.contains(Flags::HAS_GAPS),
             is_approximate: flags.contains(Flags::IS_APPROXIMATE),
         };
-        if flags.contains(Flags::ACTIVE) {
-            count.pass(hardware.timestamp().saturating_sub(self.since.load(Relaxed)), running);
+        if running && flags.contains(Flags::WATCHES_SMIS) {
+            // SAFETY: the flag is set only where the driver has read the register.
+            let smis = unsafe { hardware.rdmsr(msr::SMI_COUNT) };
+            count.is_approximate |= smis as u32 != self.smi_count.load(Relaxed);
         }
-        if since_posted > value_mask >> 1 { Reading::Aging(count) } else { Reading::Done(count) }
+        let mut is_overdue = false;
+        if flags.contains(Flags::ACTIVE) {
+            let now = hardware.timestamp();
+            count.pass(now.saturating_sub(self.since.load(Relaxed)), running);
+            is_overdue = running && now > self.valid_until.load(Relaxed);
+        }
+        count.is_approximate |= is_overdue;
+        match is_overdue || since_posted > value_mask >> 1 {
+            true => Reading::Aging(count),
+            false => Reading::Done(count),
+        }
     }
 }

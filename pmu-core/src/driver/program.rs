@@ -1,7 +1,7 @@
 //! Moving events onto counters and off them.
 
 use super::admission::{auxiliary_counter, choose, counters_in_use};
-use super::posting::{self, FREE};
+use super::posting::{self, FREE, Validity};
 use super::{Driver, slot};
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, SLOTS_COUNTER};
@@ -10,6 +10,7 @@ use crate::event::needs::{Needs, Source};
 use crate::event_id::EventId;
 use crate::hardware::Hardware;
 use crate::msr::{global, select};
+use crate::options::Pmi;
 use crate::pebs::Precise;
 use crate::schedule::{Place, Plan};
 
@@ -25,6 +26,8 @@ impl<H: Hardware> Driver<'_, H> {
     pub(super) fn pause(&mut self) {
         self.bank.stop();
         self.advance_clocks();
+        self.check_for_smi();
+        self.prevent_wraps();
     }
 
     /// Uses one time stamp for all, so that an event that always ran has missed no time at all.
@@ -42,8 +45,9 @@ impl<H: Hardware> Driver<'_, H> {
         }
         let lending = &self.state.lending;
         // An SMI would start a counter that waits, on the wrong side of a VM entry.
-        let can_wait = !lending.is_in_guest && !self.bank.smm_restarts_counters();
-        let not_lent = Plan::without(lending.counters, lending.extra_registers);
+        let can_wait = !lending.is_in_guest && !self.bank.freezes_in_smm();
+        let not_lent =
+            Plan::without(lending.counters | self.setup.failed_counters(), lending.extra_registers);
         let (plan, chosen) = choose(self.slots, self.setup, self.lbr_claim(), not_lent, can_wait);
         let planned = |slots: &[slot::Slot], index: usize| {
             let needs =
@@ -106,7 +110,8 @@ impl<H: Hardware> Driver<'_, H> {
         let Some(needs) = slot.needs else { return };
         (slot.place, slot.count.has_run) = (Some(place), true);
         slot.count.is_approximate |=
-            place.counter.is_none_or(|counter| self.bank.may_miscount(counter));
+            place.counter.is_none_or(|counter| self.bank.may_miscount(counter))
+                || needs.miscounts(&slot.event, &self.setup.capabilities);
         slot.sampler.end_stale_throttle(self.now, self.setup);
         self.bank.install(place, needs.config1, slot.selector(&needs, place, self.setup));
         if needs.source == Source::SlotsWithMetrics {
@@ -158,8 +163,8 @@ impl<H: Hardware> Driver<'_, H> {
         let raw = self.bank.read(counter) & mask;
         slot.count.value = slot.count.value.wrapping_add(raw.wrapping_sub(slot.raw) & mask);
         slot.raw = raw;
-        // `arm` leaves the top bit set.
-        raw <= mask >> 1
+        // `arm` leaves the top bit set, if there is a PMI.
+        raw <= mask >> 1 && self.setup.options.pmi != Pmi::None
     }
 
     /// PERF_METRICS holds rounded shares of the slots counter, which cannot be subtracted from each
@@ -197,7 +202,10 @@ impl<H: Hardware> Driver<'_, H> {
             return;
         }
         let wanted = slot.sampler.distance(&slot.count);
-        slot.raw = start_value(wanted, counter, &needs, &self.setup.capabilities);
+        slot.raw = match self.setup.options.pmi {
+            Pmi::None => 0,
+            _ => start_value(wanted, counter, &needs, &self.setup.capabilities),
+        };
         if let Some(posting) = posting::find(self.postings, slot.id) {
             posting.invalidate();
         }
@@ -211,7 +219,9 @@ impl<H: Hardware> Driver<'_, H> {
         let own =
             posting::find(self.postings, slot.id).or_else(|| posting::find(self.postings, FREE));
         if let Some(posting) = own {
-            posting.post(slot, &self.setup.capabilities);
+            let validity =
+                Validity { until: self.wrap_deadline(), smi_count: self.bank.watched_smi_count() };
+            posting.post(slot, &self.setup.capabilities, validity);
         }
     }
 

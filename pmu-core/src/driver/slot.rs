@@ -31,6 +31,8 @@ pub(super) struct Slot {
     pub(super) active: bool,
     /// Whether it waits, with its clocks stopped, for a VM entry or exit to the side that it counts.
     pub(super) is_on_hold: bool,
+    /// Whether it had a counter during the last run of a guest.
+    pub(super) ran_in_guest: bool,
     /// The ticks since its group went to the back of the queue for counters.
     pub(super) queued: u16,
     /// What it needs of the core that it is on; `None` if its group cannot run there.
@@ -60,6 +62,7 @@ impl Slot {
             enabled: true,
             active: false,
             is_on_hold: !event.counts_on_side(false),
+            ran_in_guest: false,
             queued: 0,
             needs: None,
             precise: None,

@@ -201,7 +201,7 @@ impl<H: Hardware> Driver<'_, H> {
             || has_events(&to)
             || grant != self.state.user_rdpmc
             // Neither a record nor a branch says which task it comes from.
-            || self.setup.pebs.get().is_some_and(|pebs| pebs.store.has_records())
+            || self.state.pebs.has_records()
             || self.state.lbr.is_per_task();
         if busy {
             self.pause();

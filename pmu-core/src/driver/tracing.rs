@@ -7,13 +7,13 @@ use super::claim::Claim;
 use super::program::Idle;
 use super::units::TraceUnit;
 use super::{Driver, Pmu};
-use crate::error::Error;
+use crate::error::{Error, Returned};
 use crate::hardware::Hardware;
 use crate::memory::PinnedMemory;
-use crate::msr::global;
+use crate::msr::{self, global, trace_control};
 use crate::options::Pmi;
 use crate::set_once::SetOnce;
-use crate::trace::{CodeChange, NoTrace, Support, Trace, TraceConfig, TraceMode};
+use crate::trace::{CodeChange, NoTrace, Support, Trace, TraceConfig, TraceMode, TraceStatus};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use spin::mutex::SpinMutex;
 
@@ -21,6 +21,8 @@ pub(super) struct Tracer {
     is_on: AtomicBool,
     is_streaming: AtomicBool,
     is_suspended: AtomicBool,
+    /// Whether [`Pmu::halt_trace`] has cleared TraceEn, and the trace does not know yet.
+    is_halted: AtomicBool,
     has_pmi: AtomicBool,
     support: SetOnce<Support>,
     /// Unlike an `Option`, it is all zeros while it is empty.
@@ -33,6 +35,7 @@ impl Tracer {
             is_on: AtomicBool::new(false),
             is_streaming: AtomicBool::new(false),
             is_suspended: AtomicBool::new(false),
+            is_halted: AtomicBool::new(false),
             has_pmi: AtomicBool::new(false),
             support: SetOnce::new(),
             trace: SpinMutex::new(heapless::Vec::new()),
@@ -56,7 +59,7 @@ impl Tracer {
     ) -> Result<R, Error> {
         let mut guard = self.trace.try_lock().ok_or(Error::Busy)?;
         let trace = guard.first_mut().ok_or(Error::NoTrace(NoTrace::NotOn))?;
-        trace.pause(hardware);
+        trace.pause(hardware, self.is_halted.swap(false, Relaxed));
         let identity = trace.identity();
         let result = f(trace);
         // `f` could put another trace in its place, which must not get this one's registers.
@@ -65,29 +68,39 @@ impl Tracer {
             self.is_streaming.store(trace.mode() == TraceMode::Stream, Relaxed);
         }
         if self.can_run(trace) && !self.is_suspended.load(Relaxed) {
-            trace.start(hardware).map_err(Error::NoTrace)?;
+            trace.go_on(hardware);
         }
         Ok(result)
     }
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
-    /// Lays a trace out in `memory`, or says why this processor cannot have it. A kernel that does
-    /// not call it has none of the code for Intel PT.
+    /// Lays a trace out in `memory`, or says why this processor cannot have it and gives that back.
+    /// A kernel that does not call it has none of the code for Intel PT.
     ///
     /// [`TraceConfig::memory_for`] says how much memory to give.
-    pub fn new_trace(&self, config: TraceConfig, memory: PinnedMemory) -> Result<Trace, Error> {
-        let support = self.locked(|driver| driver.trace_support())?;
-        Trace::new(config, memory, &support).map_err(Error::NoTrace)
+    #[allow(clippy::result_large_err, reason = "there is no heap to put it on")]
+    pub fn new_trace(
+        &self,
+        config: TraceConfig,
+        memory: PinnedMemory,
+    ) -> Result<Trace, Returned<PinnedMemory>> {
+        self.locked(|driver| driver.trace_support())
+            .and_then(|it| Trace::new(config, memory.duplicate(), &it).map_err(Error::NoTrace))
+            .map_err(|error| Returned { error, value: memory })
     }
 
-    /// Puts a trace on this CPU, where it goes on from its last position. If that fails, the trace
-    /// is dropped; [`swap_trace`](Self::swap_trace) keeps it.
-    pub fn start_trace(&self, trace: Trace) -> Result<(), Error> {
-        match self.tracer.is_on.load(Relaxed) {
-            true => Err(Error::NoTrace(NoTrace::AlreadyOn)),
-            false => self.swap_trace(&mut Some(trace)),
-        }
+    /// Puts a trace on this CPU, where it goes on from its last position. If that fails, tracing is
+    /// off and the trace comes back with the error.
+    #[allow(clippy::result_large_err, reason = "there is no heap to put it on")]
+    pub fn start_trace(&self, trace: Trace) -> Result<(), Returned<Trace>> {
+        let mut given = Some(trace);
+        let result = self.locked(|driver| match given.as_ref().and_then(Trace::failure) {
+            _ if driver.tracer.is_on.load(Relaxed) => Err(Error::NoTrace(NoTrace::AlreadyOn)),
+            Some(why) => Err(Error::NoTrace(why)),
+            None => driver.swap_trace(&mut given, true),
+        });
+        result.err().zip(given).map_or(Ok(()), |(error, value)| Err(Returned { error, value }))
     }
 
     /// Takes the trace off this CPU.
@@ -106,7 +119,10 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         if other.is_none() && !self.tracer.is_on.load(Relaxed) {
             return Ok(());
         }
-        self.locked(|driver| driver.swap_trace(other))
+        // The output of a trace that has been written is known to work, which saves a switch a read.
+        let is_new =
+            other.as_ref().is_some_and(|it| it.positions().end == 0 && it.failure().is_none());
+        self.locked(|driver| driver.swap_trace(other, is_new))
     }
 
     /// Pauses the trace on this CPU while `f` looks at it, with interrupts off. Its
@@ -115,8 +131,27 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     ///
     /// It may be called from an NMI or an overflow callback too.
     pub fn with_trace<R>(&self, f: impl FnOnce(&mut Trace) -> R) -> Result<R, Error> {
-        let hardware = &self.installed.get().ok_or(Error::NotInitialised)?.hardware;
+        let hardware = &self.installed()?.hardware;
         hardware.without_interrupts(|| self.tracer.with(hardware, f))
+    }
+
+    /// Ends the trace on this CPU with no branch and no lock, ahead of a
+    /// [`with_trace`](Self::with_trace).
+    #[inline(always)]
+    pub(crate) fn halt_trace(&self) {
+        let (true, Some(installed)) = (self.tracer.is_on.load(Relaxed), self.installed.get())
+        else {
+            return;
+        };
+        // SAFETY: a trace has started on this CPU, and only the bit that starts it changes. While
+        // that is set the register can be written, even in VMX operation.
+        unsafe {
+            let control = installed.hardware.rdmsr(msr::RTIT_CTL);
+            if control & trace_control::ON != 0 {
+                installed.hardware.wrmsr(msr::RTIT_CTL, control & !trace_control::ON);
+                self.tracer.is_halted.store(true, Relaxed);
+            }
+        }
     }
 
     /// Keeps the trace on this CPU decodable. Call it before code is loaded, patched or freed, on
@@ -140,12 +175,15 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 }
 
 impl<H: Hardware> Driver<'_, H> {
-    fn trace_support(&self) -> Result<Support, Error> {
+    fn trace_support(&mut self) -> Result<Support, Error> {
         if let Some(support) = self.tracer.support.get() {
             return Ok(*support);
         }
         let found = Support::discover(self.bank.hardware, &self.setup.capabilities);
         let support = found.map_err(Error::NoTrace)?;
+        for (address, kept) in support.registers() {
+            self.state.found.note(self.bank.hardware, address, kept);
+        }
         self.tracer.has_pmi.store(self.setup.options.pmi != Pmi::None, Relaxed);
         self.tracer.support.set(support);
         self.units.trace.set(TraceUnit {
@@ -155,7 +193,17 @@ impl<H: Hardware> Driver<'_, H> {
         Ok(support)
     }
 
-    fn swap_trace(&mut self, other: &mut Option<Trace>) -> Result<(), Error> {
+    /// Takes the trace off this CPU, if it has one.
+    pub(super) fn take_trace(&mut self) -> Result<Option<Trace>, Error> {
+        let mut trace = None;
+        if self.tracer.is_on.load(Relaxed) {
+            self.swap_trace(&mut trace, false)?;
+        }
+        Ok(trace)
+    }
+
+    /// With `must_confirm`, it fails if the processor rejects the output of the trace that comes.
+    fn swap_trace(&mut self, other: &mut Option<Trace>, must_confirm: bool) -> Result<(), Error> {
         let (tracer, hardware) = (self.tracer, self.bank.hardware);
         let support = self.trace_support()?;
         let excludes_lbr = self.setup.capabilities.microarch.shares_lbr_with_trace();
@@ -173,8 +221,12 @@ impl<H: Hardware> Driver<'_, H> {
         if let Some(coming) = other.as_mut().filter(|_| !self.state.suspended) {
             // It may have been taken out of `with_trace` while the processor still had it.
             coming.unload(hardware);
-            if let Err(why) = coming.start(hardware) {
-                on_cpu.iter_mut().for_each(|staying| _ = staying.start(hardware));
+            let mut started = coming.start(hardware);
+            if must_confirm {
+                started = started.and_then(|()| coming.confirm_start(hardware));
+            }
+            if let Err(why) = started {
+                on_cpu.iter_mut().for_each(|staying| staying.go_on(hardware));
                 return Err(Error::NoTrace(why));
             }
         }
@@ -204,7 +256,9 @@ impl<H: Hardware> Driver<'_, H> {
         let Some(mut on_cpu) = self.tracer.trace.try_lock() else { return };
         match on_cpu.first_mut() {
             Some(trace) if is_away => trace.unload(self.bank.hardware),
-            Some(trace) if self.tracer.can_run(trace) => _ = trace.start(self.bank.hardware),
+            // Another try would fault at each VM exit.
+            Some(trace) if trace.status() == TraceStatus::InVmxOperation => {}
+            Some(trace) if self.tracer.can_run(trace) => trace.go_on(self.bank.hardware),
             _ => {}
         }
         if self.state.suspended {

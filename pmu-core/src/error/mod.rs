@@ -1,9 +1,11 @@
 //! Errors that say what is missing, and what to do about it.
 
 mod conflict;
+mod returned;
 mod unsound;
 
 pub use conflict::Conflict;
+pub use returned::Returned;
 pub use unsound::SelfTestError;
 
 use crate::discovery::NoPmu;
@@ -20,9 +22,17 @@ pub enum Error {
     /// This processor has no usable PMU.
     #[error("no usable PMU: {0}")]
     NoPmu(NoPmu),
-    /// [`Pmu::init`](crate::Pmu::init) has not succeeded.
-    #[error("the driver is not running on this CPU; call `init` first")]
+    /// [`Pmu::init`](crate::Pmu::init) has not succeeded, or the driver has shut down.
+    #[error(
+        "the driver is not running on this CPU; call `init` first, or after a shutdown `restart`"
+    )]
     NotInitialised,
+    /// The driver is that of another CPU. Only `init` and debug builds find that out.
+    #[error("this `Pmu` belongs to the CPU with APIC id {owner}; give each CPU its own")]
+    WrongCpu {
+        /// The APIC id of the CPU on which it was started.
+        owner: u32,
+    },
     /// [`Pmu::init`](crate::Pmu::init), or [`enable_pebs`](crate::Pmu::enable_pebs), has succeeded
     /// before.
     #[error("the driver, or that part of it, is already running on this CPU")]
@@ -91,9 +101,10 @@ pub enum Error {
     /// The task is not where the call needs it to be.
     #[error("the task to leave is not running on this CPU, or the other is running elsewhere")]
     WrongTask,
-    /// The event of a [`Stop`](crate::Stop) has missed part of what ran.
+    /// The count of a [`Stop`](crate::Stop)'s event is not exact.
     #[error(
-        "the event has been without a counter, as on a core that lacks it, so no stop is exact"
+        "the event has been without a counter, or an SMI or an erratum has added to it, so no stop \
+         is exact"
     )]
     Inexact,
     /// This core lacks the events for top-down analysis.

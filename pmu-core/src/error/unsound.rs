@@ -1,5 +1,6 @@
 //! The ways in which a PMU fails its self-test.
 
+use crate::counter::Counter;
 use crate::event::Label;
 
 /// How a PMU has failed [`Pmu::self_test`](crate::Pmu::self_test).
@@ -31,4 +32,10 @@ pub enum SelfTestError {
          a vector needs interrupts on, and a guest needs a virtual PMU (for QEMU, `-cpu host`)"
     )]
     NeverInterrupts,
+    /// One counter counts wrongly or never interrupts, while others work.
+    #[error(
+        "{0} does not work, although others do, so the driver will not use it; let the hypervisor \
+         advertise only the counters that it backs (on a Linux host, its NMI watchdog takes one)"
+    )]
+    BadCounter(Counter),
 }

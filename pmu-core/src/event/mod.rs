@@ -13,7 +13,7 @@ pub mod syntax;
 pub use label::Label;
 pub use named::{Encoding, NamedEvent, Signature, Variant};
 
-use crate::counter::CounterSet;
+use crate::counter::{Counter, CounterSet};
 use crate::discovery::Capabilities;
 use crate::lbr::BranchFilter;
 use crate::msr::select;
@@ -135,6 +135,8 @@ pub struct Event {
     /// The fields of a named event that give way to those, even to a zero.
     replaced: Fields,
     cores: Cores,
+    /// The counters that it may use. Only the self-test narrows them.
+    only_on: CounterSet,
     pub(crate) flags: Flags,
     pub(crate) skid: Skid,
     pub(crate) precision: Precision,
@@ -153,6 +155,7 @@ impl Event {
             config1: 0,
             replaced: Fields::NONE,
             cores: Cores::All,
+            only_on: CounterSet::ALL,
             flags: Flags::USER.union(Flags::KERNEL),
             skid: Skid::Scrub,
             precision: Precision::None,
@@ -194,7 +197,8 @@ impl Event {
     }
 
     /// Loses no event to freeze-on-PMI or to multiplexing: the event is pinned, and while it is
-    /// active, freeze-on-PMI is off on its CPU.
+    /// active, freeze-on-PMI is off on its CPU. A precise event gets a counter with PDist, if it
+    /// has one.
     pub const fn exact(self) -> Self {
         self.with(Flags::EXACT).pinned()
     }
@@ -293,6 +297,10 @@ impl Event {
     /// Whether it counts in a guest, or else in the host.
     pub(crate) const fn counts_on_side(&self, guest: bool) -> bool {
         if guest { self.has(Flags::IN_GUESTS) } else { !self.has(Flags::NOT_IN_HOST) }
+    }
+
+    pub(crate) const fn only_on(self, counter: Counter) -> Self {
+        Self { only_on: counter.only(), ..self }
     }
 
     pub(crate) const fn once_after(self, events: u64) -> Self {

@@ -1,10 +1,10 @@
 //! What an event needs of one core: a selector, a choice of counters, perhaps an extra register.
 
-use super::{Encoding, Event, Flags};
+use super::{Encoding, Event, Flags, Precision, Sampling};
 use crate::bits::bit;
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, SLOTS_COUNTER, SLOTS_EVENT};
-use crate::model::{Quirks, constraints};
+use crate::model::{Microarch, Quirks, constraints};
 use crate::msr::select;
 use crate::refusal::Refusal;
 
@@ -13,6 +13,8 @@ pub(crate) const FIXED_TWINS: [u16; 7] = [0x00C0, 0x003C, 0x013C, 0x01A4, 0x0073
 const REFERENCE_CYCLES: u8 = 2;
 /// perf's pseudo-encodings have event number 0, and from this unit mask on name a metric.
 const FIRST_METRIC: u8 = 0x80;
+/// Linux has the same limit for `in_tx_cp`.
+const SHORTEST_CHECKPOINTED_PERIOD: u64 = 0x7FFF_FFFF;
 
 /// Where an event's count comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +35,8 @@ pub(crate) struct Needs {
     /// The extra registers that would do, by position in the model's list; 0 if it needs none.
     pub(crate) extra_registers: u8,
     pub(crate) source: Source,
+    /// The general-purpose counters that must be idle while it runs.
+    pub(crate) idle_counters: u8,
 }
 
 impl Needs {
@@ -52,7 +56,7 @@ impl Needs {
             _ => Self::general(&encoding, on),
         };
         needs.extra_registers = extra_registers(&encoding, on)?;
-        needs.counters = needs.counters & on.counters;
+        needs.counters = needs.counters & on.counters & event.only_on;
         if needs.counters.is_empty() {
             return Err(Refusal::NoCounter);
         }
@@ -60,7 +64,18 @@ impl Needs {
         if needs.counters.is_empty() {
             return Err(Refusal::HeldByFirmware);
         }
-        Ok(needs)
+        needs.keep_others_idle(on).map(|()| needs)
+    }
+
+    /// Asks for all the other general-purpose counters, if the event must be alone.
+    pub(crate) fn keep_others_idle(&mut self, on: &Capabilities) -> Result<(), Refusal> {
+        if on.microarch.takes_alone(self.code()) {
+            if on.held_by_firmware.general() != 0 {
+                return Err(Refusal::HeldByFirmware);
+            }
+            self.idle_counters = (on.counters.general() & !self.counters.general()) as u8;
+        }
+        Ok(())
     }
 
     /// Like [`of`](Self::of), and refuses what would spy on or disturb other code.
@@ -74,7 +89,7 @@ impl Needs {
             needs if needs.disturbs_sibling(on) && !sibling_is_idle => {
                 Err(Refusal::DisturbsSibling)
             }
-            needs => Ok(needs),
+            needs => needs.check_transactions(event).map(|()| needs),
         }
     }
 
@@ -93,6 +108,20 @@ impl Needs {
         !on.cpuid.hypervisor && (leaks || shares)
     }
 
+    /// Whether an erratum makes its count of `event` differ from what the event stands for.
+    pub(crate) fn miscounts(&self, event: &Event, on: &Capabilities) -> bool {
+        // SRF7: IRET, far transfers and VM entries count more than once.
+        let overcounts = |model: u8| event.counts_kernel() && on.cpuid.model == model;
+        match (on.microarch, self.code()) {
+            (Microarch::Crestmont, 0x00C0 | 0x0100 | 0x00C4) => overcounts(0xAF),
+            (Microarch::Darkmont, 0x00C0 | 0x0100) => overcounts(0xDD),
+            // AAJ80: the event for retired mispredictions is broken, and those executed stand in.
+            (Microarch::Nehalem, 0x00C5) => true,
+            (Microarch::Nehalem, 0x7F89) => event.name().is_some_and(|it| it.ends_with("misses")),
+            _ => false,
+        }
+    }
+
     /// Whether erratum BDM11 and its kin restrict the period.
     pub(crate) fn has_coarse_periods(&self, on: &Capabilities) -> bool {
         on.has(Quirks::COARSE_INSTRUCTION_PERIODS) && self.code() == 0x01C0
@@ -102,9 +131,36 @@ impl Needs {
         if self.has_coarse_periods(on) { 128 } else { on.model.shortest_period.into() }
     }
 
+    /// An interrupt aborts a transaction, which takes a checkpointed counter back to where it was.
+    /// With a short period it would overflow at the same place on every try. A PEBS record aborts a
+    /// transaction too, and a sibling's transactions are not told apart.
+    fn check_transactions(&self, event: &Event) -> Result<(), Refusal> {
+        let is_short = match event.sampling {
+            Sampling::Off => false,
+            Sampling::Period(period) => period < SHORTEST_CHECKPOINTED_PERIOD,
+            Sampling::Frequency(_) | Sampling::Once(_) => true,
+        };
+        if self.config & (select::IN_TX | select::IN_TX_CHECKPOINTED) == 0 {
+            Ok(())
+        } else if self.config & select::ANY_THREAD != 0 || event.precision >= Precision::Record {
+            Err(Refusal::NotInTransactions)
+        } else if self.config & select::IN_TX_CHECKPOINTED != 0 && is_short {
+            Err(Refusal::PeriodTooShort(SHORTEST_CHECKPOINTED_PERIOD))
+        } else {
+            Ok(())
+        }
+    }
+
     const fn new(config: u64, encoding: &Encoding, counters: CounterSet) -> Self {
         let config1 = encoding.config1;
-        Self { config, config1, counters, extra_registers: 0, source: Source::Counter }
+        Self {
+            config,
+            config1,
+            counters,
+            extra_registers: 0,
+            source: Source::Counter,
+            idle_counters: 0,
+        }
     }
 
     fn metric(byte: u8, encoding: &Encoding, on: &Capabilities) -> Result<Self, Refusal> {

@@ -27,11 +27,12 @@ impl<H: Hardware> LbrRegisters<'_, H> {
             let to = if lbr.legacy_format == Some(0) { 0 } else { self.read(lbr.to, index) };
             Some([from, to, lbr.info.map_or(0, |info| self.read(info, index))])
         });
-        let mut follows_abort = false;
-        raw.filter_map(|raw| lbr.decode(raw)).filter(move |entry| {
-            let is_twin = lbr.doubles_aborts && entry.is_abort && follows_abort;
-            follows_abort = entry.is_abort && !is_twin;
-            !is_twin
+        let mut entries = raw.filter_map(|raw| lbr.decode(raw)).fuse().peekable();
+        core::iter::from_fn(move || {
+            let entry = entries.next()?;
+            // Haswell records an abort twice. Only the older entry has the abort bit.
+            let abort = lbr.doubles_aborts.then(|| entries.next_if(|older| older.is_abort));
+            Some(abort.flatten().unwrap_or(entry))
         })
     }
 
@@ -111,6 +112,12 @@ impl<H: Hardware> LbrRegisters<'_, H> {
 }
 
 impl Lbr {
+    /// The registers beside IA32_DEBUGCTL that say what it records.
+    pub(crate) fn settings(&self) -> impl Iterator<Item = u32> {
+        let architectural = self.is_architectural().then_some([msr::LBR_CTL, msr::LBR_DEPTH]);
+        architectural.into_iter().flatten().chain(self.has_select().then_some(msr::LBR_SELECT))
+    }
+
     /// An entry from its FROM, TO and INFO, unless it is empty or hides its source.
     pub(crate) fn decode(&self, [from, to, info]: [u64; 3]) -> Option<BranchEntry> {
         let flag = |word: u64, index: u32| word & bit(index) != 0;

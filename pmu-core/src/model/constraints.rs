@@ -53,6 +53,22 @@ const fn only(counter: u8) -> u16 {
     1 << counter
 }
 
+/// The architectural events run anywhere. On all known cores, most others run on counters 0 to 3,
+/// and many run nowhere else.
+pub(super) const UNKNOWN: &[Constraint] = &[
+    event(0x2E, ANY),
+    event(0x3C, ANY),
+    event(0xC0, ANY),
+    events(0xC4, 0xC5, ANY),
+    unit(0x9C, 0x01, ANY),
+    unit(0xA4, 0x01, ANY),
+    unit(0xA4, 0x02, ANY),
+    unit(0xC2, 0x02, ANY),
+    event(0x73, ANY),
+    unit(0xE4, 0x01, ANY),
+    events(0x00, 0xFF, FIRST_FOUR),
+];
+
 pub(super) const CORE2: &[Constraint] = &[
     event(0x10, only(0)),
     events(0x11, 0x13, only(1)),
@@ -142,6 +158,7 @@ pub(super) const GOLDEN_COVE: &[Constraint] = &[
     unit(0xA4, 0x08, only(0)),
     unit(0xCD, 0x01, !only(0)),
     unit(0xCD, 0x02, only(0)),
+    event(0xCE, only(0)),
     events(0xD0, 0xDF, FIRST_FOUR),
 ];
 
@@ -151,13 +168,15 @@ pub(super) const LION_COVE: &[Constraint] = &[
     event(0x75, only(2)),
     unit(0x46, 0x04, FIRST_FOUR),
     unit(0x46, 0x08, FIRST_FOUR),
+    unit(0xA3, 0x08, only(2)),
+    unit(0xA3, 0x0C, only(2)),
     unit(0xA4, 0x04, only(0)),
     unit(0xA4, 0x08, only(0)),
     unit(0xA4, 0x10, only(3)),
     unit(0xB1, 0x01, only(3)),
     unit(0xCD, 0x01, !FIRST_TWO),
     unit(0xCD, 0x02, FIRST_TWO),
-    events(0xD0, 0xDF, FIRST_FOUR),
+    events(0xD0, 0xE0, FIRST_FOUR),
 ];
 
 pub(super) const GRACEMONT: &[Constraint] = &[unit(0xD0, 0x05, FIRST_TWO)];

@@ -20,7 +20,7 @@ pub enum Microarch {
     Skylake,
     /// Ice, Tiger and Rocket Lake.
     IceLake,
-    /// Sapphire and Emerald Rapids, and the big cores of Alder and Raptor Lake.
+    /// Sapphire and Emerald Rapids, Bartlett Lake, and the big cores of Alder and Raptor Lake.
     GoldenCove,
     /// Granite Rapids, and the big cores of Meteor Lake.
     RedwoodCove,
@@ -28,6 +28,8 @@ pub enum Microarch {
     LionCove,
     /// The big cores of Panther Lake.
     CougarCove,
+    /// Diamond Rapids.
+    PantherCove,
     /// The big cores of Nova Lake.
     CoyoteCove,
     Bonnell,
@@ -58,6 +60,7 @@ impl Microarch {
         match (cpuid.is_intel(), cpuid.family) {
             (true, 6) => Self::of_family_6(cpuid),
             (true, 18) => Self::by_native_model(cpuid),
+            (true, 19) if cpuid.model == 1 => Self::PantherCove,
             _ => Self::Unknown,
         }
     }
@@ -72,9 +75,11 @@ impl Microarch {
             0x3C | 0x3F | 0x45 | 0x46 => Self::Haswell,
             0x3D | 0x47 | 0x4F | 0x56 => Self::Broadwell,
             0x4E | 0x5E | 0x55 | 0x66 | 0x8E | 0x9E | 0xA5 | 0xA6 => Self::Skylake,
-            0x6A | 0x6C | 0x7D | 0x7E | 0x8C | 0x8D | 0xA7 => Self::IceLake,
+            0x6A | 0x6C | 0x7D | 0x7E | 0x8C | 0x8D | 0x9D | 0xA7 => Self::IceLake,
             0x8A if cpuid.core_type == CORE => Self::IceLake,
             0x8F | 0xCF => Self::GoldenCove,
+            // Bartlett Lake has big cores alone.
+            0xD7 if cpuid.core_type != ATOM => Self::GoldenCove,
             0xAD | 0xAE => Self::RedwoodCove,
             0x1C | 0x26 | 0x27 | 0x35 | 0x36 => Self::Bonnell,
             0x37 | 0x4A | 0x4C | 0x4D | 0x5A | 0x5D | 0x75 => Self::Silvermont,
@@ -127,6 +132,11 @@ impl Microarch {
     /// The set of the designs from `self` to `last`. Each line is declared in order of age.
     pub(crate) const fn through(self, last: Self) -> u32 {
         (last.bit() << 1).wrapping_sub(self.bit())
+    }
+
+    /// Whether it is one of the designs from `first` to `last` of one line.
+    pub(crate) const fn is_in(self, first: Self, last: Self) -> bool {
+        first.through(last) & self.bit() != 0
     }
 
     /// This design's bit in a set of designs.

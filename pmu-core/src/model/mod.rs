@@ -3,6 +3,7 @@
 pub(crate) mod constraints;
 mod extra;
 mod microarch;
+pub(crate) mod precise;
 
 pub(crate) use extra::ExtraRegister;
 pub use microarch::Microarch;
@@ -52,7 +53,7 @@ pub(crate) struct Model {
 }
 
 /// A late unmask is harmless on old cores, and the only right choice on most new ones.
-const UNKNOWN: Model = Model {
+const BASE: Model = Model {
     constraints: &[],
     extra_registers: &[],
     unmask: Unmask::Late,
@@ -60,7 +61,8 @@ const UNKNOWN: Model = Model {
     metrics: 4,
     quirks: Quirks::empty(),
 };
-const BONNELL: Model = Model { unmask: Unmask::Early, metrics: 0, ..UNKNOWN };
+const UNKNOWN: Model = Model { constraints: constraints::UNKNOWN, ..BASE };
+const BONNELL: Model = Model { unmask: Unmask::Early, metrics: 0, ..BASE };
 const CORE2: Model = Model { constraints: constraints::CORE2, ..BONNELL };
 const WESTMERE: Model = Model {
     constraints: constraints::WESTMERE,
@@ -96,16 +98,16 @@ const SKYLAKE: Model = Model {
     constraints: constraints::SKYLAKE,
     extra_registers: extra::SKYLAKE,
     metrics: 0,
-    ..UNKNOWN
+    ..BASE
 };
 const ICE_LAKE: Model =
-    Model { constraints: constraints::ICE_LAKE, extra_registers: extra::ICE_LAKE, ..UNKNOWN };
+    Model { constraints: constraints::ICE_LAKE, extra_registers: extra::ICE_LAKE, ..BASE };
 const GOLDEN_COVE: Model = Model {
     constraints: constraints::GOLDEN_COVE,
     extra_registers: extra::GOLDEN_COVE,
     metrics: 8,
     quirks: Quirks::REFERENCE_CYCLES_ON_ANY_COUNTER,
-    ..UNKNOWN
+    ..BASE
 };
 const REDWOOD_COVE: Model = Model { extra_registers: extra::REDWOOD_COVE, ..GOLDEN_COVE };
 const LION_COVE: Model =
@@ -120,7 +122,7 @@ const TREMONT: Model = Model {
     extra_registers: extra::TREMONT,
     metrics: 0,
     quirks: Quirks::REFERENCE_CYCLES_ON_ANY_COUNTER,
-    ..UNKNOWN
+    ..BASE
 };
 const GRACEMONT: Model = Model {
     constraints: constraints::GRACEMONT,
@@ -148,7 +150,7 @@ impl Model {
             GoldenCove => &GOLDEN_COVE,
             RedwoodCove => &REDWOOD_COVE,
             LionCove | CougarCove => &LION_COVE,
-            CoyoteCove => &COYOTE_COVE,
+            PantherCove | CoyoteCove => &COYOTE_COVE,
             Bonnell => &BONNELL,
             Silvermont => &SILVERMONT,
             KnightsLanding => &KNIGHTS_LANDING,

@@ -9,6 +9,7 @@ use crate::event::needs::Needs;
 use crate::event::{Event, Flags, Precision, Sampling};
 use crate::model::Microarch::{self, *};
 use crate::model::constraints;
+use crate::model::precise::MODIFIERS;
 use crate::msr::select;
 use crate::refusal::Refusal;
 
@@ -16,7 +17,7 @@ use crate::refusal::Refusal;
 const SHORTEST_EVEN_PERIOD: u64 = 128;
 /// Fewer than 16 of anything retire in a cycle, so an event with these bits counts cycles.
 const EVERY_CYCLE: u64 = 16 << 24 | select::INVERT;
-const MODIFIERS: u64 = select::EDGE | select::ANY_THREAD | select::INVERT | select::CMASK;
+const CYCLES: u64 = 0x003C;
 
 /// How an event uses PEBS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +27,9 @@ pub(crate) struct Precise {
     pub(crate) memory: Option<Memory>,
     /// The counters on which the overflowing event itself makes the record, and not the next.
     at_once: CounterSet,
-    /// Whether those need long periods.
+    /// Whether a record names the very instruction that caused the event.
+    pub(crate) has_exact_ip: bool,
+    /// Whether the counters in `at_once` need long periods.
     is_even: bool,
     /// Whether it may be served many records at a time.
     pub(crate) may_wait: bool,
@@ -58,6 +61,11 @@ impl Precise {
         if event.precision >= Precision::ExactIp && !pebs.has_exact_ip {
             return Err(Refusal::NoExactIp);
         }
+        if needs.config & (select::IN_TX | select::IN_TX_CHECKPOINTED) != 0 {
+            return Err(Refusal::NotInTransactions);
+        }
+        // A cycle has no cause but the instruction that is retiring, which the record does name.
+        let is_cycles = needs.config == CYCLES;
         let takes_any_event = pebs.format >= 4 || is(on, Goldmont, GoldmontPlus);
         if !takes_any_event {
             use_precise_form(needs, on)?;
@@ -67,8 +75,9 @@ impl Precise {
         if pebs.is_adaptive && !groups.is_empty() {
             needs.config |= select::ADAPTIVE;
         }
-        let at_once = least_skid_counters(needs.config, on);
+        let at_once = on.microarch.pdist_counters(needs.config);
         needs.counters = narrow_counters(event, needs, at_once, on)? & pebs.counters;
+        needs.counters = needs.counters & on.usable_counters();
         if needs.counters.is_empty() {
             return Err(Refusal::NotPrecise);
         }
@@ -95,6 +104,7 @@ impl Precise {
             groups,
             memory: memory.filter(|_| groups.contains(Groups::MEMORY)),
             at_once,
+            has_exact_ip: pebs.has_exact_ip && (is_cycles || on.microarch.is_precise(needs.code())),
             is_even: has_even_distribution(on),
             may_wait: has_all_in_record && matches!(event.sampling, Sampling::Period(_)),
             must_be_alone: measures_loads && on.microarch == SandyBridge,
@@ -112,7 +122,8 @@ impl Precise {
         if self.is_even && self.at_once.contains(counter) { SHORTEST_EVEN_PERIOD } else { 0 }
     }
 
-    /// The events from the overflow of `counter` to its record.
+    /// The fewest events from the overflow of `counter` to its record. Unless it is 0 there may be
+    /// more, and the reload loses them.
     pub(crate) fn lag(&self, counter: Counter) -> u64 {
         (!self.at_once.contains(counter)).into()
     }
@@ -129,7 +140,7 @@ impl Precise {
 }
 
 fn is(on: &Capabilities, first: Microarch, last: Microarch) -> bool {
-    first.through(last) & on.microarch.bit() != 0
+    on.microarch.is_in(first, last)
 }
 
 /// On older cores only events at retirement are precise, and some only under another code.
@@ -141,33 +152,14 @@ fn use_precise_form(needs: &mut Needs, on: &Capabilities) -> Result<(), Refusal>
         0x00C0 if is(on, Nehalem, Skylake) => 0x01C0,
         code @ (0x00C4 | 0x00C5) if is(on, Westmere, Skylake) => code | 0x0400,
         0x00C4 if on.microarch == Nehalem => 0x04C4,
-        config if config & MODIFIERS != 0 => return Err(Refusal::NotPrecise),
-        config => {
-            return match (config as u8, on.microarch) {
-                (0xC0 | 0xC1 | 0xC5 | 0xC7 | 0xCB, Core2 | Bonnell)
-                | (0x0B | 0x0F | 0xF7, Nehalem | Westmere)
-                | (0x03 | 0x04, Silvermont | KnightsLanding) => Ok(()),
-                (_, Core2 | Bonnell) => Err(Refusal::NotPrecise),
-                (0xC0..=0xD4, _) => Ok(()),
-                _ => Err(Refusal::NotPrecise),
-            };
+        config if config & MODIFIERS == 0 && on.microarch.is_precise(config as u16) => {
+            return Ok(());
         }
+        _ => return Err(Refusal::NotPrecise),
     };
     let allowed = constraints::allowed(on.model.constraints, on.cpuid.model, config);
     (needs.config, needs.counters) = (config, CounterSet::new(allowed, 0));
-    Ok(())
-}
-
-fn least_skid_counters(config: u64, on: &Capabilities) -> CounterSet {
-    let (general, fixed) = match on.microarch {
-        _ if is(on, SandyBridge, Skylake) && config == 0x01C0 => (0b10, 0),
-        _ if is(on, GoldenCove, CoyoteCove) || is(on, Tremont, Gracemont) => (1, 1),
-        _ if is(on, Crestmont, ArcticWolf) => (0b11, 1),
-        IceLake => (0, 1),
-        Goldmont | GoldmontPlus if config & MODIFIERS == 0 => (1, 0),
-        _ => (0, 0),
-    };
-    CounterSet::new(general, fixed)
+    needs.keep_others_idle(on)
 }
 
 fn has_even_distribution(on: &Capabilities) -> bool {
@@ -180,10 +172,9 @@ fn narrow_counters(
     at_once: CounterSet,
     on: &Capabilities,
 ) -> Result<CounterSet, Refusal> {
-    let mut counters = needs.counters;
-    if is(on, GoldenCove, CoyoteCove) && needs.config as u8 == 0xC0 {
-        counters = counters.without(Counter::general(0).only());
-    }
+    let is_off_core =
+        on.model.extra_registers.iter().any(|it| it.off_core && it.serves(needs.code()));
+    let mut counters = needs.counters & on.microarch.pebs_counters(needs.code(), is_off_core);
     if event.precision == Precision::LeastSkid {
         counters = counters & at_once;
     }
@@ -194,7 +185,9 @@ fn narrow_counters(
             return Err(Refusal::PeriodTooShort(SHORTEST_EVEN_PERIOD));
         }
     }
-    Ok(counters)
+    // Only there does the reload lose no events.
+    let lossless = counters & at_once & on.usable_counters();
+    Ok(if event.has(Flags::EXACT) && !lossless.is_empty() { lossless } else { counters })
 }
 
 /// A record has the memory fields whatever its event, and for most they hold junk.

@@ -9,7 +9,7 @@ mod store;
 
 pub(crate) use events::Precise;
 pub(crate) use record::{Groups, Record};
-pub use store::DebugStore;
+pub use store::{DebugStore, PebsMemory};
 
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, keeps_writes, peek};
@@ -57,6 +57,12 @@ pub enum NoPebs {
     /// The debug store has been given to a driver before.
     #[error("another CPU has that debug store; give each its own")]
     StoreInUse,
+    /// PEBS cannot be turned off under its events.
+    #[error("a precise event is still open; close it first")]
+    EventsAreOpen,
+    /// There is none to turn off.
+    #[error("it is not on")]
+    NotOn,
 }
 
 impl Pebs {

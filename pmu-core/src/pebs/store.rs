@@ -65,6 +65,11 @@ impl DebugStore {
         Ok(())
     }
 
+    /// Lets another driver claim it. The processor must be done with it.
+    pub(crate) fn release(self) {
+        self.set(IN_USE, 0);
+    }
+
     /// How many records of so many words fit.
     pub(crate) fn capacity(self, record_words: usize, pebs: &Pebs) -> usize {
         // Core 2 can hang with more than a page.
@@ -133,8 +138,49 @@ impl DebugStore {
 
 impl From<PinnedMemory> for DebugStore {
     fn from(memory: PinnedMemory) -> Self {
-        let store = Self(memory.contents());
-        store.set(IN_USE, 0);
-        store
+        PebsMemory::Pinned(memory).to_store()
+    }
+}
+
+/// The memory of a debug store, in the form in which a kernel has given it.
+#[derive(Debug)]
+pub enum PebsMemory {
+    /// Memory that can be freed or put to any other use.
+    Pinned(PinnedMemory),
+    /// A handle, of which the kernel may have copies.
+    Store(DebugStore),
+}
+
+impl PebsMemory {
+    /// See [`PinnedMemory::duplicate`].
+    pub(crate) const fn duplicate(&self) -> Self {
+        match self {
+            Self::Pinned(memory) => Self::Pinned(memory.duplicate()),
+            Self::Store(store) => Self::Store(*store),
+        }
+    }
+
+    /// Pinned memory can hold anything, so it is first marked as unclaimed.
+    pub(crate) fn to_store(&self) -> DebugStore {
+        match self {
+            Self::Pinned(memory) => {
+                let store = DebugStore(memory.contents());
+                store.release();
+                store
+            }
+            Self::Store(store) => *store,
+        }
+    }
+}
+
+impl From<PinnedMemory> for PebsMemory {
+    fn from(memory: PinnedMemory) -> Self {
+        Self::Pinned(memory)
+    }
+}
+
+impl From<DebugStore> for PebsMemory {
+    fn from(store: DebugStore) -> Self {
+        Self::Store(store)
     }
 }

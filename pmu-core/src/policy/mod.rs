@@ -8,9 +8,10 @@ pub use error::{BadState, GuestFault, Lack, VpmuError};
 pub(crate) use events::{Events, MOST_CODES, MOST_EXTRA_REGISTERS};
 pub(crate) use lbr::LbrKind;
 
-use crate::bits::{flag, low_bits, when};
+use crate::bits::{bit, flag, low_bits, when};
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::{Capabilities, SLOTS_COUNTER};
+use crate::event::needs::FIXED_TWINS;
 use crate::hardware::Hardware;
 use crate::lbr::Lbr;
 use crate::msr::{self, debugctl, select};
@@ -85,14 +86,20 @@ impl Policy {
     /// Allows only these events, of which there can be 32. Any other counts nothing.
     ///
     /// Each is perf's raw `config`, of which the event number and the unit masks matter. A fixed
-    /// counter goes by the same event on a general-purpose one.
+    /// counter goes by the same event on a general-purpose one, and the guest has it only if that
+    /// is allowed. Below version 5, it then loses the fixed counters with higher numbers too.
     pub fn only_events(self, configs: &[u64]) -> Result<Self, VpmuError> {
         if configs.len() > MOST_CODES {
             return Err(VpmuError::TooManyEvents(MOST_CODES));
         }
         // No guest can set the second unit mask, and without it the code is another event's.
         let reachable = configs.iter().filter(|config| *config & select::UMASK2 == 0);
-        Ok(Self { events: self.events.only(reachable.map(|config| *config as u16)), ..self })
+        let codes = reachable.map(|config| match (*config as u16).to_le_bytes() {
+            // Event lists write "event 0, unit mask m + 1" for fixed counter `m`.
+            [0, umask] => *FIXED_TWINS.get(usize::from(umask.wrapping_sub(1))).unwrap_or(&0),
+            _ => *config as u16,
+        });
+        Ok(Self { events: self.events.only(codes), ..self }.without_idle_fixed_counters())
     }
 
     /// What both policies give, for a guest that moves between the cores of a hybrid part, or
@@ -110,7 +117,7 @@ impl Policy {
             lbr: self.lbr.filter(|_| self.lbr == other.lbr),
             ..self
         };
-        Ok(common.within(other.counters))
+        Ok(common.within(other.counters).without_idle_fixed_counters())
     }
 
     /// How the guest's counters get onto the processor's.
@@ -163,6 +170,13 @@ impl Policy {
     /// The bits that `counter` has.
     pub(crate) const fn value_mask(&self, counter: Counter) -> u64 {
         low_bits(if counter.is_fixed() { self.fixed_width } else { self.general_width } as u32)
+    }
+
+    /// A fixed counter whose event is not allowed would read 0, with no sign that it is off.
+    fn without_idle_fixed_counters(self) -> Self {
+        let allowed =
+            (0..8).zip(FIXED_TWINS).map(|(at, code)| when(self.events.allow(code), bit(at)));
+        self.within(CounterSet::new(u32::MAX, allowed.fold(0, |all, one| all | one) as u32))
     }
 
     fn within(self, counters: CounterSet) -> Self {

@@ -20,6 +20,7 @@ use config::MOST_EVENTS;
 use core::fmt;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use heapless::Vec;
+use spin::mutex::SpinMutex;
 
 /// Samples a kernel on up to `CPUS` CPUs, by PMI or else by its own timer, and writes a log that
 /// `pmu convert` and `pmu report` read.
@@ -61,7 +62,8 @@ pub struct Profiler<H, const CPUS: usize = 1, const SAMPLES: usize = 4096, const
 struct Cpu<H, const EVENTS: usize, const SAMPLES: usize> {
     pmu: Pmu<H, EVENTS, SAMPLES>,
     running: SetOnce<Running<H>>,
-    has_trace: AtomicBool,
+    /// What it was given and does not use. Unlike an `Option`, it is all zeros while it is empty.
+    spare: SpinMutex<Vec<PinnedMemory, 1>>,
     ticks: AtomicU64,
     lost_ticks: AtomicU64,
     /// The time at which it stopped, and each event's totals then.
@@ -95,7 +97,7 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
                 Cpu {
                     pmu: Pmu::new(),
                     running: SetOnce::new(),
-                    has_trace: AtomicBool::new(false),
+                    spare: SpinMutex::new(Vec::new()),
                     ticks: AtomicU64::new(0),
                     lost_ticks: AtomicU64::new(0),
                     stopped: SetOnce::new(),
@@ -115,7 +117,8 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
     ///
     /// Precise events take the last 64 KiB of `memory`, and the flight recorder's trace the rest.
     /// The errors are the kernel's own mistakes, and events that this core does not have. After
-    /// the latter it can be called again with other events; the first call's options then hold.
+    /// the latter it can be called again with other events; the first call's options then hold,
+    /// and so does its memory if none is given.
     pub fn start(
         &self,
         cpu: usize,
@@ -159,6 +162,25 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
         }
         cpu.stopped.set((cpu.now(), totals));
         Ok(())
+    }
+
+    /// Stops this CPU for good, leaves its PMU as it was found, and returns the memory that
+    /// [`start`](Self::start) was given, even if that failed. Its samples can still be written.
+    pub fn shut_down(&self, cpu: usize) -> Result<Option<PinnedMemory>, Error> {
+        let own = self.cpus.get(cpu).ok_or(Error::NoSuchCpu { cpus: CPUS })?;
+        if own.running.get().is_some() {
+            self.stop(cpu)?;
+        }
+        let mut spare = own.spare.try_lock().ok_or(Error::Busy)?;
+        match own.pmu.shut_down() {
+            Ok(released) => {
+                let traced = released.trace.and_then(|trace| trace.into_memory(None));
+                Ok(start::rejoin(spare.pop().or(traced), released.pebs_memory))
+            }
+            // It has sampled by timer.
+            Err(Error::NotInitialised) => Ok(spare.pop()),
+            Err(why) => Err(why),
+        }
     }
 
     /// The driver of a CPU, for its tasks, the hooks for pages and code, and events of the kernel's

@@ -4,10 +4,10 @@ use super::config::MOST_EVENTS;
 use super::{Cpu, Profiler, Running};
 use crate::count::Count;
 use crate::driver::BranchSnapshot;
+use crate::error::Error;
 use crate::event_id::EventId;
 use crate::hardware::Hardware;
 use crate::log::{Note, Writer};
-use crate::msr;
 use crate::sample::Details;
 use crate::trace::Trace;
 use core::fmt::Display;
@@ -52,7 +52,9 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
             core::hint::cold_path();
             return;
         };
-        own.stop_trace_now();
+        // The trace must end where the panic has led, and not in the reading of the LBR. A proper
+        // pause must wait for that, since its calls would overwrite entries.
+        own.pmu.halt_trace();
         let branches = own.pmu.snapshot_branches();
         self.dump_rest(cpu as u64, own, message, branches.as_ref(), &mut sink);
     }
@@ -75,6 +77,8 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
             writer.note(number, time, Note::Panic, message);
             let missing = cpu.running.get().into_iter().flat_map(|it| it.missing).flatten();
             missing.for_each(|why| writer.note(number, time, Note::Missing, &why));
+            let failure = trace.and_then(Trace::failure).map(Error::NoTrace);
+            failure.iter().for_each(|why| writer.note(number, time, Note::Missing, why));
             branches.iter().for_each(|it| writer.snapshot(number, time, it.entries()));
             for ((event, count), (id, _)) in (0..TIMER).zip(counts).zip(events) {
                 let lost = cpu.pmu.totals(*id).ok().map(|totals| totals.samples.lost);
@@ -162,18 +166,6 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMPLES> {
-    /// Ends the trace where the panic has led, and not in the reading of the LBR. A proper pause
-    /// must wait for that, since its calls would overwrite entries.
-    #[inline(always)]
-    fn stop_trace_now(&self) {
-        const TRACE_ENABLE: u64 = 1;
-        let (true, Ok(hardware)) = (self.has_trace.load(Relaxed), self.pmu.hardware()) else {
-            return;
-        };
-        // SAFETY: a trace has started on this CPU, and only the bit that starts it changes.
-        unsafe { hardware.wrmsr(msr::RTIT_CTL, hardware.rdmsr(msr::RTIT_CTL) & !TRACE_ENABLE) };
-    }
-
     fn write_ticks(&self, number: u64, time: u64, running: &Running<H>, writer: &mut Writer<'_>) {
         if running.why_timer.is_some() {
             let count =

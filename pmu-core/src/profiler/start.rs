@@ -3,16 +3,16 @@
 use super::config::{MOST_EVENTS, ProfilerConfig};
 use super::{Cpu, Running};
 use crate::enumeration::Enumeration;
-use crate::error::Error;
+use crate::error::{Error, Returned};
 use crate::event::{Event, Precision, Sampling};
 use crate::hardware::Hardware;
 use crate::lbr::{BranchEntry, BranchFilter, BranchKind};
 use crate::memory::PinnedMemory;
+use crate::pebs::PebsMemory;
 use crate::refusal::Refusal;
 use crate::sample::Details;
 use crate::trace::{NoTrace, TraceConfig, TraceMode};
 use core::fmt;
-use core::sync::atomic::Ordering::Relaxed;
 use heapless::Vec;
 
 const DEBUG_STORE: usize = 64 << 10;
@@ -58,7 +58,22 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMP
     ) -> Result<Started, Error> {
         if self.running.get().is_some() {
             return Err(Error::AlreadyInitialised);
-        } else if config.given_events().len() > MOST_EVENTS {
+        }
+        let mut spare = self.spare.try_lock().ok_or(Error::Busy)?;
+        let mut memory = memory.or(spare.pop());
+        let started = self.start_with(hardware, config, &mut memory);
+        memory.into_iter().for_each(|unused| _ = spare.push(unused));
+        started
+    }
+
+    /// Leaves in `memory` what it does not use.
+    fn start_with(
+        &self,
+        hardware: H,
+        config: &ProfilerConfig,
+        memory: &mut Option<PinnedMemory>,
+    ) -> Result<Started, Error> {
+        if config.given_events().len() > MOST_EVENTS {
             return Err(Error::TooManyEvents { capacity: MOST_EVENTS });
         }
         let mut running = Running {
@@ -81,9 +96,11 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMP
         };
         match running.why_timer {
             // This is the kernel's mistake, and not the machine's limit.
-            Some(why @ Error::ReservedVector(_)) => return Err(why),
+            Some(why @ (Error::ReservedVector(_) | Error::WrongCpu { .. })) => return Err(why),
             Some(_) => {}
-            None => self.open_all(&mut running, memory)?,
+            None => self.open_all(&mut running, memory).inspect_err(|_| {
+                *memory = rejoin(memory.take(), self.pmu.disable_pebs().ok());
+            })?,
         }
         let has = |missing: Option<Error>| {
             config.has_flight_recorder && running.why_timer.is_none() && missing.is_none()
@@ -91,7 +108,6 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMP
         let [has_branches, has_trace] = running.missing.map(has);
         let (why_timer, has_lbr_stacks) = (running.why_timer, running.handler_calls.is_some());
         let group = running.events.clone();
-        self.has_trace.store(has_trace, Relaxed);
         self.running.set(running);
         // A sample that came before this would belong to no event that the log knows.
         group.iter().try_for_each(|(id, _)| self.pmu.enable(*id))?;
@@ -101,7 +117,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMP
     fn open_all(
         &self,
         running: &mut Running<H>,
-        mut memory: Option<PinnedMemory>,
+        memory: &mut Option<PinnedMemory>,
     ) -> Result<(), Error> {
         let config = &running.config;
         let events = config.given_events();
@@ -110,9 +126,11 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMP
         {
             // An event that demands PEBS is refused below, and one that only prefers it does without.
             let demands = events.iter().any(|event| event.precision() > Precision::IfPossible);
-            match self.pmu.enable_pebs(store) {
-                Err(why) if demands && why != Error::AlreadyInitialised => return Err(why),
-                _ => {}
+            if let Err(Returned { error, value }) = self.pmu.enable_pebs(store) {
+                *memory = rejoin(memory.take(), Some(value));
+                if demands && error != Error::AlreadyInitialised {
+                    return Err(error);
+                }
             }
         }
         if events.iter().any(|event| event.branch_filter().is_some()) {
@@ -165,23 +183,50 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMP
     fn start_flight_recorder(
         &self,
         events: &[(crate::EventId, Event)],
-        memory: Option<PinnedMemory>,
+        memory: &mut Option<PinnedMemory>,
     ) -> [Option<Error>; 2] {
         let is_sampled = events.iter().any(|(_, event)| event.branch_filter().is_some());
         let is_shared =
             self.pmu.capabilities().is_ok_and(|it| it.microarch.shares_lbr_with_trace());
-        let config = TraceConfig::new(TraceMode::Ring);
-        let trace = match memory {
-            _ if is_sampled && is_shared => Err(Error::NoTrace(NoTrace::LbrIsOn)),
-            Some(memory) => self.pmu.new_trace(config, memory),
-            None => Err(Error::NoTrace(NoTrace::MemoryTooSmall(config.memory_for(4096)))),
+        let trace = match is_sampled && is_shared {
+            true => Err(Error::NoTrace(NoTrace::LbrIsOn)),
+            false => self.start_trace(memory),
         };
-        let trace = trace.and_then(|trace| self.pmu.start_trace(trace));
         let branches = match self.pmu.record_branches(Some(BranchFilter::ANY)) {
             // A snapshot then shows what the events record.
             Err(Error::BranchesRefused(Refusal::OtherBranchFilter)) => Ok(()),
             recorded => recorded,
         };
         [branches.err(), trace.err()]
+    }
+
+    fn start_trace(&self, memory: &mut Option<PinnedMemory>) -> Result<(), Error> {
+        let config = TraceConfig::new(TraceMode::Ring);
+        let none = Error::NoTrace(NoTrace::MemoryTooSmall(config.memory_for(4096)));
+        let (error, unused) = match self.pmu.new_trace(config, memory.take().ok_or(none)?) {
+            Ok(trace) => match self.pmu.start_trace(trace) {
+                Ok(()) => return Ok(()),
+                Err(Returned { error, value }) => (error, value.into_memory(None)),
+            },
+            Err(Returned { error, value }) => (error, Some(value)),
+        };
+        *memory = unused;
+        Err(error)
+    }
+}
+
+/// Puts the debug store back at the end of the memory that it was split from.
+pub(super) fn rejoin(
+    head: Option<PinnedMemory>,
+    store: Option<PebsMemory>,
+) -> Option<PinnedMemory> {
+    match (head, store) {
+        (Some(mut head), Some(PebsMemory::Pinned(store))) => {
+            // Any other store is one that the kernel has given to the driver by itself.
+            _ = head.join(store);
+            Some(head)
+        }
+        (None, Some(PebsMemory::Pinned(store))) => Some(store),
+        (head, _) => head,
     }
 }

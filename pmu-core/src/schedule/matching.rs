@@ -8,6 +8,8 @@ const PLACES: usize = 32;
 #[derive(Clone, Default)]
 pub(super) struct Matching {
     taken: u32,
+    /// Those of the taken places that their holders only keep others out of.
+    reserved: u32,
     holder: [u8; PLACES],
     /// The places that each place's holder could move to.
     allowed: [u32; PLACES],
@@ -22,7 +24,7 @@ const fn at(place: u32) -> usize {
 impl Matching {
     /// One in which the places `taken` are held by nobody, and stay so.
     pub(super) const fn without(taken: u32) -> Self {
-        Self { taken, holder: [u8::MAX; PLACES], allowed: [0; PLACES] }
+        Self { taken, reserved: 0, holder: [u8::MAX; PLACES], allowed: [0; PLACES] }
     }
 
     /// Gives `newcomer` one of the places in `allowed`, moving others if it must. Among free
@@ -63,12 +65,19 @@ impl Matching {
         Ok(())
     }
 
+    /// Like [`add`](Self::add), for one place that `holder` wants to stay empty.
+    pub(super) fn reserve(&mut self, holder: u8, place: u32) -> Result<(), u64> {
+        self.add(holder, bit(place) as u32, &u32::trailing_zeros)?;
+        self.reserved |= bit(place) as u32;
+        Ok(())
+    }
+
     pub(super) fn remove(&mut self, holder: u8) {
         self.taken &= !self.place_of(holder).map_or(0, |place| bit(place) as u32);
     }
 
     pub(super) fn place_of(&self, holder: u8) -> Option<u32> {
-        ones(self.taken.into()).find(|&place| self.holder[at(place)] == holder)
+        ones((self.taken & !self.reserved).into()).find(|&place| self.holder[at(place)] == holder)
     }
 }
 

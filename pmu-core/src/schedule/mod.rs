@@ -2,6 +2,7 @@
 
 mod matching;
 
+use crate::bits::ones;
 use crate::counter::{Counter, CounterSet};
 use crate::discovery::Capabilities;
 use crate::error::{Conflict, Error};
@@ -97,7 +98,7 @@ impl Plan {
 
     /// Adds an event, moving others if it must. Given the choice, it stays where it is `now`, or
     /// else keeps off the `busy` counters, since every move costs MSR accesses. A failure may leave
-    /// the extra registers in disorder.
+    /// the plan in disorder.
     pub(crate) fn add(
         &mut self,
         event: u8,
@@ -115,8 +116,9 @@ impl Plan {
         // A fixed counter is of use to few events, so it goes first.
         let fixed = CounterSet::new(0, u32::MAX).0;
         let choose = |free| narrow(narrow(narrow(free, current), !busy.0), fixed).trailing_zeros();
-        self.counters
-            .add(event, needs.counters.0, &choose)
+        ones(needs.idle_counters.into())
+            .try_for_each(|counter| self.counters.reserve(event, counter))
+            .and_then(|()| self.counters.add(event, needs.counters.0, &choose))
             .map_err(|rivals| Blocked { rivals, over_extra_register: false })
     }
 

@@ -36,8 +36,11 @@ pub enum TraceStatus {
     Full,
     /// The code has reached a range given to [`stop_in`](TraceConfig::stop_in).
     Stopped,
-    /// The processor could not write its output, and has ended it.
+    /// The processor could not write its output, and has ended it. [`Trace::failure`] says more.
     Failed,
+    /// VMXON has stopped it, on a processor that cannot trace in VMX operation. After VMXOFF, it
+    /// goes on from the next [`with_trace`](crate::Pmu::with_trace) or start.
+    InVmxOperation,
 }
 
 /// One trace: its settings, its buffer, and the versions of code that it needs.
@@ -73,6 +76,10 @@ pub struct Trace {
     /// The position at which it last stopped.
     position: u64,
     status: TraceStatus,
+    /// IA32_RTIT_STATUS when it failed.
+    failed_with: u64,
+    /// Whether VMXON clears TraceEn here.
+    yields_to_vmx: bool,
     losses: u64,
     has_reader: bool,
     hold: Hold,
@@ -99,6 +106,8 @@ impl Trace {
             code: CodeLog::new(log),
             position: 0,
             status: TraceStatus::Live,
+            failed_with: 0,
+            yields_to_vmx: support.yields_to_vmx,
             losses: 0,
             has_reader: false,
             hold: Hold::Unloaded,
@@ -125,7 +134,13 @@ impl Trace {
         self.status
     }
 
-    /// How often its buffer has filled, so that code ran untraced.
+    /// Why it has [failed](TraceStatus::Failed), with IA32_RTIT_STATUS as it was then.
+    pub fn failure(&self) -> Option<NoTrace> {
+        let why = NoTrace::OutputError { status: self.failed_with };
+        (self.status == TraceStatus::Failed).then_some(why)
+    }
+
+    /// How often its buffer has filled or VMXON has stopped it, so that code ran untraced.
     pub const fn losses(&self) -> u64 {
         self.losses
     }

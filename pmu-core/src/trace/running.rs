@@ -46,9 +46,8 @@ impl Trace {
         // memory that was pinned for it.
         let write = |address, value| unsafe { hardware.wrmsr(address, value) };
         let [base, pointers] = self.buffer.registers_for(self.position);
-        let follows_loss =
-            core::mem::replace(&mut self.status, TraceStatus::Live) != TraceStatus::Live;
-        if follows_loss {
+        let follows_loss = self.status != TraceStatus::Live;
+        if follows_loss && self.config.mode == TraceMode::Stream {
             let (word, bit) = self.buffer.shared.loss_before(self.buffer.region_at(self.position));
             word.fetch_or(bit, Relaxed);
         }
@@ -68,21 +67,41 @@ impl Trace {
         self.hold = hold;
         fence(SeqCst);
         // SAFETY: as for `write`.
-        unsafe { hardware.try_wrmsr(msr::RTIT_CTL, self.control | control::ON) }.map_err(|_| {
+        if unsafe { hardware.try_wrmsr(msr::RTIT_CTL, self.control | control::ON) }.is_err() {
             self.advance(0, false);
             self.hold = Hold::Unloaded;
-            NoTrace::Rejected
-        })
+            return Err(NoTrace::Rejected);
+        }
+        self.status = TraceStatus::Live;
+        Ok(())
     }
 
-    /// Stops it, and accounts for what it has written.
-    pub(crate) fn pause<H: Hardware>(&mut self, hardware: &H) {
+    /// Starts it again on its CPU, where nobody waits for an error, so its status has to tell.
+    pub(crate) fn go_on<H: Hardware>(&mut self, hardware: &H) {
+        if self.start(hardware).is_err() {
+            self.note_vmx_operation();
+        }
+    }
+
+    /// The processor checks the output when TraceEn is set, and reports a bad one only in its status.
+    pub(crate) fn confirm_start<H: Hardware>(&mut self, hardware: &H) -> Result<(), NoTrace> {
+        // SAFETY: every processor with Intel PT has the register.
+        let status = || unsafe { hardware.rdmsr(msr::RTIT_STATUS) };
+        if self.is_running() && status() & trace_status::ERROR != 0 {
+            self.unload(hardware);
+        }
+        self.failure().map_or(Ok(()), Err)
+    }
+
+    /// Stops it, and accounts for what it has written. If it `is_halted`, the driver has cleared
+    /// TraceEn already.
+    pub(crate) fn pause<H: Hardware>(&mut self, hardware: &H, is_halted: bool) {
         if !self.is_running() {
             return;
         }
-        // SAFETY: the trace has been running on this core, and only the bit that starts it changes.
+        let has_met_vmxon = !is_halted && !self.clear_trace_enable(hardware);
+        // SAFETY: the trace has been running on this core.
         let (status, pointers) = unsafe {
-            hardware.wrmsr(msr::RTIT_CTL, self.control);
             (hardware.rdmsr(msr::RTIT_STATUS), hardware.rdmsr(msr::RTIT_OUTPUT_MASK_PTRS))
         };
         // The processor's own writes are weakly ordered.
@@ -91,19 +110,42 @@ impl Trace {
         let is_full = is_stopped && pointers >> 32 == self.buffer.region.get();
         self.advance(self.buffer.distance(self.position, pointers), is_full);
         if status & trace_status::ERROR != 0 {
-            self.status = TraceStatus::Failed;
+            (self.status, self.failed_with) = (TraceStatus::Failed, status);
         } else if is_full {
             self.note_full();
         } else if is_stopped {
             self.status = TraceStatus::Stopped;
+        } else if has_met_vmxon {
+            self.note_vmx_operation();
         }
         self.buffer.shared.written().store(self.position, Release);
     }
 
     /// Stops it, for another trace or for a sleep.
     pub(crate) fn unload<H: Hardware>(&mut self, hardware: &H) {
-        self.pause(hardware);
+        self.pause(hardware, false);
         self.hold = Hold::Unloaded;
+    }
+
+    /// Returns `false` if VMXON has done so before. The register may then be read-only.
+    fn clear_trace_enable<H: Hardware>(&self, hardware: &H) -> bool {
+        // SAFETY: the trace has been running on this core, and only the bit that starts it changes.
+        unsafe {
+            let is_cleared = self.yields_to_vmx && hardware.rdmsr(msr::RTIT_CTL) & control::ON == 0;
+            !is_cleared && hardware.try_wrmsr(msr::RTIT_CTL, self.control).is_ok()
+        }
+    }
+
+    fn note_vmx_operation(&mut self) {
+        let before = core::mem::replace(&mut self.status, TraceStatus::InVmxOperation);
+        self.losses = self.losses.wrapping_add((before == TraceStatus::Live).into());
+        // A reader learns of a loss only at the start of a region.
+        let is_inside = self.buffer.region_start(self.position) != self.position;
+        if self.config.mode == TraceMode::Stream && is_inside {
+            self.buffer.pad_region(self.position);
+            self.position = self.buffer.region_end(self.position);
+            self.buffer.shared.written().store(self.position, Release);
+        }
     }
 
     fn note_full(&mut self) {

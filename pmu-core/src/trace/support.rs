@@ -1,7 +1,7 @@
 //! What CPUID leaf 0x14 offers, and whether a trace keeps to it. Anything else would fault.
 
 use super::config::{MOST_RANGES, TraceConfig, TraceMode};
-use crate::bits::{flag, low_bits, ones};
+use crate::bits::{bit, flag, low_bits, ones};
 use crate::discovery::{Capabilities, peek};
 use crate::hardware::{Cpuid, Hardware};
 use crate::model::Microarch;
@@ -52,6 +52,16 @@ pub enum NoTrace {
     /// The write that starts it has faulted.
     #[error("the processor refused to start it, as some do in VMX operation")]
     Rejected,
+    /// The processor has set IA32_RTIT_STATUS.Error.
+    #[error(
+        "the processor has rejected its output (IA32_RTIT_STATUS is {status:#x}); most likely the \
+         physical address given to `PinnedMemory::new` is not that of the memory, or that is not \
+         contiguous, or overlaps SMRAM or the APIC's page"
+    )]
+    OutputError {
+        /// IA32_RTIT_STATUS.
+        status: u64,
+    },
     /// A CPU has one trace at a time.
     #[error("another trace is on this CPU; stop that first")]
     AlreadyOn,
@@ -87,6 +97,8 @@ pub(crate) struct Support {
     linear_bits: u32,
     /// Erratum BDM106.
     needs_branches: bool,
+    /// Whether VMXON clears TraceEn, and IA32_RTIT_CTL then cannot be written until VMXOFF.
+    pub(super) yields_to_vmx: bool,
 }
 
 impl Support {
@@ -103,7 +115,10 @@ impl Support {
         let crystal = leaf(cpuid.highest_leaf >= 0x15, 0x15, 0);
         let widths = leaf(leaf(true, 0x8000_0000, 0).eax >= 0x8000_0008, 0x8000_0008, 0).eax;
         let ratio = peek(hardware, msr::PLATFORM_INFO).map(|info| (info >> 8) as u8);
+        let has_vmx = flag(hardware.cpuid(1, 0).ecx, 5);
+        let traces_in_vmx = || peek(hardware, msr::VMX_MISC).is_some_and(|it| it & bit(14) != 0);
         Ok(Self {
+            yields_to_vmx: has_vmx && !traces_in_vmx(),
             source: TraceSource {
                 family: cpuid.family,
                 model: cpuid.model,
@@ -122,6 +137,16 @@ impl Support {
             linear_bits: if widths >> 8 & 0xFF == 57 { 57 } else { 48 },
             needs_branches: on.microarch == Microarch::Broadwell,
         })
+    }
+
+    /// The registers that a trace changes, each with the bits that it is safe to put back.
+    pub(crate) fn registers(&self) -> impl Iterator<Item = (u32, u64)> {
+        let has_output = self.has_table() || self.has_single_range();
+        let output = has_output.then_some([msr::RTIT_OUTPUT_BASE, msr::RTIT_OUTPUT_MASK_PTRS]);
+        let cr3 = flag(self.features.ebx, 0).then_some(msr::RTIT_CR3_MATCH);
+        let ranges = (msr::RTIT_ADDR0_A..msr::DS_AREA).take(usize::from(self.ranges) << 1);
+        let rest = output.into_iter().flatten().chain(cr3).chain(ranges).chain([msr::RTIT_STATUS]);
+        rest.map(|address| (address, u64::MAX)).chain([(msr::RTIT_CTL, !control::ON)])
     }
 
     pub(super) const fn has_table(&self) -> bool {

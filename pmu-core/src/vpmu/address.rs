@@ -111,17 +111,22 @@ impl Policy {
     /// The bits that a write may set; `None` if the register is read-only.
     pub(super) fn writable(&self, register: Register) -> Option<u64> {
         let counters = self.counters.global_bits() | when(self.metrics != 0, global::METRICS);
+        // These versions promise AnyThread. The guest has no sibling, so the bit is only stored.
+        let has_any_thread = matches!(self.version, 3 | 4);
         Some(match register {
             Status | InUse | Capabilities => return None,
             Narrow(_) | LbrDepth | LbrEntry(..) => u64::MAX,
             Value(counter) => self.value_mask(counter),
-            // Counting the sibling thread would show the guest somebody else's work.
             Select(counter) => {
                 let checkpoints = when(counter.number() != 2, select::IN_TX_CHECKPOINTED);
-                low_bits(32) & !select::ANY_THREAD | self.select_bits & !checkpoints
+                low_bits(32) & !when(!has_any_thread, select::ANY_THREAD)
+                    | self.select_bits & !checkpoints
             }
             FixedControl => {
-                let field = fixed_control::KERNEL | fixed_control::USER | fixed_control::INTERRUPT;
+                let field = fixed_control::KERNEL
+                    | fixed_control::USER
+                    | fixed_control::INTERRUPT
+                    | when(has_any_thread, fixed_control::ANY_THREAD);
                 let fixed = self.counters.iter().filter(|counter| counter.is_fixed());
                 fixed.fold(0, |all, counter| all | field << (counter.number() * 4))
             }

@@ -1,8 +1,10 @@
 //! Counting the instructions that the hypervisor completes for a guest.
 
 use super::Vpmu;
+use crate::bits::when;
 use crate::driver::Pmu;
 use crate::hardware::{Hardware, Interrupted, Ring};
+use crate::model::Microarch::{self, *};
 use crate::msr::select;
 use crate::policy::VpmuError;
 
@@ -10,23 +12,113 @@ use crate::policy::VpmuError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Emulated {
-    /// Any but a branch.
+    /// Any that is none of the others.
     Instruction,
-    /// A branch, taken or not.
+    /// One that reads memory.
+    Load,
+    /// One that writes memory.
+    Store,
+    /// One that does both.
+    LoadAndStore,
+    /// A near branch that is taken, of a kind that is not known. Only the events that count every
+    /// such branch count it.
     Branch,
+    /// A conditional jump that is not taken.
+    NotTaken,
+    /// A conditional jump that is taken, to a higher address.
+    TakenForward,
+    /// A conditional jump that is taken, to its own address or a lower one.
+    TakenBackward,
+    /// A direct jump.
+    Jump,
+    /// An indirect jump.
+    IndirectJump,
+    /// A direct call.
+    Call,
+    /// An indirect call.
+    IndirectCall,
+    /// A near return.
+    Return,
+    /// A far jump, call or return, a system call or an IRET.
+    FarBranch,
 }
 
+use Emulated::*;
+
+const NEAR_TAKEN: [Emulated; 7] =
+    [TakenForward, TakenBackward, Jump, IndirectJump, Call, IndirectCall, Return];
+
 impl Emulated {
-    /// Only plain sums count it: it has no cycle in which a threshold or an edge could see it.
-    fn is_counted_by(self, config: u64) -> bool {
-        match config
-            & (select::CODE | select::UMASK2 | select::CMASK | select::EDGE | select::IN_TX)
-        {
-            // Instructions, also as the event lists spell fixed counter 0.
-            0x00C0 | 0x0100 => true,
-            0x00C4 => self == Self::Branch,
-            _ => false,
+    /// How much it adds to an event of this `design`. Only plain sums count it: it has no cycle in
+    /// which a threshold or an edge could see it.
+    fn count_on(self, design: Microarch, config: u64) -> u64 {
+        if config & (select::CMASK | select::EDGE | select::IN_TX) != 0 {
+            return 0;
         }
+        let [number, umask, .., umask2, _, _] = config.to_le_bytes();
+        let umask = u16::from_le_bytes([umask, umask2]);
+        let (loads, stores) = match (number, umask) {
+            // Instructions, also as the event lists spell fixed counter 0.
+            (0xC0, 0) | (0x00, 1) => return 1,
+            (0xC0, 1) if design.is_in(Nehalem, Skylake) => return 1,
+            (0xC4, _) => return self.is_among_branches(design, umask).into(),
+            (0xC0, _) if design == Core2 => (umask == 1, umask == 2),
+            (0x0B, 1..=3) if design.is_in(Nehalem, Westmere) => (umask & 1 != 0, umask & 2 != 0),
+            (0x04, 0x40 | 0x80 | 0xC0) if design.is_in(Silvermont, KnightsLanding) => {
+                (umask & 0x40 != 0, umask & 0x80 != 0)
+            }
+            (0xD0, 0x81..=0x83 | 0x87)
+                if design.is_in(SandyBridge, CoyoteCove) || design.is_in(Goldmont, ArcticWolf) =>
+            {
+                (umask & 1 != 0, umask & 2 != 0)
+            }
+            _ => return 0,
+        };
+        let loads = loads && matches!(self, Load | LoadAndStore | Return);
+        let stores = stores && matches!(self, Store | LoadAndStore | Call | IndirectCall);
+        // From Skylake on, the big cores count instructions, and not their accesses.
+        match design.is_in(Skylake, CoyoteCove) {
+            true => (loads || stores).into(),
+            false => u64::from(loads).wrapping_add(stores.into()),
+        }
+    }
+
+    /// Whether BR_INST_RETIRED counts it with this unit mask, whose high byte is the second one.
+    fn is_among_branches(self, design: Microarch, umask: u16) -> bool {
+        let is_inverted = design.is_in(Silvermont, Skymont);
+        match self {
+            Instruction | Load | Store | LoadAndStore => false,
+            _ if umask == 0 => true,
+            Branch => NEAR_TAKEN.iter().all(|kind| kind.is_among_branches(design, umask)),
+            // Here bit 7 stands for the taken branches, and each lower bit leaves one kind out.
+            NotTaken if is_inverted => umask & 0x80 == 0,
+            _ if is_inverted => umask & self.branch_bits(design) == 0,
+            _ => umask & self.branch_bits(design) != 0,
+        }
+    }
+
+    /// The bits of BR_INST_RETIRED's unit masks that concern this kind of branch.
+    fn branch_bits(self, design: Microarch) -> u16 {
+        let bits: [u16; 9] = match design {
+            // Not taken; taken forward, backward; jump, indirect; call, indirect; return; far.
+            Unknown => [0; 9],
+            Core2 | Bonnell => [0x01, 0x04, 0x04, 0x04, 0x04, 0x04, 0x04, 0x04, 0x04],
+            Nehalem | Westmere => [0x05, 0x05, 0x05, 0x04, 0x04, 0x06, 0x06, 0x04, 0x04],
+            SandyBridge | IvyBridge | Haswell | Broadwell | Skylake => {
+                [0x15, 0x25, 0x25, 0x24, 0x24, 0x26, 0x26, 0x2C, 0x44]
+            }
+            IceLake | GoldenCove | RedwoodCove => {
+                [0x10, 0x21, 0x21, 0x20, 0xA0, 0x22, 0xA2, 0x28, 0x40]
+            }
+            LionCove => [0x10, 0x120, 0x21, 0x20, 0xA0, 0x22, 0xA2, 0x28, 0x40],
+            CougarCove | PantherCove | CoyoteCove | Darkmont | ArcticWolf => {
+                [0x04, 0x02, 0x01, 0x80, 0x40, 0x20, 0x10, 0x08, 0x100]
+            }
+            Silvermont | KnightsLanding | Goldmont | GoldmontPlus | Tremont | Gracemont
+            | Crestmont | Skymont => [0x80, 0x01, 0x01, 0x20, 0x10, 0x02, 0x04, 0x08, 0x40],
+        };
+        let kind = (self as usize).wrapping_sub(NotTaken as usize);
+        bits.get(kind).copied().unwrap_or(0)
     }
 }
 
@@ -44,13 +136,14 @@ impl Vpmu {
         if self.is_entered {
             return Err(VpmuError::Entered);
         }
-        pmu.count_for_guest(at, &|config| what.is_counted_by(config))?;
+        let design = pmu.capabilities()?.microarch;
+        pmu.count_for_guest(at, &|config| what.count_on(design, config))?;
         let Self { policy, registers, .. } = self;
         let ring = if at.ring == Ring::Kernel { select::KERNEL } else { select::USER };
         let mut wants_pmi = false;
         for counter in registers.running(policy).iter() {
             let selector = registers.selector(counter);
-            if selector & ring != 0 && what.is_counted_by(selector) {
+            for _ in 0..when(selector & ring != 0, what.count_on(design, selector)) {
                 let value =
                     registers.values.get(counter).wrapping_add(1) & policy.value_mask(counter);
                 registers.values.set(counter, value);

@@ -5,8 +5,8 @@ use crate::msr;
 
 /// The values for one VM entry and its exit, from [`Vpmu::enter`](crate::Vpmu::enter).
 ///
-/// With VMX, put its controls, fields and lists of MSRs in the VMCS. One of the controls also loads
-/// the guest's DR7, so keep that field right. Without VMX, write the guest's values as the last
+/// With VMX, put its controls, fields and lists of MSRs in the VMCS. The controls also load and
+/// save the guest's DR7, so keep that field right. Without VMX, write the guest's values as the last
 /// thing before it runs, GLOBAL_CTRL last of all.
 /// As the first thing afterwards, write the host's GLOBAL_CTRL, and
 /// zero to IA32_DEBUGCTL and to IA32_LBR_CTL if there is one.
@@ -37,7 +37,7 @@ impl Entry {
     /// [`entry_controls`](Self::entry_controls) says. A later release may have more.
     pub const ENTRY_CONTROLS: u32 = (LOAD_DEBUGCTL | LOAD_GUEST_CONTROL | LOAD_LBR_CTL) as u32;
     /// The VM-exit controls that are the PMU's.
-    pub const EXIT_CONTROLS: u32 = (LOAD_HOST_CONTROL | CLEAR_LBR_CTL) as u32;
+    pub const EXIT_CONTROLS: u32 = (SAVE_DEBUGCTL | LOAD_HOST_CONTROL | CLEAR_LBR_CTL) as u32;
 
     /// Which of [`ENTRY_CONTROLS`](Self::ENTRY_CONTROLS) to set.
     pub const fn entry_controls(&self) -> u32 {
@@ -48,7 +48,8 @@ impl Entry {
 
     /// Which of [`EXIT_CONTROLS`](Self::EXIT_CONTROLS) to set.
     pub const fn exit_controls(&self) -> u32 {
-        (when(self.uses_controls(), LOAD_HOST_CONTROL)
+        (SAVE_DEBUGCTL
+            | when(self.uses_controls(), LOAD_HOST_CONTROL)
             | when(self.lbr_control.is_some(), CLEAR_LBR_CTL)) as u32
     }
 
@@ -56,9 +57,9 @@ impl Entry {
     pub fn vmcs_fields(&self) -> impl Iterator<Item = (u32, u64)> + use<> {
         let control = |value: u64| self.uses_controls().then_some(value);
         let fields = [
-            (0x2802, Some(self.debugctl)),
+            (GUEST_DEBUGCTL, Some(self.debugctl)),
             (0x2808, control(self.guest_global_control)),
-            (0x2816, self.lbr_control),
+            (GUEST_LBR_CTL, self.lbr_control),
             (0x2C04, control(self.host_global_control)),
         ];
         fields.into_iter().filter_map(|(encoding, value)| Some((encoding, value?)))
@@ -79,9 +80,13 @@ impl Entry {
     }
 }
 
+pub(super) const GUEST_DEBUGCTL: u32 = 0x2802;
+pub(super) const GUEST_LBR_CTL: u32 = 0x2816;
+
 const LOAD_DEBUGCTL: u64 = bit(2);
 const LOAD_GUEST_CONTROL: u64 = bit(13);
 const LOAD_LBR_CTL: u64 = bit(21);
+const SAVE_DEBUGCTL: u64 = bit(2);
 const LOAD_HOST_CONTROL: u64 = bit(12);
 const CLEAR_LBR_CTL: u64 = bit(26);
 

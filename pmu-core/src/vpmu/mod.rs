@@ -8,6 +8,7 @@
 mod address;
 mod branches;
 mod cpuid;
+mod debug;
 mod emulation;
 mod entry;
 mod offer;
@@ -26,11 +27,9 @@ use crate::hardware::Hardware;
 use crate::msr::lvt;
 use address::{PMU_MSRS, Register};
 use core::fmt;
+use debug::Loaded;
 use registers::Registers;
 use transition::Throttle;
-
-/// The bits of the LVT entry that can be written: the vector, the delivery mode and the mask.
-const LVT_BITS: u32 = 0x7FF | lvt::MASKED;
 
 /// The PMU of one virtual CPU. It knows nothing of any one hypervisor, and holds no pointer, so it
 /// can run on whichever CPU its [`Policy`] fits.
@@ -63,6 +62,7 @@ pub struct Vpmu {
     registers: Registers,
     /// That of the present run, or of the last.
     loan: Loan,
+    loaded: Loaded,
     is_entered: bool,
     /// Whether an LBR may have newer entries than `registers`.
     is_lbr_ahead: bool,
@@ -98,6 +98,8 @@ pub struct GuestTotals {
     pub time_unbacked: u64,
     /// The times that its last branches were emptied, because somebody else had taken the LBR.
     pub lost_branch_records: u64,
+    /// Whether its counters have run during an SMI, on a processor that cannot freeze them there.
+    pub has_counted_smm: bool,
 }
 
 impl Vpmu {
@@ -107,6 +109,7 @@ impl Vpmu {
             policy,
             registers: Registers::after_reset(&policy),
             loan: Loan::default(),
+            loaded: Loaded::default(),
             is_entered: false,
             is_lbr_ahead: false,
             open: None,
@@ -201,7 +204,7 @@ impl Vpmu {
 
     /// Writes that entry. Its reserved and read-only bits are dropped.
     pub const fn set_lvt(&mut self, entry: u32) {
-        self.registers.lvt = entry & LVT_BITS;
+        self.registers.lvt = entry & lvt::WRITABLE;
     }
 
     /// The PMI to inject, if there is one. Ask before each [`enter`](Self::enter).

@@ -22,10 +22,11 @@ const CHECKSUM: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISO_HDLC);
 
 /// The designs by their numbers in the format. New ones go at the end.
 #[rustfmt::skip]
-const DESIGNS: [Microarch; 26] = [
+const DESIGNS: [Microarch; 27] = [
     Unknown, Core2, Nehalem, Westmere, SandyBridge, IvyBridge, Haswell, Broadwell, Skylake, IceLake,
     GoldenCove, RedwoodCove, LionCove, CougarCove, CoyoteCove, Bonnell, Silvermont, KnightsLanding,
     Goldmont, GoldmontPlus, Tremont, Gracemont, Crestmont, Skymont, Darkmont, ArcticWolf,
+    PantherCove,
 ];
 
 /// A guest's PMU as bytes, from [`Vpmu::save`]. Every later release will restore them.
@@ -89,7 +90,7 @@ impl Vpmu {
         }
         (rebuilt.branches.entries, rebuilt.has_pmi) =
             (registers.branches.entries, registers.has_pmi);
-        rebuilt.lvt = registers.lvt & super::LVT_BITS;
+        rebuilt.lvt = registers.lvt & crate::msr::lvt::WRITABLE;
         if rebuilt == *registers { Ok(()) } else { Err(BadState::Impossible) }
     }
 }

@@ -1,6 +1,7 @@
 //! Around the VM entry and exit: from the guest's registers to a loan of the driver's, and back.
 
 use super::address::Register;
+use super::debug::Loaded;
 use super::entry::Entry;
 use super::registers::RINGS;
 use super::{Open, Vpmu};
@@ -41,14 +42,17 @@ impl Vpmu {
             }
             self.is_lbr_ahead |= self.registers.status & global::LBRS_FROZEN == 0;
         }
-        Ok(self.entry(on))
+        let entry = self.entry(on);
+        self.loaded = Loaded::by(&entry, on);
+        Ok(entry)
     }
 
     /// Takes back what the guest has counted, and lets the host's events go on. Call it after each
     /// VM exit, and after an entry that failed, on the same CPU and with interrupts still off.
     ///
     /// If an interrupt caused the exit, first give that to [`Pmu::handle_pmi`], with the guest's
-    /// state marked [`in_guest`](crate::Interrupted::in_guest).
+    /// state marked [`in_guest`](crate::Interrupted::in_guest). After an exit, go on with
+    /// [`read_back`](Self::read_back).
     pub fn exit<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
         &mut self,
         pmu: &Pmu<H, EVENTS, SAMPLES>,
@@ -128,7 +132,8 @@ impl Vpmu {
         let config = match (name.is_fixed(), name.number()) {
             // The spelling of the event lists, as the twin may be missing.
             (true, number @ 1..) => u64::from(number).wrapping_add(1) << 8,
-            _ => self.registers.selector(name) & on.config_mask(),
+            // Counting the sibling thread would show the guest somebody else's work.
+            _ => self.registers.selector(name) & on.config_mask() & !select::ANY_THREAD,
         };
         let extra = on.model.extra_registers.iter().find(|extra| extra.serves(config as u16));
         let config1 = match extra.map(|extra| self.policy.register(extra.msr())) {
@@ -141,7 +146,8 @@ impl Vpmu {
         // A value moves between the two kinds of counter only if they are equally wide.
         let counters = needs.counters.iter().filter(|it| on.value_mask(*it) == on.value_mask(name));
         let counters = counters.fold(CounterSet::EMPTY, |set, it| set | it.only());
-        (!is_misplaced).then_some(Needs { counters, ..needs })
+        // Whether an event that must be alone is so is the guest's own business.
+        (!is_misplaced).then_some(Needs { counters, idle_counters: 0, ..needs })
     }
 
     fn entry(&mut self, on: &Capabilities) -> Entry {
@@ -159,7 +165,8 @@ impl Vpmu {
         Entry {
             guest_global_control: loan.guest_control,
             host_global_control: loan.host_control,
-            debugctl: registers.debugctl & allowed,
+            debugctl: registers.debugctl & allowed
+                | when(loan.freezes_in_smm, debugctl::FREEZE_IN_SMM),
             lbr_control: on
                 .cpuid
                 .architectural_lbr
@@ -189,6 +196,7 @@ impl Vpmu {
             registers.request_pmi(policy);
             self.throttle.note_interrupt();
         }
+        totals.has_counted_smm |= loan.has_smi && loan.guest_control != loan.host_control;
         if !loan.unbacked().is_empty() {
             totals.unbacked = totals.unbacked | loan.unbacked();
             let ticks = loan.exited_at.saturating_sub(loan.entered_at);

@@ -56,6 +56,12 @@ pub(crate) struct Record {
     pub(crate) msr_value: u64,
     /// The general-purpose counters. A fixed event has none.
     pub(crate) counters: u32,
+    /// `Precise`, or in the older files `PEBS`.
+    pub(crate) is_precise: bool,
+    /// `PEBScounters` and `PDISTCounter`, as bits of the global registers, if the file has them.
+    pub(crate) pebs_counters: Option<u64>,
+    pub(crate) pdist_counters: Option<u64>,
+    pub(crate) is_taken_alone: bool,
 }
 
 fn number(text: &str) -> u64 {
@@ -69,7 +75,16 @@ fn record(event: &Value) -> Record {
     let list = |field: &str| event[field].as_str().unwrap_or("0").split(',').map(number);
     let first = |field| list(field).next().unwrap();
     let counters = if event["CounterHTOff"].is_null() { "Counter" } else { "CounterHTOff" };
+    let set = |field: &str| {
+        let numbers =
+            event[field].as_str()?.split(',').filter(|it| it.trim().parse::<u8>().is_ok());
+        Some(numbers.map(|it| 1 << number(it)).sum())
+    };
     Record {
+        is_precise: first("Precise") | first("PEBS") != 0,
+        pebs_counters: set("PEBScounters"),
+        pdist_counters: set("PDISTCounter"),
+        is_taken_alone: first("TakenAlone") != 0,
         name: event["EventName"].as_str().unwrap().into(),
         config: first("EventCode")
             | first("UMask") << 8

@@ -8,4 +8,5 @@ mod intel;
 mod libpfm4;
 mod libpfm4_differences;
 mod misses;
+mod precise;
 mod signals;

@@ -2,6 +2,7 @@
 
 use libc::c_int;
 use std::arch::asm;
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -33,6 +34,21 @@ pub(super) fn fault_on_cpuid(faults: bool) -> bool {
 pub(super) fn can_fault_on_cpuid() -> bool {
     static CAN: OnceLock<bool> = OnceLock::new();
     *CAN.get_or_init(|| fault_on_cpuid(false))
+}
+
+thread_local! {
+    /// Set while RDPMC is being tried. The signal handler clears it, and skips the instruction.
+    pub(super) static IS_TRYING_RDPMC: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Linux lets RDPMC through in a process that has mapped a perf event, or in all if it is told to.
+/// The signal handler must have been installed.
+pub(super) fn rdpmc_faults() -> bool {
+    IS_TRYING_RDPMC.set(true);
+    // SAFETY: the instruction reads a counter, or faults and is skipped. The block may touch memory,
+    // since the signal handler does.
+    unsafe { asm!("rdpmc", in("ecx") 0, out("eax") _, out("edx") _) };
+    !IS_TRYING_RDPMC.replace(false)
 }
 
 pub(super) fn fault_on_rdtsc(faults: bool) {

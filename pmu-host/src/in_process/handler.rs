@@ -1,11 +1,12 @@
 //! The signal handler, which hands a thread's registers to its scope.
 
-use super::controls::TRAP_FLAG;
+use super::controls::{IS_TRYING_RDPMC, TRAP_FLAG};
 use super::scope::current_scope;
 use crate::signals;
 use libc::{c_int, c_void, siginfo_t};
 use pmu_sim::RegisterFile;
 use pmu_sim::trap::Registers;
+use std::cell::Cell;
 use std::sync::OnceLock;
 
 /// RDPMC is undefined, and not privileged, on some virtual processors.
@@ -19,8 +20,13 @@ const GENERAL: [c_int; 16] = {
     ]
 };
 
-/// Installs the handler at the first call. It nests, because a driver's interrupt handler traps
-/// too, and so it needs more room than an alternate stack has.
+thread_local! {
+    /// Whether this thread is stopped between two instructions of safe code.
+    pub(super) static IS_IN_SIGNAL: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Installs the handler at the first call. It runs the simulator, and so needs more room than an
+/// alternate stack has. It nests where an interrupt handler that runs inside it traps too.
 pub(super) fn previous_actions() -> &'static [libc::sigaction; 3] {
     static PREVIOUS: OnceLock<[libc::sigaction; 3]> = OnceLock::new();
     PREVIOUS.get_or_init(|| {
@@ -38,23 +44,36 @@ extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_voi
         GENERAL.map(|place| saved[place as usize] as u64),
         saved[libc::REG_RIP as usize] as u64,
     );
-    let stepping = saved[libc::REG_EFL as usize] & TRAP_FLAG != 0;
-    let handled = current_scope().is_some_and(|scope| match (signal, cause) {
-        (libc::SIGTRAP, libc::TRAP_TRACE) => {
-            if !scope.simulator.is_busy() {
-                // SAFETY: the kernel has saved the vector registers there, or left it null.
-                let vectors = unsafe { machine.fpregs.as_ref() };
-                let flags = saved[libc::REG_EFL as usize] & !TRAP_FLAG;
-                scope.simulator.set_registers(register_file(&registers, flags as u64, vectors));
+    if signal != libc::SIGTRAP && IS_TRYING_RDPMC.replace(false) {
+        saved[libc::REG_RIP as usize] += 2;
+        return;
+    }
+    let flags = saved[libc::REG_EFL as usize];
+    let was_in_signal = IS_IN_SIGNAL.replace(true);
+    let handled = current_scope().is_some_and(|scope| {
+        let stepping = match (signal, cause) {
+            (libc::SIGTRAP, libc::TRAP_TRACE) => {
+                if scope.mode.counts_in.is_some() && !scope.simulator.is_busy() {
+                    // SAFETY: the kernel has saved the vector registers there, or left it null.
+                    let vectors = unsafe { machine.fpregs.as_ref() };
+                    let file = register_file(&registers, (flags & !TRAP_FLAG) as u64, vectors);
+                    scope.simulator.set_registers(file);
+                }
+                scope.after_step(&mut registers);
+                true
             }
-            scope.after_step(&mut registers);
-            true
-        }
-        (libc::SIGSEGV, libc::SI_KERNEL) | (libc::SIGILL, 1..) => {
-            scope.after_fault(&mut registers, stepping)
-        }
-        _ => false,
+            (libc::SIGSEGV, libc::SI_KERNEL) | (libc::SIGILL, 1..)
+                if scope.after_fault(&mut registers, flags & TRAP_FLAG != 0) =>
+            {
+                flags & TRAP_FLAG != 0
+            }
+            _ => return false,
+        };
+        let trap_flag = if scope.goes_on_stepping(stepping) { TRAP_FLAG } else { 0 };
+        saved[libc::REG_EFL as usize] = flags & !TRAP_FLAG | trap_flag;
+        true
     });
+    IS_IN_SIGNAL.set(was_in_signal);
     if !handled {
         return pass_on(signal, info, context);
     }

@@ -4,25 +4,30 @@
 //! handlers find the simulator through a thread-local scope, so tests can run side by side.
 
 mod controls;
+mod features;
 mod handler;
+mod helper;
+mod interrupt_flag;
 mod scope;
 mod steps;
 
-use controls::{can_fault_on_cpuid, set_trap_flag};
-use handler::previous_actions;
+use controls::{can_fault_on_cpuid, rdpmc_faults, set_trap_flag};
+use handler::{IS_IN_SIGNAL, previous_actions};
 use pmu_core::Ring;
 use pmu_sim::internal::{Modelling, Pipeline};
 use pmu_sim::{Fault, Simulator};
 use scope::{Mode, Recover, SCOPE, Scope, current_scope};
 use std::cell::{Cell, RefCell};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU32;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 /// Runs `code`, and gives `simulator` each of its instructions as if it had run in `ring`. The
 /// simulator's interrupts stop it between any two, and their handler is not counted.
 ///
-/// That handler runs inside a signal handler, so it must not allocate or take a lock that `code`
-/// might hold. `code` must not start threads or block SIGTRAP. A few instructions of this function
+/// That handler runs on another thread while `code` stands still. It hangs if it takes a lock that
+/// `code` holds, as it may by allocating. `code` must not start threads or block SIGTRAP.
+/// A few instructions of this function
 /// are counted too, the same ones on every call.
 ///
 /// Precise samples get real addresses and registers. PTWRITE works if the simulated processor has it.
@@ -52,8 +57,20 @@ pub fn step_modelled<R>(simulator: &Simulator, ring: Ring, code: impl FnOnce() -
     within(simulator, |mode| (mode.counts_in, mode.is_modelled) = (Some(ring), true), code).0
 }
 
+/// Runs `code` so that, under [`step`] and [`trap`] inside it, interrupt handlers run on this thread.
+/// It is for a handler that forks.
+///
+/// # Safety
+/// The handlers, their callbacks and `recover` run inside a signal handler. They must be
+/// async-signal-safe, and use nothing thread-local that `code` does.
+#[doc(hidden)]
+pub unsafe fn with_handlers_in_place<R>(simulator: &Simulator, code: impl FnOnce() -> R) -> R {
+    within(simulator, |mode| mode.handles_in_place = true, code).0
+}
+
 /// Runs `code` as if it were in ring 0 of the simulated processor: `simulator` answers its RDMSR,
-/// WRMSR, RDPMC, RDTSC, CPUID, CLI and STI, and its moves to and from CR4. So any driver can be
+/// WRMSR, RDPMC, RDTSC, CPUID, CLI, STI, PUSHF and POPF, and its moves to and from CR4.
+/// So any driver can be
 /// tested, unchanged, in `cargo test`. Use [`step`] inside it to have instructions counted too.
 /// `code` must not start threads or programs.
 ///
@@ -84,8 +101,6 @@ pub fn trap<R>(
     recover: fn(u64) -> Option<u64>,
     code: impl FnOnce() -> R,
 ) -> Result<R, Fault> {
-    // The standard library asks CPUID once, and must not remember the simulator's answer.
-    _ = std::arch::is_x86_feature_detected!("avx2");
     trap_with(simulator, recover, can_fault_on_cpuid(), code)
 }
 
@@ -95,11 +110,11 @@ fn trap_with<R>(
     cpuid_faults: bool,
     code: impl FnOnce() -> R,
 ) -> Result<R, Fault> {
-    let (result, fault) = within(
-        simulator,
-        |mode| (mode.recover, mode.cpuid_faults) = (Some(recover), cpuid_faults),
-        code,
-    );
+    let change = |mode: &mut Mode| {
+        (mode.recover, mode.cpuid_faults) = (Some(recover), cpuid_faults);
+        mode.looks_ahead = !(cpuid_faults && rdpmc_faults());
+    };
+    let (result, fault) = within(simulator, change, code);
     fault.map_or(Ok(result), Err)
 }
 
@@ -119,32 +134,78 @@ fn within<R>(
     change: impl FnOnce(&mut Mode),
     code: impl FnOnce() -> R,
 ) -> (R, Option<Fault>) {
+    /// A vector's handler can be interrupted by an NMI's, whose access can fault.
+    const DEEPEST_TRAP: u32 = 3;
+
+    let outer = current_scope();
+    outer.inspect(|outer| outer.is_switching.store(true, SeqCst));
+    set_trap_flag(false);
+    // A thread inherits what faults, and the C library runs CPUID as one starts.
+    Mode::default().enter(false);
+    previous_actions();
+    controls::vdso();
+    features::prepare();
+    let mut mode = outer.map_or(Mode::default(), |outer| outer.mode);
+    change(&mut mode);
+    if !mode.handles_in_place {
+        helper::prepare(if mode.recover.is_some() { DEEPEST_TRAP } else { 1 });
+    }
+    simulator.run_handlers_through(run_handlers);
+    enter(simulator, mode, code)
+}
+
+/// Runs the simulator's interrupt handler, unless this thread is stopped in safe code. Then a helper
+/// does, with its privileged instructions answered but not counted.
+fn run_handlers(handlers: &(dyn Fn() + Sync)) {
+    let Some(scope) = current_scope() else { return handlers() };
+    if !IS_IN_SIGNAL.get() || scope.mode.handles_in_place {
+        // The return from the interrupt puts RFLAGS.IF back.
+        let is_after_cli = scope.is_after_cli.replace(false);
+        handlers();
+        return scope.is_after_cli.set(is_after_cli);
+    }
+    let (simulator, fault) = (scope.simulator, OnceLock::new());
+    let mode = Mode { counts_in: None, is_modelled: false, ..scope.mode };
+    helper::run(&|| match mode.recover {
+        Some(_) => _ = fault.set(enter(simulator, mode, handlers).1),
+        None => handlers(),
+    });
+    scope.fault.set(scope.fault.get().or(fault.into_inner().flatten()));
+}
+
+/// Runs `code` in a new scope. The thread must not be stepping.
+fn enter<R>(simulator: &Simulator, mode: Mode, code: impl FnOnce() -> R) -> (R, Option<Fault>) {
     /// Puts the enclosing scope back, also if `code` unwinds.
     struct Leave<'a>(&'a Scope<'a>, Option<&'a Scope<'a>>);
     impl Drop for Leave<'_> {
         fn drop(&mut self) {
-            set_trap_flag(false);
             let Self(inner, outer) = *self;
+            inner.is_switching.store(true, SeqCst);
+            set_trap_flag(false);
             SCOPE.set(outer.map_or(ptr::null(), |outer| ptr::from_ref(outer).cast()));
-            if let Some(outer) = outer {
-                outer.steps.borrow_mut().stepper.abandon();
-                outer.fault.set(outer.fault.get().or(inner.fault.get()));
-            }
-            outer.map_or(Mode::default(), |outer| outer.mode).enter();
+            let Some(outer) = outer else { return Mode::default().enter(false) };
+            outer.steps.borrow_mut().stepper.abandon();
+            outer.fault.set(outer.fault.get().or(inner.fault.get()));
+            outer.is_after_cli.set(inner.is_after_cli.get() && outer.mode.recover.is_some());
+            outer.is_switching.store(false, SeqCst);
+            outer.mode.enter(outer.is_after_cli.get());
         }
     }
 
-    set_trap_flag(false);
-    previous_actions();
-    controls::vdso();
     let outer = current_scope();
-    let mut mode = outer.map_or(Mode::default(), |outer| outer.mode);
-    change(&mut mode);
-    let model = mode.is_modelled.then(|| Pipeline::new(simulator, Modelling::Everything).into());
-    let scope = Scope { simulator, mode, steps: RefCell::default(), model, fault: Cell::new(None) };
+    let scope = Scope {
+        simulator,
+        mode,
+        steps: RefCell::default(),
+        model: mode.is_modelled.then(|| Pipeline::new(simulator, Modelling::Everything).into()),
+        fault: Cell::new(None),
+        is_after_cli: Cell::new(outer.is_some_and(|outer| outer.is_after_cli.get())),
+        is_switching: AtomicBool::new(false),
+        flags_access: Cell::new(None),
+    };
     SCOPE.set(ptr::from_ref(&scope).cast());
     let leave = Leave(&scope, outer);
-    mode.enter();
+    mode.enter(scope.is_after_cli.get());
     let result = code();
     drop(leave);
     (result, scope.fault.get())

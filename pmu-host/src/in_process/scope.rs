@@ -1,13 +1,17 @@
 //! What becomes of the thread's instructions for the length of one call.
 
 use super::controls::{self, fault_on_cpuid, fault_on_rdtsc, set_trap_flag};
+use super::interrupt_flag::FlagsAccess;
 use super::steps::{Steps, byte_at};
+use super::{features, helper};
 use pmu_core::{Interrupted, Ring};
 use pmu_sim::internal::Pipeline;
 use pmu_sim::trap::{Registers, Trapped};
 use pmu_sim::{Fault, Simulator};
 use std::cell::{Cell, RefCell};
 use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 pub(super) type Recover = fn(u64) -> Option<u64>;
 
@@ -18,18 +22,22 @@ pub(super) struct Mode {
     /// Set while privileged instructions are answered.
     pub(super) recover: Option<Recover>,
     pub(super) cpuid_faults: bool,
+    /// Whether CPUID or RDPMC does not fault, so that only single steps can see it coming.
+    pub(super) looks_ahead: bool,
+    /// Whether interrupt handlers run inside the signal handler.
+    pub(super) handles_in_place: bool,
 }
 
 impl Mode {
-    /// Where CPUID cannot be made to fault, single steps are the only way to see it coming.
-    fn looks_for_cpuid(self) -> bool {
-        self.recover.is_some() && !self.cpuid_faults
-    }
-
-    pub(super) fn enter(self) {
+    /// `is_after_cli` is that of the scope.
+    pub(super) fn enter(self, is_after_cli: bool) {
         fault_on_cpuid(self.cpuid_faults);
         fault_on_rdtsc(self.recover.is_some());
-        set_trap_flag(self.counts_in.is_some() || self.looks_for_cpuid());
+        set_trap_flag(self.always_steps() || is_after_cli);
+    }
+
+    fn always_steps(self) -> bool {
+        self.counts_in.is_some() || self.looks_ahead
     }
 }
 
@@ -39,6 +47,11 @@ pub(super) struct Scope<'a> {
     pub(super) steps: RefCell<Steps>,
     pub(super) model: Option<RefCell<Pipeline>>,
     pub(super) fault: Cell<Option<Fault>>,
+    /// Whether the code has turned interrupts off, and has not turned them on again.
+    pub(super) is_after_cli: Cell<bool>,
+    /// Whether the thread is on its way into or out of another scope, and must not be stepped.
+    pub(super) is_switching: AtomicBool,
+    pub(super) flags_access: Cell<Option<FlagsAccess>>,
 }
 
 thread_local! {
@@ -52,10 +65,21 @@ pub(super) fn current_scope<'a>() -> Option<&'a Scope<'a>> {
 }
 
 impl Scope<'_> {
+    /// The trap flag with which the thread goes on, if it `was_stepping`.
+    pub(super) fn goes_on_stepping(&self, was_stepping: bool) -> bool {
+        let is_wanted = was_stepping && self.mode.always_steps() || self.is_after_cli.get();
+        is_wanted && !self.is_switching.load(SeqCst)
+    }
+
     pub(super) fn after_step(&self, registers: &mut Registers) {
         // The simulator's own code is being stepped, and cannot be entered twice.
         if self.simulator.is_busy() {
             return self.steps.borrow_mut().stepper.abandon();
+        }
+        if let Some(access) = self.flags_access.take() {
+            access.complete(self.simulator, registers);
+            self.is_after_cli.set(!self.simulator.interrupts_are_enabled());
+            self.deliver_uncounted(registers);
         }
         self.catch_up(registers);
         self.arrive(registers.rip, registers);
@@ -63,12 +87,15 @@ impl Scope<'_> {
             let after_ptwrite = self.steps.borrow_mut().emulate_ptwrite(self.simulator, registers);
             if let Some(ip) = after_ptwrite {
                 registers.rip = ip;
-            } else if self.mode.looks_for_cpuid()
-                && let Some(cpuid @ (Trapped::Cpuid, _)) = decode(registers.rip)
+            } else if self.mode.looks_ahead
+                && let Some(next @ (Trapped::Cpuid | Trapped::Rdpmc, _)) = decode(registers.rip)
             {
-                self.emulate(cpuid, registers);
+                self.emulate(next, registers);
             } else {
-                return;
+                let is_watched = self.mode.recover.is_some() && self.goes_on_stepping(true);
+                return self
+                    .flags_access
+                    .set(is_watched.then(|| FlagsAccess::at(registers)).flatten());
             }
             self.arrive(registers.rip, registers);
         }
@@ -86,11 +113,20 @@ impl Scope<'_> {
         if stepping {
             // An instruction that never ran raises no single-step trap.
             self.after_step(registers);
+        } else if self.is_after_cli.get() {
+            self.flags_access.set(FlagsAccess::at(registers));
         }
         if !stepping || self.mode.counts_in.is_none() {
             self.simulator.deliver(Interrupted::at(registers.rip, Ring::Kernel));
         }
         true
+    }
+
+    /// Where instructions are counted, the simulator delivers interrupts as they retire.
+    fn deliver_uncounted(&self, registers: &Registers) {
+        if self.mode.counts_in.is_none() {
+            self.simulator.deliver(Interrupted::at(registers.rip, Ring::Kernel));
+        }
     }
 
     /// Linux raises no trap between a system call and the instruction after it.
@@ -133,13 +169,36 @@ impl Scope<'_> {
             registers.rip += length;
             return;
         }
-        let Err(fault) = self.simulator.emulate(instruction, registers) else { return };
-        self.steps.borrow_mut().stepper.abandon();
-        registers.rip =
-            self.mode.recover.and_then(|recover| recover(registers.rip)).unwrap_or_else(|| {
-                self.fault.set(self.fault.get().or(Some(fault)));
-                registers.rip + instruction.1
-            });
+        let [leaf, subleaf, ..] = registers.general.map(|value| value as u32);
+        // In an interrupt handler they are off already, and stay so whatever POPF does.
+        let disables = instruction.0 == Trapped::Cli && self.simulator.interrupts_are_enabled();
+        match (self.simulator.emulate(instruction, registers), instruction.0) {
+            (Ok(()), Trapped::Cli) if disables => self.is_after_cli.set(true),
+            (Ok(()), Trapped::Sti) => self.is_after_cli.set(false),
+            (Ok(()), Trapped::Cpuid) => {
+                let [rax, rcx, rdx, rbx, ..] = &mut registers.general;
+                let answer = [*rax, *rbx, *rcx, *rdx].map(|value| value as u32);
+                [*rax, *rbx, *rcx, *rdx] = features::limit(leaf, subleaf, answer).map(u64::from);
+            }
+            (Ok(()), _) => {}
+            (Err(fault), _) => {
+                self.steps.borrow_mut().stepper.abandon();
+                registers.rip = self.recover(registers.rip).unwrap_or_else(|| {
+                    self.fault.set(self.fault.get().or(Some(fault)));
+                    registers.rip + instruction.1
+                });
+            }
+        }
+    }
+
+    fn recover(&self, ip: u64) -> Option<u64> {
+        let recover = self.mode.recover?;
+        if self.mode.handles_in_place {
+            return recover(ip);
+        }
+        let resume = OnceLock::new();
+        helper::run(&|| _ = resume.set(recover(ip)));
+        resume.into_inner()?
     }
 }
 

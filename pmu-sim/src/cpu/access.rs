@@ -49,8 +49,10 @@ impl Cpu {
         register: Option<Register>,
         result: Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let of_pmu =
-            !matches!(register, None | Some(MiscEnable | Microcode | PlatformInfo | TimeStamp));
+        let of_pmu = !matches!(
+            register,
+            None | Some(MiscEnable | Microcode | PlatformInfo | TimeStamp | SmiCount | VmxMisc)
+        );
         self.truth.accesses += 1;
         self.truth.pmu_accesses += u64::from(of_pmu);
         self.truth.faults += u64::from(result.is_err());
@@ -98,6 +100,8 @@ impl Cpu {
             MiscEnable => self.stored(address).unwrap_or(self.machine.misc_enable),
             Microcode => u64::from(self.machine.microcode) << 32,
             TimeStamp => self.time_stamp,
+            SmiCount => self.truth.smis & ones(32),
+            VmxMisc => u64::from(self.profile.traces_in_vmx) << 14,
             Lvt => self.lvt().into(),
             PebsEnable => self.pebs.enable,
             PebsData => self.pebs.data_config,
@@ -128,7 +132,8 @@ impl Cpu {
         match register {
             Counter(n) => {
                 let holds = value as i32 as u64 & ones(self.profile.width(n));
-                if holds != value & ones(self.profile.width(n)) {
+                // A negative number in EAX alone is the architectural way to load a period.
+                if value >> 32 != 0 && holds != value & ones(self.profile.width(n)) {
                     self.warn(Warning::SignExtended { counter: n, holds });
                 }
                 self.load(n, holds);

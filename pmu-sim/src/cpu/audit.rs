@@ -1,6 +1,7 @@
 //! Noticing what silicon accepts, and punishes later.
 
 use super::Cpu;
+use crate::bits::ones;
 use crate::fault::Warning;
 use crate::machine::designs::Design;
 use crate::registers::Register::{self, *};
@@ -89,7 +90,26 @@ impl Cpu {
         let bad_period = loaded_period
             .filter(|period| self.interrupts(counter) && (*period < least || period % step != 0));
 
+        let is_checkpointed = self.registers.counters[counter as usize].selector >> 33 & 1 == 1;
+        let aborts_forever = loaded_period
+            .filter(|period| is_checkpointed && self.interrupts(counter) && *period < ones(31));
+        let needs_solitude = matches!(profile.model, 0x2A | 0x2D) && (event, umask) == (0xC0, 1);
+        let is_beside_another = needs_solitude
+            && self.counter_bits().any(|other| {
+                other < FIXED
+                    && other != counter
+                    && self.registers.control >> other & 1 == 1
+                    && self.rings(other) != 0
+            });
+
         let warnings = [
+            is_beside_another.then_some(Warning::NotAlone { counter }),
+            aborts_forever.map(|period| Warning::BadPeriod {
+                counter,
+                period,
+                least: ones(31),
+                step,
+            }),
             missed_reset.then_some(Warning::NoResetSequence { counter }),
             bad_period.map(|period| Warning::BadPeriod { counter, period, least, step }),
             (has_sibling && (leaks || shares)).then_some(Warning::SiblingDisturbed { counter }),

@@ -3,7 +3,7 @@
 use super::Cpu;
 use crate::bits::ones;
 use crate::fault::Warning;
-use crate::instruction::Instruction;
+use crate::instruction::{Branch, Instruction};
 use crate::registers::FIXED;
 use crate::signal::{Signal, counts_cycles_by_inversion};
 use pmu_core::Ring;
@@ -138,6 +138,9 @@ impl Cpu {
                 continue;
             }
             self.audit_running(bit);
+            if self.machine.dead_counters >> bit & 1 == 1 {
+                continue;
+            }
             let selector = self.registers.counters[bit as usize].selector;
             let [event, umask, _, threshold, ..] = selector.to_le_bytes();
             if bit < FIXED && design.counters_for(event, umask, threshold) >> bit & 1 == 0 {
@@ -178,6 +181,9 @@ impl Cpu {
         if running.signal.is_none_or(Signal::is_a_miss) {
             events = events.max(self.scripted(running, instruction));
         }
+        if instruction.branch == Some(Branch::Far) && instruction.ring == Ring::Kernel {
+            events += u8::from(self.overcounts_far_transfers(running.signal));
+        }
         let holds = running.holds(events.into());
         let was_true = self.registers.counters[running.bit as usize].was_true;
         let added = match running.threshold {
@@ -186,6 +192,14 @@ impl Cpu {
             _ => holds.into(),
         };
         Some((u64::from(added) * self.machine.gain, holds))
+    }
+
+    /// Erratum SRF7, of the Atom servers: IRET, VM entries and their like count more than once.
+    fn overcounts_far_transfers(&self, signal: Option<Signal>) -> bool {
+        matches!(
+            (self.profile.model, signal),
+            (0xAF | 0xDD, Some(Signal::Instructions)) | (0xAF, Some(Signal::AllBranches))
+        )
     }
 
     fn occurrences(&self, signal: Signal, instruction: &Instruction) -> u8 {

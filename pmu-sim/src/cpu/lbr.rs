@@ -152,16 +152,18 @@ impl Cpu {
                 self.lbr.top = self.lbr.slot(1);
             }
             Branch::Call if filter.call_stack && run.next == run.end => {}
-            _ => {
-                let since = self.lbr.last_time.replace(run.time);
-                let cycles = since.map(|since| run.time.wrapping_sub(since).min(0xFFFF));
-                self.lbr.top = (self.lbr.top + 1) % self.lbr.depth;
-                self.lbr.entries[self.lbr.top] = match self.has_architectural_lbr() {
-                    true => self.architectural_entry(run, cycles, filter.kinds_in(from) == 0),
-                    false => legacy_entry(self.profile.lbr_format, run, cycles.unwrap_or(0)),
-                };
-            }
+            _ => self.push_entry(run, filter.kinds_in(from) == 0),
         }
+    }
+
+    fn push_entry(&mut self, run: &Run, hide_source: bool) {
+        let since = self.lbr.last_time.replace(run.time);
+        let cycles = since.map(|since| run.time.wrapping_sub(since).min(0xFFFF));
+        self.lbr.top = (self.lbr.top + 1) % self.lbr.depth;
+        self.lbr.entries[self.lbr.top] = match self.has_architectural_lbr() {
+            true => self.architectural_entry(run, cycles, hide_source),
+            false => legacy_entry(self.profile.lbr_format, run, cycles.unwrap_or(0)),
+        };
     }
 
     fn architectural_entry(&self, run: &Run, cycles: Option<u64>, hide_source: bool) -> [u64; 3] {
@@ -219,6 +221,33 @@ impl Cpu {
                 .then_some(Warning::CallStackFilter),
             (filter.call_stack && freezes).then_some(Warning::CallStackFreezes),
         ]);
+    }
+
+    /// What the delivery of #DB does to IA32_DEBUGCTL and IA32_LBR_CTL.
+    pub(crate) fn take_debug_exception(&mut self) {
+        self.registers.debug_control &= !0b11;
+        if self.has_architectural_lbr() {
+            self.lbr.control &= !1;
+        }
+        self.running_is_stale = true;
+    }
+
+    /// Records the abort of a transaction, which no filter of kinds leaves out. Haswell records it
+    /// twice, the second time with no flag.
+    pub(crate) fn record_abort(&mut self, from: u64, to: u64, ring: Ring) {
+        const IN_TX_AND_ABORT: u64 = 0b11 << 61;
+        self.find_lbr_filter_again();
+        if self.lbr_filter.kinds_in(ring) == 0 || self.lbr_filter.call_stack {
+            return;
+        }
+        let branch = Some(Branch::Far);
+        let run = Run { last: from, next: to, time: self.time_stamp, branch, ..Run::default() };
+        self.push_entry(&run, false);
+        let part = if self.profile.lbr_format == 4 { LbrPart::From } else { LbrPart::Info };
+        self.lbr.entries[self.lbr.top][part as usize] |= IN_TX_AND_ABORT;
+        if self.profile.design == Design::Haswell {
+            self.push_entry(&run, false);
+        }
     }
 
     /// A sleep deeper than C1.

@@ -85,6 +85,8 @@ pub struct Truth {
     pub dropped_pmis: u64,
     /// The instruction that last made a counter request a PMI.
     pub last_overflow_ip: Option<u64>,
+    /// System-management interrupts.
+    pub smis: u64,
     /// PEBS records that were written.
     pub records: u64,
     /// PEBS records that found no room in the buffer.
@@ -136,6 +138,7 @@ struct Registers {
     slot_classes: [u64; 8],
     metrics_out_of_step: bool,
     cr4_pce: bool,
+    is_in_vmx_operation: bool,
 }
 
 pub(crate) struct Cpu {
@@ -177,6 +180,7 @@ impl Cpu {
             pmis: 0,
             dropped_pmis: 0,
             last_overflow_ip: None,
+            smis: 0,
             records: 0,
             skipped_records: 0,
             counted: [0; COUNTER_BITS],
@@ -271,6 +275,7 @@ impl Registers {
             slot_classes: [0; 8],
             metrics_out_of_step: false,
             cr4_pce: false,
+            is_in_vmx_operation: false,
         }
     }
 }

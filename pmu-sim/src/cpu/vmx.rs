@@ -25,8 +25,18 @@ const EXIT_CLEARS: [(u32, u32); 2] = [(25, RTIT_CTL), (26, LBR_CTL)];
 const EXIT_LOADS_GLOBAL_CTRL: u32 = 12;
 
 impl Cpu {
+    /// VMXON or VMXOFF.
+    pub(crate) fn set_vmx_operation(&mut self, is_on: bool) {
+        self.registers.is_in_vmx_operation = is_on;
+        if is_on && !self.profile.traces_in_vmx {
+            self.clear_trace_enable();
+            self.running_is_stale = true;
+        }
+    }
+
     /// After a failure, the host's state must be loaded as for an exit.
     pub(crate) fn vm_entry(&mut self, vmcs: &Vmcs) -> Result<(), Fault> {
+        self.set_vmx_operation(true);
         // Up to version 4, a record that is still to be written does not hold the entry up.
         self.memory.is_in_guest = self.profile.version <= 4;
         self.land_late_record();
@@ -45,6 +55,10 @@ impl Cpu {
             if vmcs.has(field::EXIT_CONTROLS, control) {
                 vmcs.write(value, self.untallied(|cpu| cpu.rdmsr(register))?);
             }
+        }
+        if self.profile.lbr_depths != 0 {
+            // No control governs this one.
+            vmcs.write(field::GUEST_LBR_CTL, self.lbr.control);
         }
         for (register, value) in &mut vmcs.exit_stores {
             *value = self.untallied(|cpu| cpu.rdmsr(*register))?;

@@ -17,6 +17,7 @@ pub(crate) enum Design {
     RedwoodCove,
     LionCove,
     CougarCove,
+    PantherCove,
     CoyoteCove,
     Bonnell,
     KnightsLanding,
@@ -39,6 +40,7 @@ impl Design {
         // Leaf 0x1A came with Lakefield, so it says nothing about an earlier model.
         let core = if family == 6 && model < 0x8A { 0 } else { core };
         match (family, model, core) {
+            (19, 1, _) => PantherCove,
             (_, _, 0x4000_0001) => GoldenCove,
             (_, _, 0x4000_0002) => RedwoodCove,
             (_, _, 0x4000_0003) => LionCove,
@@ -57,8 +59,8 @@ impl Design {
             (6, 0x3C | 0x3F | 0x45 | 0x46, _) => Haswell,
             (6, 0x3D | 0x47 | 0x4F | 0x56, _) => Broadwell,
             (6, 0x4E | 0x55 | 0x5E | 0x66 | 0x8E | 0x9E | 0xA5 | 0xA6, _) => Skylake,
-            (6, 0x6A | 0x6C | 0x7D | 0x7E | 0x8A | 0x8C | 0x8D | 0xA7, _) => IceLake,
-            (6, 0x8F | 0x97 | 0x9A | 0xB7 | 0xBA | 0xBF | 0xCF, _) => GoldenCove,
+            (6, 0x6A | 0x6C | 0x7D | 0x7E | 0x8A | 0x8C | 0x8D | 0x9D | 0xA7, _) => IceLake,
+            (6, 0x8F | 0x97 | 0x9A | 0xB7 | 0xBA | 0xBF | 0xCF | 0xD7, _) => GoldenCove,
             (6, 0xAD | 0xAE, _) => RedwoodCove,
             (6, 0x1C | 0x26 | 0x27 | 0x35 | 0x36, _) => Bonnell,
             (6, 0x57 | 0x85, _) => KnightsLanding,
@@ -111,10 +113,11 @@ impl Design {
     pub(crate) fn width(self) -> u8 {
         match self {
             Bonnell | KnightsLanding | Silvermont => 2,
-            Goldmont | GoldmontPlus => 3,
+            Goldmont => 3,
             IceLake | Gracemont => 5,
             GoldenCove | RedwoodCove | Crestmont => 6,
-            LionCove | CougarCove | CoyoteCove | Skymont | Darkmont | ArcticWolf => 8,
+            LionCove | CougarCove | PantherCove | CoyoteCove => 8,
+            Skymont | Darkmont | ArcticWolf => 8,
             _ => 4,
         }
     }
@@ -158,7 +161,7 @@ impl Design {
             }
             (0x11..=0x13 | 0x20..=0x2D | 0x40..=0x47, _) if cove => LOW_FOUR,
             (0xA4, 0x04 | 0x08) if cove || lion => 0b1,
-            (0xCD, 0x02) if cove => 0b1,
+            (0xCD, 0x02) | (0xCE, _) if cove => 0b1,
             (0xCD, 0x01) if cove => !0b1,
             (0xD0, 0x81 | 0x82) | (0xD1, _) if lion => LOW_FOUR,
             (0xA4, 0x10) | (0xB1, 0x01) if lion => 0b1000,
@@ -178,7 +181,9 @@ impl Design {
             (0xBB, 1) if self.within(Westmere, IceLake) => 0x1A7,
             (0x2A, 1) if self.within(GoldenCove, CougarCove) => 0x1A6,
             (0x2B, 1) if self.within(GoldenCove, CougarCove) => 0x1A7,
-            (0xD6, 1 | 2 | 4 | 8) if self == CoyoteCove => 0x3E0 + umask.trailing_zeros(),
+            (0xD6, 1 | 2 | 4 | 8) if self.within(PantherCove, CoyoteCove) => {
+                0x3E0 + umask.trailing_zeros()
+            }
             (0x0B, 0x10) if self.within(Nehalem, Westmere) => 0x3F6,
             (0xCD, 1) if self.within(SandyBridge, CoyoteCove) => 0x3F6,
             (0xD0, 5) if self.within(Gracemont, Darkmont) => 0x3F6,
@@ -206,7 +211,7 @@ impl Design {
             (0x1A6 | 0x1A7, Tremont) => 0x000F_F0FF_FFFF_9FFF | first << 63,
             (0x1A6 | 0x1A7, Gracemont) => 0xC03F_FFFF_FFFF,
             (0x1A6 | 0x1A7, Crestmont | Skymont | Darkmont) => 0x000F_F3FF_FFFF_FFFF | first << 63,
-            (0x3E0..=0x3E3, CoyoteCove) => 0x00FF_FFFF_0000_FFFF,
+            (0x3E0..=0x3E3, PantherCove | CoyoteCove) => 0x00FF_FFFF_0000_FFFF,
             (0x3F6, _) if self.within(Nehalem, CoyoteCove) || self.within(Gracemont, Darkmont) => {
                 0xFFFF
             }

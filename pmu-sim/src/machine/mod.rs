@@ -64,6 +64,8 @@ pub struct Machine {
     /// What a counter adds for each event. On a working PMU, 1.
     pub(crate) gain: u64,
     pub(crate) sends_pmis: bool,
+    /// The counters that never move, by their bits in the global registers.
+    pub(crate) dead_counters: u64,
 }
 
 impl Machine {
@@ -85,6 +87,7 @@ impl Machine {
             apic_is_disabled: false,
             gain: 1,
             sends_pmis: true,
+            dead_counters: 0,
         }
     }
 
@@ -143,6 +146,24 @@ impl Machine {
     pub fn with_lying_msr(mut self, address: u32, lie: MsrLie) -> Self {
         self.lies.insert(address, lie);
         self.with_cpuid(1, 0, |leaf| leaf.ecx |= 1 << 31)
+    }
+
+    /// Puts the processor under a hypervisor that keeps one counter's registers, and never lets it
+    /// count. `counter` is its bit in the global registers, so fixed counter `m` is 32 + `m`.
+    pub fn with_dead_counter(mut self, counter: u32) -> Self {
+        self.dead_counters |= 1u64.checked_shl(counter).unwrap_or(0);
+        self.with_cpuid(1, 0, |leaf| leaf.ecx |= 1 << 31)
+    }
+
+    /// Sets the APIC id that CPUID gives, which tells the CPUs of one machine apart.
+    pub fn with_apic_id(self, id: u32) -> Self {
+        let mut machine = self.with_cpuid(1, 0, |leaf| leaf.ebx = leaf.ebx & 0xFF_FFFF | id << 24);
+        for leaf in [0xB, 0x1F] {
+            for subleaf in 0..8 {
+                machine.cpuid.entry(leaf, subleaf).edx = id;
+            }
+        }
+        machine
     }
 
     /// Adds a write that was made before the code under test started. If the processor refuses it,

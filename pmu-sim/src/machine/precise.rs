@@ -15,11 +15,15 @@ pub(crate) enum MemoryFields {
 }
 
 impl Design {
-    /// Whether an event can do PEBS, on a core that lacks the baseline.
+    /// Whether an event is a precise one. Before the PEBS baseline, only those make records.
     pub(crate) fn is_precise(self, event: u8, umask: u8) -> bool {
         match self {
+            Other => true,
             Core2 => matches!((event, umask), (0xC0 | 0xC5, 0) | (0xC1, 0xFE) | (0xC7 | 0xCB, _)),
-            Bonnell => matches!((event, umask), (0xC0 | 0xC5, 0) | (0xCB, _)),
+            Bonnell => matches!(
+                (event, umask),
+                (0xC0 | 0xC5, 0) | (0xCB, _) | (0x10, 0x81 | 0x82) | (0x82, 2) | (0xB0, 0x80)
+            ),
             Nehalem | Westmere => {
                 matches!(event, 0x0B | 0x0C | 0x0F | 0xC0 | 0xC2 | 0xC4 | 0xC5 | 0xC7 | 0xC8)
                     || matches!(event, 0xCB | 0xF7)
@@ -33,23 +37,49 @@ impl Design {
                 _ => false,
             },
             KnightsLanding | Silvermont => matches!(event, 0x03 | 0x04 | 0xC0 | 0xC4 | 0xC5),
-            _ => true,
+            _ if self.within(IceLake, CoyoteCove) => {
+                matches!(event, 0xC0 | 0xC4..=0xC6 | 0xCD | 0xD0..=0xD6 | 0xE4)
+                    || (event, umask) == (0xC9, 4)
+            }
+            _ => matches!(
+                event,
+                0x03 | 0x13 | 0x72 | 0xC0 | 0xC2 | 0xC4..=0xC9 | 0xD0..=0xD4 | 0xE0 | 0xE1 | 0xE4
+            ),
         }
     }
 
-    /// Whether a counter records the event that overflows it, and not the next one.
+    /// Whether a counter records the event that overflows it, and not a later one. Intel calls that
+    /// PDIR, reduced skid or PDist, by the design. It works for precise events only.
     pub(crate) fn has_reduced_skid(self, counter: u32, selector: u64) -> bool {
         const ANY_EDGE_INV_CMASK: u64 = 0xFFA4_0000;
-        let is_plain = selector & ANY_EDGE_INV_CMASK == 0;
+        const FIXED_INSTRUCTIONS: u32 = 32;
+        if counter >= FIXED_INSTRUCTIONS {
+            return counter == FIXED_INSTRUCTIONS
+                && (self.within(IceLake, CoyoteCove) || self >= Tremont);
+        }
+        let [event, umask, ..] = selector.to_le_bytes();
+        if selector & ANY_EDGE_INV_CMASK != 0 || !self.is_precise(event, umask) {
+            return false;
+        }
         match self {
-            SandyBridge | Haswell | Broadwell | Skylake => is_plain && selector as u16 == 0x01C0,
-            IceLake => counter == 32,
-            Goldmont | GoldmontPlus => is_plain && counter == 0,
-            _ if self >= Crestmont => matches!(counter, 0 | 1 | 32),
-            _ if self >= Tremont || self.within(GoldenCove, CoyoteCove) => {
-                matches!(counter, 0 | 32)
-            }
+            SandyBridge | Haswell | Broadwell | Skylake => (event, umask) == (0xC0, 1),
+            GoldenCove | RedwoodCove => counter == 0 && event != 0xC0,
+            Goldmont | GoldmontPlus | Tremont | Gracemont => counter == 0,
+            // Of the micro-operations, only the retiring slots have it.
+            Darkmont if event == 0xC2 && umask != 2 => false,
+            ArcticWolf if (event, umask) == (0xC2, 4) => false,
+            _ if self >= Crestmont || self.within(LionCove, CoyoteCove) => counter <= 1,
             _ => false,
+        }
+    }
+
+    /// The general-purpose counters on which an event can make records, if it can on any.
+    pub(crate) fn pebs_counters_for(self, event: u8, umask: u8) -> u32 {
+        let is_off_core = matches!(self.filter_for(event, umask), Some(0x1A6 | 0x1A7));
+        match self {
+            GoldenCove | RedwoodCove if event == 0xC0 => !1,
+            _ if is_off_core && (self.within(GoldenCove, CougarCove) || self >= Tremont) => 1,
+            _ => u32::MAX,
         }
     }
 
@@ -92,7 +122,7 @@ impl Design {
             Nehalem | Westmere => ([1, 2, 3, 4, 6, 0xC, 0xD], [0; 3]),
             SandyBridge | Haswell | Broadwell => ([1, 2, 3, 4, 7, 0xC, 0xD], [0x10, 0x20, 0]),
             GoldenCove | RedwoodCove => ([1, 2, 3, 4, 7, 0xA, 0xB], [0x10, 0x20, 0x40]),
-            LionCove | CougarCove | CoyoteCove => {
+            LionCove | CougarCove | PantherCove | CoyoteCove => {
                 ([2, 3, 5, 8, 0xD, 0x11, 0], [0x400, 0x800, 0x1000])
             }
             Gracemont => ([1, 2, 3, 4, 6, 0xA, 0xB], [0x20, 0x10, 0x40]),

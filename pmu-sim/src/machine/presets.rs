@@ -7,6 +7,7 @@ use pmu_core::Cpuid;
 /// Bits of CPUID leaf 1, in ECX and then EDX.
 const DTES64: u32 = 1 << 2;
 const DS_CPL: u32 = 1 << 4;
+const VMX: u32 = 1 << 5;
 const PDCM: u32 = 1 << 15;
 const X2APIC: u32 = 1 << 21;
 const HYPERVISOR: u32 = 1 << 31;
@@ -159,7 +160,7 @@ impl Facts {
             *table.entry(leaf, subleaf) = Cpuid { eax, ebx, ecx, edx };
         };
         let x2apic = if self.x2apic { X2APIC } else { 0 };
-        set(1, 0, [self.signature, 0, DTES64 | DS_CPL | PDCM | x2apic, TSC_MSR_APIC | DS]);
+        set(1, 0, [self.signature, 0, DTES64 | DS_CPL | VMX | PDCM | x2apic, TSC_MSR_APIC | DS]);
         for (subleaf, &(ways, sets)) in self.caches.iter().enumerate() {
             let (level, kind) = [(1, 1), (1, 2), (2, 3), (3, 3)][subleaf];
             set(4, subleaf as u32, [level << 5 | kind, (ways - 1) << 22 | 63, sets - 1, 0]);

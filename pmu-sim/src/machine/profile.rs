@@ -51,6 +51,10 @@ pub(crate) struct Profile {
     pub(crate) has_trace: bool,
     pub(crate) trace: TraceProfile,
     pub(crate) freezes_wrongly: bool,
+    pub(crate) counts_smis: bool,
+    pub(crate) has_vmx: bool,
+    /// Bit 14 of IA32_VMX_MISC. Broadwell lacks it, and KVM does not give it to its guests.
+    pub(crate) traces_in_vmx: bool,
 }
 
 impl Profile {
@@ -121,7 +125,8 @@ impl Profile {
                 _ if design.within(Design::GoldenCove, Design::CoyoteCove) => 8,
                 _ => 4,
             },
-            any_thread: version >= 3 && !bit(perfmon.edx, 15),
+            // The bit that deprecates it came with version 5.
+            any_thread: version >= 3 && !(version >= 5 && bit(perfmon.edx, 15)),
             umask2: bit(extended.ebx, 0),
             equal: bit(extended.ebx, 1),
             logs_counters_in_lbr: leaf(0x1C, 0).ecx >> 16 & 0xF != 0,
@@ -147,6 +152,11 @@ impl Profile {
             has_trace: bit(features.ebx, 25),
             trace: TraceProfile::of(machine),
             freezes_wrongly: freezes_wrongly(model, basic.eax & 0xF, machine.microcode),
+            counts_smis: is_intel
+                && !matches!(design, Design::Core2 | Design::Bonnell)
+                && !(family == 6 && model < 0x1A || family == 0xF),
+            has_vmx: bit(basic.ecx, 5),
+            traces_in_vmx: bit(features.ebx, 25) && design != Design::Broadwell && !is_guest,
         }
     }
 

@@ -37,6 +37,8 @@ pub(crate) enum Register {
     Microcode,
     PlatformInfo,
     TimeStamp,
+    SmiCount,
+    VmxMisc,
     TsxForceAbort,
     Lvt,
     /// An extra register, by its address.
@@ -90,6 +92,7 @@ impl Register {
     pub(crate) fn at(address: u32) -> Option<Self> {
         Some(match address {
             0x10 => TimeStamp,
+            0x34 => SmiCount,
             0x40..=0x47 | 0x60..=0x67 => LbrEntry(address & !0x1F, address & 0x1F),
             0x8B => Microcode,
             0xC1..=0xCA => Counter(address - 0xC1),
@@ -112,6 +115,7 @@ impl Register {
             0x392 => InUse,
             0x3F1 => PebsEnable,
             0x3F2 => PebsData,
+            0x485 => VmxMisc,
             0x4C1..=0x4CA => FullCounter(address - 0x4C1),
             0x560 => Trace(OutputBase),
             0x561 => Trace(OutputPointers),
@@ -179,6 +183,8 @@ impl fmt::Display for Register {
             Microcode => "IA32_BIOS_SIGN_ID",
             PlatformInfo => "MSR_PLATFORM_INFO",
             TimeStamp => "IA32_TIME_STAMP_COUNTER",
+            SmiCount => "MSR_SMI_COUNT",
+            VmxMisc => "IA32_VMX_MISC",
             TsxForceAbort => "MSR_TSX_FORCE_ABORT",
             Lvt => "IA32_X2APIC_LVT_PMI",
             Filter(0x3F6) => "MSR_PEBS_LD_LAT_THRESHOLD",

@@ -26,6 +26,8 @@ impl Register {
             MiscEnable | Microcode | PlatformInfo => {
                 return needs(on.is_intel, "an Intel processor");
             }
+            SmiCount => return needs(on.counts_smis, "Nehalem, Silvermont or a later core"),
+            VmxMisc => return needs(on.has_vmx, "VMX (CPUID.1:ECX[5])"),
             Capabilities => return needs(on.perf_capabilities.is_some(), "PDCM (CPUID.1:ECX[15])"),
             TsxForceAbort => return needs(on.tsx_force_abort, "CPUID.7:EDX[13]"),
             DsArea => return needs(on.debug_store, "the debug store (CPUID.1:EDX[21])"),
@@ -93,7 +95,7 @@ impl Register {
         let metrics = when(on.metrics != 0, 1 << 48);
         let general = on.counters & ones(FIXED);
         Some(match self {
-            Capabilities | Status | InUse | PlatformInfo => return None,
+            Capabilities | Status | InUse | PlatformInfo | SmiCount | VmxMisc => return None,
             FullCounter(n) | V6Counter(n) => ones(on.width(n)),
             Fixed(_) if kvm => u64::MAX,
             Fixed(m) | V6Fixed(m) => ones(on.width(FIXED + m)),

@@ -23,6 +23,8 @@ pub enum Step {
     Cpuid(u32, u32),
     /// Any other instruction that always exits, such as an access to an emulated device.
     Exiting(Instruction),
+    /// A debug exception that the guest takes itself, with no exit. No instruction retires.
+    DebugException,
 }
 
 impl Step {
@@ -58,13 +60,17 @@ impl Guest {
         self.steps.clear();
     }
 
+    pub(super) fn skip_step(&mut self) {
+        self.steps.pop_front();
+    }
+
     /// Ends the step that exited, with the value that it reads or else 0, or with a #GP. No counter
     /// sees that.
     pub fn complete(&mut self, answer: Result<u64, MsrFault>) {
         self.answers.push(answer);
         match answer {
             Ok(_) => self.advance(1),
-            Err(MsrFault) => _ = self.steps.pop_front(),
+            Err(MsrFault) => self.skip_step(),
         }
     }
 

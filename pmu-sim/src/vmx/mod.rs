@@ -19,7 +19,7 @@ const RDPMC_EXITING: u32 = 11;
 impl Vmcs {
     fn exits_on(&self, step: &Step) -> bool {
         match *step {
-            Step::Run(..) => false,
+            Step::Run(..) | Step::DebugException => false,
             Step::Rdmsr(msr) => !self.open.contains(&(msr, false)),
             Step::Wrmsr(msr, _) => !self.open.contains(&(msr, true)),
             Step::Rdpmc(_) => self.has(field::PRIMARY_CONTROLS, RDPMC_EXITING),
@@ -42,8 +42,19 @@ pub enum Exit {
 }
 
 impl Simulator {
-    /// Enters a guest, and runs it until it exits. The error is a value in the VMCS that the
-    /// processor refuses.
+    /// VMXON. Where bit 14 of IA32_VMX_MISC is clear, it turns Intel PT off, and from then on any
+    /// write of IA32_RTIT_CTL faults.
+    pub fn vmxon(&self) {
+        self.with(|cpu| cpu.set_vmx_operation(true));
+    }
+
+    /// VMXOFF.
+    pub fn vmxoff(&self) {
+        self.with(|cpu| cpu.set_vmx_operation(false));
+    }
+
+    /// Enters a guest, after a [`vmxon`](Self::vmxon) if there has been none, and runs it until it
+    /// exits. The error is a value in the VMCS that the processor refuses.
     ///
     /// ```
     /// use pmu_sim::vmx::{Exit, Guest, Step, Vmcs};
@@ -80,6 +91,11 @@ fn run(cpu: &mut Cpu, vmcs: &Vmcs, guest: &mut Guest) -> Exit {
             Step::Run(_, times) => {
                 guest.advance(cpu.retire(&instruction, times));
                 cpu.draw_surprise();
+                continue;
+            }
+            Step::DebugException => {
+                cpu.take_debug_exception();
+                guest.skip_step();
                 continue;
             }
             Step::Cpuid(..) | Step::Exiting(_) => return Exit::Step(step),

@@ -55,6 +55,11 @@ pub(crate) struct Loan {
     pub(crate) is_lbr_loaded: bool,
     /// Whether the processor may freeze the counters for the guest.
     pub(crate) can_freeze: bool,
+    /// Whether the VM entry must keep the freeze in SMM.
+    pub(crate) freezes_in_smm: bool,
+    /// Whether the counters ran in SMM during the run, and whether one overflowed.
+    pub(crate) has_smi: bool,
+    pub(crate) has_pmi: bool,
     /// GLOBAL_CTRL from the VM entry on, and from the VM exit on.
     pub(crate) guest_control: u64,
     pub(crate) host_control: u64,

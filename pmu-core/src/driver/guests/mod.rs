@@ -114,7 +114,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         loan: &mut Loan,
         save_lbr: &mut dyn FnMut(&H),
     ) -> Result<(), VpmuError> {
-        let installed = self.installed.get().ok_or(Error::NotInitialised)?;
+        let installed = self.installed()?;
         let mut result = Err(Error::Busy.into());
         self.enter(installed, &mut |driver| {
             result = driver
@@ -142,22 +142,24 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     }
 
     /// Credits the events that count in guests with an instruction `at` which the processor did not
-    /// retire. `is_counted_by` takes an event's config.
+    /// retire. `count_on` says how much it adds to an event with a given config.
     pub(crate) fn count_for_guest(
         &self,
         at: Interrupted,
-        is_counted_by: &dyn Fn(u64) -> bool,
+        count_on: &dyn Fn(u64) -> u64,
     ) -> Result<(), Error> {
         self.locked(|driver| {
             let ring = if at.ring == Ring::Kernel { Flags::KERNEL } else { Flags::USER };
             let counting = those(driver.slots, |slot| {
+                // Where an SMI could start its counter, an event on hold has none.
+                let waits = slot.active && slot.is_on_hold && (slot.pinned || slot.ran_in_guest);
                 slot.event.has(Flags::IN_GUESTS | ring)
-                    && slot.place.is_some()
-                    && slot.needs.is_some_and(|needs| is_counted_by(needs.config))
+                    && (slot.place.is_some() || waits)
+                    && slot.needs.is_some_and(|needs| count_on(needs.config) != 0)
             });
             if counting != 0 {
                 driver.pause();
-                ones(counting).for_each(|index| driver.count_one(index as usize, at));
+                ones(counting).for_each(|index| driver.add_events(index as usize, at, count_on));
                 driver.bank.start();
             }
             Ok(())
@@ -167,7 +169,13 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 
 impl<H: Hardware> Driver<'_, H> {
     fn lend(&mut self, loan: &mut Loan) {
-        self.pause();
+        // With no selector anywhere, it does not matter what GLOBAL_CTRL holds.
+        match self.slots.is_empty() && loan.lodgers.is_empty() {
+            true => self.advance_clocks(),
+            false => self.pause(),
+        }
+        self.bank.before_vm_entry();
+        loan.freezes_in_smm = self.bank.freezes_in_smm();
         loan.is_lbr_loaded = self.holds_lbr_of(loan.lbr_ticket);
         self.change_sides(true);
         if loan.takes_lbr {
@@ -201,10 +209,11 @@ impl<H: Hardware> Driver<'_, H> {
     fn make_room(&mut self, loan: &Loan) {
         let Lending { counters, extra_registers, .. } = self.state.lending;
         let has_extra = |position: u8| extra_registers.wrapping_shr(position.into()) & 1 != 0;
-        let can_restart = self.bank.smm_restarts_counters();
+        let can_restart = self.bank.freezes_in_smm();
         let is_in_the_way = those(self.slots, |slot| {
             slot.counter().is_some_and(|counter| counters.contains(counter))
                 || slot.place.and_then(|place| place.extra_register).is_some_and(has_extra)
+                || slot.needs.is_some_and(|it| u32::from(it.idle_counters) & counters.general() != 0)
                 // A late record would be written through the guest's page tables.
                 || slot.precise_counter().is_some()
                 // It may get a counter that an event on hold has.
@@ -233,7 +242,9 @@ impl<H: Hardware> Driver<'_, H> {
 
     fn reclaim(&mut self, loan: &mut Loan, save_lbr: &mut dyn FnMut(&H)) {
         self.advance_clocks();
+        self.bank.after_vm_exit(loan.guest_control != loan.host_control);
         loan.exited_at = self.now;
+        loan.has_smi = (loan.has_anything() || !self.slots.is_empty()) && self.check_for_smi();
         self.read_lodgers(loan);
         if loan.has_anything() {
             // The interrupt may still be on its way, and will then find nothing to do.
@@ -246,6 +257,7 @@ impl<H: Hardware> Driver<'_, H> {
             loan.status = status | self.state.lending.cleared & guests;
         }
         let lending = &mut self.state.lending;
+        loan.has_pmi = lending.cleared | loan.status != 0;
         let had_counters = !core::mem::take(&mut lending.counters).is_empty();
         lending.extra_registers = 0;
         if loan.takes_lbr {
@@ -255,11 +267,11 @@ impl<H: Hardware> Driver<'_, H> {
                 self.state.lbr.guest_ticket = 0;
             }
         }
+        self.slots.iter_mut().for_each(|slot| slot.ran_in_guest = slot.place.is_some());
         self.restore_debug_controls();
         self.change_sides(false);
-        // Neither user code nor an SMI may come upon what the guest has left.
-        let must_tidy =
-            had_counters && (self.state.user_rdpmc || self.bank.smm_restarts_counters());
+        // User code must not come upon what the guest has left.
+        let must_tidy = had_counters && self.state.user_rdpmc;
         if self.state.lending.has_displaced || must_tidy {
             return self.carry_on(Idle::Leave);
         } else if loan.takes_lbr {
@@ -285,15 +297,17 @@ impl<H: Hardware> Driver<'_, H> {
         ticket != 0 && self.state.lbr.guest_ticket == ticket && self.lbr_claim() == Claim::Free
     }
 
-    fn count_one(&mut self, index: usize, at: Interrupted) {
+    fn add_events(&mut self, index: usize, at: Interrupted, count_on: &dyn Fn(u64) -> u64) {
         if self.collect(index) {
             let counter = self.slots.get(index).and_then(|slot| slot.counter());
             self.bank.acknowledge(counter.map_or(0, |counter| counter.global_bit()));
         }
         if let Some(slot) = self.slots.get_mut(index) {
-            slot.count.value = slot.count.value.wrapping_add(1);
+            let events = slot.needs.map_or(0, |needs| count_on(needs.config));
+            slot.count.value = slot.count.value.wrapping_add(events);
         }
         self.settle(index, Some(at.in_guest()));
         self.arm(index);
+        self.post(index);
     }
 }

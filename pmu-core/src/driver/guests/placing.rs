@@ -23,7 +23,8 @@ impl<H: Hardware> Driver<'_, H> {
             return;
         }
         loan.is_direct &= !self.slots.iter().any(Slot::is_timed);
-        let (busy, mut plan) = (counters_in_use(self.slots), Plan::default());
+        let busy = counters_in_use(self.slots);
+        let mut plan = Plan::without(self.setup.failed_counters(), 0);
         for (number, slot) in (0..64).zip(self.slots.iter()) {
             if let Some(needs) = slot.needs.filter(|_| slot.is_timed() && slot.pinned) {
                 try_add(&mut plan, number, &needs, slot.place, busy);
@@ -90,6 +91,9 @@ impl<H: Hardware> Driver<'_, H> {
         let Some(place @ Place { counter: Some(counter), .. }) = lodger.place else { return };
         if let Some(needs) = lodger.needs {
             self.bank.install(place, needs.config1, lodger.selector);
+        } else if self.bank.freezes_in_smm() {
+            // An SMI would start it with the selector of an earlier run.
+            self.bank.install(place, 0, 0);
         }
         lodger.raw = start_value(lodger, counter, is_direct, &self.setup.capabilities);
         let lending = &mut self.state.lending;

@@ -11,24 +11,36 @@ use super::slot::{Slot, those};
 use super::units::PebsUnit;
 use super::{Driver, Pmu, Setup};
 use crate::bits::ones;
-use crate::error::Error;
+use crate::error::{Error, Returned};
 use crate::event::Sampling;
 use crate::hardware::{Hardware, Interrupted};
 use crate::msr;
-use crate::pebs::{DebugStore, Groups, NoPebs, Pebs, Precise};
+use crate::pebs::{DebugStore, Groups, NoPebs, Pebs, PebsMemory, Precise};
 use crate::refusal::Refusal;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The most events that any core wants between the loading of a counter and its overflow.
 const LONGEST_DELAY: u64 = 128;
 
 pub(super) struct PebsSetup {
     pebs: Pebs,
-    pub(super) store: DebugStore,
+    /// Whether it has a debug store now.
+    is_on: AtomicBool,
     /// Makes a slot precise, or says why not and leaves it as it is.
     pub(super) resolve: fn(&mut Slot, &Setup) -> Result<(), Refusal>,
 }
 
+/// What PEBS can do here, and where it writes.
+#[derive(Clone, Copy)]
+struct Target {
+    pebs: Pebs,
+    store: DebugStore,
+}
+
 pub(super) struct PebsState {
+    store: Option<DebugStore>,
+    /// The same memory as the kernel gave it. Unlike an `Option`, it is all zeros while it is empty.
+    memory: heapless::Vec<PebsMemory, 1>,
     /// Copies of IA32_PEBS_ENABLE and MSR_PEBS_DATA_CFG.
     enabled: u64,
     configuration: u64,
@@ -44,6 +56,8 @@ pub(super) struct PebsState {
 impl PebsState {
     pub(super) const fn new() -> Self {
         Self {
+            store: None,
+            memory: heapless::Vec::new(),
             enabled: 0,
             configuration: 0,
             is_loaded: false,
@@ -57,6 +71,10 @@ impl PebsState {
         self.is_loaded = false;
     }
 
+    pub(super) fn has_records(&self) -> bool {
+        self.store.is_some_and(DebugStore::has_records)
+    }
+
     pub(super) const fn counters(&self) -> u64 {
         self.counters
     }
@@ -67,8 +85,8 @@ impl PebsState {
 }
 
 impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
-    /// Lets events be [`precise`](crate::Event::precise), with their records written to `store`, or
-    /// says why they cannot. A kernel that does not call it has none of the code.
+    /// Lets events be [`precise`](crate::Event::precise), with their records written to `memory`, or
+    /// says why they cannot and gives that back. A kernel that does not call it has none of the code.
     ///
     /// ```
     /// use pmu_core::{Event, Precision, Ring, SampleFlags};
@@ -84,26 +102,18 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     /// assert!(pmu.drain().next().unwrap().flags.contains(SampleFlags::EXACT_IP));
     /// # Ok::<(), pmu_core::Error>(())
     /// ```
-    pub fn enable_pebs(&self, store: impl Into<DebugStore>) -> Result<Pebs, Error> {
-        let store = store.into();
-        self.locked(|driver| {
-            if driver.setup.pebs.get().is_some() {
-                return Err(Error::AlreadyInitialised);
-            }
-            let found = Pebs::discover(driver.bank.hardware, &driver.setup.capabilities);
-            let pebs = found.map_err(Error::NoPebs)?;
-            if store.bytes() < DebugStore::SMALLEST {
-                return Err(Error::NoPebs(NoPebs::StoreTooSmall(DebugStore::SMALLEST)));
-            }
-            store.claim().map_err(Error::NoPebs)?;
-            driver.units.pebs.set(PebsUnit {
-                arm: |driver, index| driver.arm_precise(index),
-                stop: |driver, index| driver.stop_precise(index),
-                commit: |driver| driver.commit_pebs(),
-                serve: |driver, interrupted| driver.serve_pebs(interrupted),
-            });
-            driver.setup.pebs.set(PebsSetup { pebs, store, resolve });
-            Ok(pebs)
+    #[allow(clippy::result_large_err, reason = "there is no heap to put it on")]
+    pub fn enable_pebs(&self, memory: impl Into<PebsMemory>) -> Result<Pebs, Returned<PebsMemory>> {
+        let value = memory.into();
+        self.locked(|driver| driver.enable_pebs(&value)).map_err(|error| Returned { error, value })
+    }
+
+    /// Turns PEBS off and gives its memory back, once every precise event here is closed. Those of
+    /// tasks that are switched out do not run until it is on again.
+    pub fn disable_pebs(&self) -> Result<PebsMemory, Error> {
+        self.locked(|driver| match driver.slots.iter().any(|slot| slot.precise.is_some()) {
+            true => Err(Error::NoPebs(NoPebs::EventsAreOpen)),
+            false => driver.disable_pebs().ok_or(Error::NoPebs(NoPebs::NotOn)),
         })
     }
 
@@ -112,7 +122,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
     #[inline(never)]
     pub fn flush(&self) -> Result<(), Error> {
         self.locked(|driver| {
-            if driver.setup.pebs.get().is_some_and(|pebs| pebs.store.has_records()) {
+            if driver.state.pebs.has_records() {
                 driver.pause();
                 driver.commit_units();
                 driver.bank.start();
@@ -137,7 +147,8 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
 }
 
 fn resolve(slot: &mut Slot, setup: &Setup) -> Result<(), Refusal> {
-    let pebs = &setup.pebs.get().ok_or(Refusal::NeedsPebs)?.pebs;
+    let pebs =
+        &setup.pebs.get().filter(|it| it.is_on.load(Relaxed)).ok_or(Refusal::NeedsPebs)?.pebs;
     let mut needs = slot.needs.ok_or(Refusal::NotOnThisCore)?;
     slot.precise = Some(Precise::of(&slot.event, &mut needs, pebs, &setup.capabilities)?);
     slot.needs = Some(needs);
@@ -167,8 +178,56 @@ impl Slot {
 }
 
 impl<H: Hardware> Driver<'_, H> {
+    fn enable_pebs(&mut self, memory: &PebsMemory) -> Result<Pebs, Error> {
+        let store = memory.to_store();
+        let pebs = self.claim_store(store)?;
+        self.state.found.note(self.bank.hardware, msr::DS_AREA, u64::MAX);
+        if pebs.is_adaptive {
+            self.state.found.note(self.bank.hardware, msr::PEBS_DATA_CFG, u64::MAX);
+        }
+        self.units.pebs.set(PebsUnit {
+            arm: |driver, index| driver.arm_precise(index),
+            stop: |driver, index| driver.stop_precise(index),
+            commit: |driver| driver.commit_pebs(),
+            serve: |driver, interrupted| driver.serve_pebs(interrupted),
+        });
+        self.setup.pebs.set(PebsSetup { pebs, is_on: AtomicBool::new(true), resolve });
+        self.setup.pebs.get().iter().for_each(|setup| setup.is_on.store(true, Relaxed));
+        self.state.pebs.store = Some(store);
+        _ = self.state.pebs.memory.push(memory.duplicate());
+        Ok(pebs)
+    }
+
+    fn claim_store(&self, store: DebugStore) -> Result<Pebs, Error> {
+        if self.state.pebs.store.is_some() {
+            return Err(Error::AlreadyInitialised);
+        }
+        let found = Pebs::discover(self.bank.hardware, &self.setup.capabilities);
+        let pebs = found.map_err(Error::NoPebs)?;
+        if store.bytes() < DebugStore::SMALLEST {
+            return Err(Error::NoPebs(NoPebs::StoreTooSmall(DebugStore::SMALLEST)));
+        }
+        store.claim().map(|()| pebs).map_err(Error::NoPebs)
+    }
+
+    /// No precise event may be open, so that IA32_PEBS_ENABLE is clear already.
+    pub(super) fn disable_pebs(&mut self) -> Option<PebsMemory> {
+        let store = self.state.pebs.store.take()?;
+        self.setup.pebs.get()?.is_on.store(false, Relaxed);
+        if core::mem::take(&mut self.state.pebs.is_loaded) {
+            // SAFETY: the register has been written before, and nothing is on that would use it.
+            unsafe { self.bank.hardware.wrmsr(msr::DS_AREA, 0) };
+        }
+        store.release();
+        self.state.pebs.memory.pop()
+    }
+
+    fn pebs_target(&self) -> Option<Target> {
+        Some(Target { pebs: self.setup.pebs.get()?.pebs, store: self.state.pebs.store? })
+    }
+
     fn arm_precise(&mut self, index: usize) {
-        let (Some(setup), Some(slot)) = (self.setup.pebs.get(), self.slots.get_mut(index)) else {
+        let (Some(setup), Some(slot)) = (self.pebs_target(), self.slots.get_mut(index)) else {
             return;
         };
         let first = slot.value_before(slot.sampler.distance(&slot.count), self.setup);
@@ -213,7 +272,7 @@ impl<H: Hardware> Driver<'_, H> {
 
     /// The index decides, as totals do for the counters: the status bit may be stale.
     fn serve_pebs(&mut self, interrupted: Interrupted) -> bool {
-        if !self.setup.pebs.get().is_some_and(|setup| setup.store.is_due()) {
+        if !self.state.pebs.store.is_some_and(DebugStore::is_due) {
             return false;
         }
         for index in ones(self.take_records(Some(interrupted))) {
@@ -227,7 +286,7 @@ impl<H: Hardware> Driver<'_, H> {
 
     /// Empties the buffer, and sets it up for the precise events that have counters.
     fn commit_pebs(&mut self) {
-        let Some(setup) = self.setup.pebs.get() else { return };
+        let Some(setup) = &self.pebs_target() else { return };
         self.take_records(None);
         let is_stale = |slot: &Slot| {
             let reload = slot.wanted_reload(self.setup);
@@ -261,8 +320,8 @@ impl<H: Hardware> Driver<'_, H> {
     }
 
     /// Asks for an interrupt after up to `wanted` records. Returns whether that is more than a few.
-    fn set_threshold(&self, setup: &PebsSetup, wanted: usize, has_basic_records: bool) -> bool {
-        let PebsSetup { pebs, store, .. } = setup;
+    fn set_threshold(&self, setup: &Target, wanted: usize, has_basic_records: bool) -> bool {
+        let Target { pebs, store } = setup;
         let largest = pebs.record_words(self.state.pebs.configuration);
         let smallest = if has_basic_records { pebs.record_words(0) } else { largest };
         let capacity = store.capacity(largest, pebs);
@@ -274,7 +333,7 @@ impl<H: Hardware> Driver<'_, H> {
         threshold >= largest.saturating_mul(16)
     }
 
-    fn load_pebs(&mut self, setup: &PebsSetup, configuration: u64) {
+    fn load_pebs(&mut self, setup: &Target, configuration: u64) {
         let state = &mut self.state.pebs;
         let was_loaded = core::mem::replace(&mut state.is_loaded, true);
         let is_new = core::mem::replace(&mut state.configuration, configuration) != configuration;

@@ -1,6 +1,6 @@
 //! From the records in the debug store to samples.
 
-use super::PebsSetup;
+use super::Target;
 use crate::bits::ones;
 use crate::driver::Driver;
 use crate::driver::slot::{Slot, those};
@@ -14,7 +14,7 @@ impl<H: Hardware> Driver<'_, H> {
     ///
     /// The stack and the LBR of the `interrupted` code fit only the last record.
     pub(super) fn take_records(&mut self, interrupted: Option<Interrupted>) -> u64 {
-        let Some(setup @ PebsSetup { pebs, store, .. }) = self.setup.pebs.get() else { return 0 };
+        let Some(setup @ Target { pebs, store }) = &self.pebs_target() else { return 0 };
         let (mut taken, mut served) = (0, 0);
         loop {
             let (index, filled) = store.filled();
@@ -63,7 +63,7 @@ impl<H: Hardware> Driver<'_, H> {
     fn take_record(
         &mut self,
         record: Record<'_>,
-        setup: &PebsSetup,
+        setup: &Target,
         interrupted: Option<Interrupted>,
     ) -> u64 {
         let is_exact = setup.pebs.has_owner_and_time();
@@ -80,6 +80,7 @@ impl<H: Hardware> Driver<'_, H> {
             let run = slot.raw.wrapping_neg() & self.setup.capabilities.value_mask(counter);
             slot.count.value =
                 slot.count.value.wrapping_add(run).wrapping_add(precise.lag(counter));
+            slot.count.is_approximate |= precise.lag(counter) != 0;
             slot.raw = slot.reload;
             let period = slot.sampler.take_record(slot.event.sampling, &slot.count, self.setup);
             if is_collision {
@@ -90,7 +91,7 @@ impl<H: Hardware> Driver<'_, H> {
             } else {
                 let mut sample = slot.sample(record.time().unwrap_or(self.now), period);
                 sample.flags = SampleFlags::PRECISE;
-                sample.flags.set(SampleFlags::EXACT_IP, setup.pebs.has_exact_ip);
+                sample.flags.set(SampleFlags::EXACT_IP, precise.has_exact_ip);
                 self.report_record(index, sample, record, interrupted);
             }
         }

@@ -42,19 +42,19 @@ table! {
     /// Loads retired that hit the level-1 cache.
     "MEM_LOAD_RETIRED.L1_HIT" {
         Skylake..RedwoodCove => 0x01D1, LionCove..CougarCove => 0x100_0000_01D1,
-        CoyoteCove => 0x06D1,
+        PantherCove..CoyoteCove => 0x06D1,
     }
     /// Loads retired that missed the level-1 cache.
-    "MEM_LOAD_RETIRED.L1_MISS" { Skylake..CougarCove => 0x08D1, CoyoteCove => 0x10D1 }
+    "MEM_LOAD_RETIRED.L1_MISS" { Skylake..CougarCove => 0x08D1, PantherCove..CoyoteCove => 0x10D1 }
     /// Loads retired whose line was already on its way to the level-1 cache.
-    "MEM_LOAD_RETIRED.FB_HIT" { Skylake..CougarCove => 0x40D1, CoyoteCove => 0x08D1 }
+    "MEM_LOAD_RETIRED.FB_HIT" { Skylake..CougarCove => 0x40D1, PantherCove..CoyoteCove => 0x08D1 }
     /// Loads retired that hit the level-2 cache.
     "MEM_LOAD_RETIRED.L2_HIT" {
         Nehalem..Westmere => 0x02CB, Skylake..CougarCove => 0x02D1, Bonnell => 0x01CB,
     }
     /// Loads retired that missed the level-2 cache.
     "MEM_LOAD_RETIRED.L2_MISS" {
-        Skylake..CougarCove => 0x10D1, CoyoteCove => 0x8000_0000_00D1, Bonnell => 0x02CB,
+        Skylake..CougarCove => 0x10D1, PantherCove..CoyoteCove => 0x8000_0000_00D1, Bonnell => 0x02CB,
     }
     /// Loads retired that hit the level-3 cache.
     "MEM_LOAD_RETIRED.L3_HIT" { Skylake..CougarCove => 0x04D1 }
@@ -126,7 +126,7 @@ table! {
     /// Lines brought into the level-2 cache.
     "L2_LINES_IN.ALL" {
         SandyBridge..Broadwell => 0x07F1, Skylake..IceLake => 0x1FF1,
-        GoldenCove..CougarCove => 0x1F25, CoyoteCove => 0x3F25,
+        GoldenCove..CougarCove => 0x1F25, PantherCove..CoyoteCove => 0x3F25,
     }
     /// Lines brought into the level-2 cache for this core.
     "L2_LINES_IN.SELF.ANY" { Bonnell => 0x7024 }

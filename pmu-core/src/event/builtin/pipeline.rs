@@ -85,9 +85,9 @@ table! {
         Nehalem..CoyoteCove => 0x04C3, Bonnell..Crestmont | Darkmont..ArcticWolf => 0x01C3,
     }
     /// Scalar single-precision arithmetic; a fused multiply-add is two.
-    "FP_ARITH_INST_RETIRED.SCALAR_SINGLE" { Broadwell..LionCove => 0x02C7, CoyoteCove => 0x02C8 }
+    "FP_ARITH_INST_RETIRED.SCALAR_SINGLE" { Broadwell..LionCove => 0x02C7, PantherCove..CoyoteCove => 0x02C8 }
     /// Scalar double-precision arithmetic; a fused multiply-add is two.
-    "FP_ARITH_INST_RETIRED.SCALAR_DOUBLE" { Broadwell..LionCove => 0x01C7, CoyoteCove => 0x01C8 }
+    "FP_ARITH_INST_RETIRED.SCALAR_DOUBLE" { Broadwell..LionCove => 0x01C7, PantherCove..CoyoteCove => 0x01C8 }
 
     /// Issue slots: cycles times the width of the core.
     "TOPDOWN.SLOTS" { IceLake..CoyoteCove => 0x0400 }

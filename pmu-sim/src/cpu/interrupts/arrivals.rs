@@ -97,7 +97,10 @@ impl Cpu {
             }
             Arrival::Surprise(Surprise::StuckStatusBits(bits)) => self.lines.stuck_status |= bits,
             Arrival::Surprise(Surprise::Smi(instructions)) => {
-                self.run_firmware(instructions.into())
+                self.run_firmware(instructions.into(), Ring::Kernel)
+            }
+            Arrival::Surprise(Surprise::UserSmi(instructions)) => {
+                self.run_firmware(instructions.into(), Ring::User)
             }
             Arrival::Surprise(Surprise::DamagedRecord { offset, value }) => {
                 self.pebs.damage = Some((offset, value))
@@ -112,7 +115,8 @@ impl Cpu {
         }
     }
 
-    fn run_firmware(&mut self, instructions: u64) {
+    fn run_firmware(&mut self, instructions: u64, ring: Ring) {
+        self.truth.smis += 1;
         if self.registers.debug_control >> 14 & 1 == 1 {
             // Intel's manual has RSM set the enable bits, not restore them.
             self.registers.control |= self.profile.counters;
@@ -121,7 +125,9 @@ impl Cpu {
         } else {
             // The records of the instruction before the SMI are still to be made, and are not firmware's.
             let triggered = core::mem::take(&mut self.pebs.triggered);
-            self.retire_uninterrupted(&Instruction::at(SMM_CODE.start, Ring::Kernel), instructions);
+            self.hide_smm_from_trace(true);
+            self.retire_uninterrupted(&Instruction::at(SMM_CODE.start, ring), instructions);
+            self.hide_smm_from_trace(false);
             self.pebs.triggered = triggered;
         }
     }

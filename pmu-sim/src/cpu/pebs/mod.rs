@@ -3,8 +3,8 @@
 mod record;
 mod store;
 
-use super::Cpu;
 use super::counting::Running;
+use super::{COUNTER_BITS, Cpu};
 use crate::bits::ones;
 use crate::fault::Warning;
 use crate::instruction::Instruction;
@@ -23,12 +23,23 @@ pub(super) struct Pebs {
     pub(super) ds_area: u64,
     /// The counters whose next event makes a record.
     armed: u64,
+    /// For each counter, how many events after its overflow its next record comes, unless it has
+    /// reduced skid. It is drawn at the overflow.
+    delays: Delays,
     /// The counters that the instruction now retiring has triggered.
     pub(super) triggered: u64,
     /// A record that was triggered, and has yet to be written.
     late: Option<Record>,
     /// A word to spoil in the next record: its offset in bytes, and its value.
     pub(super) damage: Option<(u16, u64)>,
+}
+
+struct Delays([u64; COUNTER_BITS]);
+
+impl Default for Delays {
+    fn default() -> Self {
+        Self([1; COUNTER_BITS])
+    }
 }
 
 impl Pebs {
@@ -55,12 +66,17 @@ impl Cpu {
         let selector = self.registers.counters[counter as usize].selector;
         let [event, umask, _, cmask, ..] = selector.to_le_bytes();
         let is_plain = selector & 0xFFA4_0000 == 0;
-        let is_listed = design.is_precise(event, umask) && (is_plain || design >= Design::Goldmont)
+        let is_listed = design >= Design::Goldmont
+            || design.is_precise(event, umask) && is_plain
             || counts_cycles_by_inversion(selector)
                 && (event == 0xC0 || design.is_precise(event, umask));
         let problem = match signal {
             _ if profile.pebs_format == 0 && counter != 0 => "format 0 serves only counter 0",
             _ if !profile.pebs_baseline && !is_listed => "it is not a precise event",
+            _ if counter < FIXED && design.pebs_counters_for(event, umask) >> counter & 1 == 0 => {
+                "Intel's event file does not list this counter under PEBScounters"
+            }
+            _ if selector >> 32 & 0b11 != 0 => "PEBS does not work with IN_TX or IN_TXCP",
             Some(Signal::SlowLoads(_))
                 if has_latency_bits && enable >> FIXED >> counter & 1 == 0 =>
             {
@@ -86,7 +102,15 @@ impl Cpu {
     pub(super) fn follow_precise(&mut self, running: &Running, overflowed: bool) {
         let (counter, bit) = (running.bit, 1 << running.bit);
         let beyond = self.registers.counters[counter as usize].value;
-        if self.pebs.is_armed(counter) || overflowed && beyond >= self.pebs_lag(counter) {
+        if overflowed && !self.pebs.is_armed(counter) {
+            let shadow = &self.hostility.pebs_shadow;
+            let lost = match (*shadow.start(), *shadow.end()) {
+                (least, most) if least < most => self.random.u32(least..=most),
+                (least, _) => least,
+            };
+            self.pebs.delays.0[counter as usize] = 1 + u64::from(lost);
+        }
+        if (overflowed || self.pebs.is_armed(counter)) && beyond >= self.pebs_lag(counter) {
             self.pebs.armed &= !bit;
             self.pebs.triggered |= bit;
         } else if overflowed {
@@ -97,7 +121,11 @@ impl Cpu {
     /// How many events after its overflow a counter is triggered.
     fn pebs_lag(&self, counter: u32) -> u64 {
         let selector = self.registers.counters[counter as usize].selector;
-        u64::from(!self.profile.design.has_reduced_skid(counter, selector))
+        if self.profile.design.has_reduced_skid(counter, selector) {
+            0
+        } else {
+            self.pebs.delays.0[counter as usize]
+        }
     }
 
     pub(super) fn is_triggered(&self) -> bool {
@@ -105,7 +133,7 @@ impl Cpu {
     }
 
     /// Makes the records that an instruction has triggered. Counters that it triggered together
-    /// share one. There are more if it had enough events to run through a period.
+    /// share one. With reduced skid there are more if it had enough events to run through a period.
     #[cold]
     pub(super) fn make_records(&mut self, instruction: &Instruction, cycles: u64) {
         while self.is_triggered() {
@@ -150,11 +178,13 @@ impl Cpu {
         self.pebs.armed &= !counters;
     }
 
-    /// Reloads a counter after its record. It keeps the events that came after the trigger.
+    /// Reloads a counter after its record. With reduced skid it keeps the events that came after the
+    /// overflow. Any other counter loses them.
     fn reload(&mut self, counter: u32, value: u64) {
         let (all, lag) = (ones(self.profile.width(counter)), self.pebs_lag(counter));
         let state = &mut self.registers.counters[counter as usize];
-        let sum = u128::from(value & all) + u128::from(state.value.saturating_sub(lag));
+        let kept = if lag == 0 { state.value } else { 0 };
+        let sum = u128::from(value & all) + u128::from(kept);
         state.value = sum as u64 & all;
 
         let design = self.profile.design;
@@ -164,7 +194,7 @@ impl Cpu {
             least = least.max(design.least_distributed_period());
         }
         let period = (all - (value & all)).saturating_add(1);
-        if period.saturating_add(lag) < least || !period.is_multiple_of(step) {
+        if period.saturating_add(lag.min(1)) < least || !period.is_multiple_of(step) {
             self.warn(Warning::BadPeriod { counter, period, least, step });
         }
         if sum > all.into()

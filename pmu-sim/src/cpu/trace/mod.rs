@@ -36,6 +36,8 @@ struct Settings {
     cr3_match: u64,
     /// The first and the last byte of each range.
     bounds: [u64; 8],
+    /// An SMI clears TraceEn, and RSM restores it.
+    is_in_smm: bool,
 }
 
 impl Settings {
@@ -45,7 +47,7 @@ impl Settings {
 
     fn is_in_context(&self, ip: u64, ring: Ring) -> bool {
         let is_selected = match ring {
-            Ring::User => self.control.has(Flag::User),
+            Ring::User => self.control.has(Flag::User) && !self.is_in_smm,
             Ring::Kernel => self.control.has(Flag::Kernel) && !is_unseen(ip),
         };
         is_selected && self.cr3_passes()
@@ -178,6 +180,18 @@ impl Cpu {
             flow.settings.cr3 = cr3;
             flow.send_cr3();
         });
+    }
+
+    pub(super) fn hide_smm_from_trace(&mut self, is_in_smm: bool) {
+        self.with_flow(|flow| flow.settings.is_in_smm = is_in_smm);
+    }
+
+    /// VMXON, on a processor that cannot trace in VMX operation.
+    pub(super) fn clear_trace_enable(&mut self) {
+        if self.is_tracing() {
+            self.trace.settings.control.0 &= !1;
+            self.stop_trace();
+        }
     }
 
     pub(super) fn begin_trace_overflow(&mut self) {

@@ -35,6 +35,11 @@ impl Cpu {
         value: u64,
     ) -> Result<(), Reason> {
         match register {
+            Ctl if self.registers.is_in_vmx_operation && !self.profile.traces_in_vmx => {
+                Err(Reason::Rule(
+                    "this processor cannot trace in VMX operation (IA32_VMX_MISC[14] is clear)",
+                ))
+            }
             Ctl => Control(value).check(self.trace.settings.control, &self.profile),
             _ if self.is_tracing() => Err(Reason::Rule("it is locked while TraceEn is set")),
             Bound(_) => self.check_canonical(value),

@@ -36,9 +36,11 @@ fn emulated_instructions_count_by_the_guests_enables_and_rings() {
 fn an_emulated_instruction_counts_for_each_event_as_one_that_retires() {
     use Branch::*;
     let plain = Instruction::at(GUEST_IP, Ring::User);
-    let kinds = [NotTaken, Taken, Jump, IndirectJump, Call, IndirectCall, Return, Far];
+    let kinds = [NotTaken, Taken, Jump, IndirectJump, Far];
     let mut instructions = Vec::from(kinds.map(|kind| plain.branch(kind, GUEST_IP)));
     instructions.extend([plain, plain.load_from(8), plain.store_to(8)]);
+    instructions.extend([Call, IndirectCall].map(|kind| plain.branch(kind, GUEST_IP).store()));
+    instructions.push(plain.branch(Return, GUEST_IP).load());
     let mut judged = 0;
     for preset in pmu_tests::WORKING_PRESETS {
         let rig = Rig::new(preset);

@@ -95,8 +95,8 @@ fn an_event_that_is_not_allowed_counts_nothing_and_is_not_advertised() {
         vm.write(CONTROL, 3);
         vm.branches(GUEST_IP, 8);
         assert_eq!([PMC0, PMC0 + 1].map(|msr| vm.read(msr)), [0, 8]);
-        let fixed = Enumeration::read(&cpuid_of(&vm));
-        assert!(fixed.fixed_mask | fixed.contiguous_fixed == 0 && vm.faults(Step::Rdmsr(FIXED0)));
+        let perfmon = cpuid_of(&vm)(0xA, 0);
+        assert!(perfmon.ecx | perfmon.edx & 0x1F == 0 && vm.faults(Step::Rdmsr(FIXED0)));
         let all = rig.pmu.guest_policy(mode).unwrap();
         let fixed = |codes: &[u64]| all.only_events(codes).unwrap().counters().fixed();
         assert_eq!([fixed(&[0xC0, 0xC4]), fixed(&[0xC0, 0x3C, 0x300])], [1, 7]);

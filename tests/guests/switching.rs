@@ -54,10 +54,11 @@ fn an_smi_in_a_guest_is_not_counted_and_starts_no_counter() {
         vm.write(CONTROL, 3);
         vm.user(10);
         vm.write(CONTROL, 1);
-        let before = [vm.read(PMC0), vm.read(PMC0 + 1)];
+        let values = |vm: &Vm<'_>| [0, 1].map(|counter| vm.vcpu.vpmu.read_pmc(counter).unwrap());
+        let before = values(&vm);
         rig.cpu.surprise(Surprise::Smi(4000), Moment::AfterInstructions(500));
         vm.user(1000);
-        assert_eq!([vm.read(PMC0) - before[0], vm.read(PMC0 + 1) - before[1]], [1000, 0]);
+        assert_eq!(values(&vm), [before[0] + 1000, before[1]]);
         rig.cpu.surprise(Surprise::Smi(4000), Moment::AfterInstructions(5));
         rig.user(10);
         let guest = [Ring::User, Ring::Kernel].map(|ring| vm.vcpu.guest.truth(ring).instructions);

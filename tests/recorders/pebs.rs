@@ -88,7 +88,8 @@ fn a_reduced_skid_counter_records_the_overflowing_event_and_fixed_slots_move_in_
         );
     }
     let store = Store::on(machine("sapphirerapids"));
-    store.sample(0, 0xC4, 100).cpu.run(100, Ring::User);
+    let load = pmu_sim::Instruction::at(0x1000, Ring::User).load();
+    store.sample(0, 0x81D0, 100).cpu.repeat(load, 100);
     assert!(matches!(store.cpu.take_warnings()[..], [Warning::BadPeriod { least: 128, .. }]));
 }
 

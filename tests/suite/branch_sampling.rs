@@ -297,7 +297,7 @@ fn what_an_earlier_kernel_or_a_sleep_left_is_not_shown_and_closing_leaves_no_tra
     rig.branches(3);
     assert_eq!(sources(&next_branches(&rig, Ring::User)), [0x2000]);
     rig.pmu.close(id).unwrap();
-    assert_eq!(rig.msr(0x1D9), 0x2);
+    assert_eq!(rig.msr(0x1D9), 1 << 14 | 0x2);
 }
 
 #[test]

@@ -103,6 +103,7 @@ impl Kernel {
 fn with_the_hook_every_size_is_right_under_large_pebs() {
     for preset in ["skylake", "icelake", "sapphirerapids", "goldmont"] {
         let kernel = Kernel::new(preset);
+        kernel.rig.pmu.before_unmap(kernel.store).unwrap();
         let id = kernel.sample_loads();
         for (size, samples) in SIZES.repeat(4).into_iter().zip([700, 30, 1000, 450].repeat(3)) {
             assert_eq!(
@@ -117,8 +118,18 @@ fn with_the_hook_every_size_is_right_under_large_pebs() {
 }
 
 #[test]
-fn without_the_hook_a_page_that_has_gone_gives_0_and_is_counted() {
+fn without_the_hook_no_record_waits_for_its_address_to_be_mapped_anew() {
     let kernel = Kernel::new("icelake");
+    kernel.sample_loads();
+    for size in SIZES {
+        assert_eq!(kernel.use_page(DATA, size, 40, false), [(size, size); 40]);
+    }
+}
+
+#[test]
+fn a_page_that_has_gone_behind_the_hooks_back_gives_0_and_is_counted() {
+    let kernel = Kernel::new("icelake");
+    kernel.rig.pmu.before_unmap(kernel.store).unwrap();
     let id = kernel.sample_loads();
     let mut sizes = Vec::new();
     for (index, size) in (0..).zip(SIZES.repeat(3)) {

@@ -178,7 +178,7 @@ fn an_armed_counter_is_left_alone_by_the_interrupt_of_another() {
     rig.branches(1);
     let totals = [precise, other].map(|id| rig.pmu.close(id).unwrap());
     assert_eq!(totals.map(|it| (it.samples.kept, it.samples.lost)), [(1, 0), (0, 0)]);
-    assert_eq!((totals[0].count.exact(), rig.cpu.truth().pmis), (Some(100), 2));
+    assert_eq!((totals[0].count.raw(), rig.cpu.truth().pmis), (100, 2));
 }
 
 #[test]

@@ -64,23 +64,24 @@ macro_rules! snippets {
 
 snippets! {
     "README-instructions_of" => fn the_readme_counts() {
-        let counted = pmu_host::trap(&cpu(), pmu_bare::recover, || instructions_of(work));
-        assert_eq!(counted.unwrap(), Ok(Some(INSTRUCTIONS)));
+        let twice = || start(0).map(|()| [(); 2].map(|()| instructions_of(0, work)));
+        let counted = pmu_host::trap(&cpu(), pmu_bare::recover, twice);
+        assert_eq!(counted.unwrap(), Ok([Ok(Some(INSTRUCTIONS)); 2]));
     }
 
     "driver-on_each_cpu" => fn a_kernel_starts_the_driver() {
-        cpu().on_interrupt(|interrupt| on_nmi(interrupt.state.ip, 3, 0));
+        cpu().on_interrupt(|interrupt| on_nmi(1, interrupt.state.ip, 3, 0));
         let recover = |mut rip| {
             on_general_protection(&mut rip);
             Some(rip)
         };
         let sample = || {
-            on_each_cpu().unwrap();
-            PMU.open(pmu_core::Event::INSTRUCTIONS.period(INSTRUCTIONS / 10)).unwrap();
+            on_each_cpu(1).unwrap();
+            PMUS[1].open(pmu_core::Event::INSTRUCTIONS.period(INSTRUCTIONS / 10)).unwrap();
             work();
         };
         pmu_host::trap(&cpu(), recover, sample).unwrap();
-        assert_eq!(PMU.drain().count(), 10);
+        assert_eq!(PMUS[1].drain().count(), 10);
     }
 
     "driver-count" => fn a_kernel_counts() {

@@ -149,6 +149,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             postings: &self.postings,
             ring: &self.ring,
             gate: &self.gate,
+            hears_of_unmaps: &self.hears_of_unmaps,
             units,
             snapshots: &self.snapshots,
             tracer: &self.tracer,

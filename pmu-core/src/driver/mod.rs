@@ -45,7 +45,7 @@ use crate::sample::{Details, Sample};
 use crate::set_once::SetOnce;
 use branches::{LbrSetup, LbrState};
 use core::fmt;
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use gate::Gate;
 use guests::Lending;
 use heapless::{Vec, VecView};
@@ -91,6 +91,8 @@ pub struct Pmu<H, const EVENTS: usize = 16, const SAMPLES: usize = 0> {
     installed: SetOnce<Installed<H>>,
     gate: Gate,
     last_nmi: LastNmi,
+    /// Whether the kernel has shown that it calls [`before_unmap`](Self::before_unmap).
+    hears_of_unmaps: AtomicBool,
     snapshots: Snapshots,
     tracer: Tracer,
     guarded: SpinMutex<Guarded<EVENTS>>,
@@ -150,6 +152,7 @@ struct Driver<'a, H> {
     postings: &'a [Posting],
     ring: &'a SampleRing,
     gate: &'a Gate,
+    hears_of_unmaps: &'a AtomicBool,
     units: &'a Units<H>,
     snapshots: &'a Snapshots,
     tracer: &'a Tracer,
@@ -179,6 +182,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
             installed: SetOnce::new(),
             gate: Gate::new(),
             last_nmi: LastNmi::new(),
+            hears_of_unmaps: AtomicBool::new(false),
             snapshots: Snapshots::new(),
             tracer: Tracer::new(),
             guarded: SpinMutex::new(Guarded { shadow: Shadow::new(), state, slots: Vec::new() }),

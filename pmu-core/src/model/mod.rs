@@ -3,7 +3,7 @@
 pub(crate) mod constraints;
 mod extra;
 mod microarch;
-pub(crate) mod precise;
+mod precise;
 
 pub(crate) use extra::ExtraRegister;
 pub use microarch::Microarch;

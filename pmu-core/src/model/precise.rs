@@ -6,10 +6,11 @@ use crate::counter::CounterSet;
 use crate::msr::select;
 
 /// The bits that turn an event into a count of cycles or of edges.
-pub(crate) const MODIFIERS: u64 =
-    select::EDGE | select::ANY_THREAD | select::INVERT | select::CMASK;
+const MODIFIERS: u64 = select::EDGE | select::ANY_THREAD | select::INVERT | select::CMASK;
 /// perf's code for INST_RETIRED.PREC_DIST on fixed counter 0.
 const FIXED_INSTRUCTIONS: u16 = 0x0100;
+/// Skylake's INST_RETIRED.TOTAL_CYCLES_PS.
+const TOTAL_CYCLES: u64 = 0x0A80_01C0;
 
 impl Microarch {
     /// Whether the event belongs to one retiring instruction, which a PEBS record then names. From
@@ -41,11 +42,24 @@ impl Microarch {
             _ if self.is_in(Silvermont, KnightsLanding) => {
                 matches!(number, 0x03 | 0x04 | 0xC0 | 0xC4 | 0xC5)
             }
+            (0xE0 | 0xE1, _) if self == Gracemont => false,
+            (0x72, _) if self == Skymont => false,
             _ => matches!(
                 number,
                 0x03 | 0x13 | 0x72 | 0xC0 | 0xC2 | 0xC4..=0xC9 | 0xD0..=0xD4 | 0xE0 | 0xE1 | 0xE4
             ),
         }
+    }
+
+    /// Whether the event makes records on a core before the PEBS baseline. A threshold, an edge or an
+    /// inversion stops most from doing so.
+    pub(crate) fn makes_records(self, config: u64) -> bool {
+        let takes_modifiers = match config as u16 {
+            0x01C0 => self.is_in(Nehalem, Westmere) || self == Skylake && config == TOTAL_CYCLES,
+            0x01C2 => self.is_in(Nehalem, Westmere),
+            _ => false,
+        };
+        self.is_precise(config as u16) && (config & MODIFIERS == 0 || takes_modifiers)
     }
 
     /// The counters on which the event can make records, of those that can count it.
@@ -71,7 +85,7 @@ impl Microarch {
             Goldmont | GoldmontPlus => (1, 0),
             GoldenCove | RedwoodCove | Tremont | Gracemont => (1, 1),
             // Of the events for micro-operations, these lack it.
-            Darkmont if code as u8 == 0xC2 && code != 0x02C2 => (0, 0),
+            Darkmont if matches!(code, 0x00C2 | 0x01C2 | 0x04C2) => (0, 0),
             ArcticWolf if code == 0x04C2 => (0, 0),
             _ if self.is_in(LionCove, CoyoteCove) || self.is_in(Crestmont, ArcticWolf) => (0b11, 1),
             _ => (0, 0),
@@ -81,6 +95,6 @@ impl Microarch {
 
     /// Whether the other general-purpose counters must be idle while the event runs.
     pub(crate) const fn takes_alone(self, code: u16) -> bool {
-        matches!((self, code), (SandyBridge, 0x01C0))
+        matches!((self, code), (SandyBridge, 0x01C0) | (SandyBridge | IvyBridge, 0x02CD))
     }
 }

@@ -9,7 +9,6 @@ use crate::event::needs::Needs;
 use crate::event::{Event, Flags, Precision, Sampling};
 use crate::model::Microarch::{self, *};
 use crate::model::constraints;
-use crate::model::precise::MODIFIERS;
 use crate::msr::select;
 use crate::refusal::Refusal;
 
@@ -152,7 +151,7 @@ fn use_precise_form(needs: &mut Needs, on: &Capabilities) -> Result<(), Refusal>
         0x00C0 if is(on, Nehalem, Skylake) => 0x01C0,
         code @ (0x00C4 | 0x00C5) if is(on, Westmere, Skylake) => code | 0x0400,
         0x00C4 if on.microarch == Nehalem => 0x04C4,
-        config if config & MODIFIERS == 0 && on.microarch.is_precise(config as u16) => {
+        config if on.microarch.makes_records(config) => {
             return Ok(());
         }
         _ => return Err(Refusal::NotPrecise),
@@ -175,7 +174,10 @@ fn narrow_counters(
     let is_off_core =
         on.model.extra_registers.iter().any(|it| it.off_core && it.serves(needs.code()));
     let mut counters = needs.counters & on.microarch.pebs_counters(needs.code(), is_off_core);
-    if event.precision == Precision::LeastSkid {
+    // On Goldmont Plus, only the counter sets this event apart from INST_RETIRED.ANY_P.
+    let is_prec_dist =
+        on.microarch == GoldmontPlus && event.name() == Some("INST_RETIRED.PREC_DIST");
+    if event.precision == Precision::LeastSkid || is_prec_dist {
         counters = counters & at_once;
     }
     let is_short = matches!(event.sampling, Sampling::Period(..SHORTEST_EVEN_PERIOD));

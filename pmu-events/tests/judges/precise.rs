@@ -2,7 +2,8 @@
 //! does on the simulator.
 
 use crate::intel::{Record, SUBJECTS, Subject, assert_none};
-use pmu_core::{Event, Microarch, Options, Pmi, Pmu, Precision};
+use pmu_core::Microarch::*;
+use pmu_core::{Event, Options, Pmi, Pmu, Precision};
 use pmu_sim::Simulator;
 use std::collections::BTreeSet;
 
@@ -72,12 +73,17 @@ fn an_event_that_is_not_precise_is_refused_where_it_would_make_no_record() {
             .family()
             .flat_map(|it| &it.records)
             .any(|it| it.is_precise && it.config as u16 == record.config as u16);
-        let takes_any =
-            record.pebs_counters.is_some() || subject.on.microarch == Microarch::Goldmont;
+        let takes_any = record.pebs_counters.is_some() || subject.on.microarch == Goldmont;
         let has_precise_form =
             matches!(record.config, 0x3C | 0xC0 | 0xC4 | 0xC5) || record.counters == 0;
+        // These files leave out some unit masks of events that Linux takes whole.
+        let is_in_linux = matches!(
+            (subject.on.microarch, record.config as u8),
+            (SandyBridge | IvyBridge, 0xD1 | 0xD3) | (Bonnell, 0xCB)
+        );
         let is_open = || counters_of(named(subject, record).precise(Precision::Record), pmu) != 0;
-        (!is_precise && !takes_any && !has_precise_form && is_open()).then(|| "is taken".into())
+        (!is_precise && !takes_any && !has_precise_form && !is_in_linux && is_open())
+            .then(|| "is taken".into())
     });
 }
 
@@ -85,16 +91,21 @@ fn an_event_that_is_not_precise_is_refused_where_it_would_make_no_record() {
 #[ignore = "needs Intel's files and the CPUID dumps in ../shared"]
 fn the_least_skid_is_had_on_the_pdist_counters_of_precise_events() {
     each_event(|subject, record, pmu| {
-        // The files list counter 0 for the off-core events, which are not precise.
-        let listed = if record.is_precise {
-            record.pdist_counters?
-        } else {
-            record.pdist_counters.and(Some(0))?
+        let listed = match (record.pdist_counters?, subject.on.microarch) {
+            // The files list counter 0 for the off-core events, which are not precise.
+            _ if !record.is_precise => 0,
+            (0, _) if record.counters == 0 => 0,
+            // Tremont's files number its fixed counter from 0.
+            (listed, _) if record.counters == 0 => listed << (32 - listed.trailing_zeros().min(32)),
+            // These cores' files have the column filled in for no general-purpose counter. Linux
+            // has the counters.
+            (0, Gracemont) => u64::from(record.counters) & 1,
+            (0, Crestmont | Skymont) => u64::from(record.counters) & 3,
+            (listed, _) => u64::from(record.counters) & listed,
         };
         let event = named(subject, record).precise(Precision::LeastSkid);
         let found = of_its_kind(record, counters_of(event, pmu));
-        (found != listed)
-            .then(|| format!("is on {found:x}, not {listed:x}, precise {}", record.is_precise))
+        (found != listed).then(|| format!("is on {found:x}, not {listed:x}"))
     });
 }
 
@@ -107,6 +118,8 @@ fn an_event_that_is_taken_alone_shares_neither_its_register_nor_the_counters_tha
         let is_rival =
             |other: &&Record| other.msrs == record.msrs && other.msr_value != record.msr_value;
         let rival = match record.msrs[..] {
+            // Linux samples the small cores' store latency beside their load latency.
+            [] if record.config == 0x06D0 => return None,
             [] => Event::BRANCHES,
             _ => named(subject, subject.records.iter().find(is_rival)?),
         };

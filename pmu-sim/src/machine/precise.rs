@@ -65,8 +65,8 @@ impl Design {
             SandyBridge | Haswell | Broadwell | Skylake => (event, umask) == (0xC0, 1),
             GoldenCove | RedwoodCove => counter == 0 && event != 0xC0,
             Goldmont | GoldmontPlus | Tremont | Gracemont => counter == 0,
-            // Of the micro-operations, only the retiring slots have it.
-            Darkmont if event == 0xC2 && umask != 2 => false,
+            // The micro-operations of the x87 unit and of microcode lack it.
+            Darkmont if event == 0xC2 && matches!(umask, 0 | 1 | 4) => false,
             ArcticWolf if (event, umask) == (0xC2, 4) => false,
             _ if self >= Crestmont || self.within(LionCove, CoyoteCove) => counter <= 1,
             _ => false,

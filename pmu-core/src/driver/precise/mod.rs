@@ -131,13 +131,15 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMP
         })
     }
 
-    /// Makes every page size right. Call it before a mapping that this CPU may have used is removed
+    /// Lets records with page sizes wait. Call it before a mapping that this CPU may have used is removed
     /// or changed, with the `store` that [`enable_pebs`](Self::enable_pebs) got.
     ///
     /// A record has only an address, whose page is looked up when the record is taken out. This
-    /// takes out those that are waiting. With none, it is [one load](DebugStore::has_records).
+    /// takes out those that are waiting. With none, it is [one load](DebugStore::has_records)
+    /// and one store. Until its first call, the records of events with page sizes do not wait.
     #[inline(always)]
     pub fn before_unmap(&self, store: DebugStore) -> Result<(), Error> {
+        self.hears_of_unmaps.store(true, Relaxed);
         if store.has_records() {
             core::hint::cold_path();
             return self.flush();
@@ -304,7 +306,11 @@ impl<H: Hardware> Driver<'_, H> {
             let Some((counter, precise)) = slot.precise_counter() else { continue };
             enabled |= precise.enable_bits(counter);
             counters |= counter.only().global_bits();
-            may_wait &= precise.may_wait && !slot.sampler.is_throttled();
+            // The page of a record that waits could be mapped anew before it is looked up.
+            let has_sizes = slot.event.has_data_page_size() || slot.event.has_code_page_size();
+            may_wait &= precise.may_wait
+                && !slot.sampler.is_throttled()
+                && (!has_sizes || self.hears_of_unmaps.load(Relaxed));
             of_any |= precise.groups;
             is_mixed |= precise.groups.is_empty();
         }

@@ -68,6 +68,9 @@ impl Cpu {
         let is_plain = selector & 0xFFA4_0000 == 0;
         let is_listed = design >= Design::Goldmont
             || design.is_precise(event, umask) && is_plain
+            || design.within(Design::Nehalem, Design::Westmere)
+                && matches!((event, umask), (0xC0 | 0xC2, 1))
+            || design == Design::Skylake && selector & 0xFFA4_FFFF == 0x0A80_01C0
             || counts_cycles_by_inversion(selector)
                 && (event == 0xC0 || design.is_precise(event, umask));
         let problem = match signal {

@@ -68,6 +68,8 @@ impl Processor {
         let enable = || {
             let store = DebugStore::from(self.simulator.pin(DEBUG_STORE_BYTES));
             self.driver.enable_pebs(store)?;
+            // Records with page sizes wait only for a kernel that is known to make this call.
+            self.driver.before_unmap(store)?;
             Ok(store)
         };
         self.debug_store.get_or_init(enable).map(drop)

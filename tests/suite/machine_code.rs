@@ -39,9 +39,10 @@ fn no_branch_is_taken_between_a_snapshots_call_and_the_write_that_stops_the_lbr(
 }
 
 #[test]
-fn with_nothing_to_do_the_hooks_for_pages_and_code_are_one_load_and_one_branch() {
+fn with_nothing_to_do_the_hooks_for_pages_and_code_are_one_test_and_one_branch() {
     let mut factory = InstructionInfoFactory::new();
-    for function in ["unmap_page", "free_code"] {
+    // The hook for pages also notes that it has been called.
+    for (function, expected) in [("unmap_page", 2), ("free_code", 1)] {
         let code = instructions("release", "hooks", Some(function));
         let test = code.iter().position(Instruction::is_jcc_short_or_near).unwrap();
         // The side with nothing to do is the one that returns with no call.
@@ -55,7 +56,7 @@ fn with_nothing_to_do_the_hooks_for_pages_and_code_are_one_load_and_one_branch()
         };
         let accesses = line.iter().filter(off_the_stack).count();
         let branches = line.iter().filter(|it| it.is_jcc_short_or_near()).count();
-        assert_eq!((accesses, branches), (1, 1), "{function}");
+        assert_eq!((accesses, branches), (expected, 1), "{function}");
     }
 }
 

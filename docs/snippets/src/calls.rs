@@ -63,7 +63,7 @@ macro_rules! snippets {
 }
 
 snippets! {
-    "README-instructions_of" => fn the_readme_counts() {
+    "README-start" => fn the_readme_counts() {
         let twice = || start(0).map(|()| [(); 2].map(|()| instructions_of(0, work)));
         let counted = pmu_host::trap(&cpu(), pmu_bare::recover, twice);
         assert_eq!(counted.unwrap(), Ok([Ok(Some(INSTRUCTIONS)); 2]));

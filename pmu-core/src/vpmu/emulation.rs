@@ -2,6 +2,7 @@
 
 use super::Vpmu;
 use crate::bits::when;
+use crate::counter::CounterSet;
 use crate::driver::Pmu;
 use crate::hardware::{Hardware, Interrupted, Ring};
 use crate::model::Microarch::{self, *};
@@ -138,10 +139,15 @@ impl Vpmu {
         }
         let design = pmu.capabilities()?.microarch;
         pmu.count_for_guest(at, &|config| what.count_on(design, config))?;
+        // An event that the processor would not count for the guest is not counted here either.
+        let (on, options) = (pmu.capabilities()?, pmu.options()?);
+        let running = self.registers.running(&self.policy);
+        let backed = running.iter().filter(|counter| self.needs(*counter, on, options).is_some());
+        let backed = backed.fold(CounterSet::EMPTY, |set, counter| set | counter.only());
         let Self { policy, registers, .. } = self;
         let ring = if at.ring == Ring::Kernel { select::KERNEL } else { select::USER };
         let mut wants_pmi = false;
-        for counter in registers.running(policy).iter() {
+        for counter in backed.iter() {
             let selector = registers.selector(counter);
             for _ in 0..when(selector & ring != 0, what.count_on(design, selector)) {
                 let value =

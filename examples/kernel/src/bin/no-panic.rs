@@ -87,6 +87,7 @@ fn use_recorders() -> Result<(), Error> {
 
     let store = black_box(DebugStore::from(memory()));
     keep((pmu.enable_pebs(store), pmu.before_unmap(store), pmu.flush()));
+    keep((pmu.disable_pebs(), pmu.shut_down(), pmu.restart(), pmu.excludes_smm()));
     let mut details = Details::new();
     keep(black_box(pmu.next_sample(&mut details)).and_then(|it| it.access).map(|it| it.source()));
     let details = black_box(&details);
@@ -123,6 +124,7 @@ fn use_profiler() -> Result<(), Error> {
     keep(profiler.start(cpu, processor, black_box(&config), black_box(None))?);
     keep(profiler.handle_pmi(cpu, black_box(Interrupted::from_frame(0, 0, 0))));
     profiler.tick(cpu, black_box(Interrupted::from_frame(0, 0, 0)));
+    keep(profiler.shut_down(cpu));
     profiler.stop(cpu)
 }
 
@@ -140,6 +142,8 @@ fn use_guests() -> Result<(), VpmuError> {
     keep((entry.entry_controls(), entry.exit_controls()));
     entry.vmcs_fields().chain(entry.entry_msr_loads()).chain(entry.exit_msr_loads()).for_each(keep);
     keep((black_box(&mut vpmu).exit(pmu), black_box(&mut vpmu).unload(pmu)));
+    black_box(&mut vpmu).read_back(|encoding| black_box(encoding.into()));
+    black_box(&mut vpmu).debug_exception();
     let msr = black_box(0);
     keep((Vpmu::handles(msr), vpmu.intercepts(msr), vpmu.read_pmc(msr), vpmu.read_msr(pmu, msr)));
     keep(vpmu.write_msr(pmu, msr, black_box(0)));

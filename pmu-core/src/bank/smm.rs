@@ -29,10 +29,11 @@ impl<H: Hardware> Bank<'_, H> {
         let on = self.capabilities;
         let wanted = when(exclude_smm && on.smm_freeze, debugctl::FREEZE_IN_SMM);
         let bits = self.change_debugctl(debugctl::FREEZE_ON_PMI, wanted).unwrap_or(0);
-        // A hypervisor's SMIs are not the guest's to see.
+        // A hypervisor's SMIs are not the guest's to see. The register came with Nehalem and Silvermont.
         let may_count_smis = exclude_smm
             && !on.cpuid.hypervisor
-            && !matches!(on.microarch, Microarch::Core2 | Microarch::Bonnell);
+            && on.version() >= 3
+            && on.microarch != Microarch::Bonnell;
         if bits & debugctl::FREEZE_IN_SMM != 0 {
             self.shadow.smm = Smm::Frozen;
         } else if may_count_smis && let Ok(count) = self.try_read_msr(msr::SMI_COUNT) {

@@ -20,8 +20,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
         "it is larger than the limit of {} MiB",
         LARGEST_TEXT >> 20
     );
-    // DOS tools end a file with Ctrl-Z.
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches('\u{1A}').to_owned())
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 /// A file that is not text, or with `-` standard input.

@@ -22,8 +22,7 @@ pub(crate) fn read(path: &Path) -> Result<String, Error> {
         let problem = format!("it is larger than the limit of {} MiB", MAX_FILE_SIZE >> 20);
         return Err(Error::file(path, problem));
     }
-    // DOS tools end a file with Ctrl-Z.
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches('\u{1A}').to_owned())
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 /// A number in hexadecimal after `0x`, or else in decimal.

@@ -209,10 +209,8 @@ fn what_silicon_punishes_later_draws_a_warning() {
 fn a_script_reads_the_same_however_it_was_typed_and_errors_name_their_line() {
     let clean = script::parse("wrmsr 0x186 4259008\nrun 5 kernel\nrdpmc 0").unwrap();
     assert_eq!(
-        script::parse(
-            "\u{feff}# title\r\n\r\n  WRMSR\t0X186, 0x40_FCC0#x\rRun 05 Kernel\r\nrdpmc 0x0 # é"
-        )
-        .unwrap(),
+        script::parse("# title\r\n\r\n  WRMSR\t0X186, 0x40_FCC0#x\rRun 05 Kernel\r\nrdpmc 0x0 # é")
+            .unwrap(),
         clean
     );
     for (text, message) in [

@@ -75,12 +75,11 @@ fn fixed_counters_are_found_however_the_file_numbers_them() {
 
 #[test]
 fn text_is_read_in_any_unicode_form() {
-    let forms: [fn(&str) -> Vec<u8>; 5] = [
+    let forms: [fn(&str) -> Vec<u8>; 4] = [
         |text| format!("\u{FEFF}{text}").into(),
         |text| text.replace('\n', "\r\n").into(),
         |text| format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         |text| format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        |text| format!("{text}\u{1A}").into(),
     ];
     for form in forms {
         let saved = directory(form(&[HEADER, ROW].concat()), form(EVENTS));

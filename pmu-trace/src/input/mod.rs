@@ -3,6 +3,7 @@
 pub(crate) mod pipe;
 
 use crate::error::ReadError;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -135,6 +136,12 @@ impl Input {
         let file = Shared(Arc::new(Mutex::new(file)));
         let raw = Raw { source: file.clone(), position: position.clone() };
         Ok(Self { file: Some((file, length)), ..Self::of(Box::new(raw), position) })
+    }
+
+    /// The same input, in UTF-8 if it has the byte-order mark of UTF-16. Other bytes pass unchanged.
+    pub(crate) fn decoded(self) -> Self {
+        let decoder = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(self.bytes);
+        Self { bytes: BufReader::with_capacity(BUFFER_SIZE, Box::new(decoder)), ..self }
     }
 
     /// The same bytes, from the start.

@@ -10,7 +10,7 @@ const SYNC: [u8; 2] = [0xB7, 0x50];
 const TEXT_START: &[u8] = b"@pmu";
 const LONGEST_PAYLOAD: usize = 720;
 const LONGEST_LINE: usize = 1000;
-/// Room for a line in UTF-16, with colour codes and line breaks in it.
+/// Room for a line with colour codes and line breaks in it.
 const LONGEST_FRAME: usize = 8 * LONGEST_LINE;
 const STEP: u64 = 256 << 10;
 
@@ -34,7 +34,7 @@ impl Frames {
     pub(super) fn new(input: Input) -> Self {
         let (window, text, payload) = Default::default();
         Self {
-            input,
+            input: input.decoded(),
             window,
             passed: 0,
             has_more: true,
@@ -135,8 +135,7 @@ impl Frames {
 
 /// Copies a frame up to its `;`, and gives the number of bytes that it took if there is one.
 ///
-/// A frame is ASCII, so leaving out zeros reads UTF-16 of either order. Line breaks are left out
-/// too, for a console that wraps, and so are a terminal's control sequences.
+/// Line breaks are left out, for a console that wraps, and so are a terminal's control sequences.
 fn clean(bytes: &[u8], text: &mut Vec<u8>) -> Option<usize> {
     const ESCAPE: u8 = 0x1B;
     let is_plain = |byte: &u8| matches!(byte, b'+' | b'/'..=b':' | b'A'..=b'Z' | b'a'..=b'z');
@@ -149,7 +148,7 @@ fn clean(bytes: &[u8], text: &mut Vec<u8>) -> Option<usize> {
         at += plain + 1;
         match *bytes.get(at - 1)? {
             b';' => return Some(at),
-            0 | b'\r' | b'\n' => {}
+            b'\r' | b'\n' => {}
             ESCAPE => {
                 // To go past the start of another frame would be to read those bytes many times.
                 let mut sequence = bytes[at..].iter().take_while(|&&byte| byte != TEXT_START[0]);

@@ -22,8 +22,7 @@ pub(super) fn read(path: &Path) -> Vec<u8> {
 
 /// UTF-8, or UTF-16 with a byte-order mark.
 pub(super) fn read_text(path: &Path) -> String {
-    // DOS tools end a file with Ctrl-Z.
-    encoding_rs::UTF_8.decode(&read(path)).0.trim_end_matches('\u{1A}').to_owned()
+    encoding_rs::UTF_8.decode(&read(path)).0.into_owned()
 }
 
 fn lines(text: &str) -> impl DoubleEndedIterator<Item = &str> {
@@ -73,13 +72,12 @@ mod tests {
 
     #[test]
     fn a_list_as_people_save_it_reads_like_a_clean_one() {
-        let forms: [fn(&str) -> Vec<u8>; 7] = [
+        let forms: [fn(&str) -> Vec<u8>; 6] = [
             |text| text.into(),
             |text| format!("\u{FEFF}{}", text.replace('\n', " \r\n")).into(),
             |text| format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
             |text| text.replace('\n', "\r").into(),
             |text| format!(" 0X{}", text.replace(' ', " \t")).into(),
-            |text| format!("{}\u{1A}", text.trim_end()).into(),
             |text| [b"caf\xE9\n", text.as_bytes()].concat(),
         ];
         for (number, form) in forms.into_iter().enumerate() {

@@ -103,6 +103,43 @@ fn a_log_as_people_have_it_reads_like_a_clean_one() {
 }
 
 #[test]
+fn a_log_whose_lines_are_wrapped_and_prefixed_loses_no_record() {
+    let (places, log) = text_log();
+    let wrapped = |text: &str, width: usize| -> String {
+        let pieces = text.lines().flat_map(|line| line.as_bytes().chunks(width));
+        pieces.map(|piece| format!("{}\n", str::from_utf8(piece).unwrap())).collect()
+    };
+    let decorations: [fn(usize, &str) -> String; 9] = [
+        |number, line| format!("[{:5}.{number:06}] {line}\n", number / 100),
+        |number, line| format!("{number}:{line}\r\n"),
+        |number, line| format!("2026-01-02T03:04:05.{number}Z {line}   \n"),
+        |number, line| format!("{number};vm@host;{line}\n"),
+        |number, line| format!("{number}\t{line}\n"),
+        |_, line| format!("\x1B[36mvm-1  |\x1B[0m {line}\x1B[K\n"),
+        |_, line| format!("ttyS0{line}\n"),
+        |_, line| format!("(XEN) {line}\n(XEN)\n"),
+        |_, line| format!("> {line}\n> {line}\n"),
+    ];
+    for (index, decorate) in decorations.into_iter().enumerate() {
+        let prefixed = |text: &str| -> String {
+            text.lines().enumerate().map(|(number, line)| decorate(number, line)).collect()
+        };
+        // With these prefixes, a first line ends at each place in `@pmu1:` and just before `;`.
+        let indented: String = (log.lines().enumerate())
+            .map(|(number, line)| format!("{} {line}\n", ".".repeat(number % 40)))
+            .collect();
+        let mut forms = vec![prefixed(&wrapped(&log, 20)), prefixed(&wrapped(&log, 80))];
+        if index < 6 {
+            forms.extend([prefixed(&wrapped(&indented, 32)), wrapped(&prefixed(&log), 33)]);
+        }
+        for (form, text) in forms.iter().enumerate() {
+            let ran = places.desk.write("log", text).run(FOLD);
+            assert!(ran.out == STACKS && !ran.err.contains("lost"), "{index}, {form}: {ran:?}");
+        }
+    }
+}
+
+#[test]
 fn timer_samples_are_labelled_with_their_blind_spot() {
     let (places, log) = text_log();
     let desk = places.desk.write("log", log);

@@ -1,5 +1,6 @@
 //! Finds a log's frames among whatever else came through the same port.
 
+use super::console::{self, LONGEST_PREFIX, Prefix, TEXT_START};
 use crate::error::ReadError;
 use crate::input::Input;
 use base64::Engine;
@@ -7,11 +8,9 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 
 const VERSION: u8 = 1;
 const SYNC: [u8; 2] = [0xB7, 0x50];
-const TEXT_START: &[u8] = b"@pmu";
 const LONGEST_PAYLOAD: usize = 720;
-const LONGEST_LINE: usize = 1000;
-/// Room for a line with colour codes and line breaks in it.
-const LONGEST_FRAME: usize = 8 * LONGEST_LINE;
+/// Room for a text frame that is wrapped into many lines, each with colour codes and a prefix.
+const LONGEST_FRAME: usize = 64 << 10;
 const STEP: u64 = 256 << 10;
 
 pub(super) struct Frames {
@@ -20,7 +19,7 @@ pub(super) struct Frames {
     window: Vec<u8>,
     passed: usize,
     has_more: bool,
-    /// A frame's text, without what a terminal or a shell has added.
+    /// A frame's text, without what a console has added.
     text: Vec<u8>,
     /// The last frame's payload.
     pub(super) payload: Vec<u8>,
@@ -68,7 +67,9 @@ impl Frames {
                 if is_first && self.is_no_log() {
                     return Ok(false);
                 }
-                self.window.drain(..std::mem::take(&mut self.passed));
+                // What comes just before a frame shows how wide its prefix is.
+                self.passed -=
+                    self.window.drain(..self.passed.saturating_sub(LONGEST_PREFIX)).len();
                 self.has_more = self.input.pass(STEP, |it| self.window.extend_from_slice(it))?;
                 continue;
             }
@@ -105,21 +106,53 @@ impl Frames {
         self.check(version).map(|()| (version, 5 + length + 4))
     }
 
+    /// The same for a text frame. The length of one that a console has changed is given as 1, since
+    /// the search for the next frame passes over the rest of it anyway.
     fn text(&mut self) -> Option<(u8, usize)> {
-        let window = &self.window[self.passed..];
-        let length = clean(&window[..window.len().min(LONGEST_FRAME)], &mut self.text);
-        let rest = self.text.strip_prefix(TEXT_START)?;
-        let (version, digits) = rest.split_at(rest.iter().position(|&byte| byte == b':')?);
-        let version = str::from_utf8(version).ok()?.parse().ok()?;
-        self.payload.clear();
-        let is_decoded =
-            length.is_some() && STANDARD_NO_PAD.decode_vec(&digits[1..], &mut self.payload).is_ok();
-        if is_decoded && self.check(version).is_some() {
-            return Some((version, length?));
+        let frame = self.passed..self.window.len().min(self.passed + LONGEST_FRAME);
+        // Nearly every frame is still as the kernel wrote it.
+        let bytes = &self.window[frame.clone()];
+        let is_marked = bytes.starts_with(TEXT_START);
+        let end = memchr::memchr3(b';', b'\n', b'@', &bytes[1..]).map_or(0, |at| at + 1);
+        if is_marked && bytes[end] == b';' {
+            bytes[..end].clone_into(&mut self.text);
+            if let Some(version) = self.decode() {
+                return Some((version, end + 1));
+            }
         }
-        self.spoilt += 1;
-        self.claimed_version = self.claimed_version.max(if is_decoded { version } else { 0 });
+        if !console::may_be_frame(&self.window[frame.clone()]) {
+            return None;
+        }
+        for prefix in [Prefix::Absent, Prefix::AsOnFirstLine, Prefix::UpToLastWord] {
+            let (before, bytes) = (&self.window[..self.passed], &self.window[frame.clone()]);
+            let Some(mut pieces) = console::pieces(before, bytes, prefix) else {
+                continue;
+            };
+            self.text = pieces.concat();
+            let version = self.decode().or_else(|| {
+                // A console that is attached twice shows each line twice.
+                pieces.dedup();
+                self.text = pieces.concat();
+                self.decode()
+            });
+            if let Some(version) = version {
+                return Some((version, 1));
+            }
+        }
+        self.spoilt += u64::from(console::has_header(&self.window[frame]));
         None
+    }
+
+    /// Turns `text` into `payload`, and gives its version if its checksum is right.
+    fn decode(&mut self) -> Option<u8> {
+        let (version, digits) = console::split_header(&self.text)?;
+        self.payload.clear();
+        STANDARD_NO_PAD.decode_vec(digits, &mut self.payload).ok()?;
+        if self.check(version).is_none() {
+            self.claimed_version = self.claimed_version.max(version);
+            return None;
+        }
+        Some(version)
     }
 
     /// Takes the checksum off the payload, if it is right.
@@ -131,31 +164,4 @@ impl Frames {
         let length = payload.len();
         (checksum.sum() == u32::from_le_bytes(*expected)).then(|| self.payload.truncate(length))
     }
-}
-
-/// Copies a frame up to its `;`, and gives the number of bytes that it took if there is one.
-///
-/// Line breaks are left out, for a console that wraps, and so are a terminal's control sequences.
-fn clean(bytes: &[u8], text: &mut Vec<u8>) -> Option<usize> {
-    const ESCAPE: u8 = 0x1B;
-    let is_plain = |byte: &u8| matches!(byte, b'+' | b'/'..=b':' | b'A'..=b'Z' | b'a'..=b'z');
-    text.clear();
-    text.push(*bytes.first()?);
-    let mut at = 1;
-    while text.len() < LONGEST_LINE {
-        let plain = bytes[at..].iter().take_while(|byte| is_plain(byte)).count();
-        text.extend_from_slice(&bytes[at..at + plain]);
-        at += plain + 1;
-        match *bytes.get(at - 1)? {
-            b';' => return Some(at),
-            b'\r' | b'\n' => {}
-            ESCAPE => {
-                // To go past the start of another frame would be to read those bytes many times.
-                let mut sequence = bytes[at..].iter().take_while(|&&byte| byte != TEXT_START[0]);
-                at += 1 + sequence.position(u8::is_ascii_alphabetic)?;
-            }
-            _ => return None,
-        }
-    }
-    None
 }

@@ -4,6 +4,7 @@
 //! Each boot becomes a process that has mapped the kernel's ELF file, with a thread for each CPU and
 //! each task. So all that takes a perf.data's records takes a log's too, and so does perf.
 
+mod console;
 mod frames;
 mod payload;
 mod plan;

@@ -1,9 +1,10 @@
 //! `pmu convert`.
 
+use crate::files;
 use crate::format::Format;
 use crate::location::Location;
 use crate::messages::{note, printable};
-use crate::output::{Draft, Output};
+use crate::output::{Draft, Output, Permissions};
 use crate::recording::{Input, Options};
 use anyhow::{Context, Result, bail, ensure};
 use pmu_trace::export::{Detail, Stacks, Timeline};
@@ -43,19 +44,25 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let (format, path) = (arguments.format()?, arguments.location.path()?);
-    let elf_files = arguments.reading.elf_files.iter().map(PathBuf::as_path);
-    let output = Output::new(&arguments.output, elf_files.chain([path]))?;
+    let permissions = if format == Format::Perf {
+        Permissions::PRIVATE
+    } else {
+        Permissions::no_wider_than(path)
+    };
+    let output = Output::new(&arguments.output, permissions)?;
+    output.protect(files::parts_of(path).iter().chain(&arguments.reading.elf_files))?;
     let symbolizer = arguments.reading.symbolizer(!arguments.no_inline)?;
     let input = Input::open(path, &arguments.reading)?;
     let input = if format == Format::Perf { input.into_copy() } else { input };
     let events = input.events(arguments.event.as_deref())?;
     let detail = if arguments.lines { Detail::Lines } else { Detail::Functions };
-    let conversion = Conversion { input, events, symbolizer, detail };
+    let mut conversion = Conversion { input, events, symbolizer, detail };
     match format {
         Format::Perf => conversion.perf(output.draft()),
         Format::Perfetto => conversion.timeline(output.draft()),
         _ => conversion.stacks(format, output.draft()),
     }?;
+    output.protect(conversion.symbolizer.files())?;
     output.commit()?;
     arguments.location.note_unread_pipe();
     Ok(ExitCode::SUCCESS)
@@ -109,7 +116,7 @@ fn with_given_file(symbolizer: &Symbolizer, record: &Record) -> Option<Record> {
 }
 
 impl Conversion {
-    fn perf(mut self, out: Draft<'_>) -> Result<()> {
+    fn perf(&mut self, out: Draft<'_>) -> Result<()> {
         let description = self.input.description().clone();
         let writer = perf_data::Writer::new(out, description)?;
         let mut writer = writer.without_reading_files();
@@ -121,7 +128,7 @@ impl Conversion {
         Ok(writer.finish()?.flush()?)
     }
 
-    fn timeline(mut self, out: Draft<'_>) -> Result<()> {
+    fn timeline(&mut self, out: Draft<'_>) -> Result<()> {
         let mut timeline = Timeline::new(out, self.detail)?;
         let totals = self.input.read(&mut self.symbolizer, |symbolizer, description, record| {
             if is_of(&self.events, record) {
@@ -133,7 +140,7 @@ impl Conversion {
         Ok(timeline.finish()?.flush()?)
     }
 
-    fn stacks(mut self, format: Format, mut out: Draft<'_>) -> Result<()> {
+    fn stacks(&mut self, format: Format, mut out: Draft<'_>) -> Result<()> {
         let mut stacks =
             Stacks::new(if format == Format::Pprof { Detail::Addresses } else { self.detail });
         let totals = self.input.read(&mut self.symbolizer, |symbolizer, description, record| {

@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use same_file::Handle;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, IsTerminal, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// A report of 512 processors has about 5 MiB.
 const LARGEST_TEXT: u64 = 16 << 20;
@@ -32,10 +32,38 @@ pub(crate) fn open(path: &Path) -> Result<File> {
     Ok(Handle::stdin()?.as_file().try_clone()?)
 }
 
-/// Whether `input`, which may be `-`, is the regular file `output`.
-pub(crate) fn are_same(input: &Path, output: &Path) -> bool {
+/// That of a file, or with `-` of standard input.
+pub(crate) fn metadata(path: &Path) -> io::Result<Metadata> {
+    if path == "-" { Handle::stdin()?.as_file().metadata() } else { path.metadata() }
+}
+
+/// What tells a regular file from all others, whatever its name. `-` is standard input.
+pub(crate) fn regular(path: &Path) -> Option<Handle> {
     // To open a pipe would be to wait for its writer.
-    let handle = |path: &Path| path.is_file().then(|| Handle::from_path(path).ok()).flatten();
-    let input = if input == "-" { Handle::stdin().ok() } else { handle(input) };
-    input.is_some() && input == handle(output)
+    if !metadata(path).ok()?.is_file() {
+        return None;
+    }
+    if path == "-" { Handle::stdin().ok() } else { Handle::from_path(path).ok() }
+}
+
+/// Whether two names are of one regular file.
+pub(crate) fn are_same(one: &Path, other: &Path) -> bool {
+    regular(one).is_some_and(|one| Some(one) == regular(other))
+}
+
+/// A recording, and if that is a directory such as `perf record --threads` makes, perf's files in it.
+pub(crate) fn parts_of(recording: &Path) -> Vec<PathBuf> {
+    let mut parts = vec![recording.to_owned()];
+    if recording == "-" {
+        return parts;
+    }
+    let is_part = |path: &Path| {
+        let is_numbered =
+            path.extension().is_none_or(|it| it.as_encoded_bytes().iter().all(u8::is_ascii_digit));
+        path.file_stem().is_some_and(|stem| stem == "data") && is_numbered
+    };
+    let entries = |directory: &Path| directory.read_dir().into_iter().flatten().flatten();
+    parts.extend(entries(recording).map(|entry| entry.path()).filter(|path| is_part(path)));
+    parts.extend(entries(&recording.join("kcore_dir")).map(|entry| entry.path()));
+    parts
 }

@@ -48,6 +48,12 @@ impl Catalogue {
         self.own_core()?.file.as_ref().map(|file| file.path.as_path())
     }
 
+    /// The files that were read for it.
+    #[doc(hidden)]
+    pub fn inputs(&self) -> impl Iterator<Item = &Path> {
+        self.cores.inputs.iter().map(|path| &**path)
+    }
+
     /// The event with this name, in any letter case.
     ///
     /// On a hybrid processor it has the encodings of all the kinds of core, and this one may lack

@@ -6,11 +6,13 @@ use crate::ptrace::SingleSteps;
 use crate::qemu::{NoQemu, Qemu};
 use crate::run_loop::{RunLoop, Source};
 use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
 /// A source of instructions.
 pub struct Engine {
     name: &'static str,
     source: Box<dyn Source>,
+    program: Option<PathBuf>,
 }
 
 impl std::fmt::Debug for Engine {
@@ -23,18 +25,25 @@ impl Engine {
     /// Single steps, with ptrace. It needs nothing installed and runs the program natively, at some
     /// tens of thousands of instructions a second.
     pub fn step() -> Self {
-        Self { name: "step", source: Box::new(SingleSteps) }
+        Self { name: "step", source: Box::new(SingleSteps), program: None }
     }
 
     /// A plugin in `qemu-x86_64`, at hundreds of millions of instructions a second. The error says
     /// why that is not to be had, and what to install.
     pub fn qemu() -> Result<Self, NoQemu> {
-        Ok(Self { name: "qemu", source: Box::new(Qemu::find()?) })
+        let qemu = Qemu::find()?;
+        Ok(Self { name: "qemu", program: Some(qemu.path.clone()), source: Box::new(qemu) })
     }
 
     /// `step` or `qemu`.
     pub fn name(&self) -> &'static str {
         self.name
+    }
+
+    /// The outside program that it runs, if any.
+    #[doc(hidden)]
+    pub fn program(&self) -> Option<&Path> {
+        self.program.as_deref()
     }
 
     pub(crate) fn check(&self, needs: Needs) -> Result<(), Error> {

@@ -33,7 +33,7 @@ pub(crate) fn program_in(variable: &str, usual: &str) -> OsString {
 }
 
 /// Finds a program as a shell would.
-pub(crate) fn search_path(name: &OsStr) -> Option<PathBuf> {
+pub fn search_path(name: &OsStr) -> Option<PathBuf> {
     if name.as_encoded_bytes().contains(&b'/') {
         return Some(name.into());
     }

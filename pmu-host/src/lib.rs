@@ -41,5 +41,6 @@ pub use session::Session;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::guest::{Guest, GuestError};
+    pub use crate::launching::search_path;
     pub use crate::signals::{outlive_programs, was_interrupted};
 }

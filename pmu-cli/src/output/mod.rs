@@ -1,13 +1,18 @@
 //! Writing, so that a full disk, a closed pipe or Ctrl-C destroys nothing.
 
+mod descriptor;
 mod labelled;
+mod permissions;
 mod replace;
 
 pub(crate) use labelled::{Labelled, STDOUT, is_closed_pipe, stdout, unwritable};
+pub(crate) use permissions::Permissions;
 
 use crate::files;
 use crate::messages::name_of;
 use anyhow::{Result, ensure};
+use same_file::Handle;
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -22,10 +27,15 @@ pub(crate) struct Output {
     draft: File,
     /// What to blame if the draft cannot be written.
     draft_name: String,
+    permissions: Permissions,
+    /// Whether NAME.old is an input, and so must not be replaced by the earlier file.
+    old_is_input: Cell<bool>,
 }
 
 enum Place {
     Stdout,
+    /// A file that this process has open.
+    Descriptor(File),
     /// A device or a pipe is written to, and not replaced.
     Stream(PathBuf),
     File(PathBuf),
@@ -34,23 +44,36 @@ enum Place {
 impl Output {
     /// Checks that `path` can be written, before any time is spent on its contents. `-` is
     /// standard output.
-    pub(crate) fn new<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
+    pub(crate) fn new(path: &Path, permissions: Permissions) -> Result<Self> {
         let name = if path == "-" { STDOUT.into() } else { name_of(path) };
-        ensure!(
-            path == "-" || !inputs.into_iter().any(|input| files::are_same(input, path)),
-            "{name} is also an input; name another file"
-        );
         let place = Place::of(path).map_err(|cause| unwritable(&name, cause))?;
         let (draft, draft_name) = match &place {
-            Place::File(path) => (replace::draft_beside(path), name.clone()),
+            Place::File(path) => (replace::draft_beside(path, permissions), name.clone()),
             _ => {
                 let directory = std::env::temp_dir();
                 let name = format!("a temporary file in {}", name_of(&directory));
-                (replace::draft_beside(&directory.join("draft")), name)
+                (replace::draft_beside(&directory.join("draft"), Permissions::PRIVATE), name)
             }
         };
         let draft = draft.map_err(|cause| unwritable(&draft_name, cause))?;
-        Ok(Self { name, place, draft, draft_name })
+        Ok(Self { name, place, draft, draft_name, permissions, old_is_input: Cell::new(false) })
+    }
+
+    /// Checks that the output is none of these files, by any name. Some inputs are known only at the
+    /// end, such as the files that a recording names, so call it again before the commit.
+    pub(crate) fn protect(&self, inputs: impl IntoIterator<Item: AsRef<Path>>) -> Result<()> {
+        let output = match &self.place {
+            Place::Stdout => Handle::stdout().ok(),
+            Place::Descriptor(file) => file.try_clone().and_then(Handle::from_file).ok(),
+            Place::Stream(path) | Place::File(path) => files::regular(path),
+        };
+        let old = self.old().and_then(|old| files::regular(&old));
+        for input in inputs.into_iter().filter_map(|input| files::regular(input.as_ref())) {
+            let input = Some(input);
+            ensure!(input != output, "{} is also an input; name another file", self.name);
+            self.old_is_input.update(|is_input| is_input || input == old);
+        }
+        Ok(())
     }
 
     pub(crate) fn draft(&self) -> Draft<'_> {
@@ -69,13 +92,14 @@ impl Output {
 
     /// The same, but an earlier file becomes NAME.old, as with perf. It says whether one did.
     pub(crate) fn commit_and_keep(&self) -> io::Result<bool> {
-        self.finish(self.old().as_deref())
+        self.finish(self.old().filter(|_| !self.old_is_input.get()).as_deref())
     }
 
-    /// Checks early that an earlier file can be kept.
+    /// Checks that an earlier file can be kept.
     pub(crate) fn check_keeping(&self) -> Result<()> {
         let (name, is_blocked) = (&self.name, self.old().is_some_and(|old| old.is_dir()));
         ensure!(!is_blocked, "cannot keep {name} as {name}.old, which is a directory");
+        ensure!(!self.old_is_input.get(), "cannot keep {name} as {name}.old, which is an input");
         Ok(())
     }
 
@@ -91,10 +115,11 @@ impl Output {
         };
         let finished = match &self.place {
             Place::Stdout => copy(&mut io::stdout().lock()),
+            Place::Descriptor(file) => copy(&mut &*file),
             Place::Stream(path) => {
                 File::options().append(true).open(path).and_then(|mut out| copy(&mut out))
             }
-            Place::File(path) => replace::replace(path, &self.draft, keep_as),
+            Place::File(path) => replace::replace(path, &self.draft, keep_as, self.permissions),
         };
         match finished {
             // The reader has all that it wants, and the exit status may still have news.
@@ -117,14 +142,15 @@ impl Place {
         if names_directory || existing.as_ref().is_some_and(|it| it.is_dir()) {
             return Err(io::Error::other("it is a directory"));
         }
-        // A name such as /dev/stdout means the open file, whatever kind that is.
-        let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
-            .iter()
-            .any(|at| path.starts_with(at));
+        if let Some(file) = descriptor::duplicate(path)? {
+            return Ok(Self::Descriptor(file));
+        }
+        // A link in /proc means what another process has open, whatever kind of file that is.
+        let is_in_proc = replace::links(path)?.any(|link| link.starts_with("/proc"));
         Ok(match existing {
-            Some(existing) if is_descriptor || !existing.is_file() => Self::Stream(path.into()),
+            Some(existing) if is_in_proc || !existing.is_file() => Self::Stream(path.into()),
             // Through a link, it is the target that is replaced.
-            _ => Self::File(replace::link_target(path)?),
+            _ => Self::File(replace::links(path)?.last().unwrap_or(path.into())),
         })
     }
 }

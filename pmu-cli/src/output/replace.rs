@@ -1,20 +1,17 @@
 //! Putting a file in another's place, at once or not at all.
 
+use super::Permissions;
 use crate::signals;
 use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 use tempfile::{Builder, TempPath};
 
-/// Where a path leads, whether or not anything is there yet.
-pub(super) fn link_target(path: &Path) -> io::Result<PathBuf> {
-    let mut path = std::path::absolute(path)?;
-    // Linux gives up after as many.
-    for _ in 0..40 {
-        let Ok(target) = fs::read_link(&path) else { break };
-        path = directory_of(&path).join(target);
-    }
-    Ok(path)
+/// A path, and then the target of each symbolic link in turn, whether or not the last exists.
+pub(super) fn links(path: &Path) -> io::Result<impl Iterator<Item = PathBuf>> {
+    let target = |link: &PathBuf| Some(directory_of(link).join(fs::read_link(link).ok()?));
+    // Linux gives up after 40 links.
+    Ok(std::iter::successors(Some(std::path::absolute(path)?), target).take(41))
 }
 
 fn directory_of(path: &Path) -> &Path {
@@ -23,13 +20,13 @@ fn directory_of(path: &Path) -> &Path {
 
 /// A file with no name, so a program that is being measured does not see it, and it vanishes if
 /// this process is killed.
-pub(super) fn draft_beside(path: &Path) -> io::Result<File> {
+pub(super) fn draft_beside(path: &Path, permissions: Permissions) -> io::Result<File> {
     #[cfg(target_os = "linux")]
     {
         use rustix::fs::{Mode, OFlags, open};
         use rustix::io::Errno;
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        match open(directory_of(path), flags, Mode::from_raw_mode(0o666)) {
+        match open(directory_of(path), flags, Mode::from_raw_mode(permissions.mode())) {
             // This file system or this kernel has no such files.
             Err(Errno::OPNOTSUPP | Errno::ISDIR) => {}
             opened => return Ok(opened?.into()),
@@ -40,15 +37,18 @@ pub(super) fn draft_beside(path: &Path) -> io::Result<File> {
 }
 
 /// Moves the earlier file to `keep_as`, if there are both, and says whether it did.
-pub(super) fn replace(path: &Path, draft: &File, keep_as: Option<&Path>) -> io::Result<bool> {
+pub(super) fn replace(
+    path: &Path,
+    draft: &File,
+    keep_as: Option<&Path>,
+    permissions: Permissions,
+) -> io::Result<bool> {
     draft.sync_all()?;
     signals::defer(|| {
-        let new = with_name(draft, directory_of(path))?;
+        let new = with_name(draft, directory_of(path), permissions)?;
         let earlier = path.metadata().ok();
-        if let Some(earlier) = &earlier {
-            // Some file systems have no permissions to set.
-            _ = fs::set_permissions(&new, earlier.permissions());
-        }
+        // Some file systems have no permissions to set.
+        _ = permissions.apply(&new, earlier.as_ref());
         let keep_as = keep_as.filter(|_| earlier.is_some_and(|it| it.len() > 0));
         keep_as.iter().try_for_each(|old| fs::rename(path, old))?;
         new.persist(path).map_err(|failure| {
@@ -60,7 +60,7 @@ pub(super) fn replace(path: &Path, draft: &File, keep_as: Option<&Path>) -> io::
 }
 
 /// The draft itself where it can be linked, since a copy needs its room twice.
-fn with_name(mut draft: &File, directory: &Path) -> io::Result<TempPath> {
+fn with_name(mut draft: &File, directory: &Path, permissions: Permissions) -> io::Result<TempPath> {
     #[cfg(target_os = "linux")]
     {
         use rustix::fs::{AtFlags, CWD, linkat};
@@ -70,7 +70,7 @@ fn with_name(mut draft: &File, directory: &Path) -> io::Result<TempPath> {
             return Ok(linked.into_temp_path());
         }
     }
-    let mut copy = Builder::new().make_in(directory, |name| File::create_new(name))?;
+    let mut copy = Builder::new().make_in(directory, |name| permissions.create_new(name))?;
     draft.rewind()?;
     io::copy(&mut draft, copy.as_file_mut())?;
     copy.as_file().sync_all()?;

@@ -5,7 +5,7 @@ use super::input::Input;
 use super::trace::Trace;
 use crate::format;
 use crate::messages::note;
-use crate::output::{self, Output};
+use crate::output::{self, Output, Permissions};
 use anyhow::Result;
 use pmu_trace::internal::{CallTimeline, CallTree, Calls, Names, PerfettoWriter, Transfers};
 use pmu_trace::pt::{CallObserver, Options, Program, Stream, Tally, decode_pieces};
@@ -58,9 +58,13 @@ impl Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
-    let inputs = arguments.code.files().chain([arguments.trace.location.path()?]);
-    let output = (arguments.output != *"-").then(|| Output::new(&arguments.output, inputs));
-    let (output, format) = (output.transpose()?, arguments.format());
+    let (path, format) = (arguments.trace.location.path()?, arguments.format());
+    let mut output = None;
+    if arguments.output != *"-" {
+        let output =
+            output.insert(Output::new(&arguments.output, Permissions::no_wider_than(path))?);
+        output.protect(arguments.code.files().chain([path]))?;
+    }
     let prints_as_it_goes = output.is_none() && format == Format::Perfetto;
     let input = Input::open(&arguments.trace, &arguments.code.elf, prints_as_it_goes)?;
     let program = arguments.code.program(&input)?;
@@ -74,6 +78,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     match output {
         Some(output) => {
             job.write(output.draft())?;
+            output.protect(program.files(&input.file).into_iter().chain(job.names.files()))?;
             output.commit()?;
         }
         None => job.write(BufWriter::with_capacity(1 << 16, output::stdout()))?,

@@ -7,11 +7,12 @@ use anyhow::{Context, Result};
 use pmu_core::Event;
 use pmu_host::{Engine, Job, Outcome, Session};
 use pmu_sim::Fidelity;
-use pmu_trace::Record;
+use pmu_trace::{Record, What};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub(crate) struct Program {
@@ -26,21 +27,34 @@ impl Program {
         printable(&self.words.join(" ".as_ref()).to_string_lossy())
     }
 
-    /// Its file, if it is named by a path.
-    pub(crate) fn file(&self) -> Option<&Path> {
-        self.words.first().filter(|name| name.as_encoded_bytes().contains(&b'/')).map(Path::new)
+    /// The files that it is known to read before it runs: its own, those that its arguments name,
+    /// and standard input. The engine's program is one too.
+    pub(crate) fn inputs(&self, engine: &Engine) -> Vec<PathBuf> {
+        let mut inputs = vec!["-".into()];
+        inputs.extend(self.words.first().and_then(|name| pmu_host::internal::search_path(name)));
+        inputs.extend(self.words.iter().skip(1).map(PathBuf::from));
+        inputs.extend(engine.program().map(PathBuf::from));
+        inputs
     }
 
-    /// Runs it, and tells the user what may be amiss.
+    /// Runs it, and tells the user what may be amiss. It also gives the files that the program and its
+    /// children mapped.
     pub(crate) fn run(
         &self,
         session: &Session,
         engine: &Engine,
         job: &Job,
-        on_record: impl FnMut(Record) -> io::Result<()> + Send,
-    ) -> Result<Outcome> {
+        mut on_record: impl FnMut(Record) -> io::Result<()> + Send,
+    ) -> Result<(Outcome, BTreeSet<PathBuf>)> {
         let (name, arguments) = self.words.split_first().context("no program was given")?;
         pmu_host::internal::outlive_programs();
+        let mut mapped = BTreeSet::new();
+        let on_record = |record: Record| {
+            if let What::Map(mapping) | What::MapData(mapping) = &record.what {
+                mapped.insert(mapping.path.clone());
+            }
+            on_record(record)
+        };
         let outcome = session.run(engine, name, arguments, job, on_record).map_err(explain)?;
         for warning in session.simulator().take_warnings() {
             note(format_args!("warning: {warning}"));
@@ -61,7 +75,7 @@ impl Program {
         if let Some(signal) = outcome.status.signal() {
             note(format_args!("{} was killed by signal {signal}", name.display()));
         }
-        Ok(outcome)
+        Ok((outcome, mapped))
     }
 }
 

@@ -3,11 +3,12 @@
 use super::ending;
 use crate::cpu;
 use crate::messages::note;
-use crate::output::Output;
+use crate::output::{Output, Permissions};
 use anyhow::{Context, Result};
 use pmu_host::internal::{Guest, GuestError};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -40,6 +41,21 @@ pub(crate) struct Arguments {
     qemu_arguments: Vec<OsString>,
 }
 
+impl Arguments {
+    /// The files that the run may read. QEMU's arguments name them alone or as in `file=disk.img,`.
+    fn inputs(&self) -> Vec<PathBuf> {
+        let mut inputs = vec![self.kernel.clone(), "-".into()];
+        inputs.extend(self.initrd.clone());
+        inputs.extend(self.cpu.file().map(PathBuf::from));
+        inputs.extend(Guest::qemu());
+        for argument in &self.qemu_arguments {
+            let parts = argument.as_bytes().split(|byte| matches!(byte, b',' | b'='));
+            inputs.extend(parts.map(OsStr::from_bytes).chain([&**argument]).map(PathBuf::from));
+        }
+        inputs
+    }
+}
+
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let cpu = arguments.cpu.resolve()?;
     let mut guest = Guest::new(&arguments.kernel);
@@ -47,9 +63,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     guest.command_line = arguments.append.clone().unwrap_or_default();
     guest.qemu_arguments = arguments.qemu_arguments.clone();
 
-    let inputs = [Some(&*arguments.kernel), arguments.initrd.as_deref(), arguments.cpu.file()];
     let output = arguments.trace_msr.as_deref();
-    let output = output.map(|path| Output::new(path, inputs.into_iter().flatten())).transpose()?;
+    let output = output.map(|path| Output::new(path, Permissions::USUAL)).transpose()?;
+    output.iter().try_for_each(|output| output.protect(arguments.inputs()))?;
     let mut trace = output.as_ref().map(Output::draft);
 
     pmu_host::internal::outlive_programs();

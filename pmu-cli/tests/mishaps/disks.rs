@@ -7,7 +7,7 @@ use std::fs;
 
 /// It must fail as `message` says, and leave all as it was.
 #[track_caller]
-fn is_harmless(desk: &Desk, line: &str, message: &str) {
+pub(super) fn is_harmless(desk: &Desk, line: &str, message: &str) {
     let before = files(desk);
     desk.fail(line, 1, message);
     assert!(files(desk) == before, "{line} has changed a file");
@@ -81,12 +81,6 @@ fn what_would_destroy_an_input_or_could_not_be_kept_is_refused_at_the_start() {
     is_harmless(&desk, "pmu stat -o absent/out touch ran", "absent/out: No such file or directory");
     desk.out("rm out.old; mkdir out.old");
     is_harmless(&desk, "pmu record -o out touch ran", "out.old, which is a directory");
-}
-
-#[test]
-fn an_output_has_the_earlier_permissions_or_else_the_usual_ones() {
-    let line = "chmod 604 out; umask 027; for it in out new; do pmu convert -f perf -o $it; done";
-    assert_eq!(desk().out(&format!("{line}; stat -c %a out new")), "604\n640\n");
 }
 
 /// Runs `line` with its output on a disk of its own, which has the earlier outputs and so many free

@@ -1,6 +1,7 @@
 //! A full disk, a closed pipe or a signal destroys no earlier output, and leaves nothing behind.
 
 mod disks;
+mod outputs;
 mod pipes;
 mod signals;
 

@@ -83,6 +83,13 @@ pub(super) fn arguments_for(guest: &Guest, machine: &Machine) -> Result<Vec<OsSt
     Ok(arguments)
 }
 
+impl Guest {
+    /// The QEMU that a run would start.
+    pub fn qemu() -> Option<PathBuf> {
+        search_path(&program_in(VARIABLE, PROGRAM))
+    }
+}
+
 pub(super) struct Launcher {
     program: PathBuf,
     plugin: SharedFile,

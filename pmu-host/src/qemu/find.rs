@@ -33,7 +33,7 @@ pub enum NoQemu {
 }
 
 pub(crate) struct Qemu {
-    pub(super) path: PathBuf,
+    pub(crate) path: PathBuf,
     pub(super) plugin: SharedFile,
 }
 

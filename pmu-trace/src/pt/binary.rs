@@ -117,6 +117,11 @@ impl Binary {
         contents.found.get_or_insert_with(locate).clone()
     }
 
+    /// The same, if it has been needed.
+    pub(super) fn found(&self) -> Option<PathBuf> {
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner).found.clone()?
+    }
+
     /// Whether it was needed, and not found.
     pub(super) fn was_missed(&self) -> bool {
         self.contents.lock().unwrap_or_else(PoisonError::into_inner).found == Some(None)

@@ -116,6 +116,17 @@ impl Program {
         recorded.iter().filter(|(_, it)| it.was_missed()).map(|(path, _)| path.clone()).collect()
     }
 
+    /// Every file that the recording has mapped, or that code has come from.
+    #[doc(hidden)]
+    pub fn files(&self, file: &TraceFile) -> Vec<PathBuf> {
+        let mut files = Vec::from_iter(file.sideband.paths.iter().cloned());
+        for binary in self.recorded.borrow().values() {
+            files.push(binary.name.clone());
+            files.extend(binary.found());
+        }
+        files
+    }
+
     /// Puts together the code of a stream. Where the recording reuses addresses, or switches
     /// between processes, this may read the stream to see where that happens.
     pub fn layout(

@@ -30,6 +30,8 @@ pub(super) struct Sideband {
     pub(super) streams: BTreeMap<Stream, StreamFacts>,
     pub(super) spaces: Vec<Space>,
     pub(super) build_ids: HashMap<PathBuf, Vec<u8>>,
+    /// Of all that any process has mapped.
+    pub(super) paths: BTreeSet<PathBuf>,
     pub(super) last_time: u64,
     space_of_process: HashMap<u32, u32>,
     cpu_of_thread: HashMap<u32, u32>,
@@ -71,6 +73,7 @@ impl Sideband {
             }
             What::BuildId { path, id } => _ = self.build_ids.insert(path.clone(), id.clone()),
             What::Map(mapping) => {
+                self.paths.insert(mapping.path.clone());
                 let space = self.space_of(thread.pid);
                 self.spaces[space as usize].push_back_mut((moment, mapping.clone()));
                 self.runs(Stream::Thread(thread.tid), thread, moment);

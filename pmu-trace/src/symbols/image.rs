@@ -6,7 +6,7 @@ use super::location::Frame;
 use super::search::Search;
 use super::table::{Table, demangle};
 use crate::record::Mapping;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// The path of Linux itself. In a mapping it goes on with the name of the symbol at its `offset`.
@@ -81,6 +81,8 @@ pub(super) struct Loader {
     pub(super) wants_sources: bool,
     /// The files that have another build id than the recorded one, and no copy.
     pub(super) changed: Vec<Arc<Path>>,
+    /// The files that names have come from.
+    pub(super) read: Vec<PathBuf>,
 }
 
 impl Loader {
@@ -89,8 +91,8 @@ impl Loader {
         let copy = |search: &Search| search.symbols_of(mapped.build_id.as_ref()?);
         match mapped.kind {
             Kind::Anonymous { pid } => {
-                let list = lists::read_text(&self.search.rooted(format!("/tmp/perf-{pid}.map")));
-                let symbols = lists::jit_symbols(&list);
+                let list = self.read.push_mut(self.search.rooted(format!("/tmp/perf-{pid}.map")));
+                let symbols = lists::jit_symbols(&lists::read_text(list));
                 Some(Image { symbols, layout: Layout::Slid(0), dwarf: None })
             }
             Kind::Kernel => match given.or_else(|| copy(&self.search)) {
@@ -117,16 +119,18 @@ impl Loader {
         }
     }
 
-    pub(super) fn at_linked_addresses(&self, elf: &Elf, slide: u64) -> Image {
+    pub(super) fn at_linked_addresses(&mut self, elf: &Elf, slide: u64) -> Image {
         let (symbols, dwarf) = self.contents(elf, &elf.path);
         Image { symbols, layout: Layout::Slid(slide), dwarf }
     }
 
-    fn contents(&self, elf: &Elf, path: &Path) -> (Table, Option<addr2line::Loader>) {
+    fn contents(&mut self, elf: &Elf, path: &Path) -> (Table, Option<addr2line::Loader>) {
         let debug = if elf.has_dwarf { None } else { self.search.debug_file(elf, path) };
+        self.read.extend(debug.iter().chain([elf]).map(|elf| elf.path.clone()));
         let source = Some(debug.as_ref().unwrap_or(elf));
         let dwarf = source.filter(|it| it.has_dwarf && self.wants_sources).and_then(|source| {
             let supplement = self.search.supplement(source).map(|elf| elf.path);
+            self.read.extend(supplement.clone());
             addr2line::Loader::new_with_sup(&source.path, supplement).ok()
         });
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -134,14 +138,14 @@ impl Loader {
     }
 
     /// perf's copy of the recorded kernel's list, or that of the running kernel if it is the same.
-    fn kallsyms(&self, kernel: &Mapped) -> Option<Image> {
+    fn kallsyms(&mut self, kernel: &Mapped) -> Option<Image> {
         let id = kernel.build_id.as_deref();
         let notes = lists::read(&self.search.rooted("/sys/kernel/notes"));
         let is_running = |id: &[u8]| !id.is_empty() && notes.windows(id.len()).any(|it| it == id);
         let running = id.is_none_or(is_running).then(|| self.search.rooted("/proc/kallsyms"));
         let cached = id.and_then(|id| self.search.cached(id, "kallsyms"));
         running.into_iter().chain(cached).find_map(|path| {
-            let text = lists::read_text(&path);
+            let text = lists::read_text(self.read.push_mut(path));
             let list = Kallsyms(&text);
             let slide = kernel.slide(|name| Some(list.entries().find(|it| it.1 == name)?.0))?;
             // With no build id, a kernel is known by beginning and ending at the same addresses.

@@ -125,6 +125,15 @@ impl Symbolizer {
         Some(&self.loader.given.iter().find(|elf| mapped.is(elf))?.path)
     }
 
+    /// Every file that the recording has mapped, or that names have come from.
+    #[doc(hidden)]
+    pub fn files(&self) -> Vec<PathBuf> {
+        let mapped = self.spaces.mapped.iter().filter(|mapped| mapped.path.has_root());
+        let mapped =
+            mapped.flat_map(|it| [it.path.to_path_buf(), self.loader.search.rooted(&it.path)]);
+        mapped.chain(self.loader.read.iter().cloned()).collect()
+    }
+
     /// The files that gave no names because they have changed since the recording.
     pub fn changed_files(&self) -> impl Iterator<Item = &Path> {
         self.loader.changed.iter().map(|path| &**path)
@@ -248,7 +257,7 @@ impl Symbolizer {
             let is_there = |elf: &Elf| elf.is_fixed || spaces.mapped.is_empty();
             let given =
                 loader.given.iter().position(|elf| is_there(elf) && elf.contains(address))?;
-            let load = || Some(loader.at_linked_addresses(&loader.given[given], 0));
+            let load = || Some(loader.at_linked_addresses(&loader.given[given].clone(), 0));
             return Some((
                 images.entry(Source::Given(given)).or_insert_with(load).as_ref()?,
                 address,

@@ -11,14 +11,14 @@ use crate::cpu::{self, Cpu};
 use crate::events::{self, Chosen};
 use crate::location;
 use crate::messages::{note, say};
-use crate::output::Output;
+use crate::output::{Output, Permissions};
 use anyhow::{Result, ensure};
 use pmu_host::Session;
 use pmu_sim::Fidelity;
 use pmu_trace::perf_data::Writer;
 use pmu_trace::{Description, EventInfo, Fields};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use summary::Summary;
 
@@ -68,7 +68,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     );
     let cpu = arguments.cpu.resolve()?;
     let session = program::session(&cpu)?;
-    let mut groups = events::parse_all(&lists, &arguments.source.catalogue(&cpu)?)?;
+    let catalogue = arguments.source.catalogue(&cpu)?;
+    let mut groups = events::parse_all(&lists, &catalogue)?;
     let found = arguments.engine.resolve()?;
     found.fallback.iter().for_each(note);
     ensure!(
@@ -84,18 +85,22 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let chosen: Vec<&Chosen> = groups.iter().flatten().collect();
     let description = describe(&cpu, &session, &chosen, &arguments.sampling, traced)?;
     let modelled = modelled_parts(&description);
-    let output = Output::new(&arguments.output, arguments.inputs())?;
+    let output = Output::new(&arguments.output, Permissions::PRIVATE)?;
+    output.protect(arguments.program.inputs(&found.engine))?;
+    output.protect(catalogue.inputs().chain(arguments.cpu.file()))?;
     output.check_keeping()?;
     let mut writer = Writer::new(output.draft(), description)?;
 
     let mut summary = Summary::new(chosen.len(), arguments.sampling.fields());
-    let outcome = arguments.program.run(&session, &found.engine, &job, |record| {
+    let (outcome, mapped) = arguments.program.run(&session, &found.engine, &job, |record| {
         summary.add(&record);
         writer.write(&record)
     })?;
 
     writer.finish()?.flush()?;
     let megabytes = output.size()? as f64 / f64::from(1 << 20);
+    output.protect(mapped)?;
+    output.check_keeping()?;
     output.commit_and_keep()?;
 
     summary.tell(&chosen, &outcome.totals);
@@ -115,10 +120,6 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 impl Arguments {
-    fn inputs(&self) -> impl Iterator<Item = &Path> {
-        self.program.file().into_iter().chain(self.cpu.file())
-    }
-
     fn lists(&self) -> Vec<String> {
         match self.lists[..] {
             [] if self.sampling.wants_memory() => vec![USUAL_MEMORY_EVENT.into()],

@@ -9,7 +9,7 @@ use super::program::{self, Program};
 use super::{ending, engine};
 use crate::events::{self, Chosen};
 use crate::messages::note;
-use crate::output::{self, Output};
+use crate::output::{self, Output, Permissions};
 use crate::{cpu, files, values};
 use anyhow::{Context, Result, ensure};
 use baseline::Baseline;
@@ -86,10 +86,19 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     session.check(&job).map_err(program::explain)?;
 
     let path = Some(&*arguments.output).filter(|path| *path != "-");
-    let inputs = arguments.program.file().into_iter().chain(arguments.cpu.file());
-    let output = path.map(|path| Output::new(path, inputs)).transpose()?;
+    let output = path.map(|path| Output::new(path, Permissions::USUAL)).transpose()?;
     let replaces_baseline = arguments.replaces_baseline(path)?;
     let mut found = arguments.engine.resolve()?;
+    if let Some(output) = &output {
+        output.protect(catalogue.inputs().chain(arguments.cpu.file()))?;
+        // A baseline is replaced on purpose, even one that came from standard input.
+        let inputs =
+            arguments.program.inputs(&found.engine).into_iter().chain(arguments.baseline.clone());
+        output
+            .protect(inputs.filter(|input| {
+                !(replaces_baseline && Some(input) == arguments.baseline.as_ref())
+            }))?;
+    }
     // A line of prose in the middle of the report would keep it from parsing.
     let is_parsed = output.is_none() && (arguments.json || arguments.separator.is_some());
     found.fallback.take_if(|_| !is_parsed).into_iter().for_each(note);
@@ -108,7 +117,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
             .inspect_err(|_| found.fallback.iter().for_each(note))?;
     }
 
-    let outcome = arguments.program.run(&session, &found.engine, &job, |_| Ok(()))?;
+    let (outcome, mapped) = arguments.program.run(&session, &found.engine, &job, |_| Ok(()))?;
 
     let (mut rows, mut totals) = (Vec::new(), outcome.totals.iter());
     for (group, is_supported) in groups.iter().zip(supported) {
@@ -137,11 +146,13 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         failure => failure,
     };
     let spares_baseline = replaces_baseline && status != 0;
-    let delivered = deliver(&text, output.filter(|_| !spares_baseline));
+    let is_no_input = output.iter().try_for_each(|output| output.protect(&mapped));
+    let delivered = deliver(&text, output.filter(|_| !spares_baseline && is_no_input.is_ok()));
     verdict.warnings.iter().chain(&verdict.failures).for_each(note);
     if spares_baseline {
         note("the run failed, so the baseline is left as it was");
     }
+    is_no_input?;
     delivered?;
     Ok(status.into())
 }

@@ -3,6 +3,7 @@
 use crate::pt::Layout;
 use crate::{Location, Mapping, Record, Symbolizer, Thread, What};
 use foldhash::{HashMap, HashSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 /// With so many addresses known, they are forgotten and looked up again.
@@ -31,6 +32,11 @@ impl Names {
     /// Also finds inlined functions and source lines, for a [`CallPath`](super::CallPath).
     pub fn with_sources() -> Self {
         Self { symbolizer: Symbolizer::default().with_sources(), ..Self::default() }
+    }
+
+    /// The files that names have come from.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.symbolizer.files()
     }
 
     pub(super) fn forget_addresses(&mut self) {

@@ -1,7 +1,7 @@
 //! Samples by function.
 
 use crate::record::{Record, What};
-use crate::symbols::Symbolizer;
+use crate::symbols::{FunctionId, Symbolizer};
 use crate::text::printable;
 use std::collections::HashMap;
 use std::fmt;
@@ -12,8 +12,8 @@ use std::sync::Arc;
 #[derive(Debug, Default)]
 pub struct Profile {
     symbolizer: Symbolizer,
-    /// Samples and events.
-    functions: HashMap<Arc<str>, (u64, u64)>,
+    /// The name, the samples and the events of each.
+    functions: HashMap<Option<FunctionId>, (Arc<str>, u64, u64)>,
 }
 
 /// One function of a [`Profile`].
@@ -33,21 +33,25 @@ impl Profile {
     pub fn add(&mut self, record: &Record) {
         self.symbolizer.add(record);
         if let What::Sample(sample) = &record.what {
-            let function = sample.ip.map(|ip| self.symbolizer.name(record.thread.pid, ip));
-            let totals = self.functions.entry(function.unwrap_or("[unknown]".into())).or_default();
-            *totals = (totals.0 + 1, totals.1.saturating_add(sample.period));
+            let location = sample.ip.map(|ip| self.symbolizer.locate(record.thread.pid, ip));
+            let (_, samples, events) =
+                self.functions.entry(location.map(|it| it.id())).or_insert_with(|| {
+                    (location.map_or("[unknown]".into(), |it| it.function.clone()), 0, 0)
+                });
+            *samples += 1;
+            *events = events.saturating_add(sample.period);
         }
     }
 
-    /// The functions, the busiest first.
+    /// The functions, the busiest first. Two of one name have a row each.
     pub fn rows(&self) -> Vec<ProfileRow> {
-        let all: f64 = self.functions.values().map(|&(_, events)| events as f64).sum();
-        let row = |(function, &(samples, events)): (&Arc<str>, &(u64, u64))| ProfileRow {
+        let all: f64 = self.functions.values().map(|&(_, _, events)| events as f64).sum();
+        let row = |&(ref function, samples, events): &(Arc<str>, u64, u64)| ProfileRow {
             function: function.to_string(),
             samples,
             share: events as f64 / all.max(1.0),
         };
-        let mut rows: Vec<ProfileRow> = self.functions.iter().map(row).collect();
+        let mut rows: Vec<ProfileRow> = self.functions.values().map(row).collect();
         rows.sort_by(|a, b| b.share.total_cmp(&a.share).then_with(|| a.function.cmp(&b.function)));
         rows
     }

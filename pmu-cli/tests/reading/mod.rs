@@ -6,6 +6,7 @@ mod files;
 mod judges;
 mod linux;
 mod logs;
+mod namesakes;
 mod places;
 mod reporting;
 mod symbols;

@@ -2,7 +2,7 @@
 
 use super::{Stacks, counts_nanoseconds, label};
 use crate::description::Description;
-use crate::symbols::Symbolizer;
+use crate::symbols::{FunctionId, Symbolizer};
 use crate::text::printable;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
@@ -20,6 +20,9 @@ struct Folded {
 impl Stacks {
     /// Writes a line for each of an event's stacks, as `inferno-collapse-perf` does: the thread's
     /// name and the frames from the outermost, with `;` between them, and the sum of the periods.
+    ///
+    /// Where one caller has two callees of the same name, each is followed by its place, as in
+    /// `step [program+0x1139]`.
     pub fn write_folded(
         &self,
         symbolizer: &Symbolizer,
@@ -62,19 +65,26 @@ impl Stacks {
     fn folded(&self, symbolizer: &Symbolizer, event: usize) -> Folded {
         let mut names = IndexSet::default();
         let mut intern = |name: &str| names.insert_full(frame(name)).0 as u32;
-        let mut frames = HashMap::<u32, Vec<u32>>::default();
+        let mut frames = HashMap::<u32, Vec<Callee>>::default();
         let mut lines = Vec::new();
         for stack in self.all().filter(|stack| stack.event == event && stack.sums.periods > 0) {
-            let mut line = vec![intern(&stack.thread.replace(' ', "_"))];
+            let mut line = vec![(intern(&stack.thread.replace(' ', "_")), None)];
             for &index in stack.locations.iter().rev() {
                 line.extend(&*frames.entry(index).or_insert_with(|| {
-                    let names = self.detail.names(symbolizer.location(index));
-                    names.iter().map(|name| intern(name)).collect()
+                    let location = symbolizer.location(index);
+                    // An address with no name says all that is known of it.
+                    let is_named = location.is_named();
+                    let frames = self.detail.frames(location).into_iter();
+                    frames.map(|(id, name)| (intern(&name), is_named.then_some(id))).collect()
                 }));
             }
-            line.extend(stack.locations.is_empty().then(|| intern("")));
+            line.extend(stack.locations.is_empty().then(|| (intern(""), None)));
             lines.push((line, stack.sums.periods));
         }
+        let mut lines = tell_apart(lines, |name, id| {
+            let qualified = format!("{}{}", names[name as usize], symbolizer.qualifier(id));
+            names.insert_full(frame(&qualified)).0 as u32
+        });
         let order = |one: &u32, other: &u32| names[*one as usize].cmp(&names[*other as usize]);
         lines.sort_unstable_by(|(one, _), (other, _)| {
             let differing = one.iter().zip(other).find(|(one, other)| one != other);
@@ -87,6 +97,34 @@ impl Stacks {
         });
         Folded { names, lines }
     }
+}
+
+/// A frame: the position of its name, and which function it is.
+type Callee = (u32, Option<FunctionId>);
+
+/// Reduces each frame to its name. Functions that have the same name below the same callers would
+/// be drawn as one, so they get the name that `qualify` gives them.
+fn tell_apart(
+    mut lines: Vec<(Vec<Callee>, u64)>,
+    mut qualify: impl FnMut(u32, FunctionId) -> u32,
+) -> Vec<(Vec<u32>, u64)> {
+    // In this order such functions are neighbours, at the first frame where two lines differ.
+    lines.sort_unstable();
+    let mut ambiguous = HashMap::<Callee, u32>::default();
+    for [(one, _), (next, _)] in lines.array_windows() {
+        if let Some((&one, &next)) = one.iter().zip(next).find(|(one, next)| one != next)
+            && let ((name, Some(id)), (next_name, Some(next_id))) = (one, next)
+            && name == next_name
+        {
+            ambiguous.entry(one).or_insert_with(|| qualify(name, id));
+            ambiguous.entry(next).or_insert_with(|| qualify(name, next_id));
+        }
+    }
+    let name = |callee: Callee| ambiguous.get(&callee).copied().unwrap_or(callee.0);
+    lines
+        .into_iter()
+        .map(|(line, periods)| (line.into_iter().map(name).collect(), periods))
+        .collect()
 }
 
 impl Folded {

@@ -2,12 +2,14 @@
 
 use super::{Stacks, counts_nanoseconds, label};
 use crate::description::Description;
-use crate::symbols::Symbolizer;
+use crate::symbols::{FunctionId, Symbolizer};
 use flate2::{Compression, write::GzEncoder};
+use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 use prost::Message;
 use std::io::{self, Write};
+use std::sync::Arc;
 
 /// Texts are positions in `strings`. Lists refer to each other by identifiers from 1 on.
 #[derive(Message)]
@@ -104,6 +106,8 @@ struct Lists {
     functions: IndexSet<(u64, u64), RandomState>,
     /// A path and a build id.
     mappings: IndexSet<(u64, u64), RandomState>,
+    /// The function that has each name, or `None` if several have it. pprof adds up by name.
+    owners: HashMap<Arc<str>, Option<FunctionId>>,
 }
 
 impl Lists {
@@ -116,6 +120,16 @@ impl Lists {
         ValueType { name: self.text(name), unit: self.text(unit) }
     }
 
+    fn note_names(&mut self, symbolizer: &Symbolizer) {
+        let locations = self.locations.iter().map(|&index| symbolizer.location(index));
+        for location in locations.filter(|location| location.is_named()) {
+            for (frame, &id) in location.frames.iter().zip(&location.ids) {
+                let owner = self.owners.entry(frame.function.clone()).or_insert(Some(id));
+                owner.take_if(|owner| *owner != id);
+            }
+        }
+    }
+
     fn location(&mut self, symbolizer: &Symbolizer, index: u32, id: u64) -> Location {
         let location = symbolizer.location(index);
         let mapping = location.file.as_ref().map_or(0, |path| {
@@ -123,9 +137,13 @@ impl Lists {
             let mapping = (self.text(&path.to_string_lossy()), self.text(&build_id));
             self.mappings.insert_full(mapping).0 as u64 + 1
         });
-        let lines = location.frames.iter().map(|frame| {
+        let lines = location.frames.iter().zip(&location.ids).map(|(frame, &id)| {
             let (file, line) = frame.source.as_ref().map_or(("", 0), |(file, line)| (file, *line));
-            let function = (self.text(&frame.function), self.text(file));
+            let mut name = frame.function.to_string();
+            if self.owners.get(&frame.function) == Some(&None) {
+                name += &symbolizer.qualifier(id);
+            }
+            let function = (self.text(&name), self.text(file));
             Line { function: self.functions.insert_full(function).0 as u64 + 1, line: line.into() }
         });
         Location { id, mapping, address: location.address, lines: lines.collect() }
@@ -134,7 +152,8 @@ impl Lists {
 
 impl Stacks {
     /// Writes the stacks of some events for pprof. Each event has two values: the sum of its periods
-    /// under its name, and the number of its samples under `NAME_samples`.
+    /// under its name, and the number of its samples under `NAME_samples`. Functions that have the
+    /// same name are each followed by their place, as in `step [program+0x1139]`.
     pub fn write_pprof(
         &self,
         symbolizer: &Symbolizer,
@@ -172,6 +191,7 @@ impl Stacks {
             out.write_all(&Profile { samples, ..Profile::default() }.encode_to_vec())?;
         }
 
+        lists.note_names(symbolizer);
         let locations = std::mem::take(&mut lists.locations).into_iter().zip(1..);
         profile.locations =
             locations.map(|(index, id)| lists.location(symbolizer, index, id)).collect();

@@ -2,7 +2,7 @@
 
 use crate::description::Description;
 use crate::record::{Record, What};
-use crate::symbols::{Location, Symbolizer};
+use crate::symbols::{FunctionId, Location, Symbolizer};
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
@@ -21,14 +21,13 @@ pub enum Detail {
 }
 
 impl Detail {
-    /// What to call each frame of a location, outermost first.
-    pub(super) fn names(self, location: &Location) -> Vec<String> {
-        let frames = location.frames.iter().rev();
-        let names = frames.map(|frame| match frame.line().filter(|_| self != Self::Functions) {
-            Some(line) => format!("{} ({line})", frame.function),
-            None => frame.function.to_string(),
+    /// Which function each frame of a location is and what to call it, outermost first.
+    pub(super) fn frames(self, location: &Location) -> Vec<(FunctionId, String)> {
+        let names = location.frames.iter().map(|frame| match frame.line() {
+            Some(line) if self != Self::Functions => format!("{} ({line})", frame.function),
+            _ => frame.function.to_string(),
         });
-        names.collect()
+        location.ids.iter().copied().zip(names).rev().collect()
     }
 }
 
@@ -61,9 +60,9 @@ pub struct Stacks {
     pub(super) threads: IndexSet<Arc<str>, RandomState>,
     /// The times of the first sample and the last.
     pub(super) span: Option<(u64, u64)>,
-    /// For each location, the first that has the same names.
+    /// For each location, the first that has the same frames.
     stand_ins: Vec<Option<u32>>,
-    by_names: HashMap<Vec<String>, u32>,
+    by_frames: HashMap<Vec<(FunctionId, String)>, u32>,
     // Kept from one sample to the next, so that it needs no allocation.
     key: Vec<u32>,
     stack: Vec<u32>,
@@ -92,8 +91,8 @@ impl std::fmt::Debug for Stacks {
 impl Stacks {
     /// With none yet.
     pub fn new(detail: Detail) -> Self {
-        let (sums, threads, stand_ins, by_names, key, stack) = Default::default();
-        Self { detail, sums, threads, span: None, stand_ins, by_names, key, stack }
+        let (sums, threads, stand_ins, by_frames, key, stack) = Default::default();
+        Self { detail, sums, threads, span: None, stand_ins, by_frames, key, stack }
     }
 
     /// Takes the next record. The symbolizer must be the same each time, and have had the record.
@@ -124,7 +123,7 @@ impl Stacks {
         }
         self.stand_ins.resize(self.stand_ins.len().max(index as usize + 1), None);
         *self.stand_ins[index as usize].get_or_insert_with(|| {
-            *self.by_names.entry(self.detail.names(symbolizer.location(index))).or_insert(index)
+            *self.by_frames.entry(self.detail.frames(symbolizer.location(index))).or_insert(index)
         })
     }
 

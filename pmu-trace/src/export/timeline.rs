@@ -4,7 +4,7 @@ use super::{Detail, label};
 use crate::description::Description;
 use crate::perfetto::PerfettoWriter;
 use crate::record::{Record, Thread, What};
-use crate::symbols::Symbolizer;
+use crate::symbols::{FunctionId, Symbolizer};
 use foldhash::HashMap;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -43,14 +43,14 @@ pub struct Timeline<W> {
     /// By process, thread and position in `events`.
     tracks: BTreeMap<(u32, u32, usize), Track>,
     /// The frames of each location.
-    names: HashMap<u32, Vec<Arc<str>>>,
+    names: HashMap<u32, Vec<(FunctionId, Arc<str>)>>,
     stack: Vec<u32>,
 }
 
 struct Track {
     shown_as: Thread,
     /// Outermost first.
-    open: Vec<Arc<str>>,
+    open: Vec<(FunctionId, Arc<str>)>,
     /// The time of the last sample.
     time: u64,
     usual_gap: Option<u64>,
@@ -131,12 +131,15 @@ impl<W: Write> Timeline<W> {
         symbolizer.stack(thread.pid, sample, event, &mut self.stack);
         let mut depth = 0;
         for &index in self.stack.iter().rev() {
-            let names = || self.detail.names(symbolizer.location(index)).into_iter().map(Arc::from);
-            for name in self.names.entry(index).or_insert_with(|| names().collect()) {
-                if track.open.get(depth) != Some(name) {
+            let frames = self.names.entry(index).or_insert_with(|| {
+                let frames = self.detail.frames(symbolizer.location(index));
+                frames.into_iter().map(|(id, name)| (id, name.into())).collect()
+            });
+            for frame @ (_, name) in &*frames {
+                if track.open.get(depth) != Some(frame) {
                     track.close(&mut self.writer, depth, track.time)?;
                     self.writer.begin(track.shown_as, track.time, name)?;
-                    track.open.push(name.clone());
+                    track.open.push(frame.clone());
                 }
                 depth += 1;
             }

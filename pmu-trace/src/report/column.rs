@@ -4,7 +4,8 @@ use crate::branch::BranchEntry;
 use crate::data_source::DataSource;
 use crate::record::Thread;
 use crate::sample::Sample;
-use crate::symbols::Symbolizer;
+use crate::symbols::{FunctionId, Symbolizer, Variable};
+use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -126,6 +127,17 @@ pub(super) enum Value {
     Flag(bool),
     Source(Aspect, DataSource),
     Code(Part, u32),
+    Variable(Variable),
+}
+
+/// What tells a cell from another that has the same words.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum Identity {
+    None,
+    File(Option<Arc<Path>>),
+    Function(FunctionId),
+    SourceFile(Option<Arc<str>>),
+    Variable(Variable),
 }
 
 impl Column {
@@ -169,7 +181,7 @@ impl Column {
             }
             Kind::Mispredicted => branch.mispredicted().map(Value::Flag),
             Kind::Source(aspect) => Some(Value::Source(aspect, sample.data_source)),
-            Kind::Variable => symbolizer.variable(thread.pid, sample.address).map(Value::Text),
+            Kind::Variable => symbolizer.variable(thread.pid, sample.address).map(Value::Variable),
             Kind::DataAddress => known(sample.address).map(Value::Address),
             Kind::DataPage => known(sample.data_page_size).map(Value::Size),
             Kind::CodePage => known(sample.code_page_size).map(Value::Size),
@@ -179,10 +191,29 @@ impl Column {
 }
 
 impl Value {
+    pub(super) fn identity(&self, symbolizer: &Symbolizer) -> Identity {
+        match *self {
+            Self::Variable(ref variable) => Identity::Variable(variable.clone()),
+            Self::Code(part, index) => {
+                let location = symbolizer.location(index);
+                match part {
+                    Part::File => Identity::File(location.file.clone()),
+                    Part::Function | Part::Instruction => Identity::Function(location.id()),
+                    Part::Inlined => Identity::Function(location.ids[0]),
+                    Part::Line => Identity::SourceFile(
+                        location.frames[0].source.clone().map(|(file, _)| file),
+                    ),
+                }
+            }
+            _ => Identity::None,
+        }
+    }
+
     pub(super) fn words(&self, symbolizer: &Symbolizer) -> Option<String> {
         match *self {
             Self::Unknown => None,
             Self::Text(ref text) => Some(text.to_string()),
+            Self::Variable(ref variable) => Some(variable.name.to_string()),
             Self::Thread(tid, ref name) => Some(format!("{}:{name}", tid as i32)),
             Self::Number(number) => Some(number.to_string()),
             Self::Address(address) => Some(format!("{address:#x}")),

@@ -1,6 +1,6 @@
 //! Samples, branches or accesses, added up by some columns.
 
-use super::column::{Column, Subject, UNKNOWN, Value};
+use super::column::{Column, Identity, Subject, UNKNOWN, Value};
 use crate::branch::BranchEntry;
 use crate::description::{Description, EventInfo, Fields};
 use crate::record::{Record, What};
@@ -39,13 +39,14 @@ impl View {
     }
 }
 
-/// Adds up each event's samples, with a row for each distinct set of cells.
+/// Adds up each event's samples, with a row for each distinct set of cells. Two functions,
+/// variables or files of one name are distinct, as in perf.
 pub struct Table {
     view: View,
     columns: Vec<Column>,
     /// For each event, by the cells' positions in `words`.
     sums: Vec<HashMap<Vec<u32>, Sums>>,
-    words: IndexSet<String, RandomState>,
+    words: IndexSet<(String, Identity), RandomState>,
     worded: HashMap<Value, u32>,
     /// How many samples have come.
     serial: u64,
@@ -158,7 +159,7 @@ impl Table {
         let Some(sums) = self.sums.get(event) else { return Vec::new() };
         let all = sums.values().map(|sums| sums.weight).sum::<u128>().max(1) as f64;
         let rows = sums.iter().map(|(key, sums)| Row {
-            cells: key.iter().map(|&cell| &*self.words[cell as usize]).collect(),
+            cells: key.iter().map(|&cell| &*self.words[cell as usize].0).collect(),
             count: sums.count,
             share: sums.weight as f64 / all,
             share_with_callees: sums.weight_with_callees as f64 / all,
@@ -190,8 +191,8 @@ impl Table {
         for column in &self.columns {
             let cell =
                 self.worded.entry(column.value(symbolizer, subject)).or_insert_with_key(|value| {
-                    self.words.insert_full(value.words(symbolizer).unwrap_or(UNKNOWN.into())).0
-                        as u32
+                    let words = value.words(symbolizer).unwrap_or(UNKNOWN.into());
+                    self.words.insert_full((words, value.identity(symbolizer))).0 as u32
                 });
             self.key.push(*cell);
         }

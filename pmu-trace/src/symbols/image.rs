@@ -1,6 +1,7 @@
 //! Something that was mapped, and what names its addresses.
 
 use super::elf::Elf;
+use super::functions::Origin;
 use super::lists::{self, Kallsyms};
 use super::location::Frame;
 use super::search::Search;
@@ -162,17 +163,32 @@ impl Loader {
 
 impl Image {
     /// What the debugging information has at an address, innermost first.
-    pub(super) fn frames(&self, address: u64) -> Vec<Frame> {
+    pub(super) fn frames(&self, address: u64) -> Vec<(Frame, Origin)> {
         let Some(mut frames) = self.dwarf.as_ref().and_then(|it| it.find_frames(address).ok())
         else {
             return Vec::new();
         };
         let frames = std::iter::from_fn(|| frames.next().ok()?).map(|frame| {
-            let name = frame.function.as_ref().and_then(|name| name.raw_name().ok());
-            let source =
+            let raw = frame.function.as_ref().and_then(|name| name.raw_name().ok());
+            let raw = raw.unwrap_or_default();
+            let source: Option<(Arc<str>, u32)> =
                 frame.location.and_then(|it| Some((it.file?.into(), it.line.unwrap_or(0))));
-            Frame { function: name.map(|name| demangle(&name)).unwrap_or_default().into(), source }
+            let function: Arc<str> = demangle(&raw).into();
+            let mut origin = Origin::default();
+            if *function != *raw {
+                origin.mangled = Some((*raw).into());
+            }
+            if origin.mangled.is_none() || has_internal_linkage(&raw) {
+                origin.file = source.as_ref().map(|(file, _)| file.clone());
+            }
+            (Frame { function, source }, origin)
         });
         frames.collect()
     }
+}
+
+/// Whether a C++ function is `static` or in an anonymous namespace, so that another file may have
+/// one with the same mangled name.
+fn has_internal_linkage(mangled: &str) -> bool {
+    mangled.starts_with("_ZL") || mangled.contains("_GLOBAL__N")
 }

@@ -1,5 +1,6 @@
 //! What is known of one address.
 
+use super::FunctionId;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -16,6 +17,8 @@ pub struct Location {
     pub file: Option<Arc<Path>>,
     /// The functions that were inlined there, innermost first, and last `function` itself.
     pub frames: Vec<Frame>,
+    /// Which function each of the `frames` is.
+    pub(crate) ids: Vec<FunctionId>,
     /// Which of the things that were mapped it is in.
     pub(crate) mapped: Option<u32>,
     /// The address for which it was linked, or failing that the one that it had.
@@ -30,6 +33,18 @@ pub struct Frame {
     pub function: Arc<str>,
     /// The file and the line, which is 0 for code that belongs to no line.
     pub source: Option<(Arc<str>, u32)>,
+}
+
+impl Location {
+    /// Whether `function` is more than the address.
+    pub(crate) fn is_named(&self) -> bool {
+        self.offset.is_some() || !self.function.starts_with("0x")
+    }
+
+    /// Which function `function` is.
+    pub(crate) fn id(&self) -> FunctionId {
+        *self.ids.last().expect("a location has at least one frame")
+    }
 }
 
 impl Frame {

@@ -1,6 +1,7 @@
 //! From addresses to names.
 
 mod elf;
+mod functions;
 mod image;
 mod lists;
 mod location;
@@ -10,7 +11,7 @@ mod table;
 mod threads;
 
 pub use location::{Frame, Location};
-pub(crate) use {elf::Elf, search::root, spaces::Spaces};
+pub(crate) use {elf::Elf, functions::FunctionId, search::root, spaces::Spaces};
 
 use crate::build_id;
 use crate::description::EventInfo;
@@ -18,6 +19,7 @@ use crate::error::WrongElf;
 use crate::record::{Record, Thread};
 use crate::sample::Sample;
 use foldhash::HashMap;
+use functions::{Functions, Key};
 use image::{Image, Kind, Layout, Loader};
 use spaces::Region;
 use std::io;
@@ -54,6 +56,7 @@ pub struct Symbolizer {
     loader: Loader,
     /// What has been looked for, whether or not it was found.
     images: HashMap<Source, Option<Image>>,
+    functions: Functions,
     locations: Vec<Location>,
     /// By what is mapped there and the location's `address`.
     indices: HashMap<(Option<u32>, u64), u32>,
@@ -68,6 +71,14 @@ type Question = ((u64, u64), u64);
 enum Source {
     Mapped(u32),
     Given(usize),
+}
+
+/// A variable, or a mapping that holds data.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Variable {
+    pub(crate) name: Arc<str>,
+    /// What it is mapped from and its address there, which tell it from another of its name.
+    start: Option<(Option<u32>, u64)>,
 }
 
 impl std::fmt::Debug for Symbolizer {
@@ -163,6 +174,32 @@ impl Symbolizer {
         Some((&mapped.name, mapped.build_id.as_deref().map(build_id::hex)))
     }
 
+    /// What to put after a function's name, in a format that would take two of that name for one:
+    /// its file and address, or for one that was only inlined, its mangled name or its source file.
+    pub(crate) fn qualifier(&self, id: FunctionId) -> String {
+        let file = |mapped: &Option<u32>| {
+            let Some(mapped) = mapped.map(|index| &self.spaces.mapped[index as usize]) else {
+                return String::new();
+            };
+            let is_unique =
+                self.spaces.mapped.iter().filter(|it| it.name == mapped.name).count() == 1;
+            match mapped.kind {
+                Kind::Anonymous { pid } => format!("perf-{pid}.map"),
+                _ if is_unique => mapped.name.to_string(),
+                _ => mapped.path.to_string_lossy().into_owned(),
+            }
+        };
+        match self.functions.key(id) {
+            Key::Address { mapped, address } => format!(" [{}+{address:#x}]", file(mapped)),
+            Key::Source { mapped, origin, .. } => {
+                let origin = Vec::from_iter(
+                    [&origin.mangled, &origin.file].into_iter().flatten().map(|it| &**it),
+                );
+                format!(" [{} {}]", file(mapped), origin.join(" "))
+            }
+        }
+    }
+
     /// Fills `stack` with the locations of a sample and its callers, innermost first.
     pub(crate) fn stack(
         &mut self,
@@ -192,16 +229,23 @@ impl Symbolizer {
     }
 
     /// The variable at an address of a process, or failing that what is mapped there.
-    pub(crate) fn variable(&mut self, pid: u32, address: u64) -> Option<Arc<str>> {
+    pub(crate) fn variable(&mut self, pid: u32, address: u64) -> Option<Variable> {
         let region = self.spaces.region(pid, address);
         // The variables that start as zeros lie past their file's mappings, at the same distance from
         // them as when it was linked.
         let below = self.spaces.file_below(pid, address).map(|file| (Some(file), file.start));
         let variable = [(region, address)].into_iter().chain(below).find_map(|(region, known)| {
             let (image, linked) = self.linked(region, known)?;
-            Some(image.symbols.at(linked.wrapping_add(address - known))?.name().clone())
+            let symbol = image.symbols.at(linked.wrapping_add(address - known))?;
+            let start = (region.map(|region| region.mapped), symbol.addresses.start);
+            Some(Variable { name: symbol.name().clone(), start: Some(start) })
         });
-        variable.or_else(|| Some(self.spaces.mapped[region?.mapped as usize].name.clone()))
+        variable.or_else(|| {
+            Some(Variable {
+                name: self.spaces.mapped[region?.mapped as usize].name.clone(),
+                start: None,
+            })
+        })
     }
 
     pub(crate) fn index_of(&mut self, pid: u32, address: u64) -> u32 {
@@ -225,16 +269,35 @@ impl Symbolizer {
             return index;
         }
         let found = self.linked(region, address);
-        let mut frames = found.map_or_else(Vec::new, |(image, linked)| image.frames(linked));
+        let mut inlined = found.map_or_else(Vec::new, |(image, linked)| image.frames(linked));
         let symbol = found.and_then(|(image, linked)| image.symbols.at(linked));
-        let offset = symbol.map(|symbol| key.1 - symbol.addresses.start);
-        let outermost = frames.pop().unwrap_or(Frame { function: "".into(), source: None });
-        let function = match symbol {
-            Some(symbol) => symbol.name().clone(),
-            None if outermost.function.is_empty() => format!("{:#x}", key.1).into(),
-            None => outermost.function,
+        let symbol = symbol.map(|symbol| (symbol.name().clone(), symbol.addresses.start));
+        let offset = symbol.as_ref().map(|(_, start)| key.1 - start);
+
+        let outermost = inlined.pop();
+        let source = outermost.as_ref().and_then(|(frame, _)| frame.source.clone());
+        let outermost = outermost.filter(|(frame, _)| !frame.function.is_empty());
+        let in_source =
+            |name: &Arc<str>, origin| Key::Source { mapped: key.0, name: name.clone(), origin };
+        let at = |address| Key::Address { mapped: key.0, address };
+        let (function, id) = match (symbol, outermost) {
+            (Some((name, start)), outermost) => {
+                let in_source = outermost.map(|(_, origin)| in_source(&name, origin));
+                (name, self.functions.id_of_symbol(at(start), in_source))
+            }
+            (None, Some((Frame { function, .. }, origin))) => {
+                let id = self.functions.id(in_source(&function, origin));
+                (function, id)
+            }
+            (None, None) => (format!("{:#x}", key.1).into(), self.functions.id(at(key.1))),
         };
-        frames.push(Frame { function: function.clone(), source: outermost.source });
+        let (mut frames, mut ids) = (Vec::new(), Vec::new());
+        for (frame, origin) in inlined {
+            ids.push(self.functions.id(in_source(&frame.function, origin)));
+            frames.push(frame);
+        }
+        frames.push(Frame { function: function.clone(), source });
+        ids.push(id);
         let mapped = key.0.map(|index| &self.spaces.mapped[index as usize]);
         let index = self.locations.len() as u32;
         self.locations.push(Location {
@@ -242,6 +305,7 @@ impl Symbolizer {
             offset,
             file: mapped.map(|mapped| mapped.path.clone()),
             frames,
+            ids,
             mapped: key.0,
             address: key.1,
         });

@@ -1,8 +1,9 @@
 //! The functions at the addresses of a stream.
 
 use crate::pt::Layout;
+use crate::symbols::FunctionId;
 use crate::{Location, Mapping, Record, Symbolizer, Thread, What};
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -24,7 +25,8 @@ pub struct Names {
     symbolizer: Symbolizer,
     /// The symbolizer knows only the present, so each mapping gets a process to itself there.
     pids: HashMap<Mapping, u32>,
-    names: HashSet<Arc<str>>,
+    /// One `Arc` for each function, so that two of the same name can be told apart by it.
+    names: HashMap<(Option<FunctionId>, Arc<str>), Arc<str>>,
     addresses: HashMap<((u32, usize), u64), Function>,
 }
 
@@ -51,12 +53,12 @@ impl Names {
         if self.addresses.len() == MOST_ADDRESSES {
             self.forget_addresses();
         }
-        let (name, offset) = match self.locate(layout, position, address) {
-            Some(location) => (location.function.clone(), location.offset),
-            None => (format!("{address:#x}").into(), None),
+        let (id, name, offset) = match self.locate(layout, position, address) {
+            Some(location) => (Some(location.id()), location.function.clone(), location.offset),
+            None => (None, format!("{address:#x}").into(), None),
         };
-        self.names.insert(name.clone());
-        let name = self.names.get(&name).cloned().unwrap_or(name);
+        let name =
+            self.names.entry((id, name)).or_insert_with_key(|(_, name)| Arc::from(&**name)).clone();
         let function = Function { name, is_named: offset.is_some(), is_entry: offset == Some(0) };
         self.addresses.insert(key, function.clone());
         function

@@ -8,7 +8,8 @@ use std::sync::Arc;
 /// counts the instructions so far. An error ends the decoding.
 #[expect(unused_variables, reason = "the defaults do nothing")]
 pub trait CallObserver {
-    /// A function is entered. One name is always the same `Arc`. Without a symbol, it is the address.
+    /// A function is entered. One function always has the same `Arc`, and another of its name has
+    /// another. Without a symbol, the name is the address.
     fn enter(&mut self, at: u64, function: &Arc<str>) -> io::Result<()> {
         Ok(())
     }

@@ -61,6 +61,8 @@ impl Sample {
         Self {
             is_exact: sample.flags.contains(SampleFlags::EXACT_IP),
             in_kernel: sample.interrupted.is_some_and(|state| state.ring == Ring::Kernel),
+            in_guest: sample.flags.contains(SampleFlags::GUEST)
+                || sample.interrupted.is_some_and(|state| state.is_guest),
             stack: details.stack().to_vec(),
             branches: details.branches().map(BranchEntry::from).collect(),
             address: access.and_then(|it| it.address).unwrap_or(0),

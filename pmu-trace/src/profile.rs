@@ -33,7 +33,8 @@ impl Profile {
     pub fn add(&mut self, record: &Record) {
         self.symbolizer.add(record);
         if let What::Sample(sample) = &record.what {
-            let location = sample.ip.map(|ip| self.symbolizer.locate(record.thread.pid, ip));
+            let pid = Symbolizer::process_of(record.thread, sample);
+            let location = sample.ip.map(|ip| self.symbolizer.locate(pid, ip));
             let (_, samples, events) =
                 self.functions.entry(location.map(|it| it.id())).or_insert_with(|| {
                     (location.map_or("[unknown]".into(), |it| it.function.clone()), 0, 0)

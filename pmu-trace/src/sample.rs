@@ -17,6 +17,9 @@ pub struct Sample {
     pub is_exact: bool,
     /// Whether it landed in the kernel.
     pub in_kernel: bool,
+    /// Whether it landed in a guest of the machine that was recorded. Its addresses are then the
+    /// guest's, and the recording's mappings say nothing of them.
+    pub in_guest: bool,
     /// Whether the event did not overflow, but was read when another of its group did.
     pub is_group_read: bool,
     /// The CPU that it was taken on.

@@ -129,3 +129,19 @@ pub enum CodeBytes {
     /// There was no room to keep them. This is how many they were.
     Lost(u64),
 }
+
+/// perf's `config` for a trace, from a value of `IA32_RTIT_CTL`. One that is perf's already stays.
+///
+/// Linux sets BranchEn by itself unless bit 0, which it calls `pt`, says that the configuration is to
+/// pass through. So without that bit, perf expects branches whatever BranchEn says.
+pub(crate) const fn perf_config(control: u64) -> u64 {
+    const PASS_THROUGH: u64 = 1;
+    // The register enables at least one ring. perf has these two bits in other fields.
+    const OS_OR_USER: u64 = 0b1100;
+    const BRANCH_EN: u64 = 1 << 13;
+    if control & OS_OR_USER != 0 && control & BRANCH_EN == 0 {
+        control | PASS_THROUGH
+    } else {
+        control
+    }
+}

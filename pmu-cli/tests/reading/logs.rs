@@ -139,6 +139,44 @@ fn a_log_whose_lines_are_wrapped_and_prefixed_loses_no_record() {
     }
 }
 
+/// A sample in the host, and then in the guest's kernel and user code, all at the host's `leaf`.
+fn hosting(places: &Places) -> Vec<u8> {
+    let (image, slide) = moved(places);
+    let kernel = Kernel::boot("no-pmu", ProfilerConfig::new().image(image));
+    let at = |ring| Interrupted::at(places.at("leaf").wrapping_add(slide), ring);
+    for state in [at(Ring::Kernel), at(Ring::Kernel).in_guest(), at(Ring::User).in_guest()] {
+        kernel.profiler.tick(0, state);
+    }
+    kernel.finish()
+}
+
+#[test]
+fn a_guests_samples_stay_a_guests_and_take_no_names_from_the_host() {
+    let places = Places::new("-no-pie");
+    let desk = places.desk.write("log", hosting(&places));
+    desk.out("pmu convert log --elf places -o perf.data");
+    let copy = read(&std::fs::read(desk.path("perf.data")).unwrap());
+    let modes = Vec::from_iter(copy.samples().iter().map(|it| (it.in_guest, it.in_kernel)));
+    assert_eq!(modes, [(false, false), (true, true), (true, false)]);
+    for file in ["log --elf places", "perf.data"] {
+        let rows = desk.rows(&format!("pmu report {file} --sort dso"));
+        assert_eq!(rows[1..3], ["66.67% 2 [guest]", "33.33% 1 places"]);
+        assert!(
+            desk.rows(&format!("pmu convert {file} -f folded")).contains(&"kernel;leaf 1".into())
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs perf"]
+fn perf_takes_a_guests_samples_for_a_guests() {
+    let places = Places::new("-no-pie");
+    let desk = places.desk.write("log", hosting(&places));
+    desk.out("pmu convert log --elf places -o perf.data");
+    let modes = desk.rows(r"perf report -D | sed -n 's/.*PERF_RECORD_SAMPLE(IP, \(0x.\)).*/\1/p'");
+    assert_eq!(modes, ["0x2", "0x4", "0x5"]);
+}
+
 #[test]
 fn timer_samples_are_labelled_with_their_blind_spot() {
     let (places, log) = text_log();

@@ -261,3 +261,31 @@ fn what_a_trace_cannot_be_is_refused_before_the_program_runs() {
     }
     assert!(!desk.path("ran").exists());
 }
+
+#[test]
+fn a_trace_without_branches_has_the_bit_that_tells_perf_so() {
+    const PASS_THROUGH: u64 = 1;
+    const BRANCH: u64 = 1 << 13;
+    let desk = Desk::new();
+    desk.build_loop(10);
+    for (terms, bits) in [("branch=0", PASS_THROUGH), ("", BRANCH)] {
+        desk.succeed(&format!("pmu record --engine step -e intel_pt/{terms}/u ./loop"));
+        let recording = pmu_trace::Recording::open(desk.path("perf.data")).unwrap();
+        assert_eq!(recording.description().events[0].config & (PASS_THROUGH | BRANCH), bits);
+    }
+}
+
+#[test]
+#[ignore = "needs perf"]
+fn perf_shows_the_ptwrites_of_a_trace_without_branches() {
+    let desk = Desk::new();
+    desk.build("ptwrite.s", &[]);
+    let written = |terms: &str| {
+        let event = format!("intel_pt/{terms}ptw,fup_on_ptw/u");
+        desk.succeed(&format!("pmu record --engine step --cpu alderlake-p -e {event} ./ptwrite"));
+        desk.rows("perf script -i perf.data --itrace=we -F synth")
+    };
+    let with_branches = written("");
+    assert!(!with_branches.is_empty());
+    assert_eq!(written("branch=0,"), with_branches);
+}

@@ -101,7 +101,7 @@ impl Stacks {
         let Some(event) = description.events.get(sample.event) else { return };
         let (first, last) = self.span.unwrap_or((time, time));
         self.span = Some((first.min(time), last.max(time)));
-        symbolizer.stack(thread.pid, sample, event, &mut self.stack);
+        symbolizer.stack(thread, sample, event, &mut self.stack);
         let (name, _) = self.threads.insert_full(symbolizer.thread_name(thread));
         self.key.clear();
         self.key.extend([sample.event as u32, name as u32]);

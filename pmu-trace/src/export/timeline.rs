@@ -128,7 +128,7 @@ impl<W: Write> Timeline<W> {
         }
         track.advance(&mut self.writer, time)?;
 
-        symbolizer.stack(thread.pid, sample, event, &mut self.stack);
+        symbolizer.stack(thread, sample, event, &mut self.stack);
         let mut depth = 0;
         for &index in self.stack.iter().rev() {
             let frames = self.names.entry(index).or_insert_with(|| {

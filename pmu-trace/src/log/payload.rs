@@ -9,6 +9,7 @@ use pmu_core::{BranchEntry, BranchKind, MemoryLevel, Snoop};
 
 /// Among a sample's flags.
 const EXACT_IP: u64 = 32;
+const GUEST: u64 = 64;
 
 pub(super) mod kind {
     pub(crate) const MACHINE: u64 = 0;
@@ -142,12 +143,14 @@ impl<'a> Payload<'a> {
 
     /// What follows a sample's time, and its task.
     ///
-    /// Ring 0 is left unsaid: a kernel's one address space is shown as a process, as perf wants it.
+    /// The host's ring 0 is left unsaid: a kernel's one address space is shown as a process, as perf wants it.
     pub(super) fn sample(&mut self) -> Option<(Sample, Option<u64>)> {
         let [period, sample_flags, parts] = self.numbers()?;
-        let [place, _, task, access, pages, general, xmm, branches, stack] = flags(parts);
+        let [place, in_ring_0, task, access, pages, general, xmm, branches, stack] = flags(parts);
         let mut sample = Sample::new(0, period, if place { Some(self.address()?) } else { None });
         sample.is_exact = sample_flags & EXACT_IP != 0;
+        sample.in_guest = sample_flags & GUEST != 0;
+        sample.in_kernel = sample.in_guest && in_ring_0;
         let task = if task { Some(self.number()?) } else { None };
         let mut transaction = 0;
         if access {

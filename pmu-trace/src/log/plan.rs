@@ -7,7 +7,7 @@ use crate::description::{Description, EventCount, EventInfo, Fields, Panic};
 use crate::error::{ReadError, WrongElf};
 use crate::record::{Mapping, What};
 use crate::symbols::Elf;
-use crate::trace::{TimeBase, TraceInfo};
+use crate::trace::{TimeBase, TraceInfo, perf_config};
 use std::collections::BTreeMap;
 
 pub(super) const THREAD_NAME: &str = "kernel";
@@ -124,7 +124,7 @@ impl Plan {
             let name = "intel_pt//".into();
             let event = position(EventInfo {
                 name,
-                config: control & CONFIG,
+                config: perf_config(control) & CONFIG,
                 rate: 1,
                 ..EventInfo::default()
             })?;

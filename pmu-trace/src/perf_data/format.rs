@@ -117,6 +117,7 @@ pub(super) mod context {
     pub(crate) const KERNEL: u64 = -128i64 as u64;
     pub(crate) const USER: u64 = -512i64 as u64;
     pub(crate) const DEFERRED: u64 = -640i64 as u64;
+    pub(crate) const GUEST_KERNEL: u64 = -2176i64 as u64;
     pub(crate) const GUEST_USER: u64 = -2560i64 as u64;
     pub(crate) const LOWEST: u64 = -4095i64 as u64;
 }

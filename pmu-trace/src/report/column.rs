@@ -169,6 +169,7 @@ impl Column {
 
     pub(super) fn value(&self, symbolizer: &mut Symbolizer, subject: Subject<'_>) -> Value {
         let Subject { thread, sample, location, branch } = subject;
+        let pid = Symbolizer::process_of(thread, sample);
         let known = |number| Some(number).filter(|&number| number != 0);
         let value = match self.kind {
             Kind::Command => Some(Value::Text(symbolizer.thread_name(thread))),
@@ -177,11 +178,11 @@ impl Column {
             Kind::Code(At::Sample, part) => location.map(|index| Value::Code(part, index)),
             Kind::Code(at, part) => {
                 let address = if at == At::From { branch.from } else { branch.to };
-                Some(Value::Code(part, symbolizer.index_of(thread.pid, address)))
+                Some(Value::Code(part, symbolizer.index_of(pid, address)))
             }
             Kind::Mispredicted => branch.mispredicted().map(Value::Flag),
             Kind::Source(aspect) => Some(Value::Source(aspect, sample.data_source)),
-            Kind::Variable => symbolizer.variable(thread.pid, sample.address).map(Value::Variable),
+            Kind::Variable => symbolizer.variable(pid, sample.address).map(Value::Variable),
             Kind::DataAddress => known(sample.address).map(Value::Address),
             Kind::DataPage => known(sample.data_page_size).map(Value::Size),
             Kind::CodePage => known(sample.code_page_size).map(Value::Size),

@@ -119,7 +119,8 @@ impl Table {
         let (What::Sample(sample), thread) = (&record.what, record.thread) else { return };
         let event = description.events.get(sample.event);
         let Some(event) = event.filter(|event| self.view.shows(event)) else { return };
-        let location = sample.ip.map(|ip| symbolizer.index_of(thread.pid, ip));
+        let location =
+            sample.ip.map(|ip| symbolizer.index_of(Symbolizer::process_of(thread, sample), ip));
         let subject = Subject { thread, sample, location, branch: BranchEntry::default() };
         let known = |cycles| Some(cycles).filter(|&cycles| cycles != 0);
         match self.view {
@@ -143,7 +144,7 @@ impl Table {
         if self.view == View::SamplesAndCallers {
             self.serial += 1;
             let (mut stack, serial) = (std::mem::take(&mut self.stack), self.serial);
-            symbolizer.stack(thread.pid, sample, event, &mut stack);
+            symbolizer.stack(thread, sample, event, &mut stack);
             for location in stack.iter().copied().map(Some).chain([location]) {
                 let sums = self.sums(symbolizer, Subject { location, ..subject });
                 if std::mem::replace(&mut sums.serial, serial) != serial {

@@ -29,7 +29,11 @@ pub(super) enum Kind {
     File,
     Kernel,
     Module,
-    Anonymous { pid: u32 },
+    Anonymous {
+        pid: u32,
+    },
+    /// All of a guest's addresses.
+    Guest,
 }
 
 pub(super) struct Image {
@@ -62,7 +66,7 @@ impl Mapped {
             Kind::Kernel => self.slide(|name| elf.address_of_symbol(name)).is_some_and(|slide| {
                 elf.is_fixed && elf.contains(offset.wrapping_sub(slide)) && *offset >> 63 != 0
             }),
-            Kind::Module | Kind::Anonymous { .. } => false,
+            Kind::Module | Kind::Anonymous { .. } | Kind::Guest => false,
         }
     }
 
@@ -103,7 +107,7 @@ impl Loader {
                 }
                 None => self.kallsyms(mapped),
             },
-            Kind::Module => None,
+            Kind::Module | Kind::Guest => None,
             Kind::File => {
                 let at_path = Elf::open(&self.search.rooted(&mapped.path)).ok();
                 // A name such as `[vdso]` is no path.

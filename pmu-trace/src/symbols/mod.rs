@@ -21,7 +21,7 @@ use crate::sample::Sample;
 use foldhash::HashMap;
 use functions::{Functions, Key};
 use image::{Image, Kind, Layout, Loader};
-use spaces::Region;
+use spaces::{GUEST_PID, Region};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -119,6 +119,12 @@ impl Symbolizer {
         self.location(index)
     }
 
+    /// The process in which to [`locate`](Self::locate) a sample's addresses. It is that of its
+    /// thread, unless the sample is a guest's, whose addresses the host's files must not name.
+    pub const fn process_of(thread: Thread, sample: &Sample) -> u32 {
+        if sample.in_guest { GUEST_PID } else { thread.pid }
+    }
+
     /// The function at an address of a process, or failing that the address, in hexadecimal.
     pub fn name(&mut self, pid: u32, address: u64) -> Arc<str> {
         self.locate(pid, address).function.clone()
@@ -152,8 +158,12 @@ impl Symbolizer {
 
     /// After the last record, checks that each file that was given is one that it mapped.
     pub fn check_elf_files(&self) -> Result<(), WrongElf> {
-        let files =
-            || self.spaces.mapped.iter().filter(|it| !matches!(it.kind, Kind::Anonymous { .. }));
+        let files = || {
+            self.spaces
+                .mapped
+                .iter()
+                .filter(|it| !matches!(it.kind, Kind::Anonymous { .. } | Kind::Guest))
+        };
         let is_wrong = |elf: &&Elf| files().next().is_some() && !files().any(|it| it.is(elf));
         let Some(elf) = self.loader.given.iter().find(is_wrong) else { return Ok(()) };
         let namesake = files().find(|it| it.path.file_name() == elf.path.file_name());
@@ -203,12 +213,13 @@ impl Symbolizer {
     /// Fills `stack` with the locations of a sample and its callers, innermost first.
     pub(crate) fn stack(
         &mut self,
-        pid: u32,
+        thread: Thread,
         sample: &Sample,
         event: &EventInfo,
         stack: &mut Vec<u32>,
     ) {
         stack.clear();
+        let pid = Self::process_of(thread, sample);
         let Some(ip) = sample.ip else { return };
         stack.push(self.index_of(pid, ip));
         // A stack that starts in an upper-half kernel may go on in the user code that entered it.

@@ -9,6 +9,10 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+/// The process that a guest's addresses are looked up in. Linux's own numbers have at most 22 bits,
+/// and all ones stands for no process.
+pub(super) const GUEST_PID: u32 = u32::MAX - 1;
+
 /// A run of addresses.
 #[derive(Clone, Copy)]
 pub(super) struct Region {
@@ -78,6 +82,9 @@ impl Spaces {
             What::Map(mapping) => self.map(Some(thread.pid), mapping, true),
             What::MapData(mapping) => self.map(Some(thread.pid), mapping, false),
             What::MapKernel(mapping) => self.map(None, mapping, true),
+            What::Sample(sample) if sample.in_guest && !self.processes.contains_key(&GUEST_PID) => {
+                self.map(Some(GUEST_PID), &Mapping::new(0..u64::MAX, "[guest]", 0), true);
+            }
             What::BuildId { path, id } if id.iter().any(|&byte| byte != 0) => {
                 self.identify(path, id)
             }
@@ -108,6 +115,7 @@ impl Spaces {
         let (path, kind) = match pid {
             None if text.starts_with(KERNEL) => (Path::new(KERNEL), Kind::Kernel),
             None => (path.as_path(), Kind::Module),
+            Some(GUEST_PID) => (path.as_path(), Kind::Guest),
             Some(pid) if text.is_empty() || text == "//anon" => {
                 (Path::new("[anon]"), Kind::Anonymous { pid })
             }

@@ -39,8 +39,8 @@ pub(super) fn parse(
         if event == sample.event {
             sample.period = period;
         } else if period > 0 {
-            let Sample { ip, in_kernel, cpu, .. } = sample;
-            let read = Sample { event, period, ip, in_kernel, cpu, ..Sample::default() };
+            let Sample { ip, in_kernel, in_guest, cpu, .. } = sample;
+            let read = Sample { event, period, ip, in_kernel, in_guest, cpu, ..Sample::default() };
             let read = Sample { is_group_read: true, stack: sample.stack.clone(), ..read };
             emit(Record { time, thread, what: What::Sample(read) });
         }
@@ -54,6 +54,7 @@ fn head(attr: &Attr, misc: u16, at: &mut Cursor<'_>) -> Option<(Sample, Stamp)> 
     let (mut sample, mut stamp) = (Sample::default(), Stamp::default());
     sample.in_kernel =
         matches!(misc & misc::MODE, misc::KERNEL | misc::HYPERVISOR | misc::GUEST_KERNEL);
+    sample.in_guest = matches!(misc & misc::MODE, misc::GUEST_KERNEL | misc::GUEST_USER);
     sample.is_exact = misc & misc::EXACT_IP != 0;
     at.u64_if(attr.has(field::IDENTIFIER))?;
     sample.ip = Some(at.u64_if(attr.has(field::IP))?).filter(|&ip| ip != 0);

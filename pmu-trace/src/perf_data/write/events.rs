@@ -5,6 +5,7 @@ use crate::description::{Description, EventInfo, Fields};
 use crate::perf_data::format::{HARDWARE_EVENTS, NONE, context, field, flag, kind, misc, pmu};
 use crate::record::Record;
 use crate::sample::Sample;
+use crate::trace::perf_config;
 
 pub(super) const ATTR_SIZE: u64 = 128;
 /// Linux numbers such a PMU as it boots, so any number that is not taken will do.
@@ -43,7 +44,7 @@ impl Bytes {
         let bare_name = event.name.split(':').next().unwrap_or_default();
         let generic = HARDWARE_EVENTS.iter().position(|name| name.eq_ignore_ascii_case(bare_name));
         let (pmu, config) = match (&description.trace, generic) {
-            (Some(trace), _) if trace.event == index => (TRACE_PMU, event.config),
+            (Some(trace), _) if trace.event == index => (TRACE_PMU, perf_config(event.config)),
             (_, Some(number)) => (pmu::HARDWARE, number as u64),
             _ => (pmu::RAW, event.config),
         };
@@ -70,7 +71,12 @@ impl Bytes {
 
     pub(super) fn sample(&mut self, record: &Record, sample: &Sample, event: &EventInfo) {
         const ABI_64: u64 = 2;
-        let mode = if sample.in_kernel { misc::KERNEL } else { misc::USER };
+        let mode = match (sample.in_guest, sample.in_kernel) {
+            (false, true) => misc::KERNEL,
+            (false, false) => misc::USER,
+            (true, true) => misc::GUEST_KERNEL,
+            (true, false) => misc::GUEST_USER,
+        };
         let misc = if sample.is_exact { mode | misc::EXACT_IP } else { mode };
         let optional = |field, value| event.fields.contains(field).then_some(value);
         self.record(kind::SAMPLE, misc, |body| {
@@ -116,8 +122,12 @@ impl Bytes {
             .filter(|_| sample.in_kernel);
         let (inner, outer) = stack.split_at(to_user.unwrap_or(stack.len()));
         self.u64(2 + stack.len() as u64 + u64::from(to_user.is_some()));
-        self.u64(if sample.in_kernel { context::KERNEL } else { context::USER }).u64(ip);
-        self.words(inner.iter().copied()).words(to_user.map(|_| context::USER));
+        let (kernel, user) = match sample.in_guest {
+            true => (context::GUEST_KERNEL, context::GUEST_USER),
+            false => (context::KERNEL, context::USER),
+        };
+        self.u64(if sample.in_kernel { kernel } else { user }).u64(ip);
+        self.words(inner.iter().copied()).words(to_user.map(|_| user));
         self.words(outer.iter().copied());
     }
 }
@@ -147,6 +157,8 @@ mod tests {
         assert_eq!(chain(true, Sample { stack: vec![2; 70_000], ..user })[0], 7002);
         let kernel = Sample::new(0, 1, Some(-9000i64 as u64));
         let kernel = Sample { in_kernel: true, stack: vec![-8000i64 as u64, 3], ..kernel };
-        assert_eq!(chain(true, kernel), [5, -128, -9000, -8000, -512, 3]);
+        assert_eq!(chain(true, kernel.clone()), [5, -128, -9000, -8000, -512, 3]);
+        let guest = Sample { in_guest: true, ..kernel };
+        assert_eq!(chain(true, guest), [5, -2176, -9000, -8000, -2560, 3]);
     }
 }

@@ -4,6 +4,7 @@ use crate::files;
 use crate::format::Format;
 use crate::location::Location;
 use crate::messages::{note, printable};
+use crate::names;
 use crate::output::{Draft, Output, Permissions};
 use crate::recording::{Input, Options};
 use anyhow::{Context, Result, bail, ensure};
@@ -64,6 +65,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     }?;
     output.protect(conversion.symbolizer.files())?;
     output.commit()?;
+    names::note_problems(conversion.symbolizer.problems());
     arguments.location.note_unread_pipe();
     Ok(ExitCode::SUCCESS)
 }
@@ -107,12 +109,15 @@ fn is_of(events: &[usize], record: &Record) -> bool {
 }
 
 /// A mapping with the path of the `--elf` that stands for its file, so that perf finds that too.
-fn with_given_file(symbolizer: &Symbolizer, record: &Record) -> Option<Record> {
+/// The recorded build id moves with it.
+fn with_given_file(symbolizer: &Symbolizer, record: &Record) -> Option<Vec<Record>> {
     let What::Map(mapping) = &record.what else { return None };
-    let path = std::path::absolute(symbolizer.elf_for(&mapping.path)?).ok()?;
+    let (path, id) = symbolizer.elf_for(&mapping.path)?;
     let mut moved = mapping.clone();
-    moved.path = path;
-    Some(Record::new(record.time, record.thread, What::Map(moved)))
+    moved.path = std::path::absolute(path).ok()?;
+    let id = id.map(|id| What::BuildId { path: moved.path.clone(), id: id.into() });
+    let all = id.into_iter().chain([What::Map(moved)]);
+    Some(all.map(|what| Record::new(record.time, record.thread, what)).collect())
 }
 
 impl Conversion {
@@ -121,8 +126,11 @@ impl Conversion {
         let writer = perf_data::Writer::new(out, description)?;
         let mut writer = writer.without_reading_files();
         let totals = self.input.read(&mut self.symbolizer, |symbolizer, _, record| {
-            let moved = with_given_file(symbolizer, record);
-            Ok(writer.write(moved.as_ref().unwrap_or(record))?)
+            match with_given_file(symbolizer, record) {
+                Some(moved) => moved.iter().try_for_each(|record| writer.write(record))?,
+                None => writer.write(record)?,
+            }
+            Ok(())
         })?;
         self.input.note_gaps(&totals, true);
         Ok(writer.finish()?.flush()?)

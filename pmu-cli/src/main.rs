@@ -21,6 +21,7 @@ mod listing;
 mod location;
 mod messages;
 mod msr;
+mod names;
 mod output;
 mod pt;
 mod recording;

@@ -152,13 +152,6 @@ impl Input {
         symbolizer
             .check_elf_files()
             .map_err(|error| anyhow::anyhow!(printable(&error.to_string())))?;
-        for path in symbolizer.changed_files() {
-            note(format_args!(
-                "{} has another build id than was recorded, so its addresses have no names; give \
-                 the recorded file with --elf",
-                name_of(path)
-            ));
-        }
         Ok(totals)
     }
 

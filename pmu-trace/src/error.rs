@@ -1,6 +1,7 @@
 //! Why a recording could not be read.
 
 use crate::build_id::hex;
+use crate::identity::Identity;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -88,11 +89,10 @@ impl ReadError {
 
 /// A file that was given for a recording, and is not one of those that it ran.
 #[derive(Debug, thiserror::Error)]
-#[error("{} is not the file that was recorded: its build id is {own}, and {other}", path.display())]
+#[error("{} is not the file that was recorded: {why}", path.display())]
 pub struct WrongElf {
     path: PathBuf,
-    own: String,
-    other: String,
+    why: String,
 }
 
 impl WrongElf {
@@ -102,6 +102,14 @@ impl WrongElf {
             None => "no file of the recording has that id or its name".into(),
         };
         let own = own.map_or("missing".into(), hex);
-        Self { path: path.into(), own, other }
+        Self { path: path.into(), why: format!("its build id is {own}, and {other}") }
+    }
+
+    /// For a file that would stand for a recorded one with this identity.
+    pub(crate) fn instead_of(path: &Path, own: Option<&[u8]>, recorded: Option<&Identity>) -> Self {
+        if recorded.is_some_and(|recorded| recorded.checksums.is_some()) {
+            return Self { path: path.into(), why: "its code or its symbols differ".into() };
+        }
+        Self::new(path, own, recorded.and_then(|recorded| recorded.build_id.as_deref()))
     }
 }

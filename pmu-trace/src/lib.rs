@@ -24,6 +24,7 @@ mod description;
 mod driver;
 mod error;
 pub mod export;
+mod identity;
 mod input;
 #[doc(hidden)]
 pub mod internal;
@@ -49,5 +50,5 @@ pub use profile::{Profile, ProfileRow};
 pub use record::{Mapping, Record, Thread, What};
 pub use recording::{ReadOptions, Recording};
 pub use sample::Sample;
-pub use symbols::{Frame, Location, Symbolizer};
+pub use symbols::{Frame, Location, NameProblem, Symbolizer};
 pub use trace::{CodeBytes, CodeVersion, TimeBase, TraceChunk, TraceInfo, TracePlace};

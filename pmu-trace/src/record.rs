@@ -1,8 +1,10 @@
 //! What a recording is made of.
 
+use crate::identity::Identity;
 use crate::sample::Sample;
 use crate::trace::{CodeVersion, TraceChunk, TracePlace};
 use std::ffi::OsString;
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -81,7 +83,7 @@ pub enum What {
 }
 
 /// Memory that a process or the kernel has mapped.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Mapping {
     /// Its addresses.
@@ -90,11 +92,27 @@ pub struct Mapping {
     pub path: PathBuf,
     /// The offset in the file of its first address.
     pub offset: u64,
+    /// Reading and writing add to this, so it does not count when mappings are compared.
+    pub(crate) identity: Identity,
 }
 
 impl Mapping {
     /// The part of a file that begins at `offset`, at some addresses.
     pub fn new(addresses: Range<u64>, path: impl Into<PathBuf>, offset: u64) -> Self {
-        Self { addresses, path: path.into(), offset }
+        Self { addresses, path: path.into(), offset, identity: Identity::default() }
+    }
+}
+
+impl PartialEq for Mapping {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.addresses, &self.path, self.offset) == (&other.addresses, &other.path, other.offset)
+    }
+}
+
+impl Eq for Mapping {}
+
+impl Hash for Mapping {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.addresses, &self.path, self.offset).hash(state);
     }
 }

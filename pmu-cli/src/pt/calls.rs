@@ -5,6 +5,7 @@ use super::input::Input;
 use super::trace::Trace;
 use crate::format;
 use crate::messages::note;
+use crate::names;
 use crate::output::{self, Output, Permissions};
 use anyhow::Result;
 use pmu_trace::internal::{CallTimeline, CallTree, Calls, Names, PerfettoWriter, Transfers};
@@ -88,6 +89,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
         input.note_failures(job.total.failures, job.total.first_failure);
         arguments.code.note_missing(&input, &program);
     }
+    Code::note_unverified(&program);
+    names::note_problems(job.names.problems());
     Ok(())
 }
 

@@ -2,8 +2,10 @@
 
 use super::input::Input;
 use crate::messages::{name_of, note, printable};
+use crate::names;
 use crate::values::hex;
 use anyhow::{Context, Result, anyhow};
+use pmu_trace::NameProblem;
 use pmu_trace::pt::{Program, Stream};
 use std::ffi::OsStr;
 use std::num::NonZero;
@@ -49,6 +51,12 @@ impl Code {
             let name = if path == *"" { "anonymous memory".into() } else { name_of(&path) };
             note(format_args!("the code of {name} is missing, or has changed since the recording"));
         }
+    }
+
+    /// Tells which code may not be what ran.
+    pub(super) fn note_unverified(program: &Program) {
+        let files = program.unverified_files();
+        names::note_problems(files.iter().map(|path| (NameProblem::Unverified, &**path)));
     }
 
     pub(super) fn program(&self, Input { file, .. }: &Input) -> Result<Program> {

@@ -69,6 +69,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
         input.note_failures(total.failures, total.first_failure);
         arguments.code.note_missing(&input, &program);
     }
+    Code::note_unverified(&program);
     if arguments.count {
         writeln!(out, "{}", total.instructions)?;
     }

@@ -2,7 +2,7 @@
 
 use super::trace::Trace;
 use crate::files;
-use crate::messages::{name_of, note, progress_bar};
+use crate::messages::{name_of, note, printable, progress_bar};
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use pmu_trace::ReadOptions;
@@ -38,6 +38,9 @@ impl Input {
         let file = open().with_context(|| format!("cannot read {name}"))?;
         if let Some(damage) = file.damage() {
             note(format_args!("{name}: {damage}; decoding what it has"));
+        }
+        for remark in file.description().iter().flat_map(|description| &description.remarks) {
+            note(format_args!("{name}: {}", printable(remark)));
         }
 
         let mut streams: Vec<_> = file.streams().collect();

@@ -6,7 +6,7 @@ mod layout;
 use crate::location::Location;
 use crate::messages::{note, printable};
 use crate::recording::{Input, Options};
-use crate::{output, values};
+use crate::{names, output, values};
 use anyhow::{Result, bail, ensure};
 use layout::Layout;
 use pmu_trace::internal::{Column, Table, Totals, View};
@@ -90,8 +90,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         let top = if arguments.top == 0 { usize::MAX } else { arguments.top };
         let layout = Layout { description, top, least_share: arguments.percent_limit / 100.0 };
-        layout.print(&mut out, &totals, &events, &tables)?;
-        kernel::print(&mut out, description, &mut symbolizer)?;
+        let printed = (layout.print(&mut out, &totals, &events, &tables))
+            .and_then(|()| kernel::print(&mut out, description, &mut symbolizer))
+            .and_then(|()| out.flush());
+        // A reader that has gone, as `head` does, has still seen the first rows.
+        names::note_problems(symbolizer.problems());
+        printed?;
     }
     out.flush()?;
     arguments.location.note_unread_pipe();

@@ -16,7 +16,8 @@ fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
     for event in ["intel_pt//u", "intel_pt/tsc=0,mtc=0,noretcomp/u"] {
         desk.out(&format!("pmu record --engine qemu -e {event} -- ./loader"));
         let ran = desk.run("pmu pt calls perf.data");
-        assert_eq!((ran.status, &*ran.err), (0, ""));
+        // The C library's symbols need not be installed.
+        assert!(ran.status == 0 && ran.err.lines().all(|it| it.contains("is stripped")), "{ran:?}");
         let calls = |name: &str| -> u64 {
             let rows = ran.out.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
             rows.filter(|row| row[3] == name).map(|row| row[2].parse::<u64>().unwrap()).sum()

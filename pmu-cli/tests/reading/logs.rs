@@ -178,6 +178,15 @@ fn perf_takes_a_guests_samples_for_a_guests() {
 }
 
 #[test]
+fn a_log_with_no_build_id_says_that_its_elf_file_is_unchecked() {
+    let places = Places::new("-no-pie");
+    let kernel = Kernel::boot("no-pmu", ProfilerConfig::new());
+    kernel.profiler.tick(0, Interrupted::at(places.at("leaf"), Ring::Kernel));
+    let ran = places.desk.write("log", kernel.finish()).succeed(FOLD);
+    assert!(ran.out == "kernel;leaf 1\n" && ran.err.contains("right only if places is"), "{ran:?}");
+}
+
+#[test]
 fn timer_samples_are_labelled_with_their_blind_spot() {
     let (places, log) = text_log();
     let desk = places.desk.write("log", log);

@@ -65,7 +65,7 @@ fn a_changed_file_gives_addresses_and_a_wrong_one_is_refused() {
     );
     desk.refuses("pmu report --elf perf.data", "cannot read perf.data: it is not an ELF file");
     let ran = desk.run(&format!("rm places; {FOLD}"));
-    assert_eq!((ran.out, &*ran.err), (addresses, ""));
+    assert!(ran.out == addresses && ran.err.contains("places is missing"), "{ran:?}");
 }
 
 #[test]

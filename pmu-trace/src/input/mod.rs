@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
 
 pub(crate) const MAGIC: &[u8] = b"PERFILE2";
 /// Before Linux 3.4.
@@ -155,6 +156,12 @@ impl Input {
     pub(crate) fn is_perf_data(&mut self) -> Result<bool, ReadError> {
         let start = self.peek()?;
         Ok([MAGIC, OLD_MAGIC, SWAPPED_MAGIC].iter().any(|magic| start.starts_with(magic)))
+    }
+
+    /// When the file was last written. A pipe has no such time.
+    pub(crate) fn modified(&self) -> Option<SystemTime> {
+        let file = self.file.as_ref()?.0.0.lock().unwrap_or_else(PoisonError::into_inner);
+        file.metadata().ok()?.modified().ok()
     }
 
     pub(crate) fn progress(&self) -> (u64, Option<u64>) {

@@ -45,6 +45,17 @@ pub(super) fn plan(
             plans.push(None);
             continue;
         }
+        if let Some(Elf { path, .. }) = kernel
+            && id.is_empty()
+        {
+            let path = path.display();
+            let remark = format!(
+                "it has no build id, so its names are right only if {path} is the kernel that ran"
+            );
+            if !description.remarks.contains(&remark) {
+                description.remarks.push(remark);
+            }
+        }
         let hz = Some(boot.machine.hz).filter(|&hz| hz != 0).unwrap_or(USUAL_HZ);
         let mut plan = Plan {
             pid,
@@ -77,9 +88,10 @@ fn mappings(elf: &Elf, machine: &Machine) -> impl Iterator<Item = What> {
     let slide = by_note.map_or(machine.offset, |linked| machine.note_address.wrapping_sub(linked));
     let path = std::path::absolute(&elf.path).unwrap_or(elf.path.clone());
     let id = elf.build_id.clone().map(|id| What::BuildId { path: path.clone(), id });
+    let identity = elf.identity();
     id.into_iter().chain(elf.layout().map(move |(linked, offset, is_code)| {
         let addresses = linked.start.wrapping_add(slide)..linked.end.wrapping_add(slide);
-        let mapping = Mapping { addresses, path: path.clone(), offset };
+        let mapping = Mapping { addresses, path: path.clone(), offset, identity: identity.clone() };
         if is_code { What::Map(mapping) } else { What::MapData(mapping) }
     }))
 }

@@ -171,3 +171,7 @@ pub(super) const CODE_VERSION: u32 = u32::from_le_bytes(*b"pmu1");
 pub(super) fn modelled_remark(event: &str) -> String {
     format!(", where {event} is modelled")
 }
+
+/// In place of a device's major number, which has 12 bits, it says that an `MMAP2` record has
+/// checksums of the file in place of the inode and its generation. perf only compares those fields.
+pub(super) const CHECKSUMS: u32 = u32::from_le_bytes(*b"pmu1");

@@ -1,7 +1,8 @@
 //! Files of code, read a page at a time as the trace reaches them.
 
 use super::Code;
-use crate::build_id;
+use crate::identity::Identity;
+use crate::symbols::{self, Elf};
 use foldhash::HashMap;
 use object::{Object, ObjectSegment, ReadCache};
 use std::fs::File;
@@ -44,7 +45,12 @@ impl Segment {
 pub(super) struct Binary {
     /// As the user or the recording gave it.
     pub(super) name: PathBuf,
-    pub(super) build_id: Option<Vec<u8>>,
+    /// The headers of an ELF file that the user gave.
+    pub(super) elf: Option<Elf>,
+    /// What the recording knows of a file that it names.
+    identity: Identity,
+    /// The directory that stands for `/`.
+    root: Option<PathBuf>,
     contents: Mutex<Contents>,
 }
 
@@ -57,8 +63,8 @@ struct Contents {
 
 impl Binary {
     /// A file that a recording names. It is looked for when it is first needed.
-    pub(super) fn recorded(name: PathBuf, build_id: Option<Vec<u8>>) -> Arc<Self> {
-        Arc::new(Self { name, build_id, contents: Mutex::default() })
+    pub(super) fn recorded(name: PathBuf, identity: Identity, root: Option<PathBuf>) -> Arc<Self> {
+        Arc::new(Self { name, elf: None, identity, root, contents: Mutex::default() })
     }
 
     fn given(path: &Path) -> io::Result<(Arc<Self>, File)> {
@@ -67,9 +73,10 @@ impl Binary {
             return Err(io::Error::other("it is not a regular file"));
         }
         let absolute = std::path::absolute(path)?;
-        let build_id = crate::symbols::build_id_of(&absolute);
+        let (elf, identity) = (Elf::open(&absolute).ok(), Identity::default());
         let contents = Contents { found: Some(Some(absolute)), ..Contents::default() };
-        let binary = Self { name: path.into(), build_id, contents: Mutex::new(contents) };
+        let binary =
+            Self { name: path.into(), elf, identity, root: None, contents: Mutex::new(contents) };
         Ok((Arc::new(binary), File::open(path)?))
     }
 
@@ -103,17 +110,15 @@ impl Binary {
     }
 
     /// Whether this file that the user gave is one that a recording names.
-    pub(super) fn is(&self, path: &Path, id: Option<&Vec<u8>>) -> bool {
-        match id {
-            Some(id) => self.build_id.as_ref().is_some_and(|own| build_id::are_same(own, id)),
-            None => self.name.file_name() == path.file_name(),
-        }
+    pub(super) fn is(&self, path: &Path, recorded: &Identity) -> bool {
+        let is_same = self.elf.as_ref().and_then(|elf| elf.is(recorded));
+        is_same.unwrap_or_else(|| self.name.file_name() == path.file_name())
     }
 
     /// Where the file is on this machine.
     pub(super) fn path(&self) -> Option<PathBuf> {
         let mut contents = self.contents.lock().unwrap_or_else(PoisonError::into_inner);
-        let locate = || crate::symbols::locate(&self.name, self.build_id.as_deref());
+        let locate = || symbols::locate(self.root.clone(), &self.name, &self.identity);
         contents.found.get_or_insert_with(locate).clone()
     }
 

@@ -4,9 +4,10 @@ use super::binary::{Binary, Segment};
 use super::cover::Cover;
 use super::sideband::{Moment, StreamFacts};
 use super::{Code, Image, Options, Stream, TraceFile, moments};
+use crate::identity::Identity;
 use crate::{CodeBytes, Mapping, ReadError, WrongElf};
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
@@ -18,7 +19,9 @@ pub struct Program {
     /// The ELF files among those.
     elves: Vec<Arc<Binary>>,
     root: Option<PathBuf>,
-    recorded: RefCell<BTreeMap<PathBuf, Arc<Binary>>>,
+    recorded: RefCell<HashMap<(PathBuf, Identity), Arc<Binary>>>,
+    /// The ELF files that stand in for a recorded one by their names alone.
+    unverified: RefCell<BTreeSet<PathBuf>>,
     /// The files of the last layout, which may hold pages.
     in_use: RefCell<Vec<Arc<Binary>>>,
 }
@@ -26,6 +29,8 @@ pub struct Program {
 /// Where the code of one stream is, at each of its positions.
 pub struct Layout {
     image: Image,
+    /// The directory that stands for `/`.
+    pub(super) root: Option<PathBuf>,
     given: Vec<Segment>,
     /// The positions at which a mapping replaces another, in order.
     replacements: Vec<u64>,
@@ -98,32 +103,66 @@ impl Program {
         Ok(())
     }
 
-    /// Checks that no ELF file that was added has the name of one of a recording's, but another
-    /// build id.
+    /// Checks that no ELF file that was added is another build of one of a recording's. That is one
+    /// that stands in for none of them, but has the name or the addresses of one, or has no place.
     pub fn check_elf_files(&self, file: &TraceFile) -> Result<(), WrongElf> {
-        let ids = &file.sideband.build_ids;
-        let mut strangers =
-            self.elves.iter().filter(|elf| !ids.iter().any(|(path, id)| elf.is(path, Some(id))));
-        strangers.try_for_each(|elf| match ids.iter().find(|(path, _)| elf.is(path, None)) {
-            Some((_, id)) => Err(WrongElf::new(&elf.name, elf.build_id.as_deref(), Some(id))),
-            None => Ok(()),
-        })
+        let sideband = &file.sideband;
+        let mapped = sideband
+            .files
+            .iter()
+            .map(|(it, _)| (&it.path, sideband.identity_of(it), it.addresses.clone()));
+        let recorded: Vec<_> =
+            mapped.chain(sideband.listed().map(|(path, id)| (path, id, 0..0))).collect();
+        for binary in &self.elves {
+            if recorded.iter().any(|(path, identity, _)| binary.is(path, identity)) {
+                continue;
+            }
+            let own = self.given.iter().filter(|it| Arc::ptr_eq(&it.binary, binary));
+            let rival = recorded.iter().find(|(path, identity, addresses)| {
+                let overlaps = |it: &Segment| {
+                    it.address < addresses.end && addresses.start < it.addresses().end
+                };
+                identity.is_conclusive()
+                    && (path.file_name() == binary.name.file_name() || own.clone().any(overlaps))
+            });
+            // No process has code at address 0, where a file that can run anywhere is linked.
+            let is_nowhere = !sideband.files.is_empty()
+                && own.clone().any(|it| it.address == 0)
+                && binary.elf.as_ref().is_some_and(|elf| !elf.is_fixed);
+            if rival.is_some() || is_nowhere {
+                let id = binary.elf.as_ref().and_then(|elf| elf.build_id.as_deref());
+                return Err(WrongElf::instead_of(
+                    &binary.name,
+                    id,
+                    rival.map(|(_, identity, _)| identity),
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The files that a trace has reached, but that are missing or not the ones that were recorded.
     pub fn missing_files(&self) -> Vec<PathBuf> {
         let recorded = self.recorded.borrow();
-        recorded.iter().filter(|(_, it)| it.was_missed()).map(|(path, _)| path.clone()).collect()
+        let missed = recorded.values().filter(|it| it.was_missed()).map(|it| it.name.clone());
+        Vec::from_iter(BTreeSet::from_iter(missed))
+    }
+
+    /// The files that gave code, though the recording has nothing that shows them to be the ones
+    /// that ran.
+    pub fn unverified_files(&self) -> Vec<PathBuf> {
+        let recorded = self.recorded.borrow();
+        let found = recorded.iter().filter(|((_, identity), _)| !identity.is_conclusive());
+        let mut files = self.unverified.borrow().clone();
+        files.extend(found.filter_map(|(_, binary)| binary.found()));
+        Vec::from_iter(files)
     }
 
     /// Every file that the recording has mapped, or that code has come from.
     #[doc(hidden)]
     pub fn files(&self, file: &TraceFile) -> Vec<PathBuf> {
-        let mut files = Vec::from_iter(file.sideband.paths.iter().cloned());
-        for binary in self.recorded.borrow().values() {
-            files.push(binary.name.clone());
-            files.extend(binary.found());
-        }
+        let mut files = Vec::from_iter(file.sideband.files.iter().map(|(it, _)| it.path.clone()));
+        files.extend(self.recorded.borrow().values().filter_map(|binary| binary.found()));
         files
     }
 
@@ -194,18 +233,27 @@ impl Program {
         let mut replacements: Vec<_> = spaces.values().flatten().filter_map(|it| it.1).collect();
         replacements.sort_unstable();
         let spaces = spaces.into_iter().map(|(space, it)| (space, Mapped::new(it))).collect();
-        Ok(Layout { image, given, replacements, spaces })
+        Ok(Layout { image, root: self.root.clone(), given, replacements, spaces })
     }
 
-    fn segment(&self, file: &TraceFile, Mapping { addresses, path, offset }: &Mapping) -> Segment {
-        let id = file.sideband.build_ids.get(path);
-        let stand_in = self.elves.iter().rev().find(|binary| binary.is(path, id));
-        let binary = stand_in.cloned().unwrap_or_else(|| {
-            let rooted = self.root.as_ref().zip(path.strip_prefix("/").ok());
-            let name = rooted.map_or_else(|| path.clone(), |(root, path)| root.join(path));
-            let new = || Binary::recorded(name, id.cloned());
-            self.recorded.borrow_mut().entry(path.clone()).or_insert_with(new).clone()
-        });
+    fn segment(&self, file: &TraceFile, mapping: &Mapping) -> Segment {
+        let (Mapping { addresses, path, offset, .. }, identity) =
+            (mapping, file.sideband.identity_of(mapping));
+        let binary = match self.elves.iter().rev().find(|binary| binary.is(path, &identity)) {
+            Some(stand_in) => {
+                if !identity.is_conclusive() {
+                    self.unverified.borrow_mut().insert(stand_in.name.clone());
+                }
+                stand_in.clone()
+            }
+            None => {
+                let mut recorded = self.recorded.borrow_mut();
+                let new = |(path, identity): &(PathBuf, Identity)| {
+                    Binary::recorded(path.clone(), identity.clone(), self.root.clone())
+                };
+                recorded.entry((path.clone(), identity)).or_insert_with_key(new).clone()
+            }
+        };
         let length = addresses.end.saturating_sub(addresses.start);
         Segment { address: addresses.start, length, offset: *offset, binary }
     }

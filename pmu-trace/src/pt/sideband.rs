@@ -1,8 +1,9 @@
 //! What a recording says around its trace: which code was mapped where, and what ran in each stream.
 
 use super::Stream;
+use crate::identity::Identity;
 use crate::{CodeVersion, Mapping, Record, Thread, What};
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
 /// When a record came: its time, or else its number in the file.
@@ -29,9 +30,9 @@ pub(super) struct Sideband {
     pub(super) is_timed: bool,
     pub(super) streams: BTreeMap<Stream, StreamFacts>,
     pub(super) spaces: Vec<Space>,
-    pub(super) build_ids: HashMap<PathBuf, Vec<u8>>,
-    /// Of all that any process has mapped.
-    pub(super) paths: BTreeSet<PathBuf>,
+    build_ids: HashMap<PathBuf, Vec<u8>>,
+    /// Each distinct mapping of code, in any process.
+    pub(super) files: HashSet<(Mapping, Identity)>,
     pub(super) last_time: u64,
     space_of_process: HashMap<u32, u32>,
     cpu_of_thread: HashMap<u32, u32>,
@@ -73,7 +74,7 @@ impl Sideband {
             }
             What::BuildId { path, id } => _ = self.build_ids.insert(path.clone(), id.clone()),
             What::Map(mapping) => {
-                self.paths.insert(mapping.path.clone());
+                self.files.insert((mapping.clone(), mapping.identity.clone()));
                 let space = self.space_of(thread.pid);
                 self.spaces[space as usize].push_back_mut((moment, mapping.clone()));
                 self.runs(Stream::Thread(thread.tid), thread, moment);
@@ -103,6 +104,22 @@ impl Sideband {
             _ => return,
         }
         self.last_change = moment;
+    }
+
+    /// All that the recording knows of a mapping's file.
+    pub(super) fn identity_of(&self, mapping: &Mapping) -> Identity {
+        match self.build_ids.get(&mapping.path) {
+            _ if mapping.identity.is_conclusive() => mapping.identity.clone(),
+            Some(id) => Identity { build_id: Some(id.clone()), ..Identity::default() },
+            None => mapping.identity.clone(),
+        }
+    }
+
+    /// The files that have a build id in the recording, whether or not they were mapped.
+    pub(super) fn listed(&self) -> impl Iterator<Item = (&PathBuf, Identity)> {
+        let identity =
+            |id: &Vec<u8>| Identity { build_id: Some(id.clone()), ..Identity::default() };
+        self.build_ids.iter().map(move |(path, id)| (path, identity(id)))
     }
 
     fn facts(&mut self, stream: Stream) -> &mut StreamFacts {

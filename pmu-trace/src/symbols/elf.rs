@@ -1,23 +1,28 @@
 //! What an ELF file says about its code and data.
 
+use super::checksums;
 use super::table::{Symbol, Table};
 use crate::build_id;
+use crate::identity::{Checksums, Identity};
 use addr2line::gimli::{self, UnwindSection};
 use object::elf::SHF_EXECINSTR;
 use object::{
     Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable, ReadCache,
-    RelocationTarget, SectionFlags, SectionKind, SymbolKind,
+    ReadRef, RelocationTarget, SectionFlags, SectionKind, SymbolKind,
 };
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 const PAGE: u64 = 4096;
+const STUB_SECTIONS: [&str; 3] = [".plt", ".plt.sec", ".plt.got"];
+const MINI_DEBUG_INFO: &str = ".gnu_debugdata";
 
-type Parsed<'a> = object::File<'a, &'a ReadCache<File>>;
+pub(super) type Parsed<'a> = object::File<'a, &'a ReadCache<File>>;
 
 /// What tells a file from others, and where it is loaded.
 #[derive(Clone)]
@@ -27,13 +32,18 @@ pub(crate) struct Elf {
     /// The address for which the id's note was linked.
     pub(crate) note_address: Option<u64>,
     /// Whether it runs only at the addresses for which it was linked.
-    pub(super) is_fixed: bool,
+    pub(crate) is_fixed: bool,
     pub(super) has_dwarf: bool,
     /// The name and the checksum of the file with its debugging information.
     pub(super) debug_link: Option<(String, u32)>,
     /// The name and the build id of the file that `dwz` moved a part of that to.
     pub(super) supplement: Option<(String, Vec<u8>)>,
+    /// Whether it lacks both a symbol table and the compressed one of `.gnu_debugdata`.
+    pub(super) is_stripped: bool,
+    /// The procedure linkage table. Parts of it have no symbol in any file.
+    pub(super) stubs: Vec<Range<u64>>,
     segments: Vec<Segment>,
+    checksums: OnceLock<Option<Checksums>>,
 }
 
 #[derive(Clone)]
@@ -68,13 +78,39 @@ impl Elf {
                 has_dwarf: elf.has_debug_symbols(),
                 debug_link: link.ok().flatten().map(|(name, checksum)| (text(name), checksum)),
                 supplement: supplement.ok().flatten().map(|(name, id)| (text(name), id.into())),
+                is_stripped: elf.symbol_table().is_none()
+                    && elf.section_by_name(MINI_DEBUG_INFO).is_none(),
+                stubs: (STUB_SECTIONS.iter().filter_map(|name| elf.section_by_name(name)))
+                    .map(|it| it.address()..it.address().saturating_add(it.size()))
+                    .collect(),
                 segments: segments.collect(),
+                checksums: OnceLock::new(),
             }
         })
     }
 
     pub(super) fn has_id(&self, id: &[u8]) -> bool {
         self.build_id.as_ref().is_some_and(|own| build_id::are_same(own, id))
+    }
+
+    /// What a recording should keep of it.
+    pub(crate) fn identity(&self) -> Identity {
+        let checksums = if self.build_id.is_none() { self.checksums() } else { None };
+        Identity { build_id: self.build_id.clone(), checksums, ..Identity::default() }
+    }
+
+    /// Whether it is the file that a recording identifies so, if the recording can tell.
+    pub(crate) fn is(&self, recorded: &Identity) -> Option<bool> {
+        match (recorded.checksums, &recorded.build_id) {
+            (Some(recorded), _) => {
+                Some(self.checksums().is_some_and(|own| own.agree_with(recorded)))
+            }
+            (None, id) => id.as_ref().map(|id| self.has_id(id)),
+        }
+    }
+
+    fn checksums(&self) -> Option<Checksums> {
+        *self.checksums.get_or_init(|| with_parsed(&self.path, checksums::of).ok()?)
     }
 
     /// Each segment's addresses, its offset in the file, and whether it is code.
@@ -116,11 +152,19 @@ impl Elf {
     pub(super) fn symbols(&self, debug: Option<&Self>, file_name: &str) -> Table {
         let (mut sized, mut labels) = (Vec::new(), Vec::new());
         for elf in debug.into_iter().chain([self]) {
-            _ = with_parsed(&elf.path, |elf| symbols(elf, &mut sized, &mut labels));
+            _ = with_parsed(&elf.path, |elf| {
+                symbols(elf, &mut sized, &mut labels);
+                let packed = mini_debug_info(elf).unwrap_or_default();
+                if let Ok(packed) = object::File::parse(&*packed) {
+                    symbols(&packed, &mut sized, &mut labels);
+                }
+            });
         }
         let rest = with_parsed(&self.path, |elf| (stubs(elf), unwindable(elf, file_name)));
         let (stubs, nameless) = rest.unwrap_or_default();
-        Table::new(sized).fill(stubs).fill(labels).fill(nameless)
+        // A label has no size. The next function ends it, or it would lend that function its name.
+        labels.extend(nameless);
+        Table::new(sized).fill(stubs).fill(labels)
     }
 }
 
@@ -146,8 +190,23 @@ fn with_parsed<T>(path: &Path, read: impl for<'a> FnOnce(&Parsed<'a>) -> T) -> i
     Ok(read(&elf))
 }
 
+/// An ELF file of the symbols that were stripped, which Fedora and Android keep in a section,
+/// compressed by xz. GDB calls it MiniDebugInfo.
+fn mini_debug_info(elf: &Parsed<'_>) -> Option<Vec<u8>> {
+    const LARGEST: u64 = 256 << 20;
+    let packed = elf.section_by_name(MINI_DEBUG_INFO)?.data().ok()?;
+    let mut bytes = Vec::new();
+    let reader = lzma_rust2::XzReader::new_mem_limit(packed, true, (LARGEST >> 10) as u32);
+    reader.take(LARGEST).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
 /// Of several names for one address, the one that a programmer would call comes first.
-fn symbols(elf: &Parsed<'_>, sized: &mut Vec<Symbol>, labels: &mut Vec<Symbol>) {
+fn symbols<'a>(
+    elf: &object::File<'a, impl ReadRef<'a>>,
+    sized: &mut Vec<Symbol>,
+    labels: &mut Vec<Symbol>,
+) {
     let all = elf.symbols().chain(elf.dynamic_symbols());
     let mut all: Vec<_> = all.filter_map(|symbol| Some((symbol.name().ok()?, symbol))).collect();
     all.sort_by_key(|(name, symbol)| {
@@ -195,8 +254,7 @@ fn stubs(elf: &Parsed<'_>) -> Vec<Symbol> {
     });
     let slots: HashMap<_, _> = slots.collect();
     let mut stubs = Vec::new();
-    for section in [".plt", ".plt.sec", ".plt.got"].iter().filter_map(|it| elf.section_by_name(it))
-    {
+    for section in STUB_SECTIONS.iter().filter_map(|it| elf.section_by_name(it)) {
         let code = section.data().unwrap_or_default();
         // Stubs have 8 or 16 bytes.
         stubs.extend((0..code.len()).step_by(8).filter_map(|at| {
@@ -223,8 +281,7 @@ fn unwindable(elf: &Parsed<'_>, file_name: &str) -> Vec<Symbol> {
     let functions = std::iter::from_fn(|| entries.next().ok()?).filter_map(|entry| {
         let gimli::CieOrFde::Fde(partial) = entry else { return None };
         let entry = partial.parse(gimli::EhFrame::cie_from_offset).ok()?;
-        let start = entry.initial_address();
-        Some(Symbol::new(start..entry.end_address(), &format!("{file_name}+{start:#x}"), ""))
+        Some(Symbol::nameless(entry.initial_address()..entry.end_address(), file_name))
     });
     functions.collect()
 }

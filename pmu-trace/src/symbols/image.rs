@@ -4,8 +4,10 @@ use super::elf::Elf;
 use super::functions::Origin;
 use super::lists::{self, Kallsyms};
 use super::location::Frame;
+use super::problem::NameProblem;
 use super::search::Search;
 use super::table::{Table, demangle};
+use crate::identity::Identity;
 use crate::record::Mapping;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +21,7 @@ pub(super) struct Mapped {
     /// Its last component.
     pub(super) name: Arc<str>,
     pub(super) kind: Kind,
-    pub(super) build_id: Option<Vec<u8>>,
+    pub(super) identity: Identity,
     /// The first mapping of its code.
     pub(super) code: Option<Mapping>,
 }
@@ -40,6 +42,12 @@ pub(super) struct Image {
     pub(super) symbols: Table,
     pub(super) layout: Layout,
     dwarf: Option<addr2line::Loader>,
+    /// The file to name when telling of a problem.
+    pub(super) path: PathBuf,
+    /// Why an address has no symbol.
+    pub(super) if_nameless: NameProblem,
+    /// Whether the recording shows that file to be the one that ran.
+    pub(super) is_verified: bool,
 }
 
 /// How an address at run time becomes one of the symbols'.
@@ -53,8 +61,8 @@ pub(super) enum Layout {
 impl Mapped {
     /// Whether a file that the user gave is this one.
     pub(super) fn is(&self, elf: &Elf) -> bool {
-        if let Some(id) = &self.build_id {
-            return elf.has_id(id);
+        if let Some(is_same) = elf.is(&self.identity) {
+            return is_same;
         }
         let Some(Mapping { addresses, offset, .. }) = &self.code else { return false };
         match self.kind {
@@ -84,67 +92,79 @@ pub(super) struct Loader {
     pub(super) search: Search,
     pub(super) given: Vec<Elf>,
     pub(super) wants_sources: bool,
-    /// The files that have another build id than the recorded one, and no copy.
-    pub(super) changed: Vec<Arc<Path>>,
+    /// Whether the caller has found and checked the file of each mapping, and gives its real path.
+    pub(super) has_final_paths: bool,
     /// The files that names have come from.
     pub(super) read: Vec<PathBuf>,
 }
 
 impl Loader {
-    pub(super) fn load(&mut self, mapped: &Mapped) -> Option<Image> {
+    pub(super) fn load(&mut self, mapped: &Mapped) -> Result<Image, NameProblem> {
         let given = self.given.iter().find(|elf| mapped.is(elf)).cloned();
-        let copy = |search: &Search| search.symbols_of(mapped.build_id.as_ref()?);
+        let copy = |search: &Search| search.symbols_of(mapped.identity.build_id.as_ref()?);
+        let is_verified = mapped.identity.is_conclusive() || self.has_final_paths;
         match mapped.kind {
             Kind::Anonymous { pid } => {
-                let list = self.read.push_mut(self.search.rooted(format!("/tmp/perf-{pid}.map")));
-                let symbols = lists::jit_symbols(&lists::read_text(list));
-                Some(Image { symbols, layout: Layout::Slid(0), dwarf: None })
+                let path = self.search.rooted(format!("/tmp/perf-{pid}.map"));
+                let symbols = lists::jit_symbols(&lists::read_text(&path));
+                self.read.push(path.clone());
+                Ok(Image::of_list(symbols, 0, path, NameProblem::NotInJitMap))
             }
             Kind::Kernel => match given.or_else(|| copy(&self.search)) {
                 Some(elf) => {
                     let slide = mapped.slide(|name| elf.address_of_symbol(name)).unwrap_or(0);
-                    Some(self.at_linked_addresses(&elf, slide))
+                    Ok(self.image(&elf, &elf.path, Layout::Slid(slide), is_verified))
                 }
-                None => self.kallsyms(mapped),
+                None => self.kallsyms(mapped).ok_or(NameProblem::NoKernelSymbols),
             },
-            Kind::Module | Kind::Guest => None,
+            Kind::Module => Err(NameProblem::NoKernelSymbols),
+            Kind::Guest => Err(NameProblem::Guest),
             Kind::File => {
-                let at_path = Elf::open(&self.search.rooted(&mapped.path)).ok();
-                // A name such as `[vdso]` is no path.
-                let at_path = at_path.filter(|_| mapped.path.has_root());
-                let is_there = at_path.is_some();
-                let same = at_path.filter(|it| mapped.build_id.iter().all(|id| it.has_id(id)));
-                let Some(elf) = given.or(same).or_else(|| copy(&self.search)) else {
-                    self.changed.extend(is_there.then(|| mapped.path.clone()));
-                    return None;
+                let elf = match given {
+                    Some(elf) => elf,
+                    None if self.has_final_paths => {
+                        Elf::open(&mapped.path).or(Err(NameProblem::Missing))?
+                    }
+                    None => (self.search.at_path(&mapped.path, &mapped.identity))
+                        .or_else(|problem| copy(&self.search).ok_or(problem))?,
                 };
-                let (symbols, dwarf) = self.contents(&elf, &mapped.path);
-                Some(Image { symbols, layout: Layout::File(elf), dwarf })
+                Ok(self.image(&elf, &mapped.path, Layout::File(elf.clone()), is_verified))
             }
         }
     }
 
-    pub(super) fn at_linked_addresses(&mut self, elf: &Elf, slide: u64) -> Image {
-        let (symbols, dwarf) = self.contents(elf, &elf.path);
-        Image { symbols, layout: Layout::Slid(slide), dwarf }
+    /// A file that was given, for addresses at which the recording maps nothing.
+    pub(super) fn at_linked_addresses(&mut self, given: usize) -> Image {
+        let elf = self.given[given].clone();
+        self.image(&elf, &elf.path, Layout::Slid(0), false)
     }
 
-    fn contents(&mut self, elf: &Elf, path: &Path) -> (Table, Option<addr2line::Loader>) {
-        let debug = if elf.has_dwarf { None } else { self.search.debug_file(elf, path) };
+    /// `ran_at` is the path that the file had in the recording.
+    fn image(&mut self, elf: &Elf, ran_at: &Path, layout: Layout, is_verified: bool) -> Image {
+        let debug = if elf.has_dwarf { None } else { self.search.debug_file(elf, ran_at) };
         self.read.extend(debug.iter().chain([elf]).map(|elf| elf.path.clone()));
-        let source = Some(debug.as_ref().unwrap_or(elf));
-        let dwarf = source.filter(|it| it.has_dwarf && self.wants_sources).and_then(|source| {
+        let source = debug.as_ref().unwrap_or(elf);
+        let mut dwarf = None;
+        if source.has_dwarf && self.wants_sources {
             let supplement = self.search.supplement(source).map(|elf| elf.path);
             self.read.extend(supplement.clone());
-            addr2line::Loader::new_with_sup(&source.path, supplement).ok()
-        });
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        (elf.symbols(debug.as_ref(), &name), dwarf)
+            dwarf = addr2line::Loader::new_with_sup(&source.path, supplement).ok();
+        }
+        let name = ran_at.file_name().unwrap_or_default().to_string_lossy();
+        let is_stripped = elf.is_stripped && source.is_stripped;
+        Image {
+            symbols: elf.symbols(debug.as_ref(), &name),
+            layout,
+            dwarf,
+            path: if is_verified { ran_at.into() } else { elf.path.clone() },
+            if_nameless: if is_stripped { NameProblem::Stripped } else { NameProblem::NoSymbol },
+            is_verified,
+        }
     }
 
     /// perf's copy of the recorded kernel's list, or that of the running kernel if it is the same.
     fn kallsyms(&mut self, kernel: &Mapped) -> Option<Image> {
-        let id = kernel.build_id.as_deref();
+        let id = kernel.identity.build_id.as_deref();
         let notes = lists::read(&self.search.rooted("/sys/kernel/notes"));
         let is_running = |id: &[u8]| !id.is_empty() && notes.windows(id.len()).any(|it| it == id);
         let running = id.is_none_or(is_running).then(|| self.search.rooted("/proc/kallsyms"));
@@ -156,16 +176,30 @@ impl Loader {
             // With no build id, a kernel is known by beginning and ending at the same addresses.
             let end = kernel.code.as_ref()?.addresses.end;
             let is_same = id.is_some() || slide == 0 && list.entries().any(|it| it.0 == end);
-            is_same.then(|| Image {
-                symbols: list.table(),
-                layout: Layout::Slid(slide),
-                dwarf: None,
+            is_same.then(|| {
+                Image::of_list(list.table(), slide, KERNEL.into(), NameProblem::NoKernelSymbols)
             })
         })
     }
 }
 
 impl Image {
+    fn of_list(symbols: Table, slide: u64, path: PathBuf, if_nameless: NameProblem) -> Self {
+        Self {
+            symbols,
+            layout: Layout::Slid(slide),
+            dwarf: None,
+            path,
+            if_nameless,
+            is_verified: true,
+        }
+    }
+
+    /// Whether an address is in the procedure linkage table.
+    pub(super) fn is_stub(&self, address: u64) -> bool {
+        matches!(&self.layout, Layout::File(elf) if elf.stubs.iter().any(|it| it.contains(&address)))
+    }
+
     /// What the debugging information has at an address, innermost first.
     pub(super) fn frames(&self, address: u64) -> Vec<(Frame, Origin)> {
         let Some(mut frames) = self.dwarf.as_ref().and_then(|it| it.find_frames(address).ok())

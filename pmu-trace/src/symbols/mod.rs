@@ -1,27 +1,32 @@
 //! From addresses to names.
 
+mod checksums;
 mod elf;
 mod functions;
 mod image;
 mod lists;
 mod location;
+mod problem;
 mod search;
 mod spaces;
 mod table;
 mod threads;
 
 pub use location::{Frame, Location};
+pub use problem::NameProblem;
 pub(crate) use {elf::Elf, functions::FunctionId, search::root, spaces::Spaces};
 
 use crate::build_id;
 use crate::description::EventInfo;
 use crate::error::WrongElf;
+use crate::identity::Identity;
 use crate::record::{Record, Thread};
 use crate::sample::Sample;
 use foldhash::HashMap;
 use functions::{Functions, Key};
 use image::{Image, Kind, Layout, Loader};
 use spaces::{GUEST_PID, Region};
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -31,7 +36,8 @@ const RECENT: usize = 1 << 14;
 
 /// Names addresses. Give it every record, in order, and ask it about the present.
 ///
-/// It reads a file only when an address is in it, and only if it has the recorded build id.
+/// It reads a file only when an address is in it, and not if the recording shows that it is
+/// another build. Afterwards, [`problems`](Self::problems) says which names are absent or in doubt.
 ///
 /// ```
 /// use pmu_trace::{Recording, Symbolizer, What};
@@ -55,7 +61,8 @@ pub struct Symbolizer {
     spaces: Spaces,
     loader: Loader,
     /// What has been looked for, whether or not it was found.
-    images: HashMap<Source, Option<Image>>,
+    images: HashMap<Source, Result<Image, NameProblem>>,
+    problems: BTreeSet<(NameProblem, PathBuf)>,
     functions: Functions,
     locations: Vec<Location>,
     /// By what is mapped there and the location's `address`.
@@ -135,11 +142,13 @@ impl Symbolizer {
         self.spaces.threads.name(thread)
     }
 
-    /// The file that was given to [`add_elf`](Self::add_elf) for the one last mapped from a path.
+    /// The file that was given to [`add_elf`](Self::add_elf) for the one last mapped from a path,
+    /// and the build id that was recorded for it.
     #[doc(hidden)]
-    pub fn elf_for(&self, path: &Path) -> Option<&Path> {
+    pub fn elf_for(&self, path: &Path) -> Option<(&Path, Option<&[u8]>)> {
         let mapped = self.spaces.file(path)?;
-        Some(&self.loader.given.iter().find(|elf| mapped.is(elf))?.path)
+        let elf = self.loader.given.iter().find(|elf| mapped.is(elf))?;
+        Some((&elf.path, mapped.identity.build_id.as_deref()))
     }
 
     /// Every file that the recording has mapped, or that names have come from.
@@ -151,9 +160,9 @@ impl Symbolizer {
         mapped.chain(self.loader.read.iter().cloned()).collect()
     }
 
-    /// The files that gave no names because they have changed since the recording.
-    pub fn changed_files(&self) -> impl Iterator<Item = &Path> {
-        self.loader.changed.iter().map(|path| &**path)
+    /// For the addresses so far, each reason for a name that is absent or may be wrong, with its file.
+    pub fn problems(&self) -> impl Iterator<Item = (NameProblem, &Path)> {
+        self.problems.iter().map(|(problem, path)| (*problem, &**path))
     }
 
     /// After the last record, checks that each file that was given is one that it mapped.
@@ -167,11 +176,21 @@ impl Symbolizer {
         let is_wrong = |elf: &&Elf| files().next().is_some() && !files().any(|it| it.is(elf));
         let Some(elf) = self.loader.given.iter().find(is_wrong) else { return Ok(()) };
         let namesake = files().find(|it| it.path.file_name() == elf.path.file_name());
-        Err(WrongElf::new(
+        Err(WrongElf::instead_of(
             &elf.path,
             elf.build_id.as_deref(),
-            namesake.and_then(|it| it.build_id.as_deref()),
+            namesake.map(|it| &it.identity),
         ))
+    }
+
+    pub(crate) fn replace_root(&mut self, root: Option<PathBuf>) {
+        self.loader.search.root = root;
+    }
+
+    /// Takes the path of each mapping as it is: the caller has found and checked the file.
+    pub(crate) fn with_final_paths(mut self) -> Self {
+        self.loader.has_final_paths = true;
+        self
     }
 
     pub(crate) fn location(&self, index: u32) -> &Location {
@@ -181,7 +200,7 @@ impl Symbolizer {
     /// The name and the build id of what a location is in.
     pub(crate) fn file_of(&self, location: &Location) -> Option<(&Arc<str>, Option<String>)> {
         let mapped = &self.spaces.mapped[location.mapped? as usize];
-        Some((&mapped.name, mapped.build_id.as_deref().map(build_id::hex)))
+        Some((&mapped.name, mapped.identity.build_id.as_deref().map(build_id::hex)))
     }
 
     /// What to put after a function's name, in a format that would take two of that name for one:
@@ -246,8 +265,8 @@ impl Symbolizer {
         // them as when it was linked.
         let below = self.spaces.file_below(pid, address).map(|file| (Some(file), file.start));
         let variable = [(region, address)].into_iter().chain(below).find_map(|(region, known)| {
-            let (image, linked) = self.linked(region, known)?;
-            let symbol = image.symbols.at(linked.wrapping_add(address - known))?;
+            let (image, linked) = self.linked(region, known).ok()?;
+            let symbol = image.symbols.at(linked?.wrapping_add(address - known))?;
             let start = (region.map(|region| region.mapped), symbol.addresses.start);
             Some(Variable { name: symbol.name().clone(), start: Some(start) })
         });
@@ -274,16 +293,24 @@ impl Symbolizer {
     }
 
     fn find(&mut self, region: Option<Region>, address: u64) -> u32 {
-        let linked = self.linked(region, address).map(|(_, linked)| linked);
+        let linked = self.linked(region, address).ok().and_then(|(_, linked)| linked);
         let key = (region.map(|region| region.mapped), linked.unwrap_or(address));
         if let Some(&index) = self.indices.get(&key) {
             return index;
         }
-        let found = self.linked(region, address);
+        let found = self
+            .linked(region, address)
+            .ok()
+            .zip(linked)
+            .map(|((image, _), linked)| (image, linked));
         let mut inlined = found.map_or_else(Vec::new, |(image, linked)| image.frames(linked));
         let symbol = found.and_then(|(image, linked)| image.symbols.at(linked));
+        let is_named = symbol.is_some_and(|symbol| !symbol.is_nameless)
+            || symbol.is_none() && inlined.last().is_some_and(|(it, _)| !it.function.is_empty());
         let symbol = symbol.map(|symbol| (symbol.name().clone(), symbol.addresses.start));
         let offset = symbol.as_ref().map(|(_, start)| key.1 - start);
+
+        self.note_problems(region, address, is_named);
 
         let outermost = inlined.pop();
         let source = outermost.as_ref().and_then(|(frame, _)| frame.source.clone());
@@ -324,48 +351,72 @@ impl Symbolizer {
         index
     }
 
-    /// The image that names an address, and the address as the image has it.
-    fn linked(&mut self, region: Option<Region>, address: u64) -> Option<(&Image, u64)> {
+    fn note_problems(&mut self, region: Option<Region>, address: u64, is_named: bool) {
+        let mapped = region.map(|region| self.spaces.mapped[region.mapped as usize].path.clone());
+        let problems = match self.linked(region, address) {
+            Ok((image, linked)) => [
+                (!is_named && !linked.is_some_and(|linked| image.is_stub(linked)))
+                    .then(|| (image.if_nameless, image.path.clone())),
+                (!image.is_verified).then(|| (NameProblem::Unverified, image.path.clone())),
+            ],
+            Err(problem) => {
+                [Some((problem, mapped.as_deref().map(PathBuf::from).unwrap_or_default())), None]
+            }
+        };
+        self.problems.extend(problems.into_iter().flatten());
+    }
+
+    /// The image that names an address, and the address as the image has it, if it has.
+    fn linked(
+        &mut self,
+        region: Option<Region>,
+        address: u64,
+    ) -> Result<(&Image, Option<u64>), NameProblem> {
         let Self { spaces, loader, images, .. } = self;
         let Some(region) = region else {
             // A file that can run anywhere was not where it was linked, if anything was mapped.
-            let is_there = |elf: &Elf| elf.is_fixed || spaces.mapped.is_empty();
-            let given =
-                loader.given.iter().position(|elf| is_there(elf) && elf.contains(address))?;
-            let load = || Some(loader.at_linked_addresses(&loader.given[given].clone(), 0));
-            return Some((
-                images.entry(Source::Given(given)).or_insert_with(load).as_ref()?,
-                address,
-            ));
+            let is_there =
+                |elf: &Elf| elf.is_fixed || spaces.mapped.iter().all(|it| it.kind == Kind::Guest);
+            let given = loader.given.iter().position(|elf| is_there(elf) && elf.contains(address));
+            let given = given.ok_or(NameProblem::Unmapped)?;
+            let image = images
+                .entry(Source::Given(given))
+                .or_insert_with(|| Ok(loader.at_linked_addresses(given)));
+            return Ok((image.as_ref().map_err(|problem| *problem)?, Some(address)));
         };
         // Modules are in the list of the kernel's symbols, where they were in that one boot.
         let is_module = spaces.mapped[region.mapped as usize].kind == Kind::Module;
-        let index = if is_module { spaces.kernel()? } else { region.mapped };
+        let index = if is_module {
+            spaces.kernel().ok_or(NameProblem::NoKernelSymbols)?
+        } else {
+            region.mapped
+        };
         let mapped = &spaces.mapped[index as usize];
         let image = images.entry(Source::Mapped(index)).or_insert_with(|| loader.load(mapped));
-        let image = image.as_ref()?;
+        let image = image.as_ref().map_err(|problem| *problem)?;
         let code_offset = mapped.code.as_ref().map_or(0, |code| code.offset);
         let linked = match &image.layout {
             Layout::File(elf) => elf.address_of(region.offset_of(address), code_offset),
-            Layout::Slid(slide) => {
-                (*slide == 0 || !is_module).then(|| address.wrapping_sub(*slide))
+            Layout::Slid(slide) if is_module && *slide != 0 => {
+                return Err(NameProblem::NoKernelSymbols);
             }
+            Layout::Slid(slide) => Some(address.wrapping_sub(*slide)),
         };
-        Some((image, linked?))
+        Ok((image, linked))
     }
 }
 
-/// Where the bytes of a mapped file are: at its path, unless that has another build id, or else
-/// among perf's copies.
-pub(crate) fn locate(path: &Path, id: Option<&[u8]>) -> Option<PathBuf> {
-    let is_same = |id| Elf::open(path).is_ok_and(|elf| elf.has_id(id));
-    if path.has_root() && path.is_file() && id.is_none_or(is_same) {
-        return Some(path.into());
+/// Where the bytes of a mapped file are: at its path below `root`, unless that is another build, or
+/// else among perf's copies.
+pub(crate) fn locate(root: Option<PathBuf>, path: &Path, recorded: &Identity) -> Option<PathBuf> {
+    let search = search::Search { root };
+    match search.at_path(path, recorded) {
+        Ok(elf) => Some(elf.path),
+        // A program may map bare code from a file.
+        Err(NameProblem::Missing) if path.has_root() && !recorded.is_conclusive() => {
+            let is_replaced = search.root.is_none() && recorded.was_replaced(path);
+            Some(search.rooted(path)).filter(|path| path.is_file() && !is_replaced)
+        }
+        Err(_) => Some(search.copy_of(recorded.build_id.as_ref()?)?.path),
     }
-    Some(search::Search::default().copy_of(id?)?.path)
-}
-
-/// The build id of the file at a mapping's path.
-pub(crate) fn build_id_of(path: &Path) -> Option<Vec<u8>> {
-    Elf::open(Some(path).filter(|path| path.has_root())?).ok()?.build_id
 }

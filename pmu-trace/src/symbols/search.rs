@@ -1,7 +1,9 @@
 //! Finds the file that a recording means, and the debugging information that goes with it.
 
 use super::elf::Elf;
+use super::problem::NameProblem;
 use crate::build_id::hex;
+use crate::identity::Identity;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -31,6 +33,20 @@ impl Search {
         let path = path.as_ref();
         let inside = |root: &PathBuf| root.join(path.strip_prefix("/").unwrap_or(path));
         self.root.as_ref().map_or_else(|| path.into(), inside)
+    }
+
+    /// The file at a recorded path, unless something shows that it is not the one that ran.
+    pub(super) fn at_path(&self, path: &Path, recorded: &Identity) -> Result<Elf, NameProblem> {
+        // A name such as `[vdso]` is no path.
+        let elf = path.has_root().then(|| Elf::open(&self.rooted(path)).ok()).flatten();
+        let elf = elf.ok_or(NameProblem::Missing)?;
+        match elf.is(recorded) {
+            Some(false) if recorded.checksums.is_none() => Err(NameProblem::OtherBuildId),
+            Some(false) => Err(NameProblem::Changed),
+            // The files below another root are copies, with times and inodes of their own.
+            None if self.root.is_none() && recorded.was_replaced(path) => Err(NameProblem::Changed),
+            _ => Ok(elf),
+        }
     }
 
     /// Where `perf record` keeps copies of what it has recorded.

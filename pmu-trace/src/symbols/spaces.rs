@@ -2,6 +2,7 @@
 
 use super::image::{KERNEL, Kind, Mapped};
 use super::threads::Threads;
+use crate::identity::Identity;
 use crate::record::{Mapping, Record, What};
 use foldhash::HashMap;
 use rpds::RedBlackTreeMapSync;
@@ -65,6 +66,8 @@ pub(crate) struct Spaces {
     pub(super) mapped: Vec<Mapped>,
     /// The newest of `mapped` for each path.
     by_path: HashMap<(Arc<Path>, Kind), u32>,
+    /// All of `mapped`, since a path may go back and forth between builds, as in two containers.
+    by_identity: HashMap<(Arc<Path>, Kind, Identity), u32>,
     build_ids: HashMap<Arc<Path>, Vec<u8>>,
 }
 
@@ -97,7 +100,9 @@ impl Spaces {
         let path = Arc::<Path>::from(path);
         for key in [Kind::File, Kind::Kernel, Kind::Module].map(|kind| (path.clone(), kind)) {
             if let Some(&index) = self.by_path.get(&key)
-                && self.mapped[index as usize].build_id.get_or_insert_with(|| id.into()) != id
+                && let identity = &mut self.mapped[index as usize].identity
+                && (identity.checksums.is_some()
+                    || identity.build_id.get_or_insert_with(|| id.into()) != id)
             {
                 self.by_path.remove(&key);
             }
@@ -106,7 +111,7 @@ impl Spaces {
     }
 
     fn map(&mut self, pid: Option<u32>, mapping: &Mapping, is_code: bool) {
-        let Mapping { addresses, path, offset } = mapping;
+        let Mapping { addresses, path, offset, .. } = mapping;
         if addresses.is_empty() {
             return;
         }
@@ -124,12 +129,8 @@ impl Spaces {
             }
             Some(_) => (path.as_path(), Kind::File),
         };
-        let mapped = *self.by_path.entry((path.into(), kind)).or_insert_with_key(|(path, _)| {
-            let name = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into();
-            let build_id = self.build_ids.get(path).cloned();
-            self.mapped.push(Mapped { path: path.clone(), name, kind, build_id, code: None });
-            self.mapped.len() as u32 - 1
-        });
+        let has_identity = is_code && kind == Kind::File;
+        let mapped = self.index_of(path.into(), kind, has_identity.then_some(&mapping.identity));
         if is_code {
             self.mapped[mapped as usize].code.get_or_insert_with(|| mapping.clone());
         }
@@ -142,6 +143,42 @@ impl Spaces {
         });
         self.changes += 1;
         space.version = self.changes;
+    }
+
+    /// The position in `mapped` of what a mapping maps. Only that of a file's code has an `identity`.
+    fn index_of(&mut self, path: Arc<Path>, kind: Kind, identity: Option<&Identity>) -> u32 {
+        let is_of_code = identity.is_some();
+        let mut identity = identity.cloned().unwrap_or_default();
+        if !identity.is_conclusive()
+            && let Some(id) = self.build_ids.get(&path)
+        {
+            identity.build_id = Some(id.clone());
+        }
+        if identity.is_conclusive() {
+            (identity.inode, identity.recorded) = (None, None);
+        }
+        if let Some(&newest) = self.by_path.get(&(path.clone(), kind)) {
+            let mapped = &mut self.mapped[newest as usize];
+            if is_of_code && mapped.code.is_none() {
+                mapped.identity = identity.clone();
+                self.by_identity.entry((path, kind, identity)).or_insert(newest);
+                return newest;
+            }
+            // An id that came after the first mapping, as in a pipe, is in no key.
+            let has_same_id =
+                identity.build_id.is_some() && identity.build_id == mapped.identity.build_id;
+            if !is_of_code || has_same_id {
+                return newest;
+            }
+        }
+        let key = (path.clone(), kind, identity.clone());
+        let index = *self.by_identity.entry(key).or_insert_with(|| {
+            let name = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into();
+            self.mapped.push(Mapped { path: path.clone(), name, kind, identity, code: None });
+            self.mapped.len() as u32 - 1
+        });
+        self.by_path.insert((path, kind), index);
+        index
     }
 
     pub(super) fn region(&self, pid: u32, address: u64) -> Option<Region> {

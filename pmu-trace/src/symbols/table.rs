@@ -13,11 +13,25 @@ pub(super) struct Symbol {
     /// A stub's name is that of its function with this after it.
     suffix: &'static str,
     name: OnceLock<Arc<str>>,
+    /// Whether its name only says where it is, since the file has none for it.
+    pub(super) is_nameless: bool,
 }
 
 impl Symbol {
     pub(super) fn new(addresses: Range<u64>, mangled: &str, suffix: &'static str) -> Self {
-        Self { addresses, mangled: mangled.into(), suffix, name: OnceLock::new() }
+        Self {
+            addresses,
+            mangled: mangled.into(),
+            suffix,
+            name: OnceLock::new(),
+            is_nameless: false,
+        }
+    }
+
+    /// A function that is known to begin here, as `FILE+0xADDRESS`.
+    pub(super) fn nameless(addresses: Range<u64>, file_name: &str) -> Self {
+        let name = format!("{file_name}+{:#x}", addresses.start);
+        Self { is_nameless: true, ..Self::new(addresses, &name, "") }
     }
 
     pub(super) fn name(&self) -> &Arc<str> {

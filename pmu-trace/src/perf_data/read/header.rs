@@ -8,7 +8,7 @@ use super::{Faults, records};
 use crate::error::ReadError;
 use crate::input::Input;
 use crate::perf_data::format::{
-    HEADER_SIZE, MAGIC, OLD_MAGIC, PIPE_HEADER_SIZE, SWAPPED_MAGIC, feature,
+    HEADER_SIZE, MAGIC, OLD_MAGIC, PIPE_HEADER_SIZE, SWAPPED_MAGIC, feature, kind, misc,
 };
 use crate::record::Record;
 
@@ -145,7 +145,7 @@ impl Parser<'_> {
             }
             let Some(body) = self.optional(section)? else { continue };
             let parsed = match bit {
-                BUILD_ID => self.build_ids(Cursor(&body)),
+                BUILD_ID => self.build_ids(&body),
                 _ => self.events.feature(bit, Cursor(&body)),
             };
             parsed.unwrap_or_else(|| self.faults.skip(section.offset));
@@ -158,13 +158,24 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn build_ids(&mut self, mut list: Cursor<'_>) -> Option<()> {
-        while !list.0.is_empty() {
-            let header = RecordHeader::parse(list.bytes(8)?)?;
-            let body = Cursor(list.bytes(header.body_size.into())?);
-            self.header.build_ids.push(records::build_id(header.misc, body)?);
+    /// Some writers pad the entries with zeros that their sizes leave out. An entry may begin with
+    /// zeros too, so each byte of such a run is tried. Any other byte between entries is damage,
+    /// which must not cost the entries after it.
+    fn build_ids(&mut self, mut list: &[u8]) -> Option<()> {
+        let mut is_intact = true;
+        while let Some((&first, rest)) = list.split_first() {
+            let mut at = Cursor(list);
+            if let Some((misc, record)) = build_id_entry(&mut at) {
+                if !matches!(misc & misc::MODE, misc::GUEST_KERNEL | misc::GUEST_USER) {
+                    self.header.build_ids.push(record);
+                }
+                list = at.0;
+            } else {
+                is_intact &= first == 0;
+                list = rest;
+            }
         }
-        Some(())
+        is_intact.then_some(())
     }
 
     /// A section without which the records can still be read.
@@ -187,4 +198,19 @@ impl Parser<'_> {
             size == 0 || self.input.seek(offset)? && self.input.read(size, &mut bytes)?;
         if is_whole { Ok(bytes) } else { Err(self.input.ended()) }
     }
+}
+
+/// The flags and the contents of an entry of the table of build ids, if one begins here.
+fn build_id_entry(at: &mut Cursor<'_>) -> Option<(u16, Record)> {
+    /// A process, an id and the longest path with its padding.
+    const LARGEST_BODY: u16 = 28 + 4096 + 64;
+    let header = RecordHeader::parse(at.bytes(8)?)?;
+    let is_entry = matches!(header.kind, 0 | kind::BUILD_ID)
+        && header.misc & misc::MODE != 0
+        && header.body_size <= LARGEST_BODY;
+    if !is_entry {
+        return None;
+    }
+    let body = Cursor(at.bytes(header.body_size.into())?);
+    Some((header.misc, records::build_id(header.misc, body)?))
 }

@@ -93,6 +93,7 @@ impl Reader {
             return Err(ReadError::Unrecognised);
         }
         let mut parser = Parser::default();
+        parser.recorded = input.modified();
         let header = header::read(&mut input, &mut parser.events, &mut parser.faults)?;
         header.build_ids.into_iter().for_each(|record| parser.order.push(record));
         if header.has_siblings && others.is_empty() {

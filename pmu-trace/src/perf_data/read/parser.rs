@@ -11,6 +11,7 @@ use crate::perf_data::format::{NONE, kind};
 use crate::record::{Record, Thread, What};
 use crate::trace::{TraceChunk, TracePlace};
 use std::collections::HashMap;
+use std::time::SystemTime;
 
 const LONGEST_CHUNK: u64 = 1 << 20;
 
@@ -24,6 +25,8 @@ pub(super) struct Parser {
     /// Whether a sample or a trace has come.
     pub(super) has_begun: bool,
     pub(super) last_time: u64,
+    /// When the file was last written.
+    pub(super) recorded: Option<SystemTime>,
     counts: sample::Counts,
     /// The process of each thread, which a trace's records leave out.
     processes: HashMap<u32, u32>,
@@ -72,7 +75,7 @@ impl Parser {
     }
 
     fn kernel_record(&mut self, header: RecordHeader, body: &[u8]) -> Option<()> {
-        let Self { events, order, counts, processes, last_time, .. } = self;
+        let Self { events, order, counts, processes, last_time, recorded, .. } = self;
         let emit = |record: Record| {
             if events.description.trace.is_some() && (processes.len() as u64) < MOST_IDS {
                 processes.insert(record.thread.tid, record.thread.pid);
@@ -84,7 +87,7 @@ impl Parser {
             self.has_begun = true;
             sample::parse(events, counts, header.misc, body, emit)
         } else {
-            records::parse(events, header, body, emit)
+            records::parse(events, header, body, *recorded, emit)
         }
     }
 

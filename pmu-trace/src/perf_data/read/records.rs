@@ -4,15 +4,18 @@ use super::attr::Stamp;
 use super::cursor::Cursor;
 use super::events::Events;
 use super::framing::RecordHeader;
-use crate::perf_data::format::{CODE_VERSION, NONE, TRUNCATED, kind, misc};
+use crate::identity::{Checksums, Identity, Inode};
+use crate::perf_data::format::{CHECKSUMS, CODE_VERSION, NONE, TRUNCATED, kind, misc};
 use crate::record::{Mapping, Record, Thread, What};
 use crate::trace::{CodeBytes, CodeVersion, TracePlace};
+use std::time::SystemTime;
 
 /// Gives `emit` what the record says, which for many types is nothing.
 pub(super) fn parse(
     events: &Events,
     header: RecordHeader,
     body: &[u8],
+    recorded: Option<SystemTime>,
     mut emit: impl FnMut(Record),
 ) -> Option<()> {
     let event = events.owner(body, false)?;
@@ -22,7 +25,7 @@ pub(super) fn parse(
     let what = match header.kind {
         kind::MMAP | kind::MMAP2 => {
             thread = at.thread()?;
-            let (id, map) = map(header, at)?;
+            let (id, map) = map(header, at, recorded)?;
             id.into_iter().for_each(|what| emit(Record { time, thread, what }));
             map
         }
@@ -61,23 +64,39 @@ pub(super) fn parse(
     Some(())
 }
 
-/// The file's build id if the record has one, and the mapping unless it is a guest's.
-fn map(header: RecordHeader, mut at: Cursor<'_>) -> Option<(Option<What>, Option<What>)> {
+/// The file's build id if the record has one, and the mapping, unless they are a guest's.
+fn map(
+    header: RecordHeader,
+    mut at: Cursor<'_>,
+    recorded: Option<SystemTime>,
+) -> Option<(Option<What>, Option<What>)> {
     let (start, length, offset) = (at.u64()?, at.u64()?, at.u64()?);
-    let mut id = None;
+    let mut identity = Identity { recorded, ..Identity::default() };
     if header.kind == kind::MMAP2 {
         // The device and the inode, or the build id; then the protection and the flags.
-        let identity = at.bytes(32)?;
+        let mut at = Cursor(at.bytes(32)?);
         if header.misc & misc::HAS_BUILD_ID != 0 {
-            id = Some(identity[4..][..identity[0].min(20).into()].to_vec());
+            let id = &at.0[4..][..at.0[0].min(20).into()];
+            identity.build_id = id.iter().any(|&byte| byte != 0).then(|| id.to_vec());
+        } else {
+            match (at.u32()?, at.u32()?, at.u64()?, at.u64()?) {
+                (CHECKSUMS, _, code, symbols) => {
+                    identity.checksums = Some(Checksums { code, symbols })
+                }
+                (_, _, 0, _) => {}
+                (major, minor, number, generation) => {
+                    identity.inode = Some(Inode { major, minor, number, generation });
+                }
+            }
         }
     }
     let path = std::path::PathBuf::from(at.name());
-    let id = id.map(|id| What::BuildId { path: path.clone(), id });
-    let mapping = Mapping { addresses: start..start.saturating_add(length), path, offset };
+    let id = identity.build_id.clone().map(|id| What::BuildId { path: path.clone(), id });
+    let mapping =
+        Mapping { addresses: start..start.saturating_add(length), path, offset, identity };
     let what = match header.misc & misc::MODE {
         misc::KERNEL => Some(What::MapKernel(mapping)),
-        misc::GUEST_KERNEL | misc::GUEST_USER => None,
+        misc::GUEST_KERNEL | misc::GUEST_USER => return Some((None, None)),
         _ if header.misc & misc::DATA != 0 => Some(What::MapData(mapping)),
         _ => Some(What::Map(mapping)),
     };

@@ -2,23 +2,16 @@
 
 use super::bytes::Bytes;
 use super::events::{ATTR_SIZE, id};
+use super::files::Files;
 use super::trace::CHUNK_HEADER_SIZE;
 use crate::description::{Description, EventInfo, Fields};
-use crate::perf_data::format::{NONE, feature, misc, modelled_remark};
-use crate::record::{Mapping, What};
-use crate::symbols;
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use crate::perf_data::format::{feature, modelled_remark};
+use crate::record::What;
 
 /// What the features must know of the records.
 #[derive(Default)]
 pub(super) struct Features {
-    /// The files whose code was mapped. Their build ids let a reader notice that one has changed.
-    files: BTreeSet<PathBuf>,
-    /// The ids that records gave, which hold over those of the files as they are now.
-    build_ids: BTreeMap<PathBuf, Vec<u8>>,
-    /// Whether the files here may not be those that were recorded.
-    pub(super) is_copy: bool,
+    pub(super) files: Files,
     highest_cpu: u32,
 }
 
@@ -26,8 +19,7 @@ impl Features {
     pub(super) fn note(&mut self, what: &What) {
         let mut cpu = None;
         match what {
-            What::Map(Mapping { path, .. }) if !self.is_copy => _ = self.files.insert(path.clone()),
-            What::BuildId { path, id } => _ = self.build_ids.insert(path.clone(), id.clone()),
+            What::BuildId { path, id } => self.files.add_build_id(path, id),
             What::Sample(sample) => cpu = sample.cpu,
             What::Trace(chunk) => cpu = chunk.start.cpu,
             What::RunsOn(number) => cpu = Some(*number),
@@ -56,7 +48,7 @@ impl Features {
             list.words(chunks.iter().flat_map(|&at| [at, CHUNK_HEADER_SIZE]));
         });
         let all = [
-            (feature::BUILD_ID, Some(self.build_ids()).filter(|ids| !ids.0.is_empty())),
+            (feature::BUILD_ID, Some(self.files.table()).filter(|ids| !ids.0.is_empty())),
             (feature::ARCH, text("x86_64")),
             (feature::CPU_COUNT, Some(Bytes::of(|counts| _ = counts.u32(cpus).u32(cpus)))),
             (feature::PROCESSOR, text(&processor(description))),
@@ -67,27 +59,6 @@ impl Features {
             (feature::TRACE_INDEX, trace.as_ref().map(|_| index)),
         ];
         all.into_iter().filter_map(|(bit, body)| Some((bit, body?))).collect()
-    }
-
-    fn build_ids(mut self) -> Bytes {
-        for path in &self.files {
-            if !self.build_ids.contains_key(path) {
-                self.build_ids.extend(symbols::build_id_of(path).map(|id| (path.clone(), id)));
-            }
-        }
-        let mut all = Bytes::default();
-        for (path, mut id) in self.build_ids {
-            let length = id.len().min(20) as u32;
-            id.resize(20, 0);
-            let path = path.as_os_str().as_encoded_bytes();
-            let is_kernel = path.starts_with(b"[kernel.") || path.ends_with(b".ko");
-            let mode = if is_kernel { misc::KERNEL } else { misc::USER };
-            all.record(0, mode | misc::BUILD_ID_HAS_SIZE, |entry| {
-                entry.u32(NONE).0.extend(id);
-                entry.u32(length).name(path);
-            });
-        }
-        all
     }
 }
 

@@ -3,11 +3,13 @@
 mod bytes;
 mod events;
 mod features;
+mod files;
 mod records;
 mod trace;
 
 use super::format::{HEADER_SIZE, MAGIC, kind};
 use crate::description::{Description, Fields};
+use crate::identity::Identity;
 use crate::record::{Record, What};
 use bytes::Bytes;
 use events::{ATTR_SIZE, id};
@@ -82,7 +84,7 @@ impl<W: Write + Seek> Writer<W> {
     /// now. That is right for a recording that was made earlier or elsewhere.
     #[must_use]
     pub fn without_reading_files(mut self) -> Self {
-        self.features.is_copy = true;
+        self.features.files.is_copy = true;
         self
     }
 
@@ -116,7 +118,11 @@ impl<W: Write + Seek> Writer<W> {
             _ if trace.is_some() => self.streams.note(data, record)?,
             _ => {}
         }
-        Stamper { out, record, event, fields: info.fields }.write();
+        let identity = match &record.what {
+            What::Map(mapping) => self.features.files.identify(mapping),
+            _ => Identity::default(),
+        };
+        Stamper { out, record, event, fields: info.fields, identity }.write();
         if data.end - self.round_start >= BYTES_PER_ROUND {
             self.round_start = data.end;
             out.record(kind::FINISHED_ROUND, 0, |_| {});

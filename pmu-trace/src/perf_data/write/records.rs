@@ -3,7 +3,8 @@
 use super::bytes::Bytes;
 use super::events::id;
 use crate::description::Fields;
-use crate::perf_data::format::{CODE_VERSION, NONE, TRUNCATED, kind, misc};
+use crate::identity::{Checksums, Identity, Inode};
+use crate::perf_data::format::{CHECKSUMS, CODE_VERSION, NONE, TRUNCATED, kind, misc};
 use crate::record::{Mapping, Record, Thread, What};
 use crate::trace::{CodeBytes, CodeVersion};
 
@@ -17,6 +18,8 @@ pub(super) struct Stamper<'a> {
     /// The event that the records belong to, and its fields.
     pub(super) event: usize,
     pub(super) fields: Fields,
+    /// That of the file whose code the record maps.
+    pub(super) identity: Identity,
 }
 
 impl Stamper<'_> {
@@ -69,9 +72,10 @@ impl Stamper<'_> {
     fn map(&mut self, misc: u16, protection: u32, mapping: &Mapping) {
         const PRIVATE: u32 = 2;
         let thread = self.record.thread;
+        let identity = std::mem::take(&mut self.identity);
+        let misc = if identity.build_id.is_some() { misc | misc::HAS_BUILD_ID } else { misc };
         self.add(kind::MMAP2, misc, None, |body| {
-            // The device and the inode may be left out.
-            body.thread(thread).extent(mapping).words([0; 3]);
+            body.thread(thread).extent(mapping).identity(identity);
             body.u32(protection).u32(PRIVATE).path(mapping);
         });
     }
@@ -97,6 +101,24 @@ impl Stamper<'_> {
 }
 
 impl Bytes {
+    fn identity(&mut self, identity: Identity) {
+        match identity {
+            Identity { build_id: Some(mut id), .. } => {
+                let length = id.len().min(20) as u32;
+                id.resize(20, 0);
+                self.u32(length).0.extend(id);
+            }
+            Identity { checksums: Some(Checksums { code, symbols }), .. } => {
+                self.u32(CHECKSUMS).u32(0).words([code, symbols]);
+            }
+            Identity { inode: Some(Inode { major, minor, number, generation }), .. } => {
+                self.u32(major).u32(minor).words([number, generation]);
+            }
+            // The device and the inode may be left out.
+            _ => _ = self.words([0; 3]),
+        }
+    }
+
     fn extent(&mut self, Mapping { addresses, offset, .. }: &Mapping) -> &mut Self {
         self.words([addresses.start, addresses.end.saturating_sub(addresses.start), *offset])
     }

@@ -2,9 +2,9 @@
 
 use crate::pt::Layout;
 use crate::symbols::FunctionId;
-use crate::{Location, Mapping, Record, Symbolizer, Thread, What};
+use crate::{Location, Mapping, NameProblem, Record, Symbolizer, Thread, What};
 use foldhash::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// With so many addresses known, they are forgotten and looked up again.
@@ -20,7 +20,6 @@ pub(super) struct Function {
 }
 
 /// Symbols, read once for all the streams of a file.
-#[derive(Default)]
 pub struct Names {
     symbolizer: Symbolizer,
     /// The symbolizer knows only the present, so each mapping gets a process to itself there.
@@ -30,10 +29,18 @@ pub struct Names {
     addresses: HashMap<((u32, usize), u64), Function>,
 }
 
+impl Default for Names {
+    fn default() -> Self {
+        let (pids, names, addresses) = Default::default();
+        Self { symbolizer: Symbolizer::default().with_final_paths(), pids, names, addresses }
+    }
+}
+
 impl Names {
     /// Also finds inlined functions and source lines, for a [`CallPath`](super::CallPath).
     pub fn with_sources() -> Self {
-        Self { symbolizer: Symbolizer::default().with_sources(), ..Self::default() }
+        let names = Self::default();
+        Self { symbolizer: names.symbolizer.with_sources(), ..names }
     }
 
     /// The files that names have come from.
@@ -41,8 +48,15 @@ impl Names {
         self.symbolizer.files()
     }
 
-    pub(super) fn forget_addresses(&mut self) {
+    /// Why names are absent, and in which files.
+    pub fn problems(&self) -> impl Iterator<Item = (NameProblem, &Path)> {
+        self.symbolizer.problems()
+    }
+
+    /// Starts on another stream.
+    pub(super) fn begin(&mut self, layout: &Layout) {
         self.addresses.clear();
+        self.symbolizer.replace_root(layout.root.clone());
     }
 
     pub(super) fn function(&mut self, layout: &Layout, position: u64, address: u64) -> Function {
@@ -51,7 +65,7 @@ impl Names {
             return function.clone();
         }
         if self.addresses.len() == MOST_ADDRESSES {
-            self.forget_addresses();
+            self.addresses.clear();
         }
         let (id, name, offset) = match self.locate(layout, position, address) {
             Some(location) => (Some(location.id()), location.function.clone(), location.offset),
@@ -72,7 +86,7 @@ impl Names {
     ) -> Option<&Location> {
         let segment = layout.segment_at(position, address)?;
         let addresses = segment.address..segment.address.saturating_add(segment.length);
-        let mapping = Mapping { addresses, path: segment.binary.path()?, offset: segment.offset };
+        let mapping = Mapping::new(addresses, segment.binary.path()?, segment.offset);
         let pid = self.pids.len() as u32 + 1;
         let pid = *self.pids.entry(mapping).or_insert_with_key(|mapping| {
             let (thread, what) = (Thread { pid, tid: pid }, What::Map(mapping.clone()));

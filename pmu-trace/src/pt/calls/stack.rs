@@ -63,7 +63,7 @@ pub struct Calls<'a, O> {
 impl<'a, O: CallObserver> Calls<'a, O> {
     /// Starts with an empty stack.
     pub fn new(layout: &'a Layout, names: &'a mut Names, observer: &'a mut O) -> Self {
-        names.forget_addresses();
+        names.begin(layout);
         Self {
             layout,
             names,

@@ -5,6 +5,7 @@ mod code;
 mod failures;
 mod interrupts;
 mod modes;
+mod overflows;
 mod random_operations;
 mod settings;
 mod sharing;

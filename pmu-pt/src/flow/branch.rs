@@ -1,7 +1,7 @@
 //! The packets that say where branches go: TNT, TIP, TIP.PGE and TIP.PGD.
 
 use super::walk::{Failure, Place};
-use super::{Engine, EventKind, Sink};
+use super::{Engine, EventKind, Gap, Sink};
 use crate::Error;
 use crate::code::{Class, Ending};
 use crate::packet::Tnt;
@@ -81,8 +81,11 @@ impl<S: Sink> Engine<'_, '_, S> {
             match last {
                 Some(last) => self.take_branch(last, target),
                 None if self.flow.place == Place::Unsynced => return Ok(()),
-                // This TIP may be a deferred one, whose outcomes have gone by.
-                None if self.options.resync => self.anchor(target),
+                // This TIP may be a deferred one, whose outcomes have gone by. The processors that
+                // have SKD010 send each TIP at once.
+                None if self.options.resync || self.flow.returns.unseen == Some(Gap::Call) => {
+                    self.anchor(target);
+                }
                 None => {}
             }
         }

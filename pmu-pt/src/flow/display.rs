@@ -84,6 +84,7 @@ impl EventKind {
             }
             Self::Gap(Gap::Trace) => return f.write_str(" lost_trace"),
             Self::Gap(Gap::Code) => return f.write_str(" lost_code"),
+            Self::Gap(Gap::Call) => return f.write_str(" lost_call"),
             Self::Error(error) => return write!(f, " {}", error.name()),
             _ => return Ok(()),
         };

@@ -24,6 +24,9 @@ pub enum Gap {
     Trace,
     /// The version of the code that ran. Decoding goes on at the next TIP.PGE, FUP or PSB.
     Code,
+    /// The call that a compressed return goes back to. Erratum SKD010 has dropped the FUP after an
+    /// overflow, so no packet says where that call was. Decoding goes on at the next address.
+    Call,
 }
 
 /// The kinds of [`Event`].

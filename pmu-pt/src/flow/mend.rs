@@ -1,7 +1,7 @@
 //! Undoing the errata that add or drop packets, so that the rest sees the architecture's grammar.
 
-use super::{Engine, Sink};
-use crate::packet::Packet;
+use super::{Engine, Gap, Sink};
+use crate::packet::{Ip, Packet};
 
 /// After so many packets that decide nothing, a doubtful FUP is believed.
 const MOST_HELD: usize = 64;
@@ -22,6 +22,8 @@ enum Phase {
     Overflowed,
     /// The same, but a TNT has shown that the OVF's own FUP was dropped.
     WithoutFup,
+    /// This FUP came straight after an OVF. If the OVF's own was dropped, it is an interrupt's.
+    AfterFup(Ip),
     /// The held FUP is that of a PSB+.
     DoubtingPsb,
     /// The held FUP came after an OVF, and a PSB+ may have begun since.
@@ -43,11 +45,12 @@ impl<S: Sink> Engine<'_, '_, S> {
         if !self.flow.mender.held.is_empty() {
             return self.weigh(position, packet);
         }
-        let errata = &self.options.errata;
+        let errata = self.options.errata;
         let phase = self.flow.mender.phase;
         let is_overflowed = matches!(phase, Phase::Overflowed | Phase::WithoutFup);
-        let has_lost_fup =
-            is_overflowed && errata.skd010 && matches!(packet, Tnt8(_) | Tnt64(_) | Tip(_));
+        let mut has_lost_fup = is_overflowed
+            && errata.skd010
+            && matches!(packet, Tnt8(_) | Tnt64(_) | Tip(_) | TipPgd(_));
         let (phase, packet) = match packet {
             Psb => (Phase::InPsb, Some(packet)),
             Overflow => (Phase::Overflowed, Some(packet)),
@@ -63,6 +66,21 @@ impl<S: Sink> Engine<'_, '_, S> {
                 self.bind(position, packet);
                 (Phase::Ordinary, Some(packet))
             }
+            Fup(ip) if phase == Phase::Overflowed && errata.skd010 => {
+                (Phase::AfterFup(ip), Some(packet))
+            }
+            // No branch from there could send this packet without a TNT, so an interrupt has.
+            Tip(_) | TipPgd(_)
+                if let Phase::AfterFup(ip) = phase
+                    && self.flow.pending.is_empty()
+                    && (matches!(packet, Tip(_))
+                        || self.options.filters.iter().all(Option::is_none))
+                    && self.needs_tnt_first() =>
+            {
+                has_lost_fup = true;
+                self.bind(position, Fup(ip));
+                (Phase::Ordinary, Some(packet))
+            }
             TipPgd(_) if is_overflowed && (errata.apl11 || errata.skd010) => {
                 (Phase::Ordinary, None)
             }
@@ -75,7 +93,9 @@ impl<S: Sink> Engine<'_, '_, S> {
             _ => (phase, Some(packet)),
         };
         // With the FUP go the calls up to the next address, whose returns are compressed all the same.
-        self.flow.returns.has_gap |= has_lost_fup;
+        if has_lost_fup {
+            self.flow.returns.unseen = Some(Gap::Call);
+        }
         self.flow.mender.phase = phase;
         if let Some(packet) = packet {
             self.bind(position, packet);

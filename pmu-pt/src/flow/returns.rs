@@ -1,5 +1,6 @@
 //! The return addresses that compressed returns stand for.
 
+use super::Gap;
 use crate::code::LONGEST_ROUTE;
 use std::fmt;
 
@@ -10,8 +11,8 @@ const CAPACITY: usize = 512;
 pub(super) struct Returns {
     pub(super) addresses: [u64; CAPACITY],
     pub(super) depth: usize,
-    /// Whether calls since the last PSB went unseen, in code that was lost.
-    pub(super) has_gap: bool,
+    /// Why calls since the last PSB went unseen, if some may have.
+    pub(super) unseen: Option<Gap>,
 }
 
 impl Returns {
@@ -19,11 +20,11 @@ impl Returns {
     pub(super) const ROOMY: usize = CAPACITY - LONGEST_ROUTE - 1;
 
     pub(super) fn new() -> Self {
-        Self { addresses: [0; CAPACITY], depth: 0, has_gap: false }
+        Self { addresses: [0; CAPACITY], depth: 0, unseen: None }
     }
 
     pub(super) fn clear(&mut self) {
-        (self.depth, self.has_gap) = (0, false);
+        (self.depth, self.unseen) = (0, None);
     }
 
     pub(super) fn push(&mut self, address: u64) {
@@ -40,8 +41,8 @@ impl Returns {
         Some(self.addresses[self.depth])
     }
 
-    fn live(&self) -> (&[u64], bool) {
-        (&self.addresses[..self.depth], self.has_gap)
+    fn live(&self) -> (&[u64], Option<Gap>) {
+        (&self.addresses[..self.depth], self.unseen)
     }
 }
 

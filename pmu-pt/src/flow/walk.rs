@@ -197,15 +197,33 @@ impl<S: Sink> Engine<'_, '_, S> {
         false
     }
 
+    /// Whether the first packet that the code from here would send is a TNT. It reports nothing.
+    pub(super) fn needs_tnt_first(&mut self) -> bool {
+        self.cache.move_to(self.position, self.flow.mode);
+        let (mut next, mut circling) = (self.flow.place.next(), Circling::default());
+        while let Some(address) = next.filter(|&address| !circling.is_back_at(address)) {
+            self.cache.trim();
+            let Ok((_, last)) = self.cache.blocks.at(address) else { return false };
+            if matches!(last.class, Class::Conditional | Class::WriteCr3) {
+                return last.class == Class::Conditional;
+            }
+            next = Place::After { last, bound: 0 }.next();
+        }
+        false
+    }
+
     /// Reports a failure, and gives up the place.
     pub(super) fn fail(&mut self, Failure(kind, address): Failure) {
-        // Lost code is no damage: the packets after it are as good as ever.
-        let is_gap = kind == EventKind::Gap(Gap::Code)
-            || (kind == EventKind::Error(Error::NoCall) && self.flow.returns.has_gap);
-        self.report(if is_gap { EventKind::Gap(Gap::Code) } else { kind }, address);
-        if is_gap || self.options.resync {
+        // A gap in the code or the calls is no damage: the packets after it are as good as ever.
+        let gap = match kind {
+            EventKind::Gap(Gap::Code) => Some(Gap::Code),
+            EventKind::Error(Error::NoCall) => self.flow.returns.unseen,
+            _ => None,
+        };
+        self.report(gap.map_or(kind, EventKind::Gap), address);
+        if gap.is_some() || self.options.resync {
             self.flow.returns.clear();
-            self.flow.returns.has_gap = is_gap;
+            self.flow.returns.unseen = gap;
             (self.flow.place, self.flow.outcomes) = (Place::Adrift, Tnt::NONE);
         } else {
             self.forget(Place::Unsynced);

@@ -162,17 +162,30 @@ fn time_does_not_drift_when_a_crystal_tick_is_no_whole_number_of_tsc_ticks() {
     assert_eq!(clock.now(), Some(1_000_000 - 10 + 3000 * 8 * 250 / 3));
 }
 
-#[test]
-fn a_return_whose_call_went_with_the_fup_of_an_overflow_is_a_gap_and_no_error() {
-    // NOP, RET, NOP, NOP. The TIP is that of an indirect call, which is not seen.
-    let code = image(&[0x90, 0xC3, 0x90, 0x90]);
-    let mut trace = Stream::at(BASE);
-    trace.overflow().tip(BASE).tnt("T").stop_at(BASE + 3);
+fn with_skd010(code: &[u8], trace: &[u8]) -> pmu_pt::Listing {
     let mut options = Options::default();
     options.errata.skd010 = true;
-    let listing = decode_with(&code, &options, &trace);
+    decode_with(&image(code), &options, trace)
+}
+
+#[test]
+fn a_return_whose_call_went_with_the_fup_of_an_overflow_is_a_gap_until_the_next_address() {
+    // NOP, RET, NOP, NOP. The first TIP is that of an indirect call, which is not seen.
+    let mut trace = Stream::at(BASE);
+    trace.overflow().tip(BASE).tnt("TN").tip(BASE + 2).stop_at(BASE + 4);
+    let listing = with_skd010(&[0x90, 0xC3, 0x90, 0x90], &trace);
     let failures = Vec::from_iter(listing.failures().map(|event| event.kind));
-    assert_eq!(failures, [EventKind::Gap(Gap::Code)]);
+    assert_eq!(failures, [EventKind::Gap(Gap::Call)]);
+    assert_eq!(story(&listing), "overflow 0 1 gap 2 3 disabled");
+}
+
+#[test]
+fn an_interrupt_whose_fup_stands_where_that_of_an_overflow_was_dropped_is_still_an_interrupt() {
+    // NOP, JNZ to it, NOP, NOP.
+    let mut trace = Stream::at(BASE);
+    trace.overflow().fup(BASE).tip(BASE + 3).stop_at(BASE + 5);
+    let listing = with_skd010(&[0x90, 0x75, 0xFD, 0x90, 0x90], &trace);
+    assert_eq!(story(&listing), "overflow async_branch 3 4 disabled");
 }
 
 #[test]

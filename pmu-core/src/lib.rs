@@ -31,67 +31,58 @@
 #[cfg(test)]
 extern crate std;
 
-mod access;
-mod bank;
-mod bits;
-mod count;
-mod counter;
-mod counting;
-mod discovery;
-mod driver;
-mod enumeration;
-mod error;
-mod event;
-mod event_id;
-mod flag_set;
-mod hardware;
-mod lbr;
-mod log;
-mod memory;
-mod model;
-mod msr;
+// Each module uses only those that are listed before it. docs/architecture.md says what each is for.
+mod util;
+
+mod hw;
+
 mod options;
-mod pebs;
-mod policy;
-mod profiler;
-mod refusal;
-mod ring;
+
+mod cpu;
+
 mod sample;
+
+mod event;
+
+mod error;
+
 mod schedule;
-mod self_test;
-mod set_once;
-mod stop;
-mod sums;
-mod top_down;
-mod trace;
+
+mod unit;
+
+mod driver;
+
+mod analysis;
+mod profiler;
 pub mod vpmu;
 
-pub use access::{DataSource, MemoryAccess, MemoryLevel, Snoop};
-pub use count::{Count, SampleTotals, Totals};
-pub use counter::{Counter, CounterSet};
-pub use counting::{CountingPmu, Running};
-pub use discovery::{Capabilities, NoPmu};
-pub use driver::{BranchSnapshot, Freeze, Group, Handled, Pmu, Released, Switched, Task};
-pub use enumeration::Enumeration;
-pub use error::{Conflict, Error, NoFreeze, Returned, SelfTestError};
+pub use analysis::stop::{Progress, Stop};
+pub use analysis::top_down::{Breakdown, TopDown, TopDownLevel2};
+pub use cpu::discovery::{Capabilities, NoPmu};
+pub use cpu::enumeration::Enumeration;
+pub use cpu::model::Microarch;
+pub use driver::{Arrays, CountingPmu, Driver, Pmu, Region, Running, Storage};
+pub use driver::{Freeze, Group, Handled, Released, Switched, Task};
+pub use error::{Conflict, Error, NoFreeze, NoLbr, NoPebs, NoTrace, Returned, SelfTestError};
+pub use event::refusal::Refusal;
 pub use event::{
     Encoding, Event, Label, NamedEvent, Precision, Sampling, Signature, Skid, Variant,
 };
 pub use event::{builtin, syntax};
-pub use event_id::EventId;
-pub use hardware::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
-pub use lbr::{BranchEntry, BranchFilter, BranchKind, Lbr, NoLbr};
-pub use log::{Image, LogFormat};
-pub use memory::{PhysicalAddress, PinnedMemory};
-pub use model::Microarch;
+pub use hw::counter::{Counter, CounterSet};
+pub use hw::hardware::{Cpuid, Hardware, Interrupted, MsrFault, Ring};
+pub use hw::memory::{PhysicalAddress, PinnedMemory};
 pub use options::{Options, Pmi};
-pub use pebs::{DebugStore, NoPebs, Pebs, PebsMemory};
+pub use profiler::log::{Image, LogFormat};
 pub use profiler::{Profiler, ProfilerConfig, Started};
-pub use refusal::Refusal;
+pub use sample::access::{DataSource, MemoryAccess, MemoryLevel, Snoop};
+pub use sample::branch::{BranchEntry, BranchFilter, BranchKind};
+pub use sample::count::{Count, SampleTotals, Totals};
+pub use sample::event_id::EventId;
 pub use sample::{Details, Registers, Sample, SampleFlags};
-pub use stop::{Progress, Stop};
-pub use top_down::{Breakdown, TopDown, TopDownLevel2};
-pub use trace::{CodeChange, CodeVersion, NoTrace, Trace, TraceBytes, TraceChunk, TraceConfig};
-pub use trace::{TraceMode, TraceReader, TraceSource, TraceStatus};
+pub use unit::lbr::{BranchSnapshot, Lbr};
+pub use unit::pebs::{DebugStore, Pebs, PebsMemory};
+pub use unit::pt::{CodeChange, CodeVersion, Trace, TraceBytes, TraceChunk, TraceConfig};
+pub use unit::pt::{TraceMode, TraceReader, TraceSource, TraceStatus};
 #[doc(no_inline)]
 pub use vpmu::Vpmu;

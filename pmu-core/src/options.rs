@@ -1,7 +1,7 @@
 //! What a kernel tells the driver at start-up.
 
-use crate::hardware::Interrupted;
-use crate::msr::lvt;
+use crate::hw::hardware::{Interrupted, Ring};
+use crate::hw::msr::lvt;
 use core::fmt;
 use core::ops::RangeInclusive;
 
@@ -10,7 +10,7 @@ use core::ops::RangeInclusive;
 #[non_exhaustive]
 pub enum Pmi {
     /// It does not. Events can count, but not sample. A counter has 40 or 48 bits, and a count is
-    /// not exact once it has wrapped. A read or a [`tick`](crate::Pmu::tick) in each half of that
+    /// not exact once it has wrapped. A read or a [`tick`](crate::Driver::tick) in each half of that
     /// range prevents that.
     None,
     /// As an NMI, which also samples code that runs with interrupts off.
@@ -94,13 +94,13 @@ impl Options {
         }
     }
 
-    /// Routes the PMI. The kernel must then call [`handle_pmi`](crate::Pmu::handle_pmi) for it.
+    /// Routes the PMI. The kernel must then call [`handle_pmi`](crate::Driver::handle_pmi) for it.
     pub const fn pmi(self, pmi: Pmi) -> Self {
         Self { pmi, ..self }
     }
 
     /// Accepts more events than there are counters. The kernel must then call
-    /// [`tick`](crate::Pmu::tick), on which they take turns.
+    /// [`tick`](crate::Driver::tick), on which they take turns.
     pub const fn multiplex(self, multiplex: bool) -> Self {
         Self { multiplex, ..self }
     }
@@ -148,7 +148,7 @@ impl Options {
     /// [`with_stack`](crate::Event::with_stack).
     ///
     /// It passes the return addresses of the interrupted code to its second argument, innermost
-    /// first, until that answers `false`. It runs inside [`handle_pmi`](crate::Pmu::handle_pmi),
+    /// first, until that answers `false`. It runs inside [`handle_pmi`](crate::Driver::handle_pmi),
     /// so it must neither wait nor fault, whatever the stack holds.
     pub const fn unwinder(self, unwinder: &'static Unwind) -> Self {
         Self { unwinder: Some(Hook(unwinder)), ..self }
@@ -170,6 +170,18 @@ impl Options {
     /// runs inside the PMI handler, so it must neither wait nor fault.
     pub const fn code_reader(self, read: &'static ReadCode) -> Self {
         Self { code_reader: Some(Hook(read)), ..self }
+    }
+
+    pub(crate) fn is_kernel(&self, address: u64) -> bool {
+        self.kernel_addresses.contains(&address)
+    }
+
+    /// Whether `state` shows anything of the kernel. The ring alone is no proof: on the way in and out of the kernel, ring and addresses change
+    /// at different instructions.
+    pub(crate) fn shows_kernel(&self, state: &Interrupted) -> bool {
+        state.ring == Ring::Kernel
+            || self.is_kernel(state.ip)
+            || state.sp.is_some_and(|sp| self.is_kernel(sp))
     }
 }
 

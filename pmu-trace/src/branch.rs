@@ -30,8 +30,9 @@ impl BranchEntry {
     }
 }
 
-pmu_core::flag_set! {
+bitflags::bitflags! {
     /// Which branches an event's stacks hold, as in Linux's `branch_sample_type`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct BranchFilter: u64 {
         /// Those to user code.
         const USER = 1;

@@ -114,8 +114,9 @@ impl EventInfo {
     }
 }
 
-pmu_core::flag_set! {
+bitflags::bitflags! {
     /// Optional parts of a [`Sample`](crate::Sample), as in Linux's `sample_type`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Fields: u64 {
         /// `address`.
         const ADDRESS = 1 << 3;

@@ -1,19 +1,22 @@
 //! Errors that say what is missing, and what to do about it.
 
 mod conflict;
+mod lbr;
+mod pebs;
+mod pt;
 mod returned;
-mod unsound;
+mod self_test;
 
 pub use conflict::Conflict;
+pub use lbr::NoLbr;
+pub use pebs::NoPebs;
+pub use pt::NoTrace;
 pub use returned::Returned;
-pub use unsound::SelfTestError;
+pub use self_test::SelfTestError;
 
-use crate::discovery::NoPmu;
+use crate::cpu::discovery::NoPmu;
 use crate::event::Label;
-use crate::lbr::NoLbr;
-use crate::pebs::NoPebs;
-use crate::refusal::Refusal;
-use crate::trace::NoTrace;
+use crate::event::refusal::Refusal;
 
 /// Why the driver could not do what was asked. Nothing has changed, unless a variant says so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,7 +25,7 @@ pub enum Error {
     /// This processor has no usable PMU.
     #[error("no usable PMU: {0}")]
     NoPmu(NoPmu),
-    /// [`Pmu::init`](crate::Pmu::init) has not succeeded, or the driver has shut down.
+    /// [`Pmu::init`](crate::Driver::init) has not succeeded, or the driver has shut down.
     #[error(
         "the driver is not running on this CPU; call `init` first, or after a shutdown `restart`"
     )]
@@ -33,7 +36,7 @@ pub enum Error {
         /// The APIC id of the CPU on which it was started.
         owner: u32,
     },
-    /// [`Pmu::init`](crate::Pmu::init), or [`enable_pebs`](crate::Pmu::enable_pebs), has succeeded
+    /// [`Pmu::init`](crate::Driver::init), or [`enable_pebs`](crate::Driver::enable_pebs), has succeeded
     /// before.
     #[error("the driver, or that part of it, is already running on this CPU")]
     AlreadyInitialised,

@@ -1,7 +1,7 @@
 //! The events that CPUID enumerates, under perf's names.
 
 use super::{Encoding, Event, NamedEvent, Variant};
-use crate::model::Microarch::*;
+use crate::cpu::model::Microarch::*;
 
 const fn on(designs: u32, config: u64) -> Variant {
     Variant::on(designs, Encoding::new(config))

@@ -1,25 +1,25 @@
 //! What an event's samples hold, beyond an address and a time.
 
 use super::{Event, Flags, Precision};
-use crate::lbr::BranchFilter;
+use crate::sample::branch::BranchFilter;
 
 impl Event {
     /// Adds the call stack to each sample, from the kernel's
-    /// [`unwinder`](crate::Options::unwinder). [`next_sample`](crate::Pmu::next_sample) gives it.
+    /// [`unwinder`](crate::Options::unwinder). [`next_sample`](crate::Driver::next_sample) gives it.
     pub const fn with_stack(self) -> Self {
         self.with(Flags::STACK)
     }
 
-    /// Adds the last branches to each sample. It needs [`enable_lbr`](crate::Pmu::enable_lbr).
+    /// Adds the last branches to each sample. It needs [`enable_lbr`](crate::Driver::enable_lbr).
     pub const fn with_branches(self, filter: BranchFilter) -> Self {
         Self { branches: Some(filter), ..self }
     }
 
     /// Has the processor write each sample itself, at the instruction that caused it. It needs
-    /// [`enable_pebs`](crate::Pmu::enable_pebs).
+    /// [`enable_pebs`](crate::Driver::enable_pebs).
     ///
     /// Such samples reach the ring many at a time, unless the event has a frequency, a stack or a
-    /// callback. [`flush`](crate::Pmu::flush) fetches those that are waiting.
+    /// callback. [`flush`](crate::Driver::flush) fetches those that are waiting.
     pub const fn precise(self, precision: Precision) -> Self {
         Self { precision, ..self }
     }

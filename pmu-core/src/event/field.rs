@@ -1,7 +1,7 @@
 //! The fields of an event's `config` and `config1`, under perf's names.
 
-use crate::bits::bit;
-use crate::msr::select;
+use crate::hw::msr::evtsel;
+use crate::util::bits::bit;
 
 /// A part of an encoding that a term of the event syntax sets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,16 +54,16 @@ impl Field {
     /// Its bits in `config`.
     pub(super) const fn mask(self) -> u64 {
         match self {
-            Self::Event => select::CODE & 0xFF,
-            Self::Umask => select::CODE & !0xFF,
-            Self::Umask2 => select::UMASK2,
-            Self::Cmask => select::CMASK,
-            Self::Edge => select::EDGE,
-            Self::Any => select::ANY_THREAD,
-            Self::Invert => select::INVERT,
-            Self::Equal => select::EQUAL,
-            Self::InTx => select::IN_TX,
-            Self::InTxCheckpointed => select::IN_TX_CHECKPOINTED,
+            Self::Event => evtsel::CODE & 0xFF,
+            Self::Umask => evtsel::CODE & !0xFF,
+            Self::Umask2 => evtsel::UMASK2,
+            Self::Cmask => evtsel::CMASK,
+            Self::Edge => evtsel::EDGE,
+            Self::Any => evtsel::ANY,
+            Self::Invert => evtsel::INV,
+            Self::Equal => evtsel::EQ,
+            Self::InTx => evtsel::IN_TX,
+            Self::InTxCheckpointed => evtsel::IN_TXCP,
             Self::Extra => 0,
         }
     }

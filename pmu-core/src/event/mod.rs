@@ -2,22 +2,23 @@
 
 mod architectural;
 pub mod builtin;
+pub(crate) mod constraint;
 mod details;
 mod display;
 mod field;
 mod label;
 mod named;
-pub(crate) mod needs;
+pub(crate) mod refusal;
 pub mod syntax;
 
 pub use label::Label;
 pub use named::{Encoding, NamedEvent, Signature, Variant};
 
-use crate::counter::{Counter, CounterSet};
-use crate::discovery::Capabilities;
-use crate::lbr::BranchFilter;
-use crate::msr::select;
+use crate::cpu::discovery::Capabilities;
+use crate::hw::counter::{Counter, CounterSet};
+use crate::hw::msr::evtsel;
 use crate::sample::Sample;
+use crate::sample::branch::BranchFilter;
 use field::Fields;
 
 /// What to do with a sample of a user-only event whose interrupt lands in the kernel.
@@ -88,7 +89,7 @@ bitflags::bitflags! {
         const UNTIMED = 1 << 12;
         const DISABLED = 1 << 13;
         const IN_GUESTS = 1 << 14;
-        const NOT_IN_HOST = 1 << 15;
+        const EXCLUDE_HOST = 1 << 15;
     }
 }
 
@@ -188,12 +189,12 @@ impl Event {
     /// Counts only while a guest runs, between a [`Vpmu`](crate::Vpmu)'s entry and exit. By default
     /// an event counts only while none does.
     pub const fn guests_only(self) -> Self {
-        self.with(Flags::IN_GUESTS.union(Flags::NOT_IN_HOST))
+        self.with(Flags::IN_GUESTS.union(Flags::EXCLUDE_HOST))
     }
 
     /// Counts in guests as well as in the host.
     pub const fn with_guests(self) -> Self {
-        Self { flags: self.flags.difference(Flags::NOT_IN_HOST).union(Flags::IN_GUESTS), ..self }
+        Self { flags: self.flags.difference(Flags::EXCLUDE_HOST).union(Flags::IN_GUESTS), ..self }
     }
 
     /// Loses no event to freeze-on-PMI or to multiplexing: the event is pinned, and while it is
@@ -214,7 +215,7 @@ impl Event {
         self.with(Flags::PER_TASK)
     }
 
-    /// Opens it stopped, with the rest of its group, until [`enable`](crate::Pmu::enable).
+    /// Opens it stopped, with the rest of its group, until [`enable`](crate::Driver::enable).
     pub const fn disabled(self) -> Self {
         self.with(Flags::DISABLED)
     }
@@ -243,7 +244,7 @@ impl Event {
     /// Calls `callback` at each overflow, with the sample as the skid policy leaves it.
     ///
     /// It runs in the PMI handler, with the counters stopped. It may call
-    /// [`read`](crate::Pmu::read) and [`drain`](crate::Pmu::drain); the other methods answer
+    /// [`read`](crate::Driver::read) and [`drain`](crate::Driver::drain); the other methods answer
     /// [`Busy`](crate::Error::Busy).
     pub const fn on_overflow(self, callback: &'static (dyn Fn(&Sample) + Sync)) -> Self {
         Self { callback: Some(callback), ..self }
@@ -284,7 +285,7 @@ impl Event {
         };
         let mut encoding = named.encoding(on)?;
         // With another code it is another event, of whose counters the table knows nothing.
-        if self.replaced.mask() & (select::CODE | select::UMASK2) != 0 {
+        if self.replaced.mask() & (evtsel::CODE | evtsel::UMASK2) != 0 {
             encoding = encoding.counters(CounterSet::EMPTY).only_msr(0);
         }
         encoding.config = encoding.config & !self.replaced.mask() | self.config;
@@ -294,9 +295,14 @@ impl Event {
         Some(encoding)
     }
 
+    /// Whether its samples may show the kernel's addresses and registers.
+    pub(crate) fn may_see_kernel(&self) -> bool {
+        self.counts_kernel() || self.skid == Skid::Keep
+    }
+
     /// Whether it counts in a guest, or else in the host.
     pub(crate) const fn counts_on_side(&self, guest: bool) -> bool {
-        if guest { self.has(Flags::IN_GUESTS) } else { !self.has(Flags::NOT_IN_HOST) }
+        if guest { self.has(Flags::IN_GUESTS) } else { !self.has(Flags::EXCLUDE_HOST) }
     }
 
     pub(crate) const fn only_on(self, counter: Counter) -> Self {

@@ -1,9 +1,9 @@
 //! Events by name, with one encoding for each kind of core that has them.
 
-use crate::bits::{bit, flag};
-use crate::counter::CounterSet;
-use crate::discovery::Capabilities;
-use crate::enumeration::Enumeration;
+use crate::cpu::discovery::Capabilities;
+use crate::cpu::enumeration::Enumeration;
+use crate::hw::counter::CounterSet;
+use crate::util::bits::{bit, flag};
 
 /// The register values that select an event on one kind of core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

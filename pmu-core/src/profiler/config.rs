@@ -1,8 +1,8 @@
 //! What a profiler records.
 
 use crate::event::Event;
-use crate::log::{Image, LogFormat};
 use crate::options::{Options, Pmi, Unwind};
+use crate::profiler::log::{Image, LogFormat};
 
 /// The most events in a [`ProfilerConfig`].
 pub(super) const MOST_EVENTS: usize = 6;

@@ -1,21 +1,23 @@
 //! A whole kernel's profiler and flight recorder, on top of one driver for each CPU.
 
 mod config;
+pub(crate) mod log;
 mod output;
 mod start;
 
 pub use config::ProfilerConfig;
 pub use start::Started;
 
-use crate::count::Totals;
+use crate::cpu::enumeration::Enumeration;
 use crate::driver::{Handled, Pmu};
-use crate::enumeration::Enumeration;
 use crate::error::Error;
 use crate::event::Event;
-use crate::event_id::EventId;
-use crate::hardware::{Hardware, Interrupted};
-use crate::memory::PinnedMemory;
-use crate::set_once::SetOnce;
+use crate::hw::hardware::{Hardware, Interrupted};
+use crate::hw::memory::PinnedMemory;
+use crate::sample::count::Totals;
+use crate::sample::event_id::EventId;
+use crate::util::maybe::Maybe;
+use crate::util::set_once::SetOnce;
 use config::MOST_EVENTS;
 use core::fmt;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -62,8 +64,8 @@ pub struct Profiler<H, const CPUS: usize = 1, const SAMPLES: usize = 4096, const
 struct Cpu<H, const EVENTS: usize, const SAMPLES: usize> {
     pmu: Pmu<H, EVENTS, SAMPLES>,
     running: SetOnce<Running<H>>,
-    /// What it was given and does not use. Unlike an `Option`, it is all zeros while it is empty.
-    spare: SpinMutex<Vec<PinnedMemory, 1>>,
+    /// The memory that it was given and does not use.
+    spare: SpinMutex<Maybe<PinnedMemory>>,
     ticks: AtomicU64,
     lost_ticks: AtomicU64,
     /// The time at which it stopped, and each event's totals then.
@@ -97,7 +99,7 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
                 Cpu {
                     pmu: Pmu::new(),
                     running: SetOnce::new(),
-                    spare: SpinMutex::new(Vec::new()),
+                    spare: SpinMutex::new(Maybe::none()),
                     ticks: AtomicU64::new(0),
                     lost_ticks: AtomicU64::new(0),
                     stopped: SetOnce::new(),
@@ -175,10 +177,10 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
         match own.pmu.shut_down() {
             Ok(released) => {
                 let traced = released.trace.and_then(|trace| trace.into_memory(None));
-                Ok(start::rejoin(spare.pop().or(traced), released.pebs_memory))
+                Ok(start::rejoin(spare.take().or(traced), released.pebs_memory))
             }
             // It has sampled by timer.
-            Err(Error::NotInitialised) => Ok(spare.pop()),
+            Err(Error::NotInitialised) => Ok(spare.take()),
             Err(why) => Err(why),
         }
     }

@@ -2,14 +2,14 @@
 
 use super::config::MOST_EVENTS;
 use super::{Cpu, Profiler, Running};
-use crate::count::Count;
-use crate::driver::BranchSnapshot;
 use crate::error::Error;
-use crate::event_id::EventId;
-use crate::hardware::Hardware;
-use crate::log::{Note, Writer};
+use crate::hw::hardware::Hardware;
+use crate::profiler::log::{Note, Writer};
 use crate::sample::Details;
-use crate::trace::Trace;
+use crate::sample::count::Count;
+use crate::sample::event_id::EventId;
+use crate::unit::lbr::BranchSnapshot;
+use crate::unit::pt::Trace;
 use core::fmt::Display;
 use core::sync::atomic::Ordering::Relaxed;
 

@@ -2,16 +2,17 @@
 
 use super::config::{MOST_EVENTS, ProfilerConfig};
 use super::{Cpu, Running};
-use crate::enumeration::Enumeration;
+use crate::cpu::enumeration::Enumeration;
+use crate::error::NoTrace;
 use crate::error::{Error, Returned};
+use crate::event::refusal::Refusal;
 use crate::event::{Event, Precision, Sampling};
-use crate::hardware::Hardware;
-use crate::lbr::{BranchEntry, BranchFilter, BranchKind};
-use crate::memory::PinnedMemory;
-use crate::pebs::PebsMemory;
-use crate::refusal::Refusal;
+use crate::hw::hardware::Hardware;
+use crate::hw::memory::PinnedMemory;
 use crate::sample::Details;
-use crate::trace::{NoTrace, TraceConfig, TraceMode};
+use crate::sample::branch::{BranchEntry, BranchFilter, BranchKind};
+use crate::unit::pebs::PebsMemory;
+use crate::unit::pt::{TraceConfig, TraceMode};
 use core::fmt;
 use heapless::Vec;
 
@@ -60,9 +61,9 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMP
             return Err(Error::AlreadyInitialised);
         }
         let mut spare = self.spare.try_lock().ok_or(Error::Busy)?;
-        let mut memory = memory.or(spare.pop());
+        let mut memory = memory.or(spare.take());
         let started = self.start_with(hardware, config, &mut memory);
-        memory.into_iter().for_each(|unused| _ = spare.push(unused));
+        spare.replace(memory);
         started
     }
 

@@ -1,6 +1,6 @@
 //! Bipartite matching by augmenting paths: it finds an assignment whenever there is one.
 
-use crate::bits::{bit, ones};
+use crate::util::bits::{bit, ones};
 
 const PLACES: usize = 32;
 

@@ -2,45 +2,45 @@
 
 mod matching;
 
-use crate::bits::ones;
-use crate::counter::{Counter, CounterSet};
-use crate::discovery::Capabilities;
+use crate::cpu::discovery::Capabilities;
 use crate::error::{Conflict, Error};
 use crate::event::Event;
-use crate::event::needs::{Needs, Source};
-use crate::msr::select;
+use crate::event::constraint::{Constraint, CountSource};
+use crate::hw::counter::{Counter, CounterSet};
+use crate::hw::msr::evtsel;
+use crate::util::bits::ones;
 use matching::Matching;
 
 /// Where an event runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct Assignment {
     /// A fraction of PERF_METRICS has none.
     pub(crate) counter: Option<Counter>,
     /// A position in the model's list.
     pub(crate) extra_register: Option<u8>,
 }
 
-impl Place {
+impl Assignment {
     /// The value of IA32_PERFEVTSEL with which an event counts here.
     pub(crate) fn selector(
         self,
         event: &Event,
-        needs: &Needs,
+        constraint: &Constraint,
         on: &Capabilities,
         interrupts: bool,
     ) -> u64 {
-        let mut selector = needs.config | select::ENABLE;
+        let mut selector = constraint.config | evtsel::EN;
         if let Some(register) =
             self.extra_register.and_then(|at| on.model.extra_registers.get(usize::from(at)))
             && register.off_core
         {
-            selector = selector & !select::CODE | u64::from(register.code);
+            selector = selector & !evtsel::CODE | u64::from(register.code);
         }
         let when = |wanted: bool, bit: u64| if wanted { bit } else { 0 };
         selector
-            | when(event.counts_user(), select::USER)
-            | when(event.counts_kernel(), select::KERNEL)
-            | when(interrupts, select::INTERRUPT)
+            | when(event.counts_user(), evtsel::USR)
+            | when(event.counts_kernel(), evtsel::OS)
+            | when(interrupts, evtsel::INT)
     }
 }
 
@@ -83,13 +83,13 @@ impl Filter {
 /// An assignment under construction. Events are known by numbers. One from 64 up is never named as
 /// a rival.
 #[derive(Clone, Default)]
-pub(crate) struct Plan {
+pub(crate) struct Scheduler {
     counters: Matching,
     extra_registers: Matching,
     filters: [Option<Filter>; 8],
 }
 
-impl Plan {
+impl Scheduler {
     /// An empty plan that cannot use these counters and extra registers.
     pub(crate) fn without(counters: CounterSet, extra_registers: u8) -> Self {
         let extra_registers = Matching::without(extra_registers.into());
@@ -102,31 +102,31 @@ impl Plan {
     pub(crate) fn add(
         &mut self,
         event: u8,
-        needs: &Needs,
-        now: Option<Place>,
+        constraint: &Constraint,
+        now: Option<Assignment>,
         busy: CounterSet,
     ) -> Result<(), Blocked> {
-        if matches!(needs.source, Source::Metric(_)) {
+        if matches!(constraint.source, CountSource::Metric(_)) {
             return Ok(());
         }
-        if needs.extra_registers != 0 && self.filter_for(needs).is_none() {
-            self.add_filter(event, needs, now)?;
+        if constraint.extra_registers != 0 && self.filter_for(constraint).is_none() {
+            self.add_filter(event, constraint, now)?;
         }
         let current = now.and_then(|place| place.counter).map_or(0, |counter| counter.only().0);
         // A fixed counter is of use to few events, so it goes first.
         let fixed = CounterSet::new(0, u32::MAX).0;
         let choose = |free| narrow(narrow(narrow(free, current), !busy.0), fixed).trailing_zeros();
-        ones(needs.idle_counters.into())
+        ones(constraint.idle_counters.into())
             .try_for_each(|counter| self.counters.reserve(event, counter))
-            .and_then(|()| self.counters.add(event, needs.counters.0, &choose))
+            .and_then(|()| self.counters.add(event, constraint.counters.0, &choose))
             .map_err(|rivals| Blocked { rivals, over_extra_register: false })
     }
 
     /// Where an event that was added has ended up.
-    pub(crate) fn place_of(&self, event: u8, needs: &Needs) -> Place {
-        let filter = self.filter_for(needs);
+    pub(crate) fn assignment_of(&self, event: u8, constraint: &Constraint) -> Assignment {
+        let filter = self.filter_for(constraint);
         let extra_register = filter.and_then(|filter| self.extra_registers.place_of(filter.event));
-        Place {
+        Assignment {
             counter: self.counter_of(event),
             extra_register: extra_register.map(|position| position as u8),
         }
@@ -136,8 +136,14 @@ impl Plan {
         self.counters.place_of(event).map(Counter::at)
     }
 
-    fn add_filter(&mut self, event: u8, needs: &Needs, now: Option<Place>) -> Result<(), Blocked> {
-        let new = Filter { value: needs.config1, registers: needs.extra_registers, event };
+    fn add_filter(
+        &mut self,
+        event: u8,
+        constraint: &Constraint,
+        now: Option<Assignment>,
+    ) -> Result<(), Blocked> {
+        let new =
+            Filter { value: constraint.config1, registers: constraint.extra_registers, event };
         // A filter with the same value and a wider choice of registers gives way, and shares this
         // one.
         for entry in &mut self.filters {
@@ -155,11 +161,11 @@ impl Plan {
         Ok(())
     }
 
-    fn filter_for(&self, needs: &Needs) -> Option<&Filter> {
+    fn filter_for(&self, constraint: &Constraint) -> Option<&Filter> {
         self.filters
             .iter()
             .flatten()
-            .find(|filter| filter.serves(needs.config1, needs.extra_registers))
+            .find(|filter| filter.serves(constraint.config1, constraint.extra_registers))
     }
 }
 

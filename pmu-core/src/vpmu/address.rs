@@ -1,10 +1,10 @@
 //! Which of a guest's registers an address names, and which bits that takes. It all follows from
 //! the policy, as the guest's CPUID does.
 
-use crate::bits::{low_bits, when};
-use crate::counter::Counter;
-use crate::msr::{self, debugctl, fixed_control, global, select};
-use crate::policy::Policy;
+use crate::hw::counter::Counter;
+use crate::hw::msr::{self, debugctl, evtsel, fixed_ctrl, global};
+use crate::util::bits::{low_bits, when};
+use crate::vpmu::policy::Policy;
 use core::ops::RangeInclusive;
 
 /// Every MSR that is part of the PMU on some processor, whether or not a guest has it.
@@ -72,25 +72,25 @@ impl Policy {
         };
         let is_architectural = self.lbr.map(|lbr| lbr.is_architectural());
         let (register, is_there) = match address {
-            msr::FIXED_CTR_CTRL => (FixedControl, self.version >= 2),
-            msr::GLOBAL_CTRL => (Control, self.version >= 2),
-            msr::GLOBAL_STATUS => (Status, self.version >= 2),
-            msr::GLOBAL_STATUS_RESET => (StatusReset, self.version >= 2),
-            msr::GLOBAL_STATUS_SET => (StatusSet, self.version >= 4),
-            msr::GLOBAL_INUSE => (InUse, self.version >= 4),
-            msr::PERF_METRICS => (Metrics, self.metrics != 0),
-            msr::PERF_CAPABILITIES => (Capabilities, true),
-            msr::DEBUGCTL => (Debug, true),
-            msr::TSX_FORCE_ABORT => (ForceAbort, self.has_force_abort),
-            msr::LBR_SELECT => (LbrControl, is_architectural == Some(false)),
-            msr::LBR_TOS => (LbrTop, is_architectural == Some(false)),
-            msr::LBR_CTL => (LbrControl, is_architectural == Some(true)),
-            msr::LBR_DEPTH => (LbrDepth, is_architectural == Some(true)),
+            msr::IA32_FIXED_CTR_CTRL => (FixedControl, self.version >= 2),
+            msr::IA32_PERF_GLOBAL_CTRL => (Control, self.version >= 2),
+            msr::IA32_PERF_GLOBAL_STATUS => (Status, self.version >= 2),
+            msr::IA32_PERF_GLOBAL_STATUS_RESET => (StatusReset, self.version >= 2),
+            msr::IA32_PERF_GLOBAL_STATUS_SET => (StatusSet, self.version >= 4),
+            msr::IA32_PERF_GLOBAL_INUSE => (InUse, self.version >= 4),
+            msr::IA32_PERF_METRICS => (Metrics, self.metrics != 0),
+            msr::IA32_PERF_CAPABILITIES => (Capabilities, true),
+            msr::IA32_DEBUGCTL => (Debug, true),
+            msr::MSR_TSX_FORCE_ABORT => (ForceAbort, self.has_force_abort),
+            msr::MSR_LBR_SELECT => (LbrControl, is_architectural == Some(false)),
+            msr::MSR_LASTBRANCH_TOS => (LbrTop, is_architectural == Some(false)),
+            msr::IA32_LBR_CTL => (LbrControl, is_architectural == Some(true)),
+            msr::IA32_LBR_DEPTH => (LbrDepth, is_architectural == Some(true)),
             _ => {
-                return (counter(msr::PMC0, Counter::general).map(Narrow))
-                    .or_else(|| counter(msr::A_PMC0, Counter::general).map(Value))
-                    .or_else(|| counter(msr::FIXED_CTR0, Counter::fixed).map(Value))
-                    .or_else(|| counter(msr::PERFEVTSEL0, Counter::general).map(Select))
+                return (counter(msr::IA32_PMC0, Counter::general).map(Narrow))
+                    .or_else(|| counter(msr::IA32_A_PMC0, Counter::general).map(Value))
+                    .or_else(|| counter(msr::IA32_FIXED_CTR0, Counter::fixed).map(Value))
+                    .or_else(|| counter(msr::IA32_PERFEVTSEL0, Counter::general).map(Select))
                     .or_else(|| {
                         self.events.extra_register(address).map(|(at, bits)| Extra(at, bits))
                     })
@@ -110,7 +110,7 @@ impl Policy {
 
     /// The bits that a write may set; `None` if the register is read-only.
     pub(super) fn writable(&self, register: Register) -> Option<u64> {
-        let counters = self.counters.global_bits() | when(self.metrics != 0, global::METRICS);
+        let counters = self.counters.global_bits() | when(self.metrics != 0, global::PERF_METRICS);
         // These versions promise AnyThread. The guest has no sibling, so the bit is only stored.
         let has_any_thread = matches!(self.version, 3 | 4);
         Some(match register {
@@ -118,29 +118,28 @@ impl Policy {
             Narrow(_) | LbrDepth | LbrEntry(..) => u64::MAX,
             Value(counter) => self.value_mask(counter),
             Select(counter) => {
-                let checkpoints = when(counter.number() != 2, select::IN_TX_CHECKPOINTED);
-                low_bits(32) & !when(!has_any_thread, select::ANY_THREAD)
-                    | self.select_bits & !checkpoints
+                let checkpoints = when(counter.number() != 2, evtsel::IN_TXCP);
+                low_bits(32) & !when(!has_any_thread, evtsel::ANY) | self.select_bits & !checkpoints
             }
             FixedControl => {
-                let field = fixed_control::KERNEL
-                    | fixed_control::USER
-                    | fixed_control::INTERRUPT
-                    | when(has_any_thread, fixed_control::ANY_THREAD);
+                let field = fixed_ctrl::OS
+                    | fixed_ctrl::USR
+                    | fixed_ctrl::PMI
+                    | when(has_any_thread, fixed_ctrl::ANY);
                 let fixed = self.counters.iter().filter(|counter| counter.is_fixed());
                 fixed.fold(0, |all, counter| all | field << (counter.number() * 4))
             }
             Control => counters,
             StatusReset | StatusSet => {
                 counters
-                    | when(self.version >= 4, global::LBRS_FROZEN | global::COUNTERS_FROZEN)
-                    | when(self.version >= 3, global::UNCORE)
-                    | global::PEBS_THRESHOLD
-                    | when(register == StatusReset, global::CONDITION_CHANGED)
+                    | when(self.version >= 4, global::LBR_FRZ | global::CTR_FRZ)
+                    | when(self.version >= 3, global::OVF_UNCORE)
+                    | global::OVF_BUFFER
+                    | when(register == StatusReset, global::COND_CHGD)
             }
             Metrics => low_bits(u32::from(self.metrics) << 3),
             Debug => {
-                let freezes = debugctl::FREEZE_LBRS | debugctl::FREEZE_ON_PMI;
+                let freezes = debugctl::FREEZE_LBRS_ON_PMI | debugctl::FREEZE_PERFMON_ON_PMI;
                 debugctl::LBR | self.debug_bits | when(self.version >= 2, freezes)
             }
             ForceAbort => 0b111,

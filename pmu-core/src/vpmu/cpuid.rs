@@ -1,10 +1,10 @@
 //! What CPUID and the capability registers tell a guest.
 
 use super::Vpmu;
-use crate::bits::{bit, low_bits, when};
-use crate::hardware::Cpuid;
-use crate::msr::{misc_enable, perf_capabilities};
-use crate::policy::Policy;
+use crate::hw::hardware::Cpuid;
+use crate::hw::msr::{misc_enable, perf_capabilities};
+use crate::util::bits::{bit, low_bits, when};
+use crate::vpmu::policy::Policy;
 
 /// Linux takes a shorter list of architectural events for no PMU at all.
 const FEWEST_LISTED_EVENTS: u32 = 7;
@@ -75,7 +75,7 @@ impl Policy {
 
     pub(super) fn perf_capabilities(&self) -> u64 {
         self.lbr.map_or(0, |lbr| lbr.format.into())
-            | perf_capabilities::FULL_WIDTH_WRITES
-            | when(self.metrics != 0, perf_capabilities::METRICS)
+            | perf_capabilities::FW_WRITE
+            | when(self.metrics != 0, perf_capabilities::PERF_METRICS_AVAILABLE)
     }
 }

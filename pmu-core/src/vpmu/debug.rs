@@ -2,11 +2,11 @@
 
 use super::Vpmu;
 use super::entry::{Entry, GUEST_DEBUGCTL, GUEST_LBR_CTL};
-use crate::bits::when;
-use crate::discovery::Capabilities;
-use crate::msr::debugctl;
+use crate::cpu::discovery::Capabilities;
+use crate::hw::msr::debugctl;
+use crate::util::bits::when;
 
-const CLEARED_BY_DEBUG_EXCEPTION: u64 = debugctl::LBR | debugctl::STEP_BRANCHES;
+const CLEARED_BY_DEBUG_EXCEPTION: u64 = debugctl::LBR | debugctl::BTF;
 const LBR_ENABLE: u64 = 1;
 
 /// Those of the bits that the last VM entry set.
@@ -23,7 +23,8 @@ impl Loaded {
         Self {
             debugctl: entry.debugctl & CLEARED_BY_DEBUG_EXCEPTION,
             lbr_control: entry.lbr_control.unwrap_or(0) & LBR_ENABLE,
-            has_legacy_freeze: on.version() < 4 && entry.debugctl & debugctl::FREEZE_LBRS != 0,
+            has_legacy_freeze: on.version() < 4
+                && entry.debugctl & debugctl::FREEZE_LBRS_ON_PMI != 0,
         }
     }
 }
@@ -36,7 +37,7 @@ impl Vpmu {
         let loaded = core::mem::take(&mut self.loaded);
         if loaded.debugctl != 0 {
             // The PMI may have been the host's. For one of the guest's, the exit has done the freeze.
-            let by_freeze = when(loaded.has_legacy_freeze && self.loan.has_pmi, debugctl::LBR);
+            let by_freeze = when(loaded.has_legacy_freeze && self.context.has_pmi, debugctl::LBR);
             let cleared = loaded.debugctl & !vmread(GUEST_DEBUGCTL);
             let is_exception = cleared & !by_freeze != 0;
             self.registers.debugctl &= !when(is_exception, CLEARED_BY_DEBUG_EXCEPTION);

@@ -1,13 +1,13 @@
 //! Counting the instructions that the hypervisor completes for a guest.
 
 use super::Vpmu;
-use crate::bits::when;
-use crate::counter::CounterSet;
-use crate::driver::Pmu;
-use crate::hardware::{Hardware, Interrupted, Ring};
-use crate::model::Microarch::{self, *};
-use crate::msr::select;
-use crate::policy::VpmuError;
+use crate::cpu::model::Microarch::{self, *};
+use crate::driver::{Driver, Storage};
+use crate::hw::counter::CounterSet;
+use crate::hw::hardware::{Hardware, Interrupted, Ring};
+use crate::hw::msr::evtsel;
+use crate::util::bits::when;
+use crate::vpmu::policy::VpmuError;
 
 /// An instruction that exited and was completed by the hypervisor, so that it never retired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +53,7 @@ impl Emulated {
     /// How much it adds to an event of this `design`. Only plain sums count it: it has no cycle in
     /// which a threshold or an edge could see it.
     fn count_on(self, design: Microarch, config: u64) -> u64 {
-        if config & (select::CMASK | select::EDGE | select::IN_TX) != 0 {
+        if config & (evtsel::CMASK | evtsel::EDGE | evtsel::IN_TX) != 0 {
             return 0;
         }
         let [number, umask, .., umask2, _, _] = config.to_le_bytes();
@@ -128,9 +128,9 @@ impl Vpmu {
     /// on the guest's counters and on the host's events that count in guests. It can ask for a PMI.
     ///
     /// Call it once the instruction has had its effect, and not for one that faulted.
-    pub fn count_emulated<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+    pub fn count_emulated<H: Hardware, S: Storage + ?Sized>(
         &mut self,
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        pmu: &Driver<H, S>,
         at: Interrupted,
         what: Emulated,
     ) -> Result<(), VpmuError> {
@@ -142,10 +142,11 @@ impl Vpmu {
         // An event that the processor would not count for the guest is not counted here either.
         let (on, options) = (pmu.capabilities()?, pmu.options()?);
         let running = self.registers.running(&self.policy);
-        let backed = running.iter().filter(|counter| self.needs(*counter, on, options).is_some());
+        let backed =
+            running.iter().filter(|counter| self.constraint(*counter, on, options).is_some());
         let backed = backed.fold(CounterSet::EMPTY, |set, counter| set | counter.only());
         let Self { policy, registers, .. } = self;
-        let ring = if at.ring == Ring::Kernel { select::KERNEL } else { select::USER };
+        let ring = if at.ring == Ring::Kernel { evtsel::OS } else { evtsel::USR };
         let mut wants_pmi = false;
         for counter in backed.iter() {
             let selector = registers.selector(counter);

@@ -1,7 +1,7 @@
 //! What the hypervisor must switch in the VM entry and exit themselves.
 
-use crate::bits::{bit, when};
-use crate::msr;
+use crate::hw::msr;
+use crate::util::bits::{bit, when};
 
 /// The values for one VM entry and its exit, from [`Vpmu::enter`](crate::Vpmu::enter).
 ///
@@ -67,12 +67,16 @@ impl Entry {
 
     /// The MSRs, with their values, that must be in the VM-entry MSR-load list.
     pub fn entry_msr_loads(&self) -> impl Iterator<Item = (u32, u64)> + use<> {
-        self.needs_msr_lists.then_some((msr::GLOBAL_CTRL, self.guest_global_control)).into_iter()
+        self.needs_msr_lists
+            .then_some((msr::IA32_PERF_GLOBAL_CTRL, self.guest_global_control))
+            .into_iter()
     }
 
     /// The same for the VM-exit MSR-load list.
     pub fn exit_msr_loads(&self) -> impl Iterator<Item = (u32, u64)> + use<> {
-        self.needs_msr_lists.then_some((msr::GLOBAL_CTRL, self.host_global_control)).into_iter()
+        self.needs_msr_lists
+            .then_some((msr::IA32_PERF_GLOBAL_CTRL, self.host_global_control))
+            .into_iter()
     }
 
     const fn uses_controls(&self) -> bool {

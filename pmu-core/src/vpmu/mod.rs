@@ -6,25 +6,25 @@
 // branches, which take a hundred accesses, are left in the processor until they are wanted.
 
 mod address;
-mod branches;
 mod cpuid;
 mod debug;
 mod emulation;
 mod entry;
 mod offer;
+mod policy;
 mod registers;
 mod saved;
 mod transition;
 
-pub use crate::policy::{BadState, GuestFault, Lack, Mode, Policy, VpmuError};
+pub use crate::vpmu::policy::{BadState, GuestFault, Lack, Mode, Policy, VpmuError};
 pub use emulation::Emulated;
 pub use entry::{Entry, Intercepts};
 pub use saved::SavedVpmu;
 
-use crate::counter::CounterSet;
-use crate::driver::{Loan, Pmu};
-use crate::hardware::Hardware;
-use crate::msr::lvt;
+use crate::driver::{Driver, GuestContext, Storage};
+use crate::hw::counter::CounterSet;
+use crate::hw::hardware::Hardware;
+use crate::hw::msr::lvt;
 use address::{PMU_MSRS, Register};
 use core::fmt;
 use debug::Loaded;
@@ -35,7 +35,7 @@ use transition::Throttle;
 /// can run on whichever CPU its [`Policy`] fits.
 ///
 /// Call [`enter`](Self::enter) and [`exit`](Self::exit) around each run of the guest, and all else
-/// between two runs. A method that takes a [`Pmu`] wants that of the CPU that it is called on.
+/// between two runs. A method that takes a [`Driver`] wants that of the CPU that it is called on.
 ///
 /// ```
 /// use pmu_core::Ring;
@@ -61,7 +61,7 @@ pub struct Vpmu {
     policy: Policy,
     registers: Registers,
     /// That of the present run, or of the last.
-    loan: Loan,
+    context: GuestContext,
     loaded: Loaded,
     is_entered: bool,
     /// Whether an LBR may have newer entries than `registers`.
@@ -108,7 +108,7 @@ impl Vpmu {
         Self {
             policy,
             registers: Registers::after_reset(&policy),
-            loan: Loan::default(),
+            context: GuestContext::default(),
             loaded: Loaded::default(),
             is_entered: false,
             is_lbr_ahead: false,
@@ -154,9 +154,9 @@ impl Vpmu {
     }
 
     /// Answers the guest's RDMSR.
-    pub fn read_msr<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+    pub fn read_msr<H: Hardware, S: Storage + ?Sized>(
         &mut self,
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        pmu: &Driver<H, S>,
         msr: u32,
     ) -> Result<u64, GuestFault> {
         let register = self.policy.register(msr).ok_or(GuestFault::Absent)?;
@@ -168,9 +168,9 @@ impl Vpmu {
     }
 
     /// Carries out the guest's WRMSR. No value reaches the processor before it has been checked.
-    pub fn write_msr<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+    pub fn write_msr<H: Hardware, S: Storage + ?Sized>(
         &mut self,
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        pmu: &Driver<H, S>,
         msr: u32,
         value: u64,
     ) -> Result<(), GuestFault> {
@@ -179,13 +179,13 @@ impl Vpmu {
             Register::LbrEntry(..) | Register::LbrTop | Register::LbrDepth => true,
             // IA32_LBR_CTL is loaded by the entry itself.
             Register::LbrControl => {
-                msr == crate::msr::LBR_SELECT && value != self.registers.branches.control
+                msr == crate::hw::msr::MSR_LBR_SELECT && value != self.registers.branches.control
             }
             _ => false,
         };
         if needs_reload {
             _ = self.unload(pmu);
-            self.loan.lbr_ticket = 0;
+            self.context.lbr_tag = 0;
         }
         self.registers.write(register, value, &self.policy)
     }

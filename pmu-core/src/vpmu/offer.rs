@@ -1,28 +1,37 @@
 //! What one CPU can give a guest.
 
-use crate::driver::Pmu;
-use crate::hardware::Hardware;
-use crate::policy::{Mode, Policy, VpmuError};
+use crate::driver::{Driver, Storage};
+use crate::hw::hardware::Hardware;
+use crate::vpmu::policy::{Mode, Policy, VpmuError};
 
-impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Pmu<H, EVENTS, SAMPLES> {
+impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// All the counters and last branch records that this CPU can give a guest in `mode`. It takes
     /// the latter over, as [`enable_lbr`](Self::enable_lbr) does.
     pub fn guest_policy(&self, mode: Mode) -> Result<Policy, VpmuError> {
-        let mut policy = Policy { mode, ..*self.offer()? };
+        let mut policy = Policy { mode, ..self.offer()? };
         if mode == Mode::PassThrough {
             let usable = self.capabilities()?.usable_counters();
             policy = policy.max_general_counters(usable.general().trailing_ones() as u8);
         }
         policy.check(self).map(|()| policy)
     }
+
+    /// The most that a guest can have of this CPU.
+    pub(super) fn offer(&self) -> Result<Policy, VpmuError> {
+        let capabilities = self.capabilities()?;
+        if !self.has_pmi() {
+            return Err(VpmuError::NeedsPmi);
+        }
+        Policy::offered(capabilities, self.guest_support()?)
+    }
 }
 
 impl Policy {
     /// Says why, if a guest with this policy cannot run on the CPU of `pmu`.
-    pub fn check<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+    pub fn check<H: Hardware, S: Storage + ?Sized>(
         &self,
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        pmu: &Driver<H, S>,
     ) -> Result<(), VpmuError> {
-        self.check_against(pmu.offer()?, pmu.capabilities()?).map_err(VpmuError::Lacks)
+        self.check_against(&pmu.offer()?, pmu.capabilities()?).map_err(VpmuError::Lacks)
     }
 }

@@ -1,16 +1,16 @@
 //! A guest's registers, and what the processor would do with them. No hardware is touched.
 
 use super::address::Register::{self, *};
-use super::branches::Branches;
-use crate::bits::{bit, when};
-use crate::counter::{Counter, CounterSet, PerCounter};
-use crate::event::needs::FIXED_TWINS;
-use crate::msr::{debugctl, fixed_control, global, lvt, select};
-use crate::policy::GuestFault;
-use crate::policy::MOST_EXTRA_REGISTERS;
-use crate::policy::Policy;
+use crate::event::constraint::FIXED_TWINS;
+use crate::hw::counter::{Counter, CounterSet, PerCounter};
+use crate::hw::msr::{debugctl, evtsel, fixed_ctrl, global, lvt};
+use crate::unit::lbr::{GuestBranches, GuestLbr};
+use crate::util::bits::{bit, when};
+use crate::vpmu::policy::GuestFault;
+use crate::vpmu::policy::MOST_EXTRA_REGISTERS;
+use crate::vpmu::policy::Policy;
 
-pub(super) const RINGS: u64 = select::USER | select::KERNEL;
+pub(super) const RINGS: u64 = evtsel::USR | evtsel::OS;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Registers {
@@ -23,7 +23,7 @@ pub(super) struct Registers {
     pub(super) metrics: u64,
     pub(super) force_abort: u64,
     pub(super) extras: [u64; MOST_EXTRA_REGISTERS],
-    pub(super) branches: Branches,
+    pub(super) branches: GuestBranches,
     pub(super) lvt: u32,
     /// Whether a PMI has been requested, and has not yet reached the LVT entry.
     pub(super) has_pmi: bool,
@@ -41,7 +41,7 @@ impl Registers {
             metrics: 0,
             force_abort: 0,
             extras: [0; _],
-            branches: Branches::EMPTY,
+            branches: GuestBranches::EMPTY,
             lvt: lvt::MASKED,
             has_pmi: false,
         }
@@ -102,12 +102,12 @@ impl Registers {
             LbrControl => self.branches.control = value,
             LbrTop => self.branches.top = value,
             LbrDepth if value == lbr?.depth.into() => {
-                self.branches.entries = Branches::EMPTY.entries
+                self.branches.entries = GuestBranches::EMPTY.entries
             }
             LbrDepth => return Err(GuestFault::OtherDepth(lbr?.depth)),
             LbrEntry(entry, part) => {
                 let place = self.branches.entries.get_mut(entry).and_then(|it| it.get_mut(part));
-                store(place, lbr?.accept(part, value)?);
+                store(place, accept_lbr_write(&lbr?, part, value)?);
             }
             Status | InUse | Capabilities => {}
         }
@@ -121,40 +121,41 @@ impl Registers {
         }
         let has = |bit: u64| self.fixed_control >> (counter.number() * 4) & bit != 0;
         FIXED_TWINS.get(usize::from(counter.number())).map_or(0, |code| u64::from(*code))
-            | select::ENABLE
-            | when(has(fixed_control::KERNEL), select::KERNEL)
-            | when(has(fixed_control::USER), select::USER)
-            | when(has(fixed_control::INTERRUPT), select::INTERRUPT)
+            | evtsel::EN
+            | when(has(fixed_ctrl::OS), evtsel::OS)
+            | when(has(fixed_ctrl::USR), evtsel::USR)
+            | when(has(fixed_ctrl::PMI), evtsel::INT)
     }
 
     /// The counters that their own controls and the policy let count.
     pub(super) fn enabled(&self, policy: &Policy) -> CounterSet {
-        those(policy.counters, |counter| {
-            let selector = self.selector(counter);
-            selector & select::ENABLE != 0
+        let is_enabled = |counter: &Counter| {
+            let selector = self.selector(*counter);
+            selector & evtsel::EN != 0
                 && selector & RINGS != 0
                 && policy.events.allow(selector as u16)
-        })
+        };
+        policy.counters.iter().filter(is_enabled).collect()
     }
 
     /// The counters that count now.
     pub(super) fn running(&self, policy: &Policy) -> CounterSet {
-        let control = when(self.status & global::COUNTERS_FROZEN == 0, self.control);
-        those(self.enabled(policy), |counter| control & counter.global_bit() != 0)
+        let control = when(self.status & global::CTR_FRZ == 0, self.control);
+        self.enabled(policy).iter().filter(|counter| control & counter.global_bit() != 0).collect()
     }
 
     /// Notes an overflow, and returns whether it asks for a PMI.
     pub(super) fn overflow(&mut self, counter: Counter) -> bool {
         self.status |= counter.global_bit();
-        self.selector(counter) & select::INTERRUPT != 0
+        self.selector(counter) & evtsel::INT != 0
     }
 
     /// The freeze is that of the guest's version, whatever the processor's is.
     pub(super) fn request_pmi(&mut self, policy: &Policy) {
-        let [counters, lbr] =
-            [debugctl::FREEZE_ON_PMI, debugctl::FREEZE_LBRS].map(|bit| self.debugctl & bit != 0);
+        let [counters, lbr] = [debugctl::FREEZE_PERFMON_ON_PMI, debugctl::FREEZE_LBRS_ON_PMI]
+            .map(|bit| self.debugctl & bit != 0);
         if policy.version >= 4 {
-            self.status |= when(counters, global::COUNTERS_FROZEN) | when(lbr, global::LBRS_FROZEN);
+            self.status |= when(counters, global::CTR_FRZ) | when(lbr, global::LBR_FRZ);
         } else {
             self.control &= when(!counters, u64::MAX);
             self.debugctl &= !when(lbr, debugctl::LBR);
@@ -166,7 +167,7 @@ impl Registers {
     pub(super) fn uses_lbr(&self, policy: &Policy) -> bool {
         policy.lbr.is_some_and(|lbr| match lbr.is_architectural() {
             true => self.branches.control & 1 != 0,
-            false => self.debugctl & (debugctl::LBR | debugctl::FREEZE_LBRS) != 0,
+            false => self.debugctl & (debugctl::LBR | debugctl::FREEZE_LBRS_ON_PMI) != 0,
         })
     }
 
@@ -175,14 +176,17 @@ impl Registers {
             let selector = self.selector(counter);
             let claim = if counter.is_fixed() { RINGS } else { 0xFF };
             bits | when(selector & claim != 0, counter.global_bit())
-                | when(selector & select::INTERRUPT != 0, bit(63))
+                | when(selector & evtsel::INT != 0, bit(63))
         })
     }
 }
 
-fn those(counters: CounterSet, test: impl Fn(Counter) -> bool) -> CounterSet {
-    counters
-        .iter()
-        .filter(|counter| test(*counter))
-        .fold(CounterSet::EMPTY, |set, it| set | it.only())
+/// What register `part` of an LBR entry holds after a write of `value`.
+fn accept_lbr_write(lbr: &GuestLbr, part: usize, value: u64) -> Result<u64, GuestFault> {
+    match lbr.restorable(part, value) {
+        held if held == value => Ok(held),
+        held if part == GuestLbr::INFO => Err(GuestFault::Reserved(value ^ held)),
+        held if lbr.is_architectural() => Ok(held),
+        _ => Err(GuestFault::NotCanonical),
+    }
 }

@@ -6,12 +6,12 @@
 use super::Vpmu;
 use super::address::Register;
 use super::registers::Registers;
-use crate::counter::CounterSet;
-use crate::driver::Pmu;
-use crate::hardware::Hardware;
-use crate::model::Microarch::{self, *};
-use crate::policy::{ADDRESSABLE, Mode, NEWEST_VERSION, Policy};
-use crate::policy::{BadState, VpmuError};
+use crate::cpu::model::Microarch::{self, *};
+use crate::driver::{Driver, Storage};
+use crate::hw::counter::CounterSet;
+use crate::hw::hardware::Hardware;
+use crate::vpmu::policy::{ADDRESSABLE, Mode, NEWEST_VERSION, Policy};
+use crate::vpmu::policy::{BadState, VpmuError};
 
 const MAGIC: [u8; 8] = *b"PMUGUEST";
 const FORMAT: u32 = 1;
@@ -43,9 +43,9 @@ impl core::ops::Deref for SavedVpmu {
 impl Vpmu {
     /// The guest's policy and registers, with any PMI that has yet to be taken. Call it on the CPU
     /// that last ran the guest, or after an [`unload`](Self::unload) on any.
-    pub fn save<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+    pub fn save<H: Hardware, S: Storage + ?Sized>(
         &mut self,
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        pmu: &Driver<H, S>,
     ) -> Result<SavedVpmu, VpmuError> {
         self.unload(pmu)?;
         Ok(encode(self.policy, self.registers.clone()))
@@ -53,13 +53,13 @@ impl Vpmu {
 
     /// A guest's PMU as it was saved, unless the bytes are damaged, are in a newer format, or promise
     /// more than the CPU of `pmu` has.
-    pub fn restore<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
+    pub fn restore<H: Hardware, S: Storage + ?Sized>(
+        pmu: &Driver<H, S>,
         bytes: &[u8],
     ) -> Result<Self, VpmuError> {
         let mut words = open(bytes)?.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
         // Every field is overwritten.
-        let mut vpmu = Self::new(*pmu.offer()?);
+        let mut vpmu = Self::new(pmu.offer()?);
         walk(&mut vpmu.policy, &mut vpmu.registers, &mut |word| *word = words.next().unwrap_or(0))?;
         // A number that does not fit its field comes out as another.
         if *encode(vpmu.policy, vpmu.registers.clone()) != *bytes || !vpmu.policy.is_possible() {
@@ -90,7 +90,7 @@ impl Vpmu {
         }
         (rebuilt.branches.entries, rebuilt.has_pmi) =
             (registers.branches.entries, registers.has_pmi);
-        rebuilt.lvt = registers.lvt & crate::msr::lvt::WRITABLE;
+        rebuilt.lvt = registers.lvt & crate::hw::msr::lvt::WRITABLE;
         if rebuilt == *registers { Ok(()) } else { Err(BadState::Impossible) }
     }
 }

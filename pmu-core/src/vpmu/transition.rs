@@ -1,30 +1,31 @@
-//! Around the VM entry and exit: from the guest's registers to a loan of the driver's, and back.
+//! Around the VM entry and exit: from the guest's registers to a `GuestContext`, and back.
 
 use super::address::Register;
 use super::debug::Loaded;
 use super::entry::Entry;
 use super::registers::RINGS;
 use super::{Open, Vpmu};
-use crate::bits::when;
-use crate::counter::{Counter, CounterSet};
-use crate::discovery::{Capabilities, SLOTS_COUNTER};
-use crate::driver::{Loan, Lodger, Pmu};
+use crate::cpu::discovery::{Capabilities, SLOTS_COUNTER};
+use crate::cpu::model::Quirks;
+use crate::driver::{Driver, GuestContext, Storage};
 use crate::event::Event;
-use crate::event::needs::Needs;
-use crate::hardware::Hardware;
-use crate::model::Quirks;
-use crate::msr::{debugctl, global, select};
+use crate::event::constraint::Constraint;
+use crate::hw::counter::{Counter, CounterSet};
+use crate::hw::hardware::Hardware;
+use crate::hw::msr::{debugctl, evtsel, global};
 use crate::options::Options;
-use crate::policy::Mode;
-use crate::policy::VpmuError;
+use crate::unit::counters::VirtualCounter;
+use crate::util::bits::when;
+use crate::vpmu::policy::Mode;
+use crate::vpmu::policy::VpmuError;
 
 impl Vpmu {
     /// Sets the PMU up for the guest. Call it before each VM entry, with interrupts off, and apply
     /// what it returns. The host's events stand still, and its driver answers
     /// [`InGuest`](crate::Error::InGuest) to all but reads and PMIs, until [`exit`](Self::exit).
-    pub fn enter<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+    pub fn enter<H: Hardware, S: Storage + ?Sized>(
         &mut self,
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        pmu: &Driver<H, S>,
     ) -> Result<Entry, VpmuError> {
         if self.is_entered {
             return Err(VpmuError::Entered);
@@ -32,15 +33,17 @@ impl Vpmu {
         self.policy.check(pmu)?;
         let (hardware, on, options) = (pmu.hardware()?, pmu.capabilities()?, pmu.options()?);
         let is_throttled = self.throttle.holds(hardware.timestamp(), options);
-        self.ask(on, options, is_throttled);
-        pmu.lend(&mut self.loan)?;
+        self.prepare_context(on, options, is_throttled);
+        if !pmu.load_guest(&mut self.context)? {
+            return Err(VpmuError::Suspended);
+        }
         self.is_entered = true;
-        if let Some(kind) = self.policy.lbr.filter(|_| self.loan.takes_lbr) {
-            if !self.loan.is_lbr_loaded {
+        if let Some(kind) = self.policy.lbr.filter(|_| self.context.takes_lbr) {
+            if !self.context.is_lbr_loaded {
                 self.give_up_branches();
                 self.registers.branches.load(hardware, &kind);
             }
-            self.is_lbr_ahead |= self.registers.status & global::LBRS_FROZEN == 0;
+            self.is_lbr_ahead |= self.registers.status & global::LBR_FRZ == 0;
         }
         let entry = self.entry(on);
         self.loaded = Loaded::by(&entry, on);
@@ -50,22 +53,25 @@ impl Vpmu {
     /// Takes back what the guest has counted, and lets the host's events go on. Call it after each
     /// VM exit, and after an entry that failed, on the same CPU and with interrupts still off.
     ///
-    /// If an interrupt caused the exit, first give that to [`Pmu::handle_pmi`], with the guest's
+    /// If an interrupt caused the exit, first give that to [`Driver::handle_pmi`], with the guest's
     /// state marked [`in_guest`](crate::Interrupted::in_guest). After an exit, go on with
     /// [`read_back`](Self::read_back).
-    pub fn exit<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+    pub fn exit<H: Hardware, S: Storage + ?Sized>(
         &mut self,
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        pmu: &Driver<H, S>,
     ) -> Result<(), VpmuError> {
         if !self.is_entered {
             return Err(VpmuError::NotEntered);
         }
-        let Self { loan, registers, policy, is_lbr_ahead, .. } = self;
-        pmu.reclaim(loan, &mut |hardware| {
+        let Self { context, registers, policy, is_lbr_ahead, .. } = self;
+        let was_loaded = pmu.put_guest(context, &mut |hardware| {
             if let Some(kind) = policy.lbr.filter(|_| core::mem::take(is_lbr_ahead)) {
                 registers.branches.save(hardware, &kind);
             }
         })?;
+        if !was_loaded {
+            return Err(VpmuError::NotEntered);
+        }
         self.is_entered = false;
         self.take_counts();
         Ok(())
@@ -73,15 +79,15 @@ impl Vpmu {
 
     /// Fetches the last branches, which an exit leaves in the processor. Call it when the virtual
     /// CPU is about to give up this physical one, or they are lost.
-    pub fn unload<H: Hardware, const EVENTS: usize, const SAMPLES: usize>(
+    pub fn unload<H: Hardware, S: Storage + ?Sized>(
         &mut self,
-        pmu: &Pmu<H, EVENTS, SAMPLES>,
+        pmu: &Driver<H, S>,
     ) -> Result<(), VpmuError> {
         if self.is_entered {
             return Err(VpmuError::Entered);
         }
         if let Some(kind) = self.policy.lbr.filter(|_| self.is_lbr_ahead) {
-            pmu.with_guest_lbr(self.loan.lbr_ticket, &mut |hardware| {
+            pmu.with_guest_lbr(self.context.lbr_tag, &mut |hardware| {
                 self.registers.branches.save(hardware, &kind);
                 self.is_lbr_ahead = false;
             })?;
@@ -99,41 +105,48 @@ impl Vpmu {
         }
     }
 
-    /// Fills in the loan that the guest's registers call for.
-    fn ask(&mut self, on: &Capabilities, options: &Options, is_throttled: bool) {
+    /// Fills in the context that the guest's registers call for.
+    fn prepare_context(&mut self, on: &Capabilities, options: &Options, is_throttled: bool) {
         let Self { policy, registers, .. } = &*self;
         let running = registers.running(policy);
-        let is_direct = policy.mode == Mode::PassThrough && !registers.enabled(policy).is_empty();
-        let mut loan = Loan {
-            is_direct,
+        let is_pass_through =
+            policy.mode == Mode::PassThrough && !registers.enabled(policy).is_empty();
+        let mut context = GuestContext {
+            is_pass_through,
             metrics: (policy.metrics != 0).then_some(registers.metrics),
             runs_metrics: running.contains(SLOTS_COUNTER)
-                && registers.control & global::METRICS != 0,
+                && registers.control & global::PERF_METRICS != 0,
             takes_lbr: registers.uses_lbr(policy),
-            lbr_ticket: self.loan.lbr_ticket,
-            ..Loan::default()
+            lbr_tag: self.context.lbr_tag,
+            ..GuestContext::default()
         };
-        for name in if is_direct { policy.counters } else { running }.iter() {
-            let needs = running.contains(name).then(|| self.needs(name, on, options)).flatten();
-            let bits = registers.selector(name) & (RINGS | when(!is_throttled, select::INTERRUPT));
+        for name in if is_pass_through { policy.counters } else { running }.iter() {
+            let constraint =
+                running.contains(name).then(|| self.constraint(name, on, options)).flatten();
+            let bits = registers.selector(name) & (RINGS | when(!is_throttled, evtsel::INT));
             // There is room for every counter that a policy can have.
-            _ = loan.lodgers.push(Lodger::new(name, needs, bits, registers.values.get(name)));
+            _ = context.counters.push(VirtualCounter::new(
+                name,
+                constraint,
+                bits,
+                registers.values.get(name),
+            ));
         }
-        self.loan = loan;
+        self.context = context;
     }
 
     /// What a running counter needs of this core; `None` if it would count nothing on its own.
-    pub(super) fn needs(
+    pub(super) fn constraint(
         &self,
         name: Counter,
         on: &Capabilities,
         options: &Options,
-    ) -> Option<Needs> {
+    ) -> Option<Constraint> {
         let config = match (name.is_fixed(), name.number()) {
             // The spelling of the event lists, as the twin may be missing.
             (true, number @ 1..) => u64::from(number).wrapping_add(1) << 8,
             // Counting the sibling thread would show the guest somebody else's work.
-            _ => self.registers.selector(name) & on.config_mask() & !select::ANY_THREAD,
+            _ => self.registers.selector(name) & on.config_mask() & !evtsel::ANY,
         };
         let extra = on.model.extra_registers.iter().find(|extra| extra.serves(config as u16));
         let config1 = match extra.map(|extra| self.policy.register(extra.msr())) {
@@ -141,32 +154,34 @@ impl Vpmu {
             None => 0,
         };
         let event = Event::raw(config).config1(config1);
-        let needs = Needs::permitted(&event, on, options.sibling_is_idle).ok()?;
-        let is_misplaced = on.usable_counters().contains(name) && !needs.counters.contains(name);
+        let constraint = Constraint::permitted(&event, on, options.sibling_is_idle).ok()?;
+        let is_misplaced =
+            on.usable_counters().contains(name) && !constraint.counters.contains(name);
         // A value moves between the two kinds of counter only if they are equally wide.
-        let counters = needs.counters.iter().filter(|it| on.value_mask(*it) == on.value_mask(name));
+        let counters =
+            constraint.counters.iter().filter(|it| on.value_mask(*it) == on.value_mask(name));
         let counters = counters.fold(CounterSet::EMPTY, |set, it| set | it.only());
         // Whether an event that must be alone is so is the guest's own business.
-        (!is_misplaced).then_some(Needs { counters, idle_counters: 0, ..needs })
+        (!is_misplaced).then_some(Constraint { counters, idle_counters: 0, ..constraint })
     }
 
     fn entry(&mut self, on: &Capabilities) -> Entry {
-        let Self { policy, registers, loan, .. } = &*self;
-        let records = loan.takes_lbr && registers.status & global::LBRS_FROZEN == 0;
-        let of_lbr = debugctl::LBR | debugctl::FREEZE_LBRS;
+        let Self { policy, registers, context, .. } = &*self;
+        let records = context.takes_lbr && registers.status & global::LBR_FRZ == 0;
+        let of_lbr = debugctl::LBR | debugctl::FREEZE_LBRS_ON_PMI;
         let allowed = policy.debug_bits
             | when(records, of_lbr)
-            | when(loan.can_freeze, debugctl::FREEZE_ON_PMI);
+            | when(context.can_freeze, debugctl::FREEZE_PERFMON_ON_PMI);
         let sees_all = policy.counters == on.counters && policy.metrics == on.metrics;
         let open = Open {
-            counters: loan.is_direct,
-            lbr: policy.mode == Mode::PassThrough && loan.takes_lbr,
+            counters: context.is_pass_through,
+            lbr: policy.mode == Mode::PassThrough && context.takes_lbr,
         };
         Entry {
-            guest_global_control: loan.guest_control,
-            host_global_control: loan.host_control,
+            guest_global_control: context.guest_global_ctrl,
+            host_global_control: context.host_global_ctrl,
             debugctl: registers.debugctl & allowed
-                | when(loan.freezes_in_smm, debugctl::FREEZE_IN_SMM),
+                | when(context.freezes_in_smm, debugctl::FREEZE_WHILE_SMM),
             lbr_control: on
                 .cpuid
                 .architectural_lbr
@@ -179,27 +194,28 @@ impl Vpmu {
 
     /// An overflow is found here whether or not its interrupt has arrived.
     fn take_counts(&mut self) {
-        let Self { loan, registers, policy, totals, .. } = self;
+        let Self { context, registers, policy, totals, .. } = self;
         let mut wants_pmi = false;
-        for lodger in &loan.lodgers {
-            registers.values.set(lodger.name, lodger.value);
+        for virtual_counter in &context.counters {
+            registers.values.set(virtual_counter.name, virtual_counter.value);
             // A guest that can write its counters makes their values say nothing of an overflow.
-            let has_overflowed = match loan.is_direct {
-                true => loan.status & lodger.name.global_bit() != 0,
-                false => lodger.has_overflowed,
+            let has_overflowed = match context.is_pass_through {
+                true => context.status & virtual_counter.name.global_bit() != 0,
+                false => virtual_counter.has_overflowed,
             };
-            wants_pmi |= has_overflowed && registers.overflow(lodger.name);
+            wants_pmi |= has_overflowed && registers.overflow(virtual_counter.name);
         }
-        registers.metrics = loan.metrics.unwrap_or(registers.metrics);
-        registers.status |= loan.status & global::METRICS;
+        registers.metrics = context.metrics.unwrap_or(registers.metrics);
+        registers.status |= context.status & global::PERF_METRICS;
         if wants_pmi {
             registers.request_pmi(policy);
             self.throttle.note_interrupt();
         }
-        totals.has_counted_smm |= loan.has_smi && loan.guest_control != loan.host_control;
-        if !loan.unbacked().is_empty() {
-            totals.unbacked = totals.unbacked | loan.unbacked();
-            let ticks = loan.exited_at.saturating_sub(loan.entered_at);
+        totals.has_counted_smm |=
+            context.has_smi && context.guest_global_ctrl != context.host_global_ctrl;
+        if !context.unbacked().is_empty() {
+            totals.unbacked = totals.unbacked | context.unbacked();
+            let ticks = context.exited_at.saturating_sub(context.entered_at);
             totals.time_unbacked = totals.time_unbacked.wrapping_add(ticks);
         }
     }

@@ -22,7 +22,7 @@
 //! # Ok::<(), syntax::SyntaxError>(())
 //! ```
 
-mod draft;
+mod builder;
 mod error;
 mod modifiers;
 mod single;

@@ -1,6 +1,6 @@
 //! What follows an event's colon: perf's letters, and the words of Intel's metric files.
 
-use super::draft::Draft;
+use super::builder::EventBuilder;
 use super::error::{Cause, Mistake};
 use super::text::{after, number, split_first};
 use crate::event::field::Field;
@@ -18,7 +18,7 @@ const NUMBERED: [(&str, Field); 6] = [
 
 /// Applies an event's modifiers and its group's. As in perf, their rings add up.
 pub(super) fn apply<'a>(
-    draft: &mut Draft<'a>,
+    builder: &mut EventBuilder<'a>,
     lists: [Option<&'a str>; 2],
 ) -> Result<(), Mistake<'a>> {
     let mut flags = Flags::empty();
@@ -26,23 +26,23 @@ pub(super) fn apply<'a>(
         while let Some(list) = rest {
             let modifier;
             (modifier, rest) = split_first(list, b':');
-            flags |= take(draft, modifier.trim())?;
+            flags |= take(builder, modifier.trim())?;
         }
     }
     let rings = Flags::USER | Flags::KERNEL;
     if flags.intersects(rings) {
-        draft.event.flags -= rings;
+        builder.event.flags -= rings;
     }
-    draft.event.flags |= flags;
+    builder.event.flags |= flags;
     Ok(())
 }
 
-fn take<'a>(draft: &mut Draft<'a>, modifier: &'a str) -> Result<Flags, Mistake<'a>> {
+fn take<'a>(builder: &mut EventBuilder<'a>, modifier: &'a str) -> Result<Flags, Mistake<'a>> {
     for &(prefix, field) in &NUMBERED {
         let is_number = |rest: &&str| rest.bytes().next().is_some_and(|byte| byte.is_ascii_digit());
         if let Some(value) = after(modifier, prefix).filter(is_number) {
             let most = if field == Field::Extra { u64::MAX } else { field.get(u64::MAX) };
-            draft.set(field, number(value, 0, most)?);
+            builder.set(field, number(value, 0, most)?);
             return Ok(Flags::empty());
         }
     }
@@ -55,7 +55,7 @@ fn take<'a>(draft: &mut Draft<'a>, modifier: &'a str) -> Result<Flags, Mistake<'
         _ => {
             let (flags, precision) =
                 letters(modifier).ok_or(Cause::UnknownModifier.at(modifier))?;
-            draft.event.precision = draft.event.precision.max(precision);
+            builder.event.precision = builder.event.precision.max(precision);
             Ok(flags)
         }
     }

@@ -1,6 +1,6 @@
 //! One event: its name or PMU, its terms, and its modifiers.
 
-use super::draft::{Draft, split_name};
+use super::builder::{EventBuilder, split_name};
 use super::error::{Cause, Mistake};
 use super::text::{after, split_once, split_outside};
 use super::{Lookup, modifiers};
@@ -12,25 +12,25 @@ pub(super) fn parse<'a>(
     group_modifiers: &'a str,
     lookup: Lookup<'_>,
 ) -> Result<(Event, &'a str), Mistake<'a>> {
-    let mut draft = Draft { event: Event::raw(0), label: text, selected: false };
+    let mut builder = EventBuilder { event: Event::raw(0), label: text, selected: false };
     let own_modifiers = match split_once(text, b'/') {
         None => {
             let (name, modifiers) = split_name(text);
-            draft.select(name.trim_end(), lookup)?;
+            builder.select(name.trim_end(), lookup)?;
             modifiers
         }
         Some((head, rest)) => {
             let (terms, tail) = split_outside(rest, b'/')?;
-            draft.take_head(head.trim_end(), terms, lookup)?;
-            draft.take_terms(terms, lookup)?;
+            builder.take_head(head.trim_end(), terms, lookup)?;
+            builder.take_terms(terms, lookup)?;
             let tail = tail.map(str::trim).filter(|tail| !tail.is_empty());
             tail.map(|tail| after(tail, ":").unwrap_or(tail))
         }
     };
-    if !draft.selected {
+    if !builder.selected {
         return Err(Cause::NoEvent.at(text));
     }
     let group_modifiers = Some(group_modifiers).filter(|text| !text.is_empty());
-    modifiers::apply(&mut draft, [own_modifiers, group_modifiers])?;
-    Ok((draft.event, draft.label))
+    modifiers::apply(&mut builder, [own_modifiers, group_modifiers])?;
+    Ok((builder.event, builder.label))
 }

@@ -1,7 +1,7 @@
 //! The terms between an event's slashes.
 
 use super::Lookup;
-use super::draft::{Draft, split_name};
+use super::builder::{EventBuilder, split_name};
 use super::error::{Cause, Mistake};
 use super::text::{number, split_first, split_once, split_outside};
 use crate::event::field::Field;
@@ -37,7 +37,7 @@ impl Term {
     }
 }
 
-impl<'a> Draft<'a> {
+impl<'a> EventBuilder<'a> {
     pub(super) fn take_terms(
         &mut self,
         terms: &'a str,

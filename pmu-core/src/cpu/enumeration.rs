@@ -1,0 +1,178 @@
+//! What CPUID says, with no correction and no MSR access.
+
+use crate::hw::hardware::Cpuid;
+use crate::util::bits::{flag, low_bits};
+use raw_cpuid::{CpuId, CpuIdResult};
+
+/// What CPUID enumerates on one logical processor. Hybrid cores differ, so ask on each.
+///
+/// [`Capabilities`](crate::Capabilities) has what the driver makes of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Enumeration {
+    vendor: [u32; 3],
+    pub(crate) highest_leaf: u32,
+    /// The family, with its extension added.
+    pub family: u16,
+    /// The model, with its extension as the high digit.
+    pub model: u8,
+    /// The stepping.
+    pub stepping: u8,
+    /// The version of architectural performance monitoring; 0 for none.
+    pub perfmon_version: u8,
+    /// The bitmap of general-purpose counters.
+    pub general_mask: u32,
+    /// Their width in bits.
+    pub general_width: u8,
+    /// The bitmap of fixed counters.
+    pub fixed_mask: u32,
+    /// Their width in bits.
+    pub fixed_width: u8,
+    /// The fixed counters by leaf 0xA's count, which from version 5 on adds to the bitmap.
+    pub(crate) contiguous_fixed: u32,
+    /// Bit `i` is set if architectural event `i` is present.
+    pub architectural_events: u32,
+    /// The core type of leaf 0x1A: 0x40 for Core, 0x20 for Atom, 0 if not reported.
+    pub core_type: u8,
+    /// The native model of leaf 0x1A, which tells designs of one core type apart.
+    pub native_model: u32,
+    /// Whether the part has cores of several types.
+    pub hybrid: bool,
+    /// Whether a hypervisor is present.
+    pub hypervisor: bool,
+    /// Whether IA32_PERF_CAPABILITIES exists.
+    pub pdcm: bool,
+    /// Whether the debug store exists.
+    pub debug_store: bool,
+    /// Whether last branch records are architectural.
+    pub architectural_lbr: bool,
+    /// Whether Intel Processor Trace exists.
+    pub processor_trace: bool,
+    /// The number of address ranges by which a trace can be filtered.
+    pub trace_address_ranges: u8,
+    /// The time-stamp counter's rate, if leaf 0x15 or 0x16 gives it.
+    pub tsc_hz: Option<u64>,
+    pub(crate) any_thread: bool,
+    pub(crate) umask2: bool,
+    pub(crate) equal: bool,
+    pub(crate) tsx: bool,
+    /// Transactions clobber counter 3 unless they are forced to abort.
+    pub(crate) tsx_takes_counter_3: bool,
+}
+
+struct Leaves<'a> {
+    cpuid: &'a dyn Fn(u32, u32) -> Cpuid,
+    highest_leaf: u32,
+}
+
+impl Leaves<'_> {
+    /// The processor answers for a leaf above its highest with that one's data, and not with zeros.
+    #[inline(never)]
+    fn get(&self, leaf: u32, subleaf: u32) -> Cpuid {
+        if leaf <= self.highest_leaf { (self.cpuid)(leaf, subleaf) } else { Cpuid::default() }
+    }
+}
+
+impl Enumeration {
+    /// Asks `cpuid`, which takes a leaf and a subleaf.
+    pub fn read(cpuid: &dyn Fn(u32, u32) -> Cpuid) -> Self {
+        let Cpuid { eax: highest_leaf, ebx, ecx, edx } = cpuid(0, 0);
+        let leaves = Leaves { cpuid, highest_leaf };
+        let mut found = Self { vendor: [ebx, edx, ecx], highest_leaf, ..Self::default() };
+        found.read_features(&leaves);
+        found.read_perfmon(&leaves);
+        found
+    }
+
+    /// The vendor's name in ASCII, such as `GenuineIntel`.
+    pub fn vendor(&self) -> [u8; 12] {
+        let [[a, b, c, d], [e, f, g, h], [i, j, k, l]] = self.vendor.map(u32::to_le_bytes);
+        [a, b, c, d, e, f, g, h, i, j, k, l]
+    }
+
+    pub(crate) fn is_intel(&self) -> bool {
+        self.vendor
+            == const {
+                [
+                    u32::from_le_bytes(*b"Genu"),
+                    u32::from_le_bytes(*b"ineI"),
+                    u32::from_le_bytes(*b"ntel"),
+                ]
+            }
+    }
+
+    fn read_features(&mut self, leaves: &Leaves<'_>) {
+        // Given the vendor, the decoder would link a UTF-8 check into every kernel.
+        let decoder = CpuId::with_cpuid_reader(|leaf, subleaf| {
+            let only_leaf_1 = Cpuid { eax: 1, ..Cpuid::default() };
+            let Cpuid { eax, ebx, ecx, edx } =
+                if leaf == 1 { leaves.get(1, subleaf) } else { only_leaf_1 };
+            CpuIdResult { eax, ebx, ecx, edx }
+        });
+        if let Some(info) = decoder.get_feature_info() {
+            // The decoder's own sums depend on the vendor; these rules hold for all of them.
+            let base = info.base_family_id();
+            let extension = if base == 0xF { info.extended_family_id() } else { 0 };
+            self.family = u16::from(base).wrapping_add(extension.into());
+            let high = if self.family >= 6 { info.extended_model_id() } else { 0 };
+            self.model = high << 4 | info.base_model_id();
+            self.stepping = info.stepping_id();
+            self.hypervisor = info.has_hypervisor();
+            self.pdcm = info.has_pdcm();
+            self.debug_store = info.has_ds();
+        }
+        let Cpuid { ebx, edx, .. } = leaves.get(7, 0);
+        self.tsx = flag(ebx, 4) || flag(ebx, 11);
+        self.processor_trace = flag(ebx, 25);
+        self.tsx_takes_counter_3 = flag(edx, 13) && !flag(edx, 11);
+        self.hybrid = flag(edx, 15);
+        self.architectural_lbr = flag(edx, 19);
+        if self.processor_trace && leaves.get(0x14, 0).eax >= 1 {
+            self.trace_address_ranges = (leaves.get(0x14, 1).eax & 7) as u8;
+        }
+        let core = leaves.get(0x1A, 0).eax;
+        self.core_type = (core >> 24) as u8;
+        self.native_model = core & 0xFF_FFFF;
+
+        let crystal = leaves.get(0x15, 0);
+        let by_crystal = u64::from(crystal.ecx).wrapping_mul(crystal.ebx.into());
+        let by_base_clock = u64::from(leaves.get(0x16, 0).eax as u16).wrapping_mul(1_000_000);
+        self.tsc_hz = match by_crystal.checked_div(crystal.eax.into()) {
+            Some(hz @ 1..) => Some(hz),
+            _ => (by_base_clock != 0).then_some(by_base_clock),
+        };
+    }
+
+    fn read_perfmon(&mut self, leaves: &Leaves<'_>) {
+        let Cpuid { eax, ebx, ecx, edx } = leaves.get(0xA, 0);
+        let [version, general_count, general_width, known_events] = eax.to_le_bytes();
+        if version == 0 {
+            return;
+        }
+        self.perfmon_version = version;
+        self.general_mask = low_bits(general_count.into()) as u32;
+        self.general_width = general_width;
+        // EBX lists the events that are missing, and only up to its stated length.
+        self.architectural_events = !ebx & low_bits(known_events.into()) as u32;
+        self.any_thread = version >= 3 && !flag(edx, 15);
+        if version >= 2 {
+            self.contiguous_fixed = low_bits(edx & 0x1F) as u32;
+            self.fixed_mask = if version >= 5 { ecx } else { self.contiguous_fixed };
+            self.fixed_width = (edx >> 5) as u8;
+        }
+        if !flag(leaves.get(7, 1).eax, 8) {
+            return;
+        }
+        // Leaf 0xA has what all cores of the part share; leaf 0x23 describes this one.
+        let extended = leaves.get(0x23, 0);
+        self.umask2 = flag(extended.ebx, 0);
+        self.equal = flag(extended.ebx, 1);
+        if flag(extended.eax, 1) {
+            Cpuid { eax: self.general_mask, ebx: self.fixed_mask, .. } = leaves.get(0x23, 1);
+            self.contiguous_fixed = 0;
+        }
+        if flag(extended.eax, 3) {
+            self.architectural_events = leaves.get(0x23, 3).eax;
+        }
+    }
+}

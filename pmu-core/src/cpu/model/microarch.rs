@@ -1,0 +1,146 @@
+//! Telling core designs apart.
+
+use crate::cpu::enumeration::Enumeration;
+
+/// A core design. Parts that share one share their events and quirks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the variants are Intel's code names")]
+pub enum Microarch {
+    /// Not in the driver's table: only what CPUID enumerates is used.
+    Unknown,
+    Core2,
+    Nehalem,
+    Westmere,
+    SandyBridge,
+    IvyBridge,
+    Haswell,
+    Broadwell,
+    /// Skylake to Comet Lake, and Cascade Lake.
+    Skylake,
+    /// Ice, Tiger and Rocket Lake.
+    IceLake,
+    /// Sapphire and Emerald Rapids, Bartlett Lake, and the big cores of Alder and Raptor Lake.
+    GoldenCove,
+    /// Granite Rapids, and the big cores of Meteor Lake.
+    RedwoodCove,
+    /// The big cores of Lunar and Arrow Lake.
+    LionCove,
+    /// The big cores of Panther Lake.
+    CougarCove,
+    /// Diamond Rapids.
+    PantherCove,
+    /// The big cores of Nova Lake.
+    CoyoteCove,
+    Bonnell,
+    /// Silvermont and Airmont.
+    Silvermont,
+    KnightsLanding,
+    Goldmont,
+    GoldmontPlus,
+    Tremont,
+    /// The small cores of Alder and Raptor Lake.
+    Gracemont,
+    /// Sierra Forest, and the small cores of Meteor Lake.
+    Crestmont,
+    /// The small cores of Lunar and Arrow Lake.
+    Skymont,
+    /// Clearwater Forest, and the small cores of Panther Lake.
+    Darkmont,
+    /// The small cores of Nova Lake.
+    ArcticWolf,
+}
+
+const ATOM: u8 = 0x20;
+const CORE: u8 = 0x40;
+
+impl Microarch {
+    /// The design of the core that gave this CPUID.
+    pub fn of(cpuid: &Enumeration) -> Self {
+        match (cpuid.is_intel(), cpuid.family) {
+            (true, 6) => Self::of_family_6(cpuid),
+            (true, 18) => Self::by_native_model(cpuid),
+            (true, 19) if cpuid.model == 1 => Self::PantherCove,
+            _ => Self::Unknown,
+        }
+    }
+
+    fn of_family_6(cpuid: &Enumeration) -> Self {
+        match cpuid.model {
+            0x0F | 0x16 | 0x17 | 0x1D => Self::Core2,
+            0x1A | 0x1E | 0x1F | 0x2E => Self::Nehalem,
+            0x25 | 0x2C | 0x2F => Self::Westmere,
+            0x2A | 0x2D => Self::SandyBridge,
+            0x3A | 0x3E => Self::IvyBridge,
+            0x3C | 0x3F | 0x45 | 0x46 => Self::Haswell,
+            0x3D | 0x47 | 0x4F | 0x56 => Self::Broadwell,
+            0x4E | 0x5E | 0x55 | 0x66 | 0x8E | 0x9E | 0xA5 | 0xA6 => Self::Skylake,
+            0x6A | 0x6C | 0x7D | 0x7E | 0x8C | 0x8D | 0x9D | 0xA7 => Self::IceLake,
+            0x8A if cpuid.core_type == CORE => Self::IceLake,
+            0x8F | 0xCF => Self::GoldenCove,
+            // Bartlett Lake has big cores alone.
+            0xD7 if cpuid.core_type != ATOM => Self::GoldenCove,
+            0xAD | 0xAE => Self::RedwoodCove,
+            0x1C | 0x26 | 0x27 | 0x35 | 0x36 => Self::Bonnell,
+            0x37 | 0x4A | 0x4C | 0x4D | 0x5A | 0x5D | 0x75 => Self::Silvermont,
+            0x57 | 0x85 => Self::KnightsLanding,
+            0x5C | 0x5F => Self::Goldmont,
+            0x7A => Self::GoldmontPlus,
+            0x86 | 0x96 | 0x9C => Self::Tremont,
+            0x8A if cpuid.core_type == ATOM => Self::Tremont,
+            0xBE => Self::Gracemont,
+            0xAF | 0xB6 => Self::Crestmont,
+            0xDD => Self::Darkmont,
+            // Parts sold with big cores alone report no core type.
+            0x97 | 0x9A | 0xB7 | 0xBA | 0xBF if cpuid.core_type == 0 && !cpuid.hypervisor => {
+                Self::GoldenCove
+            }
+            _ => Self::by_native_model(cpuid),
+        }
+    }
+
+    fn by_native_model(cpuid: &Enumeration) -> Self {
+        match (cpuid.core_type, cpuid.native_model) {
+            (CORE, 1) => Self::GoldenCove,
+            (CORE, 2) => Self::RedwoodCove,
+            (CORE, 3) => Self::LionCove,
+            (CORE, 4) => Self::CougarCove,
+            (CORE, 5) => Self::CoyoteCove,
+            (ATOM, 1) => Self::Gracemont,
+            (ATOM, 2) => Self::Crestmont,
+            (ATOM, 3) => Self::Skymont,
+            (ATOM, 4) => Self::Darkmont,
+            (ATOM, 5) => Self::ArcticWolf,
+            _ => Self::Unknown,
+        }
+    }
+
+    /// Whether a core of this design belongs to the Atom line, if the design or CPUID tells.
+    pub(crate) const fn is_atom(self, cpuid: &Enumeration) -> Option<bool> {
+        match (self, cpuid.core_type) {
+            (Self::Unknown, ATOM | CORE) => Some(cpuid.core_type == ATOM),
+            (Self::Unknown, _) => None,
+            _ => Some(self as u32 >= Self::Bonnell as u32),
+        }
+    }
+
+    /// Whether its LBR records nothing while Intel PT is on.
+    pub(crate) const fn shares_lbr_with_trace(self) -> bool {
+        matches!(self, Self::Broadwell | Self::Skylake)
+    }
+
+    /// The set of the designs from `self` to `last`. Each line is declared in order of age.
+    pub(crate) const fn through(self, last: Self) -> u32 {
+        (last.bit() << 1).wrapping_sub(self.bit())
+    }
+
+    /// Whether it is one of the designs from `first` to `last` of one line.
+    pub(crate) const fn is_in(self, first: Self, last: Self) -> bool {
+        first.through(last) & self.bit() != 0
+    }
+
+    /// This design's bit in a set of designs.
+    pub(crate) const fn bit(self) -> u32 {
+        1 << self as u32
+    }
+}

@@ -1,0 +1,100 @@
+//! Which events are precise on each core, and on which counters. These are the `Precise`,
+//! `PEBScounters` and `PDISTCounter` columns of Intel's event files, by event code.
+
+use super::Microarch::{self, *};
+use crate::hw::counter::CounterSet;
+use crate::hw::msr::evtsel;
+
+/// The bits that turn an event into a count of cycles or of edges.
+const MODIFIERS: u64 = evtsel::EDGE | evtsel::ANY | evtsel::INV | evtsel::CMASK;
+/// perf's code for INST_RETIRED.PREC_DIST on fixed counter 0.
+const FIXED_INSTRUCTIONS: u16 = 0x0100;
+/// Skylake's INST_RETIRED.TOTAL_CYCLES_PS.
+const TOTAL_CYCLES: u64 = 0x0A80_01C0;
+
+impl Microarch {
+    /// Whether the event belongs to one retiring instruction, which a PEBS record then names. From
+    /// Ice Lake and Goldmont on, other events make records too, of an instruction that is near.
+    pub(crate) fn is_precise(self, code: u16) -> bool {
+        let [number, umask] = code.to_le_bytes();
+        let is_older_core = self.is_in(SandyBridge, Skylake);
+        match (number, umask) {
+            _ if code == FIXED_INSTRUCTIONS => true,
+            // Only what is precise on every known core.
+            _ if self == Unknown => matches!(number, 0xC0 | 0xC4 | 0xC5 | 0xD0 | 0xD1),
+            (0xC0 | 0xC5 | 0xCB, _) if matches!(self, Core2 | Bonnell) => true,
+            _ if self == Core2 => matches!(number, 0xC1 | 0xC7),
+            _ if self == Bonnell => matches!(code, 0x8110 | 0x8210 | 0x0282 | 0x80B0),
+            _ if self.is_in(Nehalem, Westmere) => matches!(
+                number,
+                0x0B | 0x0C | 0x0F | 0xC0 | 0xC2 | 0xC4 | 0xC5 | 0xC7 | 0xC8 | 0xCB | 0xF7
+            ),
+            (0xC0, _) if is_older_core => umask == 1 || umask == 2 && self == Skylake,
+            (0xC2, _) if is_older_core => self != Skylake,
+            (0xC4, 0x10) if is_older_core => false,
+            (0xC4, 0x40) if is_older_core => self == Skylake,
+            (0xC6, _) if is_older_core => self == Skylake,
+            (0xC8 | 0xC9, 4) if is_older_core => self.is_in(Haswell, Skylake),
+            _ if is_older_core => matches!(number, 0xC4 | 0xC5 | 0xCD | 0xD0..=0xD4),
+            _ if self.is_in(IceLake, CoyoteCove) => {
+                matches!(number, 0xC0 | 0xC4..=0xC6 | 0xCD | 0xD0..=0xD6 | 0xE4) || code == 0x04C9
+            }
+            _ if self.is_in(Silvermont, KnightsLanding) => {
+                matches!(number, 0x03 | 0x04 | 0xC0 | 0xC4 | 0xC5)
+            }
+            (0xE0 | 0xE1, _) if self == Gracemont => false,
+            (0x72, _) if self == Skymont => false,
+            _ => matches!(
+                number,
+                0x03 | 0x13 | 0x72 | 0xC0 | 0xC2 | 0xC4..=0xC9 | 0xD0..=0xD4 | 0xE0 | 0xE1 | 0xE4
+            ),
+        }
+    }
+
+    /// Whether the event makes records on a core before the PEBS baseline. A threshold, an edge or an
+    /// inversion stops most from doing so.
+    pub(crate) fn makes_records(self, config: u64) -> bool {
+        let takes_modifiers = match config as u16 {
+            0x01C0 => self.is_in(Nehalem, Westmere) || self == Skylake && config == TOTAL_CYCLES,
+            0x01C2 => self.is_in(Nehalem, Westmere),
+            _ => false,
+        };
+        self.is_precise(config as u16) && (config & MODIFIERS == 0 || takes_modifiers)
+    }
+
+    /// The counters on which the event can make records, of those that can count it.
+    pub(crate) fn pebs_counters(self, code: u16, is_off_core: bool) -> CounterSet {
+        let is_narrow = self.is_in(IceLake, CougarCove) || self.is_in(Tremont, ArcticWolf);
+        let general = match self {
+            GoldenCove | RedwoodCove if code as u8 == 0xC0 => !1,
+            IceLake if code == 0x40CC => 1,
+            _ if is_off_core && is_narrow => 1,
+            _ => u32::MAX,
+        };
+        CounterSet::new(general, u32::MAX)
+    }
+
+    /// The counters on which the event that overflows makes the record, so that none goes uncounted
+    /// before the reload. By the design, Intel calls that PDIR, reduced skid or PDist.
+    pub(crate) fn pdist_counters(self, config: u64) -> CounterSet {
+        let code = config as u16;
+        let (general, fixed) = match self {
+            _ if config & MODIFIERS != 0 || !self.is_precise(code) => (0, 0),
+            _ if self.is_in(SandyBridge, Skylake) && code == 0x01C0 => (0b10, 0),
+            IceLake => (0, 1),
+            Goldmont | GoldmontPlus => (1, 0),
+            GoldenCove | RedwoodCove | Tremont | Gracemont => (1, 1),
+            // Of the events for micro-operations, these lack it.
+            Darkmont if matches!(code, 0x00C2 | 0x01C2 | 0x04C2) => (0, 0),
+            ArcticWolf if code == 0x04C2 => (0, 0),
+            _ if self.is_in(LionCove, CoyoteCove) || self.is_in(Crestmont, ArcticWolf) => (0b11, 1),
+            _ => (0, 0),
+        };
+        CounterSet::new(general, fixed)
+    }
+
+    /// Whether the other general-purpose counters must be idle while the event runs.
+    pub(crate) const fn takes_alone(self, code: u16) -> bool {
+        matches!((self, code), (SandyBridge, 0x01C0) | (SandyBridge | IvyBridge, 0x02CD))
+    }
+}

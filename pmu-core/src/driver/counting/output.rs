@@ -1,0 +1,166 @@
+//! From an overflow to a sample in the ring: the skid policy, page sizes, the callchain and the callback.
+
+use crate::driver::state::context::Context;
+use crate::driver::state::event::EventState;
+use crate::event::{Event, Flags, Sampling, Skid};
+use crate::hw::hardware::{Hardware, Interrupted};
+use crate::options::Options;
+use crate::sample::event_id::EventId;
+use crate::sample::ring::{SampleRing, SampleWriter};
+use crate::sample::{Sample, SampleFlags};
+
+/// Adds a sample's registers and branches. Returns `false` if an LBR call stack may be incomplete.
+pub(crate) type AddDetails<'a, H> =
+    &'a dyn Fn(&Context<'_, H>, &EventState, &mut SampleWriter<'_>) -> bool;
+
+/// If an event's total has passed the end of its period, records a sample of the `interrupted` code.
+/// That is `None` if the event leaves its counter before its PMI has arrived.
+pub(crate) fn overflow<H: Hardware>(
+    cx: &mut Context<'_, H>,
+    index: usize,
+    interrupted: Option<Interrupted>,
+) {
+    let Some(event) = cx.events.get_mut(index) else { return };
+    let Some(overflow) = event.period.take_overflow(event.attr.sampling, &event.count, cx.config)
+    else {
+        return;
+    };
+    // An interrupt that has skidded across a VM entry or exit shows code that was not counted.
+    let interrupted = interrupted.filter(|state| event.attr.counts_on_side(state.is_guest));
+    let mut sample = Sample {
+        overshoot: overflow.overshoot.try_into().unwrap_or(u32::MAX),
+        interrupted: interrupted.map(|state| Interrupted { frame_pointer: None, ..state }),
+        ..event.sample(cx.now, overflow.period)
+    };
+    sample.flags.set(SampleFlags::LATE, interrupted.is_none());
+    let is_of_guest =
+        interrupted.map_or(event.attr.has(Flags::EXCLUDE_HOST), |state| state.is_guest);
+    sample.flags.set(SampleFlags::GUEST, is_of_guest);
+    let shows_kernel = interrupted.is_none_or(|state| cx.config.options.shows_kernel(&state));
+    if shows_kernel
+        && must_hide_kernel(&mut sample, &event.attr)
+        && sample.interrupted.take().is_some()
+    {
+        sample.flags |= SampleFlags::SCRUBBED;
+    }
+    emit(cx, index, sample, interrupted, &|cx, event, writer| match cx.hooks.lbr.get() {
+        // With no interrupt yet, nothing has stopped the LBR, so its entries are of no use.
+        Some(lbr) if interrupted.is_some() => (lbr.add_to_sample)(cx, event, None, writer),
+        _ => true,
+    });
+}
+
+/// Puts a sample into the ring, or counts it as dropped or lost, and calls its event's callback. The
+/// skid policy must have been applied. Its callchain is that of the `interrupted` code.
+pub(crate) fn emit<H: Hardware>(
+    cx: &mut Context<'_, H>,
+    index: usize,
+    mut sample: Sample,
+    interrupted: Option<Interrupted>,
+    add_details: AddDetails<'_, H>,
+) {
+    let Some(event) = cx.events.get(index) else { return };
+    let (attr, options) = (event.attr, &cx.config.options);
+    let unknown_sizes = find_page_sizes(&mut sample, &attr, options);
+    let is_dropped =
+        sample.flags.contains(SampleFlags::SKIDDED_INTO_KERNEL) && attr.skid == Skid::Drop;
+    let has_samples = !matches!(attr.sampling, Sampling::Once(_));
+    let mut is_kept = false;
+    if has_samples
+        && !is_dropped
+        && let Some(mut writer) = cx.output.ring.begin(sample.access.as_ref())
+    {
+        let mut is_whole = add_details(cx, event, &mut writer);
+        if attr.has_stack() && sample.interrupted.is_some() {
+            let state = interrupted.filter(|state| !state.is_guest && cx.output.can_unwind);
+            is_whole &= state.is_some_and(|state| {
+                add_callchain(&state, attr.may_see_kernel(), options, &mut writer)
+            });
+        }
+        sample.flags.set(SampleFlags::STACK_CUT_SHORT, !is_whole);
+        is_kept = writer.finish(&sample);
+    }
+    if has_samples && let Some(event) = cx.events.get_mut(index) {
+        let totals = &mut event.period.totals;
+        let tally = match (is_dropped, is_kept) {
+            (true, _) => &mut totals.dropped,
+            (_, true) => &mut totals.kept,
+            (_, false) => &mut totals.lost,
+        };
+        *tally = tally.wrapping_add(1);
+        totals.unknown_page_sizes = totals.unknown_page_sizes.wrapping_add(unknown_sizes);
+    }
+    if let Some(callback) = attr.callback {
+        callback(&sample);
+    }
+}
+
+/// Puts the sample of a timer's tick into the ring. Returns whether there was room.
+pub(crate) fn emit_timer_sample(
+    ring: SampleRing<'_>,
+    state: Interrupted,
+    time: u64,
+    count: u64,
+    options: &Options,
+) -> bool {
+    let Some(mut writer) = ring.begin(None) else { return false };
+    // A guest's stack pointer means nothing to the host's unwinder.
+    let is_whole = options.unwinder.is_none()
+        || !state.is_guest && add_callchain(&state, true, options, &mut writer);
+    let mut sample =
+        Sample { interrupted: Some(state), ..Sample::new(EventId::TIMER, time, 1, count) };
+    sample.flags.set(SampleFlags::STACK_CUT_SHORT, !is_whole);
+    sample.flags.set(SampleFlags::GUEST, state.is_guest);
+    writer.finish(&sample)
+}
+
+/// Call it when some part of a sample is the kernel's. It flags the sample if its event is user-only,
+/// and returns whether that part has to be removed.
+pub(crate) fn must_hide_kernel(sample: &mut Sample, attr: &Event) -> bool {
+    if !attr.counts_kernel() {
+        sample.flags |= SampleFlags::SKIDDED_INTO_KERNEL;
+    }
+    !attr.may_see_kernel()
+}
+
+/// Looks up the sizes that the event asks for. Returns how many of their addresses have no page.
+fn find_page_sizes(sample: &mut Sample, attr: &Event, options: &Options) -> u64 {
+    let Some(find) = options.page_sizes else { return 0 };
+    let data = sample.access.and_then(|access| access.address);
+    let code = sample.interrupted.filter(|state| !state.is_guest).map(|state| state.ip);
+    let mut unknown = 0u64;
+    for (wanted, address, size) in [
+        (Flags::DATA_PAGE_SIZE, data, &mut sample.data_page_size),
+        (Flags::CODE_PAGE_SIZE, code, &mut sample.code_page_size),
+    ] {
+        if attr.has(wanted)
+            && let Some(address) = address
+        {
+            *size = find.0(address).filter(|size| size.is_power_of_two()).unwrap_or(0);
+            unknown = unknown.wrapping_add((*size == 0).into());
+        }
+    }
+    unknown
+}
+
+/// Lets the kernel's unwinder add frames to a sample. Returns whether all were taken.
+fn add_callchain(
+    state: &Interrupted,
+    may_see_kernel: bool,
+    options: &Options,
+    writer: &mut SampleWriter<'_>,
+) -> bool {
+    let Some(unwinder) = options.unwinder else { return false };
+    // A precise sample is the user's even if its interrupt has landed in the kernel, but the stack is not.
+    if !may_see_kernel && options.shows_kernel(state) {
+        return false;
+    }
+    let mut is_whole = true;
+    unwinder.0(state, &mut |address| {
+        let is_hidden = !may_see_kernel && options.is_kernel(address);
+        // After one frame is refused, so is the rest: a stack with a hole would show a call that never was.
+        is_whole = is_whole && !is_hidden && writer.add_frame(address);
+        is_whole
+    });
+    is_whole
+}

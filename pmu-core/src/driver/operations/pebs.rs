@@ -1,0 +1,180 @@
+//! Running precise events, which use PEBS.
+//!
+//! After each record the processor reloads the event's counter by itself. So the driver cannot find the
+//! total by reading the counter. Instead `pebs_records` adds one period to it for each record, and the
+//! counter is read only when the event leaves it, for the part of a period since the last record.
+
+use super::pebs_records::drain;
+use crate::driver::scheduling::guard::Stopped;
+use crate::driver::scheduling::reschedule::commit_other_units;
+use crate::driver::state::config::Config;
+use crate::driver::state::context::{Context, PebsHooks};
+use crate::driver::state::event::EventState;
+use crate::driver::state::table::{mask_of, positions};
+use crate::error::{Error, NoPebs};
+use crate::event::Sampling;
+use crate::event::refusal::Refusal;
+use crate::hw::hardware::{Hardware, Interrupted};
+use crate::unit::pebs::{Groups, Pebs, PebsMemory, Precise};
+use core::sync::atomic::Ordering::Relaxed;
+
+/// The most events that any core wants between the writing of a counter and its overflow.
+const LONGEST_DELAY: u64 = 128;
+
+pub(crate) fn enable<H: Hardware>(
+    cx: &mut Context<'_, H>,
+    memory: &PebsMemory,
+) -> Result<Pebs, Error> {
+    let pebs = cx.units.pebs.turn_on(cx.hardware, &cx.config.capabilities, memory)?;
+    cx.hooks.pebs.set(PebsHooks { resolve, set_period, stop, commit, handle_pmi });
+    Ok(pebs)
+}
+
+pub(crate) fn disable<H: Hardware>(cx: &mut Context<'_, H>) -> Result<PebsMemory, Error> {
+    if cx.events.iter().any(|event| event.precise.is_some()) {
+        return Err(Error::NoPebs(NoPebs::EventsAreOpen));
+    }
+    cx.units.pebs.turn_off(cx.hardware).ok_or(Error::NoPebs(NoPebs::NotOn))
+}
+
+/// Moves the records that are waiting to the ring.
+pub(crate) fn flush<H: Hardware>(cx: &mut Context<'_, H>) {
+    if cx.units.pebs.has_records() {
+        commit_other_units(&mut Stopped::new(cx));
+    }
+}
+
+/// Makes an event precise, or says why not and leaves it as it is.
+fn resolve(event: &mut EventState, pebs: &Pebs, config: &Config) -> Result<(), Refusal> {
+    let mut constraint = event.constraint.ok_or(Refusal::NotOnThisCore)?;
+    event.precise = Some(Precise::of(&event.attr, &mut constraint, pebs, &config.capabilities)?);
+    event.constraint = Some(constraint);
+    // The processor reloads the same value each time, so the period itself must be a legal one.
+    if let Sampling::Period(period) = &mut event.attr.sampling
+        && constraint.has_coarse_periods(&config.capabilities)
+    {
+        *period = period.saturating_add(63) & !63;
+        event.period.lengthen(*period);
+    }
+    Ok(())
+}
+
+/// What an event's counter must hold for a record to come after so many `events`.
+fn value_before(event: &EventState, events: u64, config: &Config) -> Option<u64> {
+    let (counter, precise) = event.precise_counter()?;
+    let until_overflow = events.saturating_sub(precise.lag(counter));
+    Some(event.constraint?.start_value(until_overflow, counter, &config.capabilities))
+}
+
+/// What the processor should load into an event's counter after each record.
+fn wanted_reload(event: &EventState, config: &Config) -> Option<u64> {
+    let (counter, precise) = event.precise_counter()?;
+    value_before(
+        event,
+        event.period.between_records().max(precise.shortest_period(counter)),
+        config,
+    )
+}
+
+fn set_period<H: Hardware>(cx: &mut Context<'_, H>, index: usize) {
+    let (Some(buffer), Some(event)) = (cx.units.pebs.buffer(), cx.events.get_mut(index)) else {
+        return;
+    };
+    let first = value_before(event, event.period.left(&event.count), cx.config);
+    if let (Some(counter), Some(first), Some(reload)) =
+        (event.counter(), first, wanted_reload(event, cx.config))
+    {
+        (event.prev_count, event.pebs_reload) = (first, reload);
+        buffer.store.set_reload(counter, reload, &buffer.pebs);
+        cx.units.counters.write(counter, first);
+    }
+}
+
+/// Ends an event's records, and brings its total up to date. Clearing its bit in IA32_PEBS_ENABLE also
+/// cancels a record that is about to be written, which would otherwise go to the counter's next event.
+fn stop<H: Hardware>(cx: &mut Context<'_, H>, index: usize) {
+    let Some((counter, precise)) = cx.events.get(index).and_then(EventState::precise_counter)
+    else {
+        return;
+    };
+    cx.units.pebs.clear_enable(cx.hardware, precise.enable_bits(counter));
+    drain(cx, None);
+    cx.units.pebs.counters &= !counter.global_bit();
+
+    let Some(event) = cx.events.get_mut(index) else { return };
+    let half_range = cx.config.capabilities.value_mask(counter) >> 1;
+    let raw = cx.units.counters.read(counter);
+    let counted = raw.wrapping_sub(event.prev_count) & cx.config.capabilities.value_mask(counter);
+    if counted <= half_range {
+        event.count.value = event.count.value.wrapping_add(counted);
+    } else {
+        // The counter has gone backwards: it was reloaded, and the record of that is lost.
+        event.count.is_approximate = true;
+    }
+    event.prev_count = raw;
+    if raw <= half_range {
+        cx.units.counters.clear_status(counter.global_bit());
+    }
+    // A record comes a little late if the counter was written close to it. That one is still to come.
+    let is_missed = event.period.overdue_by(&event.count) > LONGEST_DELAY;
+    if is_missed || cx.units.pebs.has_lost_records || event.period.is_throttled() {
+        event.period.lose_overdue(event.attr.sampling, &event.count, cx.config);
+    }
+}
+
+/// The buffer's index decides whether it has asked for the PMI, since the status bit may be stale.
+fn handle_pmi<H: Hardware>(cx: &mut Context<'_, H>, interrupted: Interrupted) -> bool {
+    if !cx.units.pebs.buffer().is_some_and(|buffer| buffer.store.has_reached_threshold()) {
+        return false;
+    }
+    for index in positions(drain(cx, Some(interrupted))) {
+        if let Some(event) = cx.events.get_mut(index) {
+            event.period.note_interrupt(cx.now, cx.config);
+        }
+    }
+    commit(cx);
+    true
+}
+
+/// Drains the buffer, and programs the unit for the precise events that have counters.
+fn commit<H: Hardware>(cx: &mut Context<'_, H>) {
+    drain(cx, None);
+    let needs_new_period = |event: &EventState| {
+        wanted_reload(event, cx.config)
+            .is_some_and(|reload| reload != event.pebs_reload || cx.units.pebs.has_lost_records)
+    };
+    for index in positions(mask_of(&cx.events, needs_new_period)) {
+        stop(cx, index);
+        set_period(cx, index);
+    }
+    cx.units.pebs.has_lost_records = false;
+
+    let (mut enable, mut counters, mut can_be_large) = (0, 0, true);
+    let (mut groups, mut has_basic_records) = (Groups::empty(), false);
+    for event in cx.events.iter() {
+        let Some((counter, precise)) = event.precise_counter() else { continue };
+        enable |= precise.enable_bits(counter);
+        counters |= counter.global_bit();
+        // The page of a record that waits could be mapped anew before it is looked up.
+        let has_sizes = event.attr.has_data_page_size() || event.attr.has_code_page_size();
+        can_be_large &= precise.can_be_large
+            && !event.period.is_throttled()
+            && (!has_sizes || cx.output.hears_of_unmaps.load(Relaxed));
+        groups |= precise.groups;
+        has_basic_records |= precise.groups.is_empty();
+    }
+    if enable != 0 {
+        let lbr_depth = cx.units.snapshots.lbr().map_or(0, |lbr| lbr.depth);
+        // Half of the ring is left for samples that the kernel has not taken yet.
+        let records =
+            if can_be_large { cx.output.ring.capacity(groups.words(lbr_depth)) / 2 } else { 1 };
+        cx.units.pebs.configure(
+            cx.hardware,
+            groups.configuration(lbr_depth),
+            records,
+            has_basic_records,
+        );
+    }
+    cx.units.pebs.counters = counters;
+    cx.units.pebs.set_enable(cx.hardware, enable);
+}

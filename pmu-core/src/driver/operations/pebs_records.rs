@@ -1,0 +1,175 @@
+//! Where a PEBS record becomes a sample. `unit::pebs::record` knows the formats of the records.
+
+use crate::driver::counting::output::{self, must_hide_kernel};
+use crate::driver::state::context::{Context, RecordedBranches};
+use crate::driver::state::table::{mask_of, positions};
+use crate::event::Event;
+use crate::hw::hardware::{Hardware, Interrupted, Ring};
+use crate::options::Options;
+use crate::sample::{Registers, Sample, SampleFlags};
+use crate::unit::pebs::{Groups, Pebs, PebsBuffer, Precise, Record};
+
+/// Turns every record in the buffer into samples, and empties it. The counters must be stopped. Returns
+/// the mask of the events that had records.
+///
+/// In the PMI handler, the stack and the LBR of the `interrupted` code belong to the last record only.
+pub(super) fn drain<H: Hardware>(cx: &mut Context<'_, H>, interrupted: Option<Interrupted>) -> u64 {
+    let Some(PebsBuffer { pebs, store }) = cx.units.pebs.buffer() else { return 0 };
+    let (mut words_taken, mut served) = (0, 0);
+    // A record can land after the counters have stopped. The rewind then fails, and the loop takes it.
+    loop {
+        let (index, filled) = store.filled();
+        let mut rest = filled.and_then(|words| words.get(words_taken..));
+        while let Some(words @ [_, ..]) = rest {
+            let next = Record::split(words, &pebs);
+            rest = next.map(|(_, rest)| rest);
+            if let Some((record, rest)) = next {
+                served |= take_record(
+                    cx,
+                    record,
+                    &pebs,
+                    if rest.is_empty() { interrupted } else { None },
+                );
+            }
+        }
+        words_taken = filled.map_or(0, <[_]>::len);
+        if rest.is_none() {
+            lose_unreadable_records(cx);
+        } else if words_taken > 0 {
+            // When it has no room, the processor neither says so nor reloads the counter.
+            let largest = cx.units.pebs.largest_record_words(&pebs);
+            cx.units.pebs.has_lost_records |= store.was_full_at(index, largest);
+        }
+        if store.rewind(index) {
+            return served;
+        }
+    }
+}
+
+/// The index or a header is corrupt. Nothing says how many records there were, or whose.
+fn lose_unreadable_records<H>(cx: &mut Context<'_, H>) {
+    cx.units.pebs.has_lost_records = true;
+    for index in positions(events_on(cx, cx.units.pebs.counters)) {
+        if let Some(event) = cx.events.get_mut(index) {
+            event.count.is_approximate = true;
+            event.period.lose_record();
+        }
+    }
+}
+
+/// The mask of the precise events on the counters with these status bits.
+fn events_on<H>(cx: &Context<'_, H>, counters: u64) -> u64 {
+    mask_of(&cx.events, |event| {
+        event.precise_counter().is_some_and(|(it, _)| it.global_bit() & counters != 0)
+    })
+}
+
+/// Adds one period to the total of each event that the record is for, and gives each a sample. Returns
+/// the mask of those events.
+fn take_record<H: Hardware>(
+    cx: &mut Context<'_, H>,
+    record: Record<'_>,
+    pebs: &Pebs,
+    interrupted: Option<Interrupted>,
+) -> u64 {
+    // Before format 3 a record has only a copy of the status, in which a counter that is about to write
+    // a record looks like the one that has written this.
+    let names_its_counters = pebs.has_owner_and_time();
+    let counters = match record.counters() & cx.units.pebs.counters {
+        0 if !names_its_counters => cx.units.pebs.counters,
+        named => named,
+    };
+    let is_collision = !names_its_counters && !counters.is_power_of_two();
+    let events = events_on(cx, counters);
+    for index in positions(events) {
+        let Some(event) = cx.events.get_mut(index) else { continue };
+        let Some((counter, precise)) = event.precise_counter() else { continue };
+        let until_overflow =
+            event.prev_count.wrapping_neg() & cx.config.capabilities.value_mask(counter);
+        event.count.value =
+            event.count.value.wrapping_add(until_overflow).wrapping_add(precise.lag(counter));
+        event.count.is_approximate |= precise.lag(counter) != 0 || is_collision;
+        event.prev_count = event.pebs_reload;
+        let period = event.period.take_record(event.attr.sampling, &event.count, cx.config);
+        if is_collision {
+            let totals = &mut event.period.totals;
+            totals.collisions = totals.collisions.wrapping_add(1);
+            totals.lost = totals.lost.wrapping_add(1);
+        } else {
+            let sample = event.sample(record.time().unwrap_or(cx.now), period);
+            emit_sample(cx, index, sample, &precise, record, interrupted);
+        }
+    }
+    events
+}
+
+/// Fills `sample` from the record, and puts it into the ring.
+fn emit_sample<H: Hardware>(
+    cx: &mut Context<'_, H>,
+    index: usize,
+    mut sample: Sample,
+    precise: &Precise,
+    record: Record<'_>,
+    interrupted: Option<Interrupted>,
+) {
+    let Some(event) = cx.events.get(index) else { return };
+    sample.flags = SampleFlags::PRECISE;
+    sample.flags.set(SampleFlags::EXACT_IP, precise.has_exact_ip);
+    sample.access = precise.memory.and_then(|it| record.access(it, &cx.config.capabilities));
+    // A record has the groups that any event wants, so each event takes only its own.
+    let registers =
+        if precise.groups.contains(Groups::REGISTERS) { record.registers() } else { None };
+    let registers =
+        apply_skid_policy(&mut sample, &event.attr, &cx.config.options, record.ip(), registers);
+    output::emit(cx, index, sample, interrupted, &|cx, event, writer| {
+        if let Some(registers) = &registers {
+            writer.add_registers(registers);
+            if precise.groups.contains(Groups::XMM)
+                && let Some(xmm) = record.xmm()
+            {
+                writer.add_xmm(xmm);
+            }
+        }
+        let mut recorded = record.branches();
+        let has_branches = recorded.is_some() || interrupted.is_some();
+        let recorded = recorded.as_mut().map(|entries| entries as RecordedBranches<'_>);
+        match cx.hooks.lbr.get() {
+            Some(lbr) if has_branches => (lbr.add_to_sample)(cx, event, recorded, writer),
+            _ => true,
+        }
+    });
+}
+
+/// Sets the sample's address to `ip`, and removes what its event must not see of the kernel. Returns the
+/// registers if they may stay.
+///
+/// A record has no privilege level, so each part is judged by its own address. The record of a system
+/// call has a user's instruction and the kernel's registers, and that of a fault's delivery has a data
+/// address on the kernel's stack.
+fn apply_skid_policy(
+    sample: &mut Sample,
+    attr: &Event,
+    options: &Options,
+    ip: u64,
+    registers: Option<Registers>,
+) -> Option<Registers> {
+    let must_go = |sample: &mut Sample, address: u64| {
+        let must_go = options.is_kernel(address) && must_hide_kernel(sample, attr);
+        if must_go {
+            sample.flags |= SampleFlags::SCRUBBED;
+        }
+        must_go
+    };
+    let data_address = sample.access.and_then(|access| access.address);
+    let is_hidden = must_go(sample, ip);
+    let data_address = data_address.filter(|&address| !is_hidden && !must_go(sample, address));
+    let registers =
+        registers.filter(|it| !is_hidden && !must_go(sample, it.ip) && !must_go(sample, it.sp()));
+    if let Some(access) = &mut sample.access {
+        access.address = data_address;
+    }
+    let ring = if options.is_kernel(ip) || !attr.counts_user() { Ring::Kernel } else { Ring::User };
+    let state = Interrupted { sp: registers.map(|it| it.sp()), ..Interrupted::at(ip, ring) };
+    sample.interrupted = (!is_hidden).then_some(state);
+    registers
+}

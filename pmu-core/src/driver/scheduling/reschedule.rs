@@ -1,0 +1,156 @@
+//! Programming every unit for the events that should run now. The counters must be stopped.
+
+use super::choice::{Limits, auxiliary_counter, choose};
+use crate::driver::counting::{counter, freeze, publish};
+use crate::driver::state::context::Context;
+use crate::driver::state::event::EventState;
+use crate::event::constraint::CountSource;
+use crate::hw::counter::{Counter, CounterSet};
+use crate::hw::hardware::Hardware;
+use crate::hw::msr::evtsel;
+use crate::schedule::{Assignment, Scheduler};
+use crate::unit::Owner;
+use crate::unit::pebs::Precise;
+use crate::util::bits::bit;
+
+/// What becomes of the selectors of counters that fall idle. Clearing costs one write each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Idle {
+    Clear,
+    Leave,
+}
+
+/// The events that get counters, and which.
+struct Choice {
+    scheduler: Scheduler,
+    chosen: u64,
+}
+
+impl Choice {
+    fn assignment(&self, events: &[EventState], index: usize) -> Option<Assignment> {
+        if self.chosen & bit(index as u32) == 0 {
+            return None;
+        }
+        Some(self.scheduler.assignment_of(index as u8, events.get(index)?.constraint.as_ref()?))
+    }
+}
+
+/// Leaves the units ready for `Counters::enable_all`.
+pub(crate) fn reschedule<H: Hardware>(cx: &mut Context<'_, H>, idle: Idle) {
+    activate_events(cx);
+    let choice = choose_events(cx);
+    let was_reset = move_events(cx, &choice);
+    let in_use =
+        cx.events.counters_in_use() | start_auxiliary(cx, auxiliary_counter(&choice.scheduler));
+    commit_counters(cx, in_use, idle, was_reset);
+    if cx.cpu.running == Owner::Host {
+        freeze::update(cx);
+    }
+    commit_other_units(cx);
+    publish::all(cx);
+}
+
+fn activate_events<H>(cx: &mut Context<'_, H>) {
+    for event in cx.events.iter_mut() {
+        (event.active, event.since) = (event.enabled && !cx.cpu.is_suspended, cx.now);
+        // An event that is excluded has missed nothing so far, with or without a counter.
+        event.count.has_run |= event.active && event.is_excluded && event.constraint.is_some();
+    }
+}
+
+fn choose_events<H: Hardware>(cx: &Context<'_, H>) -> Choice {
+    let guest = &cx.units.guest_counters;
+    let mut scheduler =
+        Scheduler::without(guest.owned | cx.cpu.failed_counters, guest.owned_extra_registers);
+    let limits = Limits {
+        capabilities: &cx.config.capabilities,
+        lbr: cx.lbr_use(),
+        host_owns_pebs: cx.units.pebs.owner == Owner::Host,
+        // With the freeze in SMM, an SMI would start such a counter on the wrong side of a VM entry.
+        keeps_excluded: cx.cpu.running == Owner::Host && !cx.units.counters.smm().is_freeze_used(),
+    };
+    let chosen = choose(&cx.events, &mut scheduler, limits);
+    Choice { scheduler, chosen }
+}
+
+/// Stops the events that must leave their counters, and then starts those that have none. Returns
+/// whether the reset sequence of Nehalem and Westmere has run in between, for which all must leave the
+/// general-purpose counters.
+fn move_events<H: Hardware>(cx: &mut Context<'_, H>, choice: &Choice) -> bool {
+    let must_reset = cx.units.counters.has_reset_sequence() && changes_a_selector(cx, choice);
+    for index in 0..cx.events.len() {
+        let Some(event) = cx.events.get(index) else { continue };
+        let is_on_fixed = event.counter().is_some_and(Counter::is_fixed);
+        if event.assignment != choice.assignment(&cx.events, index) || must_reset && !is_on_fixed {
+            counter::stop(cx, index);
+        }
+    }
+    if must_reset {
+        cx.units.counters.run_reset_sequence();
+    }
+    for index in 0..cx.events.len() {
+        if let Some(assignment) = choice.assignment(&cx.events, index) {
+            counter::start(cx, index, assignment);
+        }
+    }
+    must_reset
+}
+
+fn changes_a_selector<H: Hardware>(cx: &Context<'_, H>, choice: &Choice) -> bool {
+    let changes = |index: usize| {
+        let assignment = choice.assignment(&cx.events, index)?;
+        let selector = cx.events.get(index)?.selector(assignment, cx.config)?;
+        Some(cx.units.counters.is_new_selector(assignment.counter?, selector))
+    };
+    (0..cx.events.len()).any(|index| changes(index) == Some(true))
+}
+
+/// Nobody reads the auxiliary event of Golden Cove's load latency. It only has to run.
+fn start_auxiliary<H: Hardware>(cx: &mut Context<'_, H>, counter: Option<Counter>) -> CounterSet {
+    let selector = Precise::AUXILIARY_EVENT | evtsel::EN | evtsel::USR | evtsel::OS;
+    cx.units.counters.program(Assignment { counter, extra_register: None }, 0, selector);
+    counter.map_or(CounterSet::EMPTY, Counter::only)
+}
+
+fn commit_counters<H: Hardware>(
+    cx: &mut Context<'_, H>,
+    in_use: CounterSet,
+    idle: Idle,
+    was_reset: bool,
+) {
+    let counters = &mut cx.units.counters;
+    let has_metrics =
+        cx.events.iter().any(|it| it.is_scheduled() && it.source() != CountSource::Counter);
+    counters.commit(in_use, has_metrics, idle == Idle::Clear);
+    if cx.cpu.user_rdpmc {
+        counters.zero_idle(in_use);
+    }
+    let has_written_all = was_reset || cx.cpu.user_rdpmc;
+    cx.units.guest_counters.note_host_use(if has_written_all { CounterSet::ALL } else { in_use });
+    counters.keep_disabled(match cx.cpu.running {
+        Owner::Host => cx.events.global_ctrl_bits(true),
+        // The VM entry itself starts those that count in the guest.
+        Owner::Guest => u64::MAX,
+    });
+}
+
+/// Programs PEBS, the LBR and Intel PT, if they are in use, for the events that now have counters.
+pub(crate) fn commit_other_units<H: Hardware>(cx: &mut Context<'_, H>) {
+    if let Some(pebs) = cx.hooks.pebs.get() {
+        (pebs.commit)(cx);
+    }
+    commit_lbr(cx);
+    commit_pt(cx);
+}
+
+pub(crate) fn commit_lbr<H: Hardware>(cx: &mut Context<'_, H>) {
+    if let Some(lbr) = cx.hooks.lbr.get() {
+        (lbr.commit)(cx);
+    }
+}
+
+pub(crate) fn commit_pt<H: Hardware>(cx: &mut Context<'_, H>) {
+    if let Some(pt) = cx.hooks.pt.get() {
+        (pt.commit)(cx);
+    }
+}

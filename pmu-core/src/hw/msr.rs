@@ -1,0 +1,147 @@
+//! Register addresses and bit layouts, under the names of Intel's manual.
+
+use crate::util::bits::bit;
+
+pub(crate) const MSR_SMI_COUNT: u32 = 0x34;
+pub(crate) const IA32_BIOS_SIGN_ID: u32 = 0x8B;
+pub(crate) const IA32_PMC0: u32 = 0xC1;
+pub(crate) const MSR_PLATFORM_INFO: u32 = 0xCE;
+pub(crate) const MSR_TSX_FORCE_ABORT: u32 = 0x10F;
+pub(crate) const IA32_PERFEVTSEL0: u32 = 0x186;
+pub(crate) const IA32_MISC_ENABLE: u32 = 0x1A0;
+pub(crate) const MSR_LBR_SELECT: u32 = 0x1C8;
+pub(crate) const MSR_LASTBRANCH_TOS: u32 = 0x1C9;
+pub(crate) const IA32_DEBUGCTL: u32 = 0x1D9;
+pub(crate) const IA32_FIXED_CTR0: u32 = 0x309;
+pub(crate) const IA32_PERF_METRICS: u32 = 0x329;
+pub(crate) const IA32_PERF_CAPABILITIES: u32 = 0x345;
+pub(crate) const IA32_FIXED_CTR_CTRL: u32 = 0x38D;
+pub(crate) const IA32_PERF_GLOBAL_STATUS: u32 = 0x38E;
+pub(crate) const IA32_PERF_GLOBAL_CTRL: u32 = 0x38F;
+pub(crate) const IA32_PERF_GLOBAL_STATUS_RESET: u32 = 0x390;
+pub(crate) const IA32_PERF_GLOBAL_STATUS_SET: u32 = 0x391;
+pub(crate) const IA32_PERF_GLOBAL_INUSE: u32 = 0x392;
+pub(crate) const IA32_PEBS_ENABLE: u32 = 0x3F1;
+pub(crate) const MSR_PEBS_DATA_CFG: u32 = 0x3F2;
+pub(crate) const IA32_VMX_MISC: u32 = 0x485;
+pub(crate) const IA32_A_PMC0: u32 = 0x4C1;
+pub(crate) const IA32_RTIT_OUTPUT_BASE: u32 = 0x560;
+pub(crate) const IA32_RTIT_OUTPUT_MASK_PTRS: u32 = 0x561;
+pub(crate) const IA32_RTIT_CTL: u32 = 0x570;
+pub(crate) const IA32_RTIT_STATUS: u32 = 0x571;
+pub(crate) const IA32_RTIT_CR3_MATCH: u32 = 0x572;
+pub(crate) const IA32_RTIT_ADDR0_A: u32 = 0x580;
+pub(crate) const IA32_DS_AREA: u32 = 0x600;
+pub(crate) const IA32_LBR_CTL: u32 = 0x14CE;
+pub(crate) const IA32_LBR_DEPTH: u32 = 0x14CF;
+
+/// Version 6 gives each counter a block of four addresses.
+pub(crate) const V6_STRIDE: u32 = 4;
+pub(crate) const IA32_PMC_GP0_CTR: u32 = 0x1900;
+pub(crate) const IA32_PMC_GP0_CFG_A: u32 = 0x1901;
+pub(crate) const IA32_PMC_FX0_CTR: u32 = 0x1980;
+
+pub(crate) const RDPMC_METRICS: u32 = 1 << 29;
+
+/// IA32_PERFEVTSELn.
+pub(crate) mod evtsel {
+    use super::bit;
+
+    /// The event number and the unit mask.
+    pub(crate) const CODE: u64 = 0xFFFF;
+    pub(crate) const USR: u64 = bit(16);
+    pub(crate) const OS: u64 = bit(17);
+    pub(crate) const EDGE: u64 = bit(18);
+    pub(crate) const INT: u64 = bit(20);
+    pub(crate) const ANY: u64 = bit(21);
+    pub(crate) const EN: u64 = bit(22);
+    pub(crate) const INV: u64 = bit(23);
+    pub(crate) const CMASK: u64 = 0xFF << 24;
+    pub(crate) const IN_TX: u64 = bit(32);
+    pub(crate) const IN_TXCP: u64 = bit(33);
+    pub(crate) const ADAPTIVE_RECORD: u64 = bit(34);
+    pub(crate) const EQ: u64 = bit(36);
+    pub(crate) const UMASK2: u64 = 0xFF << 40;
+}
+
+/// One counter's four bits in IA32_FIXED_CTR_CTRL.
+pub(crate) mod fixed_ctrl {
+    pub(crate) const OS: u64 = 1;
+    pub(crate) const USR: u64 = 2;
+    pub(crate) const ANY: u64 = 4;
+    pub(crate) const PMI: u64 = 8;
+    pub(crate) const ADAPTIVE_RECORD: u64 = 1 << 32;
+}
+
+/// The bits of the global registers that belong to no counter.
+pub(crate) mod global {
+    use super::bit;
+
+    pub(crate) const PERF_METRICS: u64 = bit(48);
+    pub(crate) const TRACE_TOPA_PMI: u64 = bit(55);
+    pub(crate) const LBR_FRZ: u64 = bit(58);
+    pub(crate) const CTR_FRZ: u64 = bit(59);
+    pub(crate) const OVF_UNCORE: u64 = bit(61);
+    pub(crate) const OVF_BUFFER: u64 = bit(62);
+    pub(crate) const COND_CHGD: u64 = bit(63);
+}
+
+pub(crate) mod debugctl {
+    pub(crate) const LBR: u64 = 1;
+    pub(crate) const BTF: u64 = 1 << 1;
+    pub(crate) const BUS_LOCK_DETECT: u64 = 1 << 2;
+    pub(crate) const FREEZE_LBRS_ON_PMI: u64 = 1 << 11;
+    pub(crate) const FREEZE_PERFMON_ON_PMI: u64 = 1 << 12;
+    pub(crate) const FREEZE_WHILE_SMM: u64 = 1 << 14;
+    pub(crate) const RTM_DEBUG: u64 = 1 << 15;
+}
+
+pub(crate) mod misc_enable {
+    pub(crate) const PERFMON_AVAILABLE: u64 = 1 << 7;
+    pub(crate) const BTS_UNAVAILABLE: u64 = 1 << 11;
+    pub(crate) const PEBS_UNAVAILABLE: u64 = 1 << 12;
+    pub(crate) const LIMIT_CPUID: u64 = 1 << 22;
+}
+
+pub(crate) mod perf_capabilities {
+    pub(crate) const PEBS_TRAP: u64 = 1 << 6;
+    pub(crate) const PEBS_ARCH_REGS: u64 = 1 << 7;
+    pub(crate) const SMM_FREEZE: u64 = 1 << 12;
+    pub(crate) const FW_WRITE: u64 = 1 << 13;
+    pub(crate) const PEBS_BASELINE: u64 = 1 << 14;
+    pub(crate) const PERF_METRICS_AVAILABLE: u64 = 1 << 15;
+}
+
+/// IA32_RTIT_CTL.
+pub(crate) mod rtit_ctl {
+    use super::bit;
+
+    pub(crate) const TRACE_EN: u64 = 1;
+    pub(crate) const CYC_EN: u64 = bit(1);
+    pub(crate) const OS: u64 = bit(2);
+    pub(crate) const USER: u64 = bit(3);
+    pub(crate) const FUP_ON_PTW: u64 = bit(5);
+    pub(crate) const CR3_FILTER: u64 = bit(7);
+    pub(crate) const TOPA: u64 = bit(8);
+    pub(crate) const MTC_EN: u64 = bit(9);
+    pub(crate) const TSC_EN: u64 = bit(10);
+    pub(crate) const DIS_RETC: u64 = bit(11);
+    pub(crate) const PTW_EN: u64 = bit(12);
+    pub(crate) const BRANCH_EN: u64 = bit(13);
+    /// The values of the first range's four bits.
+    pub(crate) const ADDR0_FILTER: u64 = 1 << 32;
+    pub(crate) const ADDR0_STOP: u64 = 2 << 32;
+}
+
+pub(crate) mod rtit_status {
+    pub(crate) const ERROR: u64 = 1 << 4;
+    pub(crate) const STOPPED: u64 = 1 << 5;
+}
+
+/// The performance entry of the local vector table.
+pub(crate) mod lvt {
+    pub(crate) const NMI: u32 = 0x400;
+    pub(crate) const MASKED: u32 = 1 << 16;
+    /// The vector, the delivery mode and the mask.
+    pub(crate) const WRITABLE: u32 = 0x7FF | MASKED;
+}

@@ -1,0 +1,232 @@
+//! The records of events, of their samples, and of snapshots.
+
+use super::frame::{Frame, LONGEST_NUMBER};
+use super::{Kind, Writer, bits};
+use crate::event::{Encoding, Event, Flags, Precision, Sampling};
+use crate::hw::hardware::Ring;
+use crate::sample::access::MemoryAccess;
+use crate::sample::access::{DataSource, MemoryLevel, Snoop};
+use crate::sample::branch::BranchEntry;
+use crate::sample::{Details, Sample, SampleFlags};
+
+/// What an event's record takes after its name.
+const EVENT_FIELDS: usize = 6 * LONGEST_NUMBER;
+
+impl Writer<'_> {
+    /// A call stack from the LBR is written as any other, so its event has no branches.
+    pub(crate) fn event(&mut self, number: u64, event: &Event, encoding: Option<Encoding>) {
+        let (rate, by_frequency) = match event.sampling {
+            Sampling::Period(period) => (period, false),
+            Sampling::Frequency(hz) => (hz.into(), true),
+            Sampling::Off | Sampling::Once(_) => (0, false),
+        };
+        let filter = event.wanted_branches();
+        let by_lbr = filter.is_some_and(|filter| filter.is_call_stack());
+        let flags = bits([
+            false,
+            by_frequency,
+            event.counts_user(),
+            event.counts_kernel(),
+            event.has_stack() || by_lbr,
+            event.has(Flags::MEMORY),
+            event.has(Flags::DATA_PAGE_SIZE),
+            event.has(Flags::CODE_PAGE_SIZE),
+            event.has(Flags::REGISTERS),
+            event.has(Flags::XMM),
+        ]);
+        let precision = match event.precision {
+            Precision::None => 0,
+            Precision::IfPossible | Precision::Record => 1,
+            Precision::ExactIp => 2,
+            Precision::LeastSkid => 3,
+        };
+        let Encoding { config, config1, .. } = encoding.unwrap_or(Encoding::new(0));
+        let filter = filter.filter(|_| !by_lbr).map_or(0, |filter| filter.bits().into());
+        self.record(Kind::Event, &mut |frame| {
+            frame.number(number).text(event, EVENT_FIELDS);
+            frame.numbers(&[flags, config, config1, rate, precision, filter]);
+        });
+    }
+
+    pub(crate) fn timer_event(&mut self, number: u64, has_stack: bool) {
+        let flags = bits([true, false, true, true, has_stack]);
+        self.record(Kind::Event, &mut |frame| {
+            frame.number(number).bytes(b"timer").numbers(&[flags, 0, 0, 1, 0, 0]);
+        });
+    }
+
+    /// With `handler_calls`, the branches are a call stack, of which so many are the handler's.
+    pub(crate) fn sample(
+        &mut self,
+        [cpu, event]: [u64; 2],
+        sample: &Sample,
+        details: &Details,
+        handler_calls: Option<usize>,
+    ) {
+        let (state, registers, xmm) = (sample.interrupted, details.registers(), details.xmm());
+        let has_page_sizes = sample.data_page_size | sample.code_page_size != 0;
+        let has_branches = details.branches().len() > 0 && handler_calls.is_none();
+        let calls = || details.branches().skip(handler_calls.unwrap_or(usize::MAX));
+        let has_stack = !details.stack().is_empty() || calls().len() > 0;
+        let parts = bits([
+            state.is_some(),
+            state.is_some_and(|state| state.ring == Ring::Kernel),
+            sample.task.is_some(),
+            sample.access.is_some(),
+            has_page_sizes,
+            registers.is_some(),
+            xmm.is_some(),
+            has_branches,
+            has_stack,
+        ]);
+        self.record(Kind::Sample, &mut |frame| {
+            let flags_at = frame.numbers(&[cpu, event, sample.time, sample.period]).place();
+            frame.numbers(&[sample.flags.bits().into(), parts]);
+            state.iter().for_each(|state| _ = frame.address(state.ip));
+            sample.task.iter().for_each(|&task| _ = frame.number(task.into()));
+            sample.access.iter().for_each(|access| add_access(frame, access));
+            if has_page_sizes {
+                frame.numbers(&[sample.data_page_size, sample.code_page_size]);
+            }
+            registers.iter().flat_map(|it| it.pack()).for_each(|word| _ = frame.number(word));
+            xmm.iter().flatten().for_each(|&it| _ = frame.numbers(&[it as u64, (it >> 64) as u64]));
+            if has_branches {
+                add_branches(frame, details.branches());
+            }
+            let by_lbr = calls().filter(|_| details.stack().is_empty());
+            let stack =
+                details.stack().iter().copied().chain(by_lbr.map(|it| it.from.wrapping_add(1)));
+            if has_stack && !frame.list(stack, LONGEST_NUMBER, |frame, it| _ = frame.address(it)) {
+                frame.put(flags_at, &[(sample.flags | SampleFlags::STACK_CUT_SHORT).bits()]);
+            }
+        });
+    }
+
+    pub(crate) fn snapshot(&mut self, cpu: u64, time: u64, entries: &[BranchEntry]) {
+        self.record(Kind::Snapshot, &mut |frame| {
+            add_branches(frame.numbers(&[cpu, time]), entries.iter().copied());
+        });
+    }
+}
+
+fn add_branches(frame: &mut Frame, entries: impl Iterator<Item = BranchEntry>) {
+    frame.list(entries, 2 * LONGEST_NUMBER + 4, |frame, entry| {
+        let flags = bits([
+            entry.is_mispredicted == Some(false),
+            entry.is_mispredicted == Some(true),
+            entry.in_transaction,
+            entry.is_abort,
+        ]);
+        let kind = plus_one(entry.kind.map(|kind| kind as u32));
+        let word = kind | flags << 3 | plus_one(entry.cycles.map(u32::from)) << 7;
+        frame.address(entry.from).address(entry.to).number(word);
+    });
+}
+
+fn add_access(frame: &mut Frame, access: &MemoryAccess) {
+    frame.numbers(&[
+        access.is_store.into(),
+        access.address.unwrap_or(0),
+        plus_one(access.latency),
+        plus_one(access.instruction_latency.map(u32::from)),
+        source_word(access.source()),
+        access.raw_transaction,
+    ]);
+}
+
+/// The numbers are spelt out, since they must outlast any change to the types.
+fn source_word(source: DataSource) -> u64 {
+    let level = match source.level {
+        MemoryLevel::Unknown => 0,
+        MemoryLevel::L1 => 1,
+        MemoryLevel::FillBuffer => 2,
+        MemoryLevel::BeyondL1 => 3,
+        MemoryLevel::L2 => 4,
+        MemoryLevel::L2MissBuffer => 5,
+        MemoryLevel::L3 => 6,
+        MemoryLevel::BeyondL3 => 7,
+        MemoryLevel::L4 => 8,
+        MemoryLevel::Dram => 9,
+        MemoryLevel::PersistentMemory => 10,
+        MemoryLevel::Io => 11,
+        MemoryLevel::Uncacheable => 12,
+    };
+    let snoop = match source.snoop {
+        Snoop::Unknown => 0,
+        Snoop::NotNeeded => 1,
+        Snoop::Miss => 2,
+        Snoop::Hit => 3,
+        Snoop::Forwarded => 4,
+        Snoop::Modified => 5,
+    };
+    let flags =
+        [source.missed_tlb, source.is_locked, source.blocked_by_data, source.blocked_by_address];
+    let flags = flags.iter().rfold(0, |word, flag| word << 2 | plus_one(flag.map(u32::from)));
+    level | u64::from(source.is_remote) << 4 | snoop << 5 | flags << 8
+}
+
+/// 0 is none.
+fn plus_one(value: Option<u32>) -> u64 {
+    value.map_or(0, |value| u64::from(value) + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profiler::log::LogFormat;
+
+    #[test]
+    fn a_data_source_has_the_bits_that_the_format_states() {
+        use MemoryLevel::*;
+        let none = DataSource::default();
+        let near = [Unknown, L1, FillBuffer, BeyondL1, L2, L2MissBuffer, L3, BeyondL3, L4];
+        let levels = near.into_iter().chain([Dram, PersistentMemory, Io, Uncacheable]);
+        assert!(levels.map(|level| source_word(DataSource { level, ..none })).eq(0..13));
+        let snoops = [Snoop::NotNeeded, Snoop::Miss, Snoop::Hit, Snoop::Forwarded, Snoop::Modified];
+        let words = snoops.map(|snoop| source_word(DataSource { snoop, ..none }));
+        assert_eq!(words, [1, 2, 3, 4, 5].map(|number| number << 5));
+        let flagged = DataSource {
+            is_remote: true,
+            missed_tlb: Some(true),
+            is_locked: Some(false),
+            blocked_by_address: Some(true),
+            ..none
+        };
+        assert_eq!(source_word(flagged), 0b10_00_01_10 << 8 | 1 << 4);
+    }
+
+    #[test]
+    fn a_branch_has_the_bits_that_the_format_states() {
+        let plain = BranchEntry::new(1, 2);
+        for (entry, word) in [
+            (plain, 0),
+            (BranchEntry { kind: Some(crate::BranchKind::Conditional), ..plain }, 1),
+            (BranchEntry { kind: Some(crate::BranchKind::Far), ..plain }, 7),
+            (BranchEntry { is_mispredicted: Some(false), ..plain }, 1 << 3),
+            (BranchEntry { is_mispredicted: Some(true), ..plain }, 1 << 4),
+            (BranchEntry { in_transaction: true, ..plain }, 1 << 5),
+            (BranchEntry { is_abort: true, ..plain }, 1 << 6),
+            (BranchEntry { cycles: Some(9), ..plain }, 10 << 7),
+        ] {
+            let [mut found, mut expected] = [(); 2].map(|()| Frame::new(0, 0));
+            add_branches(&mut found, [entry].into_iter());
+            expected.numbers(&[1, 2, 2, word]);
+            assert_eq!(found.finish(LogFormat::Binary), expected.finish(LogFormat::Binary));
+        }
+    }
+
+    #[test]
+    fn the_longest_branches_fill_a_record_and_none_is_cut() {
+        const BYTES: usize = 10 + 10 + 4;
+        let longest = BranchEntry { cycles: Some(u16::MAX), ..BranchEntry::new(1 << 63, 0) };
+        for before in 0..BYTES {
+            let mut frame = Frame::new(0, 0);
+            let start = frame.raw(core::iter::repeat_n(0, before)).place();
+            add_branches(&mut frame, [longest; 32].into_iter());
+            let (written, room) = (frame.place() - start - 1, frame.room());
+            // After the frame's header, the tag and the sequence number.
+            let count = usize::from(frame.finish(LogFormat::Binary)[5 + 3 + before]);
+            assert!(written == count * BYTES && (1..=BYTES).contains(&room), "after {before}");
+        }
+    }
+}

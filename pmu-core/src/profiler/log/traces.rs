@@ -1,0 +1,45 @@
+//! The records of a trace, and of the code that it ran.
+
+use super::{Kind, Writer, bits};
+use crate::unit::pt::{CodeVersion, Trace, TraceMode};
+
+/// The bytes in one record. A damaged record then costs little of a trace.
+const PIECE: usize = 192;
+
+impl Writer<'_> {
+    /// Writes all that a paused trace holds.
+    pub(crate) fn trace(&mut self, cpu: u64, time: u64, trace: &Trace) {
+        let source = trace.source();
+        let (ebx, eax) = source.tsc_to_crystal.unwrap_or_default();
+        self.record(Kind::Trace, &mut |frame| {
+            frame.numbers(&[cpu, time, trace.control(), bits([trace.mode() == TraceMode::Ring])]);
+            frame.numbers(&[ebx.into(), eax.into(), source.nominal_ratio.unwrap_or(0).into()]);
+            frame.number(trace.ranges().count() as u64);
+            trace.ranges().for_each(|range| _ = frame.numbers(&[*range.start(), *range.end()]));
+        });
+        let (mut bytes, mut position) = (trace.bytes(), trace.positions().start);
+        while let length @ 1.. = bytes.len().min(PIECE) {
+            self.record(Kind::TraceBytes, &mut |frame| {
+                frame.numbers(&[cpu, position, 0, length as u64]).raw(bytes.by_ref().take(length));
+            });
+            position = position.wrapping_add(length as u64);
+        }
+        trace.code_versions().for_each(|version| self.code(cpu, version));
+    }
+
+    fn code(&mut self, cpu: u64, version: CodeVersion<'_>) {
+        let CodeVersion { mut address, len, mut bytes, positions } = version;
+        let holds_on = positions.end == u64::MAX;
+        let flags = bits([holds_on, bytes.is_none()]);
+        let position = if holds_on { positions.start } else { positions.end };
+        let mut left = len;
+        while left > 0 {
+            let length = if bytes.is_some() { left.min(PIECE as u64) } else { left };
+            self.record(Kind::Code, &mut |frame| {
+                frame.numbers(&[cpu, flags, position, address, length]);
+                frame.raw(bytes.iter_mut().flatten().take(length as usize));
+            });
+            (address, left) = (address.wrapping_add(length), left.wrapping_sub(length));
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Branches as the driver gives them out, whatever the format of the registers.
+
+// The log format has these bits as they are.
+bitflags::bitflags! {
+    /// The branches to record: some kinds, and perhaps the rings in which they end.
+    ///
+    /// With no ring named, the event's own rings hold.
+    ///
+    /// ```
+    /// use pmu_core::{BranchFilter, Event};
+    ///
+    /// let calls = BranchFilter::ANY_CALL | BranchFilter::RETURN;
+    /// let event = Event::CYCLES.user_only().period(100_003).with_branches(calls);
+    /// ```
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct BranchFilter: u16 {
+        /// Conditional jumps that were taken.
+        const CONDITIONAL = 1;
+        /// Near indirect jumps.
+        const INDIRECT_JUMP = 1 << 1;
+        /// Near direct jumps.
+        const JUMP = 1 << 2;
+        /// Near indirect calls.
+        const INDIRECT_CALL = 1 << 3;
+        /// Near direct calls.
+        const CALL = 1 << 4;
+        /// Near returns.
+        const RETURN = 1 << 5;
+        /// System calls, interrupts, and the returns from them.
+        const FAR = 1 << 6;
+        /// Near calls of both kinds.
+        const ANY_CALL = Self::CALL.bits() | Self::INDIRECT_CALL.bits();
+        /// Every kind.
+        const ANY = 0x7F;
+        /// The calls that have not returned yet. It goes with no kind, and with no ring is for user
+        /// code. Its entries have only addresses. In ring 0, the newest are those from the kernel's
+        /// interrupt entry to the driver.
+        const CALL_STACK = 1 << 7;
+        /// Branches that end in rings 1 to 3.
+        const USER = 1 << 8;
+        /// Branches that end in ring 0.
+        const KERNEL = 1 << 9;
+        /// Gives each entry its [`kind`](BranchEntry::kind) also where that means reading code.
+        const WITH_KINDS = 1 << 10;
+    }
+}
+
+impl BranchFilter {
+    pub(crate) const RINGS: Self = Self::USER.union(Self::KERNEL);
+    pub(crate) const USER_CALLS: Self = Self::CALL_STACK.union(Self::USER);
+
+    pub(crate) const fn is_call_stack(self) -> bool {
+        self.contains(Self::CALL_STACK)
+    }
+
+    /// With these rings, unless it names its own. A call stack is then user code's.
+    pub(crate) fn or_rings(self, rings: Self) -> Self {
+        match self {
+            _ if self.intersects(Self::RINGS) => self,
+            _ if self.is_call_stack() => self | Self::USER,
+            _ => self | rings,
+        }
+    }
+}
+
+/// A kind of control transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BranchKind {
+    /// A conditional jump that was taken.
+    Conditional,
+    /// A near indirect jump.
+    IndirectJump,
+    /// A near direct jump.
+    Jump,
+    /// A near indirect call.
+    IndirectCall,
+    /// A near direct call.
+    Call,
+    /// A near return.
+    Return,
+    /// A system call, an interrupt, a return from either, or a transfer to another segment.
+    Far,
+}
+
+impl BranchKind {
+    /// In the order of architectural LBR's numbers.
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Conditional,
+        Self::IndirectJump,
+        Self::Jump,
+        Self::IndirectCall,
+        Self::Call,
+        Self::Return,
+        Self::Far,
+    ];
+
+    /// The filter that records it.
+    pub(crate) const fn filter(self) -> BranchFilter {
+        BranchFilter::from_bits_retain(crate::util::bits::bit(self as u32) as u16)
+    }
+}
+
+/// One taken branch. What the processor does not record is `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct BranchEntry {
+    /// The address of the branch; for an interrupt, of the instruction that it came before.
+    pub from: u64,
+    /// Where it led.
+    pub to: u64,
+    /// Its kind. Legacy LBR tells that only through a
+    /// [`code_reader`](crate::Options::code_reader).
+    pub kind: Option<BranchKind>,
+    /// Whether it was mispredicted.
+    pub is_mispredicted: Option<bool>,
+    /// The core's cycles since the entry before it, up to 65,535.
+    pub cycles: Option<u16>,
+    /// Whether it ran inside a transaction.
+    pub in_transaction: bool,
+    /// Whether it is the abort of one.
+    pub is_abort: bool,
+}
+
+const HAS_CYCLES: u64 = 1 << 16;
+const PREDICTED: u64 = 1 << 17;
+const MISPREDICTED: u64 = 1 << 18;
+const IN_TRANSACTION: u64 = 1 << 19;
+const ABORT: u64 = 1 << 20;
+const KIND_SHIFT: u32 = 24;
+
+impl BranchEntry {
+    /// The most entries that come with a sample or a snapshot. A later release may have more.
+    pub const MAX: usize = 32;
+    pub(crate) const WORDS: usize = 3;
+
+    pub(crate) const fn new(from: u64, to: u64) -> Self {
+        Self {
+            from,
+            to,
+            kind: None,
+            is_mispredicted: None,
+            cycles: None,
+            in_transaction: false,
+            is_abort: false,
+        }
+    }
+
+    pub(crate) fn pack(&self) -> [u64; Self::WORDS] {
+        let when = |present: bool, bit: u64| if present { bit } else { 0 };
+        let rest = self.cycles.map_or(0, |cycles| HAS_CYCLES | u64::from(cycles))
+            | when(self.is_mispredicted == Some(false), PREDICTED)
+            | when(self.is_mispredicted == Some(true), MISPREDICTED)
+            | when(self.in_transaction, IN_TRANSACTION)
+            | when(self.is_abort, ABORT)
+            | self.kind.map_or(0xFF, |kind| kind as u64) << KIND_SHIFT;
+        [self.from, self.to, rest]
+    }
+
+    pub(crate) fn unpack([from, to, rest]: [u64; Self::WORDS]) -> Self {
+        Self {
+            from,
+            to,
+            kind: BranchKind::ALL.get((rest >> KIND_SHIFT) as usize).copied(),
+            is_mispredicted: (rest & (PREDICTED | MISPREDICTED) != 0)
+                .then_some(rest & MISPREDICTED != 0),
+            cycles: (rest & HAS_CYCLES != 0).then_some(rest as u16),
+            in_transaction: rest & IN_TRANSACTION != 0,
+            is_abort: rest & ABORT != 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_field_of_a_branch_comes_out_of_the_ring_as_it_went_in() {
+        let plain = BranchEntry::new(1, u64::MAX);
+        let kinds = BranchKind::ALL.map(|kind| BranchEntry { kind: Some(kind), ..plain });
+        for entry in kinds.into_iter().chain([
+            plain,
+            BranchEntry { is_mispredicted: Some(false), ..plain },
+            BranchEntry { is_mispredicted: Some(true), ..plain },
+            BranchEntry { cycles: Some(0), ..plain },
+            BranchEntry { cycles: Some(u16::MAX), ..plain },
+            BranchEntry { in_transaction: true, ..plain },
+            BranchEntry { is_abort: true, ..plain },
+        ]) {
+            assert_eq!(BranchEntry::unpack(entry.pack()), entry);
+        }
+    }
+}

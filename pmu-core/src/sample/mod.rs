@@ -1,0 +1,261 @@
+//! Samples, and their form in the ring.
+//!
+//! A sample is one cell of words, and then whichever it has of these, in this order: its memory
+//! access, its registers, its XMM registers, its branches, and its frames.
+
+pub(crate) mod access;
+pub(crate) mod branch;
+pub(crate) mod count;
+pub(crate) mod event_id;
+pub(crate) mod ring;
+
+use crate::hw::hardware::{Interrupted, Ring};
+use crate::sample::access::MemoryAccess;
+use crate::sample::branch::BranchEntry;
+use crate::sample::event_id::EventId;
+
+// The log format has these bits as they are.
+bitflags::bitflags! {
+    /// What is unusual about a sample.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct SampleFlags: u8 {
+        /// The event counts user code only, and its interrupt or its record shows the kernel.
+        const SKIDDED_INTO_KERNEL = 1;
+        /// The interrupted state, the registers or the data address were the kernel's, and are gone.
+        const SCRUBBED = 1 << 1;
+        /// The event left its counter, by a close or a switch, before its interrupt arrived, or that
+        /// skidded across a VM entry or exit. There is no interrupted state.
+        const LATE = 1 << 2;
+        /// The call stack goes on, or may go on, beyond what came with the sample.
+        const STACK_CUT_SHORT = 1 << 3;
+        /// The processor wrote the sample itself. Its address is that of the instruction that
+        /// caused it, or without `EXACT_IP` that of the next to run.
+        const PRECISE = 1 << 4;
+        /// Its address is that of the instruction that caused it.
+        const EXACT_IP = 1 << 5;
+        /// It is of a guest, as are its addresses. Every other sample is of the host.
+        const GUEST = 1 << 6;
+    }
+}
+
+/// One overflow of a sampled event.
+///
+/// Unless it is [`PRECISE`](SampleFlags::PRECISE), it is taken by an interrupt, which comes an
+/// unknown number of instructions after the one that caused it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sample {
+    /// The event that overflowed.
+    pub event: EventId,
+    /// The task that a per-task event belongs to.
+    pub task: Option<u32>,
+    /// The time-stamp counter when it was taken.
+    pub time: u64,
+    /// The number of events that this sample stands for.
+    pub period: u64,
+    /// The event's total when it was taken.
+    pub count: u64,
+    /// The events counted between the overflow and the handler: the skid, in this event's units.
+    pub overshoot: u32,
+    /// Where it was taken, unless `flags` says why that is not known.
+    pub interrupted: Option<Interrupted>,
+    /// What is unusual about the sample.
+    pub flags: SampleFlags,
+    /// The load or store, for an event opened [`with_memory`](crate::Event::with_memory).
+    pub access: Option<MemoryAccess>,
+    /// The bytes in the page that was accessed; 0 if that was not asked for, or is not known.
+    pub data_page_size: u64,
+    /// The bytes in the page of the instruction; 0 if that was not asked for, or is not known.
+    pub code_page_size: u64,
+}
+
+/// The general registers in a precise sample. On all but the oldest cores, they are those after the
+/// instruction that caused it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Registers {
+    /// RFLAGS.
+    pub flags: u64,
+    /// RIP: the next instruction to run.
+    pub ip: u64,
+    /// In the processor's order: RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, and R8 to R15.
+    pub general: [u64; 16],
+}
+
+impl Registers {
+    pub(crate) const WORDS: usize = 18;
+
+    /// RSP.
+    pub const fn sp(&self) -> u64 {
+        self.general[4]
+    }
+
+    pub(crate) fn pack(&self) -> impl Iterator<Item = u64> {
+        [self.flags, self.ip].into_iter().chain(self.general)
+    }
+
+    pub(crate) const fn unpack([flags, ip, general @ ..]: [u64; Self::WORDS]) -> Self {
+        Self { flags, ip, general }
+    }
+}
+
+pub(crate) const SAMPLE_WORDS: usize = 8;
+const XMM_WORDS: usize = 32;
+const MOST_DETAIL_WORDS: usize =
+    Registers::WORDS + XMM_WORDS + BranchEntry::MAX * BranchEntry::WORDS + Sample::MAX_FRAMES;
+
+/// What follows a sample and its access.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Layout {
+    pub(crate) has_registers: bool,
+    pub(crate) has_xmm: bool,
+    pub(crate) branches: u8,
+    pub(crate) frames: u8,
+}
+
+impl Layout {
+    /// Where the XMM registers, the branches and the frames start, and where those end.
+    pub(crate) const fn offsets(self) -> [usize; 4] {
+        let xmm = if self.has_registers { Registers::WORDS } else { 0 };
+        let branches = xmm + if self.has_xmm { XMM_WORDS } else { 0 };
+        let frames = branches + self.branches as usize * BranchEntry::WORDS;
+        [xmm, branches, frames, frames + self.frames as usize]
+    }
+}
+
+/// The parts of a sample that are too large to go with every one: its call stack, branches and
+/// registers. [`Pmu::next_sample`](crate::Driver::next_sample) fills it. It has about 2 KiB.
+#[derive(Clone, Debug)]
+pub struct Details {
+    pub(crate) layout: Layout,
+    pub(crate) words: [u64; MOST_DETAIL_WORDS],
+}
+
+impl Details {
+    /// With nothing in it.
+    pub const fn new() -> Self {
+        let layout = Layout { has_registers: false, has_xmm: false, branches: 0, frames: 0 };
+        Self { layout, words: [0; MOST_DETAIL_WORDS] }
+    }
+
+    /// The return addresses, innermost first.
+    pub fn stack(&self) -> &[u64] {
+        let [_, _, start, end] = self.layout.offsets();
+        self.words.get(start..end).unwrap_or_default()
+    }
+
+    /// The last branches, newest first. For a call stack, the innermost call is first.
+    pub fn branches(&self) -> impl ExactSizeIterator<Item = BranchEntry> + DoubleEndedIterator {
+        let [_, start, end, _] = self.layout.offsets();
+        let entries = self.words.get(start..end).unwrap_or_default().as_chunks().0;
+        entries.iter().copied().map(BranchEntry::unpack)
+    }
+
+    /// The general registers.
+    pub fn registers(&self) -> Option<Registers> {
+        Some(Registers::unpack(*self.words.first_chunk().filter(|_| self.layout.has_registers)?))
+    }
+
+    /// XMM0 to XMM15.
+    pub fn xmm(&self) -> Option<[u128; 16]> {
+        let [start, end, ..] = self.layout.offsets();
+        let pairs: &[[u64; 2]; 16] = self.words.get(start..end)?.as_chunks().0.first_chunk()?;
+        Some(pairs.map(|[low, high]| u128::from(high) << 64 | u128::from(low)))
+    }
+}
+
+impl Default for Details {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+const HAS_TASK: u64 = 1 << 8;
+/// The four bits that go with an instruction and a stack pointer.
+const HAS_STATE: u64 = 1 << 9;
+const HAS_SP: u64 = 1 << 10;
+const IN_KERNEL: u64 = 1 << 11;
+const IN_GUEST: u64 = 1 << 15;
+const HAS_ACCESS: u64 = 1 << 12;
+const HAS_REGISTERS: u64 = 1 << 13;
+const HAS_XMM: u64 = 1 << 14;
+
+/// Packs an interrupted state as flags, instruction pointer and stack pointer. `None` is zeros.
+pub(crate) fn pack_state(state: Option<Interrupted>) -> [u64; 3] {
+    let Some(Interrupted { ip, sp, ring, is_guest, .. }) = state else { return [0; 3] };
+    let kernel = if ring == Ring::Kernel { IN_KERNEL } else { 0 };
+    let guest = if is_guest { IN_GUEST } else { 0 };
+    [HAS_STATE | kernel | guest | sp.map_or(0, |_| HAS_SP), ip, sp.unwrap_or(0)]
+}
+
+pub(crate) fn unpack_state([flags, ip, sp]: [u64; 3]) -> Option<Interrupted> {
+    let ring = if flags & IN_KERNEL != 0 { Ring::Kernel } else { Ring::User };
+    let sp = (flags & HAS_SP != 0).then_some(sp);
+    let is_guest = flags & IN_GUEST != 0;
+    (flags & HAS_STATE != 0).then_some(Interrupted { sp, is_guest, ..Interrupted::at(ip, ring) })
+}
+
+impl Sample {
+    /// A sample with nothing yet of where it was taken.
+    pub(crate) const fn new(event: EventId, time: u64, period: u64, count: u64) -> Self {
+        Self {
+            event,
+            task: None,
+            time,
+            period,
+            count,
+            overshoot: 0,
+            interrupted: None,
+            flags: SampleFlags::empty(),
+            access: None,
+            data_page_size: 0,
+            code_page_size: 0,
+        }
+    }
+
+    /// The most return addresses that come with a sample. A later release may have more.
+    pub const MAX_FRAMES: usize = 127;
+
+    /// The first cell. The upper bytes of its first word are small numbers.
+    pub(crate) fn pack(&self, layout: Layout) -> [u64; SAMPLE_WORDS] {
+        let [state, ip, sp] = pack_state(self.interrupted);
+        let when = |present: bool, bit: u64| if present { bit } else { 0 };
+        let [data_page, code_page] =
+            [self.data_page_size, self.code_page_size].map(|size| size.trailing_zeros() as u8);
+        let numbers =
+            [self.flags.bits(), 0, layout.frames, layout.branches, data_page, code_page, 0, 0];
+        let header = u64::from_le_bytes(numbers)
+            | state
+            | when(self.task.is_some(), HAS_TASK)
+            | when(self.access.is_some(), HAS_ACCESS)
+            | when(layout.has_registers, HAS_REGISTERS)
+            | when(layout.has_xmm, HAS_XMM);
+        let small = u64::from(self.overshoot) << 32 | u64::from(self.task.unwrap_or(0));
+        [header, self.event.0, small, self.time, self.period, self.count, ip, sp]
+    }
+
+    /// `access` gives the words after the first cell.
+    pub(crate) fn unpack(
+        words: [u64; SAMPLE_WORDS],
+        access: impl FnOnce() -> [u64; MemoryAccess::WORDS],
+    ) -> (Self, Layout) {
+        let [header, event, small, time, period, count, ip, sp] = words;
+        let [flags, _, frames, branches, data_page, code_page, ..] = header.to_le_bytes();
+        let size = |power: u8| 1u64.checked_shl(power.into()).unwrap_or(0);
+        let sample = Self {
+            event: EventId(event),
+            task: (header & HAS_TASK != 0).then_some(small as u32),
+            time,
+            period,
+            count,
+            overshoot: (small >> 32) as u32,
+            interrupted: unpack_state([header, ip, sp]),
+            flags: SampleFlags::from_bits_retain(flags),
+            access: (header & HAS_ACCESS != 0).then(|| MemoryAccess::unpack(access())),
+            data_page_size: size(data_page),
+            code_page_size: size(code_page),
+        };
+        let (has_registers, has_xmm) = (header & HAS_REGISTERS != 0, header & HAS_XMM != 0);
+        (sample, Layout { has_registers, has_xmm, branches, frames })
+    }
+}

@@ -1,0 +1,109 @@
+//! Which branches to record. One neutral filter is translated for each kind of LBR, and what the
+//! hardware cannot leave out is taken out afterwards.
+
+use super::Lbr;
+use super::classify::classify;
+use crate::event::refusal::Refusal;
+use crate::options::Options;
+use crate::sample::branch::{BranchEntry, BranchFilter, BranchKind};
+
+/// For each kind, in the order of [`BranchKind`]: the bit that suppresses it in MSR_LBR_SELECT, and
+/// the one that records it in IA32_LBR_CTL.
+const KIND_BITS: [(u32, u32); 7] = [(2, 16), (6, 18), (7, 17), (4, 20), (3, 19), (5, 21), (8, 22)];
+
+impl Lbr {
+    /// What the hardware must record so that `wanted` is among it, or why it cannot.
+    pub(crate) fn recorded_for(
+        &self,
+        wanted: BranchFilter,
+        options: &Options,
+    ) -> Result<BranchFilter, Refusal> {
+        let (kinds, rings) = (wanted & BranchFilter::ANY, wanted & BranchFilter::RINGS);
+        if wanted.is_call_stack() {
+            return match kinds.is_empty() {
+                false => Err(Refusal::BadBranchFilter),
+                true if !self.has_call_stack => Err(Refusal::NoCallStack),
+                true => Ok(BranchFilter::CALL_STACK | rings),
+            };
+        } else if kinds.is_empty() {
+            return Err(Refusal::BadBranchFilter);
+        }
+        // A filter that the sibling thread can overwrite is left open, as that one's driver leaves it.
+        let may_filter = !self.shares_filter || options.sibling_is_idle;
+        let mut recorded = if self.filters_kinds && may_filter { kinds } else { BranchFilter::ANY };
+        if self.jump_bits_hide_calls {
+            let indirect = BranchFilter::INDIRECT_CALL | BranchFilter::RETURN;
+            if kinds.intersects(indirect) {
+                recorded |= BranchFilter::INDIRECT_JUMP;
+            }
+            if kinds.intersects(BranchFilter::CALL | BranchFilter::RETURN) {
+                recorded |= BranchFilter::JUMP;
+            }
+        }
+        let needs_kinds = recorded != kinds || wanted.contains(BranchFilter::WITH_KINDS);
+        if needs_kinds && !self.has_kinds && options.code_reader.is_none() {
+            return Err(Refusal::NeedsCodeReader);
+        }
+        Ok(recorded | if self.filters_rings && may_filter { rings } else { BranchFilter::RINGS })
+    }
+
+    /// The value of MSR_LBR_SELECT, or of IA32_LBR_CTL without its enable bit.
+    pub(super) fn filter_bits(&self, recorded: BranchFilter) -> u64 {
+        let is_call_stack = recorded.is_call_stack();
+        let calls = BranchFilter::ANY_CALL | BranchFilter::RETURN;
+        let kinds = if is_call_stack { calls } else { recorded };
+        let kinds = BranchKind::ALL.map(|kind| kinds.contains(kind.filter()));
+        let rings = [BranchFilter::KERNEL, BranchFilter::USER].map(|ring| recorded.contains(ring));
+        let bit = |set: bool, index: u32| if set { crate::util::bits::bit(index) } else { 0 };
+        let kinds = kinds.into_iter().zip(KIND_BITS);
+        if self.is_architectural() {
+            let kinds = kinds.map(|(on, (_, index))| bit(on && self.filters_kinds, index));
+            let [kernel, user] = rings.map(|on| on && self.filters_rings);
+            kinds.fold(bit(kernel, 1) | bit(user, 2) | bit(is_call_stack, 3), |all, it| all | it)
+        } else {
+            let [kernel, user] = rings;
+            let kinds = kinds.map(|(on, (index, _))| bit(!on, index));
+            kinds.fold(bit(!kernel, 0) | bit(!user, 1) | bit(is_call_stack, 9), |all, it| all | it)
+        }
+    }
+}
+
+/// The filter in software, for one reader of the entries.
+#[derive(Clone, Copy)]
+pub(crate) struct SoftwareFilter<'a> {
+    pub(crate) wanted: BranchFilter,
+    pub(crate) recorded: BranchFilter,
+    pub(crate) may_see_kernel: bool,
+    pub(crate) options: &'a Options,
+}
+
+impl SoftwareFilter<'_> {
+    /// The entry, with its kind if that is to be had, unless it is not for this reader.
+    pub(crate) fn apply(&self, mut entry: BranchEntry) -> Option<BranchEntry> {
+        let is_kernel = |address: u64| self.options.kernel_addresses.contains(&address);
+        // The hardware's filter looks only at where a branch ends. A return to user code passes it,
+        // and has its source in the kernel.
+        if !self.may_see_kernel && (is_kernel(entry.from) || is_kernel(entry.to)) {
+            return None;
+        }
+        let ring = if is_kernel(entry.to) { BranchFilter::KERNEL } else { BranchFilter::USER };
+        if (self.recorded - self.wanted).contains(ring) {
+            return None;
+        }
+        if self.recorded.is_call_stack() {
+            // A call that a switch has restored has nothing else of its own.
+            return Some(BranchEntry::new(entry.from, entry.to));
+        }
+        let has_extra_kinds = (self.recorded - self.wanted).intersects(BranchFilter::ANY);
+        if entry.kind.is_none()
+            && (has_extra_kinds || self.wanted.contains(BranchFilter::WITH_KINDS))
+        {
+            entry.kind = match is_kernel(entry.from) == is_kernel(entry.to) {
+                true => self.options.code_reader.and_then(|reader| classify(&entry, reader.0)),
+                false => Some(BranchKind::Far),
+            };
+        }
+        let is_wanted = entry.kind.is_some_and(|kind| self.wanted.contains(kind.filter()));
+        (is_wanted || !has_extra_kinds).then_some(entry)
+    }
+}

@@ -1,0 +1,19 @@
+//! The parts of the PMU. Each has its own state, and is the only writer of its registers.
+//!
+//! A unit knows nothing of open events or tasks. The driver tells it what to do, and it never calls
+//! the driver.
+
+pub(crate) mod counters;
+pub(crate) mod debugctl;
+pub(crate) mod lbr;
+pub(crate) mod lvt;
+pub(crate) mod pebs;
+pub(crate) mod pt;
+
+/// Whom a unit works for. The host's events cannot use a unit that a guest owns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Owner {
+    Host,
+    /// The guest that is about to run, or whose exit the driver has not yet been told of.
+    Guest,
+}

@@ -1,0 +1,241 @@
+//! What an event needs to be precise on one core, and what its records then mean.
+
+use super::Pebs;
+use super::record::{Groups, Memory};
+use crate::cpu::discovery::Capabilities;
+use crate::cpu::model::Microarch::{self, *};
+use crate::cpu::model::constraints;
+use crate::event::constraint::Constraint;
+use crate::event::refusal::Refusal;
+use crate::event::{Event, Flags, Precision, Sampling};
+use crate::hw::counter::{Counter, CounterSet};
+use crate::hw::msr::evtsel;
+use crate::sample::access::Dialect;
+
+/// Precise distribution works only with periods at least this long.
+const SHORTEST_EVEN_PERIOD: u64 = 128;
+/// Fewer than 16 of anything retire in a cycle, so an event with these bits counts cycles.
+const EVERY_CYCLE: u64 = 16 << 24 | evtsel::INV;
+const CYCLES: u64 = 0x003C;
+
+/// How an event uses PEBS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Precise {
+    /// What its records must hold.
+    pub(crate) groups: Groups,
+    pub(crate) memory: Option<Memory>,
+    /// The counters on which the overflowing event itself makes the record, and not the next.
+    at_once: CounterSet,
+    /// Whether a record names the very instruction that caused the event.
+    pub(crate) has_exact_ip: bool,
+    /// Whether the counters in `at_once` need long periods.
+    is_even: bool,
+    /// Whether many of its records may wait for one interrupt, which Linux calls large PEBS.
+    pub(crate) can_be_large: bool,
+    /// Sandy Bridge measures load latency only while nothing else is precise.
+    pub(crate) must_be_alone: bool,
+    /// Golden Cove gives a wrong data source unless event 03/82 runs on another counter.
+    pub(crate) needs_auxiliary: bool,
+    extra_enable: ExtraEnable,
+}
+
+/// A second bit in IA32_PEBS_ENABLE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ExtraEnable {
+    None,
+    LoadLatency,
+    PreciseStore,
+}
+
+impl Precise {
+    pub(crate) const AUXILIARY_EVENT: u64 = 0x8203;
+
+    /// Also changes `needs` to the form of the event that is precise.
+    pub(crate) fn of(
+        event: &Event,
+        constraint: &mut Constraint,
+        pebs: &Pebs,
+        on: &Capabilities,
+    ) -> Result<Self, Refusal> {
+        if event.precision >= Precision::ExactIp && !pebs.has_exact_ip {
+            return Err(Refusal::NoExactIp);
+        }
+        if constraint.config & (evtsel::IN_TX | evtsel::IN_TXCP) != 0 {
+            return Err(Refusal::NotInTransactions);
+        }
+        // A cycle has no cause but the instruction that is retiring, which the record does name.
+        let is_cycles = constraint.config == CYCLES;
+        let takes_any_event = pebs.format >= 4 || is(on, Goldmont, GoldmontPlus);
+        if !takes_any_event {
+            use_precise_form(constraint, on)?;
+        }
+        let memory = memory_of(constraint.code(), pebs, on);
+        let groups = groups_for(event, memory.is_some(), pebs)?;
+        if pebs.is_adaptive && !groups.is_empty() {
+            constraint.config |= evtsel::ADAPTIVE_RECORD;
+        }
+        let at_once = on.microarch.pdist_counters(constraint.config);
+        constraint.counters = narrow_counters(event, constraint, at_once, on)? & pebs.counters;
+        constraint.counters = constraint.counters & on.usable_counters();
+        if constraint.counters.is_empty() {
+            return Err(Refusal::NotPrecise);
+        }
+        let misfit = |period: u64, counter: Counter| {
+            let shortest =
+                constraint.shortest_period(on).wrapping_add((!at_once.contains(counter)).into());
+            match on.longest_run(counter) {
+                _ if period < shortest => Some(Refusal::PeriodTooShort(shortest)),
+                longest => (period > longest).then_some(Refusal::PeriodTooLong(longest)),
+            }
+        };
+        if let Sampling::Period(period) = event.sampling
+            && let Some(refusal) = constraint.counters.iter().find_map(|it| misfit(period, it))
+        {
+            return Err(refusal);
+        }
+
+        let measures_loads = memory.is_some_and(|memory| memory.has_latency && !memory.is_store);
+        let has_all_in_record = !event.has_stack()
+            && event.callback.is_none()
+            && (event.branches.is_none() || pebs.is_adaptive)
+            && (pebs.has_owner_and_time() || event.has(Flags::UNTIMED));
+        Ok(Self {
+            groups,
+            memory: memory.filter(|_| groups.contains(Groups::MEMORY)),
+            at_once,
+            has_exact_ip: pebs.has_exact_ip
+                && (is_cycles || on.microarch.is_precise(constraint.code())),
+            is_even: has_even_distribution(on),
+            can_be_large: has_all_in_record && matches!(event.sampling, Sampling::Period(_)),
+            must_be_alone: measures_loads && on.microarch == SandyBridge,
+            needs_auxiliary: measures_loads && on.microarch == GoldenCove,
+            extra_enable: match memory {
+                _ if measures_loads && pebs.format < 4 => ExtraEnable::LoadLatency,
+                Some(Memory { dialect: Dialect::PreciseStore, .. }) => ExtraEnable::PreciseStore,
+                _ => ExtraEnable::None,
+            },
+        })
+    }
+
+    /// The fewest events from one record of `counter` to the next that its way of sampling allows.
+    pub(crate) fn shortest_period(&self, counter: Counter) -> u64 {
+        if self.is_even && self.at_once.contains(counter) { SHORTEST_EVEN_PERIOD } else { 0 }
+    }
+
+    /// The fewest events from the overflow of `counter` to its record. Unless it is 0 there may be
+    /// more, and the reload loses them.
+    pub(crate) fn lag(&self, counter: Counter) -> u64 {
+        (!self.at_once.contains(counter)).into()
+    }
+
+    /// Its bits of IA32_PEBS_ENABLE, on `counter`.
+    pub(crate) fn enable_bits(&self, counter: Counter) -> u64 {
+        let own = counter.only().global_bits();
+        own | match self.extra_enable {
+            ExtraEnable::None => 0,
+            ExtraEnable::LoadLatency => own << 32,
+            ExtraEnable::PreciseStore => 1 << 63,
+        }
+    }
+}
+
+fn is(on: &Capabilities, first: Microarch, last: Microarch) -> bool {
+    on.microarch.is_in(first, last)
+}
+
+/// On older cores only events at retirement are precise, and some only under another code.
+fn use_precise_form(constraint: &mut Constraint, on: &Capabilities) -> Result<(), Refusal> {
+    let config = match constraint.config {
+        0x003C if is(on, SandyBridge, Broadwell) => 0x01C2 | EVERY_CYCLE,
+        0x003C if is(on, Nehalem, Westmere) => 0x01C0 | EVERY_CYCLE,
+        0x003C => 0x00C0 | EVERY_CYCLE,
+        0x00C0 if is(on, Nehalem, Skylake) => 0x01C0,
+        code @ (0x00C4 | 0x00C5) if is(on, Westmere, Skylake) => code | 0x0400,
+        0x00C4 if on.microarch == Nehalem => 0x04C4,
+        config if on.microarch.makes_records(config) => {
+            return Ok(());
+        }
+        _ => return Err(Refusal::NotPrecise),
+    };
+    let allowed = constraints::allowed(on.model.constraints, on.cpuid.model, config);
+    (constraint.config, constraint.counters) = (config, CounterSet::new(allowed, 0));
+    constraint.keep_others_idle(on)
+}
+
+fn has_even_distribution(on: &Capabilities) -> bool {
+    is(on, GoldenCove, CoyoteCove) || is(on, Gracemont, ArcticWolf)
+}
+
+fn narrow_counters(
+    event: &Event,
+    constraint: &Constraint,
+    at_once: CounterSet,
+    on: &Capabilities,
+) -> Result<CounterSet, Refusal> {
+    let is_off_core =
+        on.model.extra_registers.iter().any(|it| it.off_core && it.serves(constraint.code()));
+    let mut counters =
+        constraint.counters & on.microarch.pebs_counters(constraint.code(), is_off_core);
+    // On Goldmont Plus, only the counter sets this event apart from INST_RETIRED.ANY_P.
+    let is_prec_dist =
+        on.microarch == GoldmontPlus && event.name() == Some("INST_RETIRED.PREC_DIST");
+    if event.precision == Precision::LeastSkid || is_prec_dist {
+        counters = counters & at_once;
+    }
+    let is_short = matches!(event.sampling, Sampling::Period(..SHORTEST_EVEN_PERIOD));
+    if is_short && has_even_distribution(on) && !counters.is_empty() {
+        counters = counters.without(at_once);
+        if counters.is_empty() {
+            return Err(Refusal::PeriodTooShort(SHORTEST_EVEN_PERIOD));
+        }
+    }
+    // Only there does the reload lose no events.
+    let lossless = counters & at_once & on.usable_counters();
+    Ok(if event.has(Flags::EXACT) && !lossless.is_empty() { lossless } else { counters })
+}
+
+/// A record has the memory fields whatever its event, and for most they hold junk.
+fn memory_of(code: u16, pebs: &Pebs, on: &Capabilities) -> Option<Memory> {
+    let is_server = matches!(on.cpuid.model, 0x55 | 0x6A | 0x6C | 0x8F | 0xCF | 0xAD | 0xAE);
+    let dialect = match on.microarch {
+        Nehalem | Westmere => Dialect::Nehalem,
+        Skylake | IceLake if is_server => Dialect::SkylakeServer,
+        Skylake | IceLake => Dialect::Skylake,
+        GoldenCove | RedwoodCove if is_server => Dialect::GoldenCoveServer,
+        GoldenCove | RedwoodCove => Dialect::GoldenCove,
+        LionCove | CougarCove => Dialect::LionCove,
+        Gracemont => Dialect::Gracemont,
+        Crestmont | Skymont | Darkmont => Dialect::Crestmont,
+        _ if is(on, SandyBridge, Broadwell) => Dialect::SandyBridge,
+        _ => Dialect::None,
+    };
+    let timed = |is_store| Memory { is_store, has_latency: true, dialect };
+    let untimed = |is_store, dialect| Memory { is_store, has_latency: false, dialect };
+    let has_addresses = is(on, Haswell, CoyoteCove) || is(on, Goldmont, ArcticWolf);
+    let [number, umask] = code.to_le_bytes();
+    Some(match (number, umask) {
+        _ if pebs.format == 0 => return None,
+        (0x0B, 0x10) if is(on, Nehalem, Westmere) => timed(false),
+        (0xCD, 1) if is(on, SandyBridge, CoyoteCove) => timed(false),
+        (0xCD, 2) if is(on, SandyBridge, IvyBridge) => untimed(true, Dialect::PreciseStore),
+        (0xCD, 2) if is(on, GoldenCove, CoyoteCove) => timed(true),
+        (0xD0, 5 | 6) if is(on, Gracemont, ArcticWolf) => timed(umask == 6),
+        (0xD0, 0x12 | 0x42 | 0x82) if is(on, Haswell, IceLake) => untimed(true, Dialect::StoreHit),
+        (0xD0..=0xD4, _) if has_addresses => {
+            untimed(number == 0xD0 && umask & 3 == 2, Dialect::None)
+        }
+        _ => return None,
+    })
+}
+
+fn groups_for(event: &Event, has_memory: bool, pebs: &Pebs) -> Result<Groups, Refusal> {
+    let mut groups = Groups::empty();
+    groups.set(Groups::MEMORY, event.has(Flags::MEMORY) && has_memory);
+    groups.set(Groups::REGISTERS, event.has(Flags::REGISTERS));
+    groups.set(Groups::XMM, event.has(Flags::XMM));
+    groups.set(Groups::BRANCHES, event.branches.is_some() && pebs.is_adaptive);
+    let mut offered = if pebs.is_adaptive { Groups::all() } else { Groups::empty() };
+    offered.set(Groups::REGISTERS, pebs.has_registers);
+    offered.set(Groups::MEMORY, pebs.is_adaptive || pebs.format < 4);
+    if offered.contains(groups) { Ok(groups) } else { Err(Refusal::NotInRecords) }
+}

@@ -1,0 +1,103 @@
+//! Precise event-based sampling (PEBS): what a core offers, and the memory that it writes.
+//!
+//! An overflow arms the counter. The next event makes the processor append a record to a buffer and
+//! reload the counter, with no interrupt. One comes only when the buffer reaches a threshold.
+
+mod events;
+mod record;
+mod state;
+mod store;
+
+pub(crate) use events::Precise;
+pub(crate) use record::{Groups, Record};
+pub(crate) use state::{PebsBuffer, PebsUnit};
+pub use store::{DebugStore, PebsMemory};
+
+use crate::cpu::discovery::{Capabilities, microcode_revision};
+use crate::cpu::model::{Microarch, first_microcode_with_pebs};
+use crate::error::NoPebs;
+use crate::hw::counter::{Counter, CounterSet};
+use crate::hw::hardware::Hardware;
+use crate::hw::msr::{self, misc_enable, perf_capabilities};
+use crate::hw::probe::{keeps_writes, peek};
+
+/// What PEBS can do on one core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pebs {
+    /// The format of the records, from 0 to 6.
+    pub format: u8,
+    /// Whether a record's contents can be chosen, and any event on any counter can have them.
+    pub is_adaptive: bool,
+    /// Whether records name the instruction that caused the event, and not only the next.
+    pub has_exact_ip: bool,
+    /// The counters that can write records.
+    pub counters: CounterSet,
+    has_registers: bool,
+}
+
+impl Pebs {
+    const NEWEST_FORMAT: u8 = 6;
+
+    pub(crate) fn discover<H: Hardware>(hardware: &H, on: &Capabilities) -> Result<Self, NoPebs> {
+        const DTES64: u32 = 1 << 2;
+        let cpuid = &on.cpuid;
+        let is_offered = cpuid.debug_store
+            && on.version() >= 2
+            && hardware.cpuid(1, 0).ecx & DTES64 != 0
+            && peek(hardware, msr::IA32_MISC_ENABLE)
+                .is_some_and(|bits| bits & misc_enable::PEBS_UNAVAILABLE == 0);
+        let features = is_offered && cpuid.pdcm;
+        let features = features.then(|| peek(hardware, msr::IA32_PERF_CAPABILITIES)).flatten();
+        let features = features.ok_or(NoPebs::NotOffered)?;
+        let format = (features >> 8 & 0xF) as u8;
+        let first_good_microcode = first_microcode_with_pebs(cpuid.model, cpuid.stepping);
+        let microcode = || microcode_revision(hardware);
+        if format > Self::NEWEST_FORMAT {
+            return Err(NoPebs::UnknownFormat(format));
+        } else if (cpuid.family, cpuid.model) == (6, 0x0F) {
+            return Err(NoPebs::Broken);
+        } else if first_good_microcode.is_some_and(|first| microcode() < Some(first)) {
+            return Err(NoPebs::OldMicrocode);
+        } else if peek(hardware, msr::IA32_PEBS_ENABLE).ok_or(NoPebs::NotOffered)? != 0 {
+            return Err(NoPebs::HeldByFirmware);
+        } else if cpuid.hypervisor && !keeps_writes(hardware, msr::IA32_DS_AREA, 1 << 12) {
+            return Err(NoPebs::NotOffered);
+        }
+        // KVM shows formats 4 and 5 without the rest of the baseline.
+        let is_adaptive = format >= 4 && features & perf_capabilities::PEBS_BASELINE != 0;
+        let is_trap_like = features & perf_capabilities::PEBS_TRAP != 0;
+        Ok(Self {
+            format,
+            is_adaptive,
+            has_exact_ip: format >= 2 || !is_trap_like,
+            counters: on.usable_counters() & capable_counters(format, is_adaptive, on),
+            has_registers: match format {
+                ..4 => features & perf_capabilities::PEBS_ARCH_REGS != 0,
+                4.. => is_adaptive,
+            },
+        })
+    }
+
+    /// Whether a record says exactly which counters it is for, and when it was written.
+    pub(crate) const fn has_owner_and_time(&self) -> bool {
+        self.format >= 3
+    }
+}
+
+fn capable_counters(format: u8, is_adaptive: bool, on: &Capabilities) -> CounterSet {
+    use Microarch::*;
+    // The debug store has only so many reload values.
+    let with_reload_value = match format {
+        ..5 => CounterSet::new(0xFF, 0xF),
+        5.. => CounterSet::new(u32::MAX, u32::MAX),
+    };
+    match on.microarch {
+        _ if is_adaptive => with_reload_value,
+        _ if format >= 4 => CounterSet::new(with_reload_value.general(), 0),
+        _ if format == 0 => Counter::general(0).only(),
+        GoldmontPlus => with_reload_value,
+        Unknown | Bonnell | Silvermont | KnightsLanding | Goldmont => Counter::general(0).only(),
+        _ => CounterSet::new(0xF, 0),
+    }
+}

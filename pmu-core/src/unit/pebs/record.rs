@@ -1,0 +1,171 @@
+//! Reading one record, in any of the seven formats. Places and sizes are in words.
+
+use super::Pebs;
+use crate::cpu::discovery::Capabilities;
+use crate::cpu::model::Microarch;
+use crate::sample::Registers;
+use crate::sample::access::{Dialect, MemoryAccess};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+bitflags::bitflags! {
+    /// The optional parts of a record, as their bits in MSR_PEBS_DATA_CFG.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Groups: u8 {
+        const MEMORY = 1;
+        const REGISTERS = 1 << 1;
+        const XMM = 1 << 2;
+        const BRANCHES = 1 << 3;
+    }
+}
+
+/// What the memory fields of an event's records mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Memory {
+    pub(super) is_store: bool,
+    pub(super) has_latency: bool,
+    pub(super) dialect: Dialect,
+}
+
+const FIXED_SIZES: [usize; 4] = [18, 22, 24, 25];
+const BASIC: usize = 4;
+const MEMORY: usize = 4;
+const XMM: usize = 32;
+const BRANCH: usize = 3;
+/// A group of format 6 that the driver never asks for. It comes last, and is stepped over.
+const COUNTERS: u64 = 0b11 << 4;
+/// Where a fixed format has RFLAGS, RIP, and then each general register in the processor's order.
+const FIXED_ORDER: [u8; Registers::WORDS] =
+    [0, 1, 2, 4, 5, 3, 9, 8, 6, 7, 10, 11, 12, 13, 14, 15, 16, 17];
+
+impl Groups {
+    /// The value of MSR_PEBS_DATA_CFG, with so many LBR entries.
+    pub(crate) fn configuration(self, branches: u8) -> u64 {
+        let last = if self.contains(Self::BRANCHES) { branches.saturating_sub(1) } else { 0 };
+        u64::from(self.bits()) | u64::from(last) << 24
+    }
+
+    /// The words that they take, in a record and in the ring alike.
+    pub(crate) fn words(self, branches: u8) -> usize {
+        offset(self.configuration(branches), Self::empty()).wrapping_sub(BASIC)
+    }
+}
+
+/// The size of an adaptive record up to the first of the groups in `before`, or with none, all of
+/// it.
+fn offset(configuration: u64, before: Groups) -> usize {
+    let branches = usize::from((configuration >> 24) as u8).wrapping_add(1).wrapping_mul(BRANCH);
+    let earlier = configuration & u64::from(before.bits()).wrapping_sub(1);
+    let sizes = (0..4).zip([MEMORY, Registers::WORDS, XMM, branches]);
+    let present = sizes.filter(|&(group, _)| earlier & crate::util::bits::bit(group) != 0);
+    present.fold(BASIC, |sum, (_, size)| sum.wrapping_add(size))
+}
+
+impl Pebs {
+    /// The size of the largest record under this value of MSR_PEBS_DATA_CFG.
+    pub(crate) fn record_words(&self, configuration: u64) -> usize {
+        let fixed = FIXED_SIZES.get(usize::from(self.format)).copied();
+        fixed.unwrap_or_else(|| offset(configuration, Groups::empty()))
+    }
+}
+
+/// A record whose size has been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Record<'a> {
+    words: &'a [AtomicU64],
+    pebs: &'a Pebs,
+}
+
+impl<'a> Record<'a> {
+    /// The record at the start of `words`, and what follows it. `None` if no whole one is there.
+    pub(crate) fn split(words: &'a [AtomicU64], pebs: &'a Pebs) -> Option<(Self, &'a [AtomicU64])> {
+        let header = words.first()?.load(Relaxed);
+        let mut size = pebs.record_words(header);
+        if pebs.format >= 4 {
+            // Records of several sizes share the buffer, so each says its own.
+            let stated = (header >> 48) as usize;
+            let may_be_longer = pebs.format >= 6 && header & COUNTERS != 0;
+            if stated != size << 3 && !(may_be_longer && stated > size << 3) {
+                return None;
+            }
+            size = stated / 8;
+        }
+        let (words, rest) = words.split_at_checked(size)?;
+        Some((Self { words, pebs }, rest))
+    }
+
+    /// The counters that it is for, as their bits in the global status. Formats 1 and 2 have a copy
+    /// of the whole status instead, and format 0 has only one counter.
+    pub(crate) fn counters(&self) -> u64 {
+        match self.pebs.format {
+            0 => 1,
+            1..4 => self.word(18),
+            4.. => self.word(2),
+        }
+    }
+
+    /// The instruction that caused the event; or without `has_exact_ip`, the next one.
+    pub(crate) fn ip(&self) -> u64 {
+        self.word(if matches!(self.pebs.format, 2 | 3) { 22 } else { 1 })
+    }
+
+    pub(crate) fn time(&self) -> Option<u64> {
+        match self.pebs.format {
+            ..3 => None,
+            3 => Some(self.word(24)),
+            4.. => Some(self.word(3)),
+        }
+    }
+
+    pub(crate) fn access(&self, memory: Memory, on: &Capabilities) -> Option<MemoryAccess> {
+        let start = if self.pebs.format < 4 { 19 } else { self.group(Groups::MEMORY)? };
+        let [address, source, latency] = [0, 1, 2].map(|at| self.word(start.wrapping_add(at)));
+        let transaction = self.word(if self.pebs.format < 4 { 23 } else { start.wrapping_add(3) });
+        let has_two = memory.has_latency
+            && self.pebs.is_adaptive
+            && !matches!(on.microarch, Microarch::IceLake);
+        let cache_latency = if has_two { latency >> 32 & 0xFFFF } else { latency };
+        Some(MemoryAccess {
+            address: Some(address).filter(|&address| address != 0),
+            is_store: memory.is_store,
+            latency: memory.has_latency.then_some(cache_latency as u32),
+            instruction_latency: has_two.then_some(latency as u16),
+            raw_source: if memory.dialect == Dialect::None { 0 } else { source as u32 },
+            raw_transaction: if on.cpuid.tsx { transaction } else { 0 },
+            dialect: memory.dialect,
+        })
+    }
+
+    pub(crate) fn registers(&self) -> Option<Registers> {
+        let words = match self.pebs.format {
+            ..4 => FIXED_ORDER.map(|at| self.word(at.into())),
+            4.. => {
+                let start = self.group(Groups::REGISTERS)?;
+                core::array::from_fn(|at| self.word(start.wrapping_add(at)))
+            }
+        };
+        Some(Registers::unpack(words))
+    }
+
+    /// The halves of XMM0 to XMM15.
+    pub(crate) fn xmm(&self) -> Option<impl Iterator<Item = u64>> {
+        let words = self.words.get(self.group(Groups::XMM)?..)?;
+        Some(words.iter().take(XMM).map(|word| word.load(Relaxed)))
+    }
+
+    /// FROM, TO and INFO of each LBR entry, newest first.
+    pub(crate) fn branches(&self) -> Option<impl Iterator<Item = [u64; BRANCH]>> {
+        let end = offset(self.word(0), Groups::empty());
+        let entries = self.words.get(self.group(Groups::BRANCHES)?..end)?.as_chunks().0;
+        Some(entries.iter().map(|entry| entry.each_ref().map(|word| word.load(Relaxed))))
+    }
+
+    fn group(&self, group: Groups) -> Option<usize> {
+        let header = self.word(0);
+        (self.pebs.format >= 4 && header & u64::from(group.bits()) != 0)
+            .then(|| offset(header, group))
+    }
+
+    fn word(&self, index: usize) -> u64 {
+        self.words.get(index).map_or(0, |word| word.load(Relaxed))
+    }
+}

@@ -1,0 +1,223 @@
+//! What a guest sees of the PMU.
+
+mod error;
+mod events;
+
+pub use error::{BadState, GuestFault, Lack, VpmuError};
+pub(crate) use events::{Events, MOST_CODES, MOST_EXTRA_REGISTERS};
+
+use crate::cpu::discovery::{Capabilities, SLOTS_COUNTER};
+use crate::driver::GuestSupport;
+use crate::event::constraint::FIXED_TWINS;
+use crate::hw::counter::{Counter, CounterSet};
+use crate::hw::msr::{self, debugctl, evtsel};
+use crate::unit::lbr::GuestLbr;
+use crate::util::bits::{bit, flag, low_bits, when};
+
+/// Version 6 adds only second addresses for the counters.
+pub(crate) const NEWEST_VERSION: u8 = 5;
+/// The counters that have addresses below version 6.
+pub(crate) const ADDRESSABLE: CounterSet = CounterSet::new(0x3FF, 0x7F);
+
+/// How a guest's counters get onto the processor's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Every access exits, and the scheduler finds a counter for each of the guest's that counts.
+    Emulated,
+    /// The guest's counters are the processor's of the same numbers, and it reads and writes them
+    /// with no exit. While the host counts in guests too, they are emulated instead.
+    PassThrough,
+}
+
+/// What a guest sees of the PMU. It starts as [all the counters and last branch records that a CPU
+/// can give](crate::Driver::guest_policy), and is narrowed from there, so it never promises what does
+/// not work. What a later release offers beyond those will have to be asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Policy {
+    pub(crate) mode: Mode,
+    pub(crate) version: u8,
+    /// The general-purpose ones are numbered without a gap.
+    pub(crate) counters: CounterSet,
+    pub(crate) general_width: u8,
+    pub(crate) fixed_width: u8,
+    /// The number of fractions in PERF_METRICS.
+    pub(crate) metrics: u8,
+    /// The bits of an event select that are not in version 1.
+    pub(crate) select_bits: u64,
+    /// The bits of IA32_DEBUGCTL that are not the PMU's.
+    pub(crate) debug_bits: u64,
+    pub(crate) has_force_abort: bool,
+    pub(crate) events: Events,
+    pub(crate) lbr: Option<GuestLbr>,
+}
+
+impl Policy {
+    /// Shows at most this version of architectural performance monitoring, and at least 1. There
+    /// are no fixed counters in version 1, and at most three below version 5.
+    pub fn max_version(self, most: u8) -> Self {
+        Self { version: self.version.min(most).max(1), ..self }.tidied()
+    }
+
+    /// Shows at most so many general-purpose counters, and at least 1.
+    pub fn max_general_counters(self, most: u8) -> Self {
+        self.within(CounterSet::new(low_bits(most.max(1).into()) as u32, u32::MAX))
+    }
+
+    /// Shows only the fixed counters with numbers below `most`.
+    pub fn max_fixed_counters(self, most: u8) -> Self {
+        self.within(CounterSet::new(u32::MAX, low_bits(most.into()) as u32))
+    }
+
+    /// Hides the last branch records.
+    pub const fn without_lbr(self) -> Self {
+        Self { lbr: None, ..self }
+    }
+
+    /// Allows only the architectural events, which mean the same on every core. Any other counts
+    /// nothing.
+    pub fn architectural_events(self) -> Self {
+        Self { events: self.events.architectural_only(), ..self }
+    }
+
+    /// Allows only these events, of which there can be 32. Any other counts nothing.
+    ///
+    /// Each is perf's raw `config`, of which the event number and the unit masks matter. A fixed
+    /// counter goes by the same event on a general-purpose one, and the guest has it only if that
+    /// is allowed. Below version 5, it then loses the fixed counters with higher numbers too.
+    pub fn only_events(self, configs: &[u64]) -> Result<Self, VpmuError> {
+        if configs.len() > MOST_CODES {
+            return Err(VpmuError::TooManyEvents(MOST_CODES));
+        }
+        // No guest can set the second unit mask, and without it the code is another event's.
+        let reachable = configs.iter().filter(|config| *config & evtsel::UMASK2 == 0);
+        let codes = reachable.map(|config| match (*config as u16).to_le_bytes() {
+            // Event lists write "event 0, unit mask m + 1" for fixed counter `m`.
+            [0, umask] => *FIXED_TWINS.get(usize::from(umask.wrapping_sub(1))).unwrap_or(&0),
+            _ => *config as u16,
+        });
+        Ok(Self { events: self.events.only(codes), ..self }.without_idle_fixed_counters())
+    }
+
+    /// What both policies give, for a guest that moves between the cores of a hybrid part, or
+    /// between machines. Counters of different widths have nothing in common.
+    pub fn common(self, other: &Self) -> Result<Self, VpmuError> {
+        self.check_widths(other).map_err(VpmuError::Lacks)?;
+        let common = Self {
+            mode: if self.mode == other.mode { self.mode } else { Mode::Emulated },
+            version: self.version.min(other.version),
+            metrics: if self.metrics == other.metrics { self.metrics } else { 0 },
+            select_bits: self.select_bits & other.select_bits,
+            debug_bits: self.debug_bits & other.debug_bits,
+            has_force_abort: self.has_force_abort && other.has_force_abort,
+            events: self.events.common(&other.events),
+            lbr: self.lbr.filter(|_| self.lbr == other.lbr),
+            ..self
+        };
+        Ok(common.within(other.counters).without_idle_fixed_counters())
+    }
+
+    /// How the guest's counters get onto the processor's.
+    pub const fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// The guest's counters.
+    pub const fn counters(&self) -> CounterSet {
+        self.counters
+    }
+
+    /// Whether the guest has last branch records.
+    pub const fn has_lbr(&self) -> bool {
+        self.lbr.is_some()
+    }
+
+    /// The most that a guest can have of a CPU.
+    pub(crate) fn offered(on: &Capabilities, support: &GuestSupport) -> Result<Self, VpmuError> {
+        let usable = on.usable_counters() & ADDRESSABLE;
+        if on.version() < 2 || usable.general() == 0 {
+            return Err(VpmuError::NothingToOffer);
+        }
+        let features = support.features;
+        let offer = Self {
+            mode: Mode::Emulated,
+            version: on.version().min(NEWEST_VERSION),
+            counters: CounterSet::new(
+                low_bits(usable.general().count_ones()) as u32,
+                usable.fixed(),
+            ),
+            general_width: on.general_width,
+            fixed_width: on.fixed_width,
+            metrics: on.metrics,
+            select_bits: on.config_mask() & (evtsel::IN_TX | evtsel::IN_TXCP),
+            debug_bits: debugctl::BTF
+                | when(flag(features.ecx, 24), debugctl::BUS_LOCK_DETECT)
+                | when(flag(features.ebx, 11), debugctl::RTM_DEBUG),
+            has_force_abort: flag(features.edx, 13),
+            events: Events::discover(on),
+            lbr: support.lbr,
+        };
+        Ok(offer.tidied())
+    }
+
+    /// The bits that `counter` has.
+    pub(crate) const fn value_mask(&self, counter: Counter) -> u64 {
+        low_bits(if counter.is_fixed() { self.fixed_width } else { self.general_width } as u32)
+    }
+
+    /// A fixed counter whose event is not allowed would read 0, with no sign that it is off.
+    fn without_idle_fixed_counters(self) -> Self {
+        let allowed =
+            (0..8).zip(FIXED_TWINS).map(|(at, code)| when(self.events.allow(code), bit(at)));
+        self.within(CounterSet::new(u32::MAX, allowed.fold(0, |all, one| all | one) as u32))
+    }
+
+    fn within(self, counters: CounterSet) -> Self {
+        Self { counters: self.counters & counters, ..self }.tidied()
+    }
+
+    /// Drops what its version cannot enumerate, and what has lost its base.
+    pub(crate) fn tidied(mut self) -> Self {
+        let fixed = match self.version {
+            ..2 => 0,
+            2..5 => low_bits(self.counters.fixed().trailing_ones().min(3)) as u32,
+            5.. => self.counters.fixed(),
+        };
+        self.counters = CounterSet::new(self.counters.general(), fixed);
+        if !self.counters.contains(SLOTS_COUNTER) {
+            self.metrics = 0;
+        }
+        self.lbr = self.lbr.filter(|lbr| !lbr.is_architectural() || self.version >= 4);
+        self
+    }
+
+    pub(crate) fn check_against(&self, offer: &Self, on: &Capabilities) -> Result<(), Lack> {
+        let require = |has: bool, lack: Lack| if has { Ok(()) } else { Err(lack) };
+        let (needed, offered) = (self.version, offer.version);
+        require(needed <= offered, Lack::Version { needed, offered })?;
+        let missing = self.counters.without(offer.counters);
+        require(missing.is_empty(), Lack::Counters(missing))?;
+        self.check_widths(offer)?;
+        let can_pass =
+            on.full_width_writes && self.counters.without(on.usable_counters()).is_empty();
+        require(can_pass || self.mode == Mode::Emulated, Lack::PassThrough)?;
+        self.events.check_against(&offer.events)?;
+        require(
+            [0, offer.metrics].contains(&self.metrics),
+            Lack::Register(msr::IA32_PERF_METRICS),
+        )?;
+        require(self.select_bits & !offer.select_bits == 0, Lack::Register(msr::IA32_PERFEVTSEL0))?;
+        require(self.debug_bits & !offer.debug_bits == 0, Lack::Register(msr::IA32_DEBUGCTL))?;
+        require(self.lbr.is_none() || self.lbr == offer.lbr, Lack::Lbr)
+    }
+
+    fn check_widths(&self, other: &Self) -> Result<(), Lack> {
+        let pairs =
+            [(self.general_width, other.general_width), (self.fixed_width, other.fixed_width)];
+        match pairs.into_iter().find(|(needed, offered)| needed != offered) {
+            Some((needed, offered)) => Err(Lack::Width { needed, offered }),
+            None => Ok(()),
+        }
+    }
+}

@@ -6,6 +6,9 @@ use crate::trace::TraceInfo;
 /// What to tell of samples that [a timer](EventInfo::is_timer) took.
 pub const TIMER_REMARK: &str = "timer samples, which miss code that runs with interrupts off";
 
+/// What a timeline's track says if its times are not nanoseconds.
+pub(crate) const TICKS_REMARK: &str = " (1 ns is 1 TSC tick)";
+
 /// What a recording says about itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -26,6 +29,9 @@ pub struct Description {
     pub panics: Vec<Panic>,
     /// What else its reader should know, each as a clause about "it".
     pub remarks: Vec<String>,
+    /// Whether its times are ticks of the time-stamp counter, from a kernel that does not know their
+    /// rate.
+    pub(crate) has_ticks_for_times: bool,
 }
 
 /// The count of an event on one CPU.

@@ -187,6 +187,17 @@ fn a_log_with_no_build_id_says_that_its_elf_file_is_unchecked() {
 }
 
 #[test]
+fn a_timeline_says_so_if_its_kernel_did_not_know_the_rate_of_its_time_stamps() {
+    let desk = crate::desk::Desk::new();
+    for (preset, is_in_ticks) in [("no-pmu", true), ("never-counts", false)] {
+        let kernel = Kernel::boot(preset, ProfilerConfig::new());
+        kernel.profiler.tick(0, Interrupted::at(0x1000, Ring::Kernel));
+        let timeline = desk.write("log", kernel.finish()).out("pmu convert log -f perfetto");
+        assert_eq!(timeline.contains("1 ns is 1 TSC tick"), is_in_ticks, "{preset}");
+    }
+}
+
+#[test]
 fn timer_samples_are_labelled_with_their_blind_spot() {
     let (places, log) = text_log();
     let desk = places.desk.write("log", log);

@@ -1,6 +1,6 @@
 //! Folded stacks, and the flame graph that is drawn from them.
 
-use super::{Stacks, counts_nanoseconds, label};
+use super::{Stacks, counts_nanoseconds, label, lighter_namesakes};
 use crate::description::Description;
 use crate::symbols::{FunctionId, Symbolizer};
 use crate::text::printable;
@@ -21,7 +21,7 @@ impl Stacks {
     /// Writes a line for each of an event's stacks, as `inferno-collapse-perf` does: the thread's
     /// name and the frames from the outermost, with `;` between them, and the sum of the periods.
     ///
-    /// Where one caller has two callees of the same name, each is followed by its place, as in
+    /// Where one caller has two callees of the same name, the lighter is followed by its place, as in
     /// `step [program+0x1139]`.
     pub fn write_folded(
         &self,
@@ -103,24 +103,34 @@ impl Stacks {
 type Callee = (u32, Option<FunctionId>);
 
 /// Reduces each frame to its name. Functions that have the same name below the same callers would
-/// be drawn as one, so they get the name that `qualify` gives them.
+/// be drawn as one, so all but the heaviest get the name that `qualify` gives them.
 fn tell_apart(
     mut lines: Vec<(Vec<Callee>, u64)>,
     mut qualify: impl FnMut(u32, FunctionId) -> u32,
 ) -> Vec<(Vec<u32>, u64)> {
     // In this order such functions are neighbours, at the first frame where two lines differ.
     lines.sort_unstable();
-    let mut ambiguous = HashMap::<Callee, u32>::default();
+    let mut weights = HashMap::<(u32, FunctionId), u64>::default();
     for [(one, _), (next, _)] in lines.array_windows() {
         if let Some((&one, &next)) = one.iter().zip(next).find(|(one, next)| one != next)
             && let ((name, Some(id)), (next_name, Some(next_id))) = (one, next)
             && name == next_name
         {
-            ambiguous.entry(one).or_insert_with(|| qualify(name, id));
-            ambiguous.entry(next).or_insert_with(|| qualify(name, next_id));
+            weights.extend([((name, id), 0), ((name, next_id), 0)]);
         }
     }
-    let name = |callee: Callee| ambiguous.get(&callee).copied().unwrap_or(callee.0);
+    for (line, periods) in &lines {
+        for &(name, id) in line {
+            if let Some(weight) = id.and_then(|id| weights.get_mut(&(name, id))) {
+                *weight = weight.saturating_add(*periods);
+            }
+        }
+    }
+    let qualified = lighter_namesakes(weights)
+        .into_iter()
+        .map(|(name, id)| ((name, Some(id)), qualify(name, id)));
+    let qualified: HashMap<Callee, u32> = qualified.collect();
+    let name = |callee: Callee| qualified.get(&callee).copied().unwrap_or(callee.0);
     lines
         .into_iter()
         .map(|(line, periods)| (line.into_iter().map(name).collect(), periods))

@@ -1,15 +1,14 @@
 //! pprof's format: a gzipped protocol buffer. Only the fields that are written are declared.
 
-use super::{Stacks, counts_nanoseconds, label};
+use super::{Stacks, counts_nanoseconds, label, lighter_namesakes};
 use crate::description::Description;
 use crate::symbols::{FunctionId, Symbolizer};
 use flate2::{Compression, write::GzEncoder};
-use foldhash::HashMap;
 use foldhash::fast::RandomState;
+use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
 use prost::Message;
 use std::io::{self, Write};
-use std::sync::Arc;
 
 /// Texts are positions in `strings`. Lists refer to each other by identifiers from 1 on.
 #[derive(Message)]
@@ -106,8 +105,8 @@ struct Lists {
     functions: IndexSet<(u64, u64), RandomState>,
     /// A path and a build id.
     mappings: IndexSet<(u64, u64), RandomState>,
-    /// The function that has each name, or `None` if several have it. pprof adds up by name.
-    owners: HashMap<Arc<str>, Option<FunctionId>>,
+    /// The functions whose names need more. pprof adds up by name.
+    to_qualify: HashSet<FunctionId>,
 }
 
 impl Lists {
@@ -120,16 +119,6 @@ impl Lists {
         ValueType { name: self.text(name), unit: self.text(unit) }
     }
 
-    fn note_names(&mut self, symbolizer: &Symbolizer) {
-        let locations = self.locations.iter().map(|&index| symbolizer.location(index));
-        for location in locations.filter(|location| location.is_named()) {
-            for (frame, &id) in location.frames.iter().zip(&location.ids) {
-                let owner = self.owners.entry(frame.function.clone()).or_insert(Some(id));
-                owner.take_if(|owner| *owner != id);
-            }
-        }
-    }
-
     fn location(&mut self, symbolizer: &Symbolizer, index: u32, id: u64) -> Location {
         let location = symbolizer.location(index);
         let mapping = location.file.as_ref().map_or(0, |path| {
@@ -140,7 +129,7 @@ impl Lists {
         let lines = location.frames.iter().zip(&location.ids).map(|(frame, &id)| {
             let (file, line) = frame.source.as_ref().map_or(("", 0), |(file, line)| (file, *line));
             let mut name = frame.function.to_string();
-            if self.owners.get(&frame.function) == Some(&None) {
+            if self.to_qualify.contains(&id) {
                 name += &symbolizer.qualifier(id);
             }
             let function = (self.text(&name), self.text(file));
@@ -152,8 +141,8 @@ impl Lists {
 
 impl Stacks {
     /// Writes the stacks of some events for pprof. Each event has two values: the sum of its periods
-    /// under its name, and the number of its samples under `NAME_samples`. Functions that have the
-    /// same name are each followed by their place, as in `step [program+0x1139]`.
+    /// under its name, and the number of its samples under `NAME_samples`. Of functions that have the
+    /// same name, all but the heaviest are followed by their place, as in `step [program+0x1139]`.
     pub fn write_pprof(
         &self,
         symbolizer: &Symbolizer,
@@ -169,7 +158,9 @@ impl Stacks {
             profile.sample_types.extend([samples, lists.pair(&label(event), unit)]);
         }
         profile.default_sample_type = profile.sample_types.get(1).map_or(0, |it| it.name);
-        profile.duration = self.span.map_or(0, |(first, last)| signed(last - first));
+        if !description.has_ticks_for_times {
+            profile.duration = self.span.map_or(0, |(first, last)| signed(last - first));
+        }
         let processor = Some(&description.processor).filter(|text| !text.is_empty());
         profile.comments.extend(processor.map(|text| lists.text(text)));
 
@@ -191,7 +182,7 @@ impl Stacks {
             out.write_all(&Profile { samples, ..Profile::default() }.encode_to_vec())?;
         }
 
-        lists.note_names(symbolizer);
+        lists.to_qualify = self.namesakes(symbolizer);
         let locations = std::mem::take(&mut lists.locations).into_iter().zip(1..);
         profile.locations =
             locations.map(|(index, id)| lists.location(symbolizer, index, id)).collect();
@@ -203,6 +194,26 @@ impl Stacks {
         profile.strings = lists.strings.into_iter().collect();
         out.write_all(&profile.encode_to_vec())?;
         out.finish()?.flush()
+    }
+
+    /// The functions that have the name of a heavier one.
+    fn namesakes(&self, symbolizer: &Symbolizer) -> HashSet<FunctionId> {
+        let mut samples = HashMap::<u32, u64>::default();
+        for stack in self.all() {
+            for &index in stack.locations {
+                *samples.entry(index).or_default() += stack.sums.samples;
+            }
+        }
+        let mut weights = HashMap::<(&str, FunctionId), u64>::default();
+        for (index, samples) in samples {
+            let location = symbolizer.location(index);
+            if location.is_named() {
+                for (frame, &id) in location.frames.iter().zip(&location.ids) {
+                    *weights.entry((&frame.function, id)).or_default() += samples;
+                }
+            }
+        }
+        lighter_namesakes(weights).into_iter().map(|(_, id)| id).collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Samples along time, for Perfetto.
 
 use super::{Detail, label};
-use crate::description::Description;
+use crate::description::{Description, TICKS_REMARK};
 use crate::perfetto::PerfettoWriter;
 use crate::record::{Record, Thread, What};
 use crate::symbols::{FunctionId, Symbolizer};
@@ -121,7 +121,8 @@ impl<W: Write> Timeline<W> {
         });
         let name = symbolizer.thread_name(thread);
         if name != track.name {
-            self.writer.name_thread(track.shown_as, &format!("{name}: {}", label(event)))?;
+            let unit = if description.has_ticks_for_times { TICKS_REMARK } else { "" };
+            self.writer.name_thread(track.shown_as, &format!("{name}: {}{unit}", label(event)))?;
             let process = symbolizer.thread_name(Thread { tid: thread.pid, ..thread });
             self.writer.name_process(thread.pid, &process)?;
             track.name = name;

@@ -56,6 +56,7 @@ pub(super) fn plan(
                 description.remarks.push(remark);
             }
         }
+        description.has_ticks_for_times |= boot.machine.hz == 0;
         let hz = Some(boot.machine.hz).filter(|&hz| hz != 0).unwrap_or(USUAL_HZ);
         let mut plan = Plan {
             pid,

@@ -4,6 +4,7 @@
 //! the two by their instructions. Until a stream has a time, an instruction is a nanosecond.
 
 use super::CallObserver;
+use crate::description::TICKS_REMARK;
 use crate::perfetto::PerfettoWriter;
 use crate::pt::{Event, EventKind, Stream, TraceFile};
 use crate::record::Thread;
@@ -50,7 +51,8 @@ impl<'a, W: Write> CallTimeline<'a, W> {
         self.write_untimed()?;
         let unit = match self.file.description() {
             _ if !self.has_time => " (1 ns is 1 instruction)",
-            _ if self.file.nanoseconds(0).is_none() => " (1 ns is 1 TSC tick)",
+            _ if self.file.nanoseconds(0).is_none() => TICKS_REMARK,
+            Some(description) if description.has_ticks_for_times => TICKS_REMARK,
             _ => "",
         };
         let is_modelled =

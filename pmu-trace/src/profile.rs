@@ -1,10 +1,11 @@
 //! Samples by function.
 
 use crate::record::{Record, What};
-use crate::symbols::{FunctionId, Symbolizer};
+use crate::symbols::{FunctionId, NameProblem, Symbolizer};
 use crate::text::printable;
 use std::collections::HashMap;
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 /// Adds up the samples of one event by the function that they landed in. It shows as a table.
@@ -42,6 +43,11 @@ impl Profile {
             *samples += 1;
             *events = events.saturating_add(sample.period);
         }
+    }
+
+    /// Each reason for a name that is absent or may be wrong, with its file.
+    pub fn problems(&self) -> impl Iterator<Item = (NameProblem, &Path)> {
+        self.symbolizer.problems()
     }
 
     /// The functions, the busiest first. Two of one name have a row each.

@@ -18,6 +18,7 @@ impl Permissions {
     pub(crate) const PRIVATE: Self = Self { mode: 0o700, group: None };
 
     /// For what is made from a recording, which may be a directory, or with `-` standard input.
+    #[cfg_attr(not(unix), expect(unused_variables, reason = "only Unix has these bits"))]
     pub(crate) fn no_wider_than(recording: &Path) -> Self {
         cfg_select! {
             unix => {

@@ -51,6 +51,8 @@ fn static_functions_of_one_name_stay_apart_in_every_output() {
         ["hot", "step", "step"]
     );
 
+    assert_eq!(profile.problems().count(), 0);
+
     let places = desk.rows(r"nm -n program | sed -n 's/^0*\(.*\) t step/step [program+0x\1]/p'");
     let folded =
         desk.rows(r"pmu convert -f folded | sed -n 's/^program;_start;\(step.*\) .*/\1/p'");

@@ -53,7 +53,7 @@ pub(super) struct Image {
 /// How an address at run time becomes one of the symbols'.
 pub(super) enum Layout {
     /// By its offset in this file.
-    File(Elf),
+    File(Box<Elf>),
     /// It is so much higher.
     Slid(u64),
 }
@@ -128,7 +128,7 @@ impl Loader {
                     None => (self.search.at_path(&mapped.path, &mapped.identity))
                         .or_else(|problem| copy(&self.search).ok_or(problem))?,
                 };
-                Ok(self.image(&elf, &mapped.path, Layout::File(elf.clone()), is_verified))
+                Ok(self.image(&elf, &mapped.path, Layout::File(Box::new(elf.clone())), is_verified))
             }
         }
     }

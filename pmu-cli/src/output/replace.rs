@@ -20,6 +20,10 @@ fn directory_of(path: &Path) -> &Path {
 
 /// A file with no name, so a program that is being measured does not see it, and it vanishes if
 /// this process is killed.
+#[cfg_attr(
+    not(target_os = "linux"),
+    expect(unused_variables, reason = "tempfile makes it private")
+)]
 pub(super) fn draft_beside(path: &Path, permissions: Permissions) -> io::Result<File> {
     #[cfg(target_os = "linux")]
     {

@@ -31,16 +31,24 @@ pub(super) fn split_header(text: &[u8]) -> Option<(u8, &[u8])> {
 
 /// Whether `bytes` begin with a whole header, on one line or on several with no prefix.
 pub(super) fn has_header(bytes: &[u8]) -> bool {
-    let start = visible(bytes).filter(|&byte| byte != b'\n').take(LONGEST_HEADER);
-    split_header(&Vec::from_iter(start)).is_some()
+    let mut start = [0; LONGEST_HEADER];
+    for (slot, byte) in start.iter_mut().zip(visible(bytes).filter(|&byte| byte != b'\n')) {
+        *slot = byte;
+    }
+    split_header(&start).is_some()
 }
 
-/// A quick test, which rules out nearly every `@` of other output.
+/// A quick test, which rules out nearly every `@` of other output. A frame's first line has nothing after
+/// the frame's characters, unless the frame ends there, and its second line starts no other frame.
 pub(super) fn may_be_frame(bytes: &[u8]) -> bool {
-    visible(bytes)
-        .take_while(|&byte| byte != b'\n' && byte != b' ')
-        .zip(TEXT_START)
-        .all(|(a, &b)| a == b)
+    let mut bytes = visible(bytes).skip(1).skip_while(|&byte| is_in_frame(byte));
+    match bytes.find(|&byte| byte != b' ') {
+        Some(b'\n') => {
+            bytes.next() != Some(TEXT_START[0])
+                || bytes.next().is_some_and(|it| !b"p\n".contains(&it))
+        }
+        end => end == Some(b';'),
+    }
 }
 
 /// The width of the last line of `bytes`, which is the prefix of a frame that starts after them.

@@ -5,6 +5,7 @@ use crate::error::ReadError;
 use crate::input::Input;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
+use std::ops::Range;
 
 const VERSION: u8 = 1;
 const SYNC: [u8; 2] = [0xB7, 0x50];
@@ -120,27 +121,29 @@ impl Frames {
                 return Some((version, end + 1));
             }
         }
+        let version = self.unwrapped(frame.clone());
+        self.spoilt += u64::from(version.is_none() && console::has_header(&self.window[frame]));
+        Some((version?, 1))
+    }
+
+    /// Decodes a frame in this part of the window with each kind of prefix, and gives its version.
+    fn unwrapped(&mut self, frame: Range<usize>) -> Option<u8> {
         if !console::may_be_frame(&self.window[frame.clone()]) {
             return None;
         }
-        for prefix in [Prefix::Absent, Prefix::AsOnFirstLine, Prefix::UpToLastWord] {
-            let (before, bytes) = (&self.window[..self.passed], &self.window[frame.clone()]);
-            let Some(mut pieces) = console::pieces(before, bytes, prefix) else {
-                continue;
-            };
-            self.text = pieces.concat();
-            let version = self.decode().or_else(|| {
-                // A console that is attached twice shows each line twice.
-                pieces.dedup();
+        [Prefix::Absent, Prefix::AsOnFirstLine, Prefix::UpToLastWord].into_iter().find_map(
+            |prefix| {
+                let (before, bytes) = (&self.window[..frame.start], &self.window[frame.clone()]);
+                let mut pieces = console::pieces(before, bytes, prefix)?;
                 self.text = pieces.concat();
-                self.decode()
-            });
-            if let Some(version) = version {
-                return Some((version, 1));
-            }
-        }
-        self.spoilt += u64::from(console::has_header(&self.window[frame]));
-        None
+                self.decode().or_else(|| {
+                    // A console that is attached twice shows each line twice.
+                    pieces.dedup();
+                    self.text = pieces.concat();
+                    self.decode()
+                })
+            },
+        )
     }
 
     /// Turns `text` into `payload`, and gives its version if its checksum is right.

@@ -72,9 +72,9 @@ bitflags::bitflags! {
 impl BranchFilter {
     /// Those of Linux's bits that have a flag here.
     pub(crate) const fn of_linux(bits: u64) -> Self {
-        const KNOWN: u64 = BranchFilter::USER.0
-            | BranchFilter::KERNEL.0
-            | (2 * BranchFilter::SAVE_TYPE.0 - BranchFilter::ANY.0);
-        Self::from_bits(bits & KNOWN)
+        const KNOWN: u64 = BranchFilter::USER.bits()
+            | BranchFilter::KERNEL.bits()
+            | (2 * BranchFilter::SAVE_TYPE.bits() - BranchFilter::ANY.bits());
+        Self::from_bits_retain(bits & KNOWN)
     }
 }

@@ -144,13 +144,13 @@ bitflags::bitflags! {
 impl Fields {
     /// Those of Linux's bits that have a flag here.
     pub(crate) const fn of_linux(bits: u64) -> Self {
-        const KNOWN: u64 = Fields::ADDRESS.0
-            | Fields::CPU.0
-            | Fields::DATA_SOURCE.0
-            | Fields::TRANSACTION.0
-            | Fields::DATA_PAGE_SIZE.0
-            | Fields::CODE_PAGE_SIZE.0
-            | Fields::WEIGHT.0;
-        Self::from_bits(bits & KNOWN)
+        const KNOWN: u64 = Fields::ADDRESS.bits()
+            | Fields::CPU.bits()
+            | Fields::DATA_SOURCE.bits()
+            | Fields::TRANSACTION.bits()
+            | Fields::DATA_PAGE_SIZE.bits()
+            | Fields::CODE_PAGE_SIZE.bits()
+            | Fields::WEIGHT.bits();
+        Self::from_bits_retain(bits & KNOWN)
     }
 }

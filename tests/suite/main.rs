@@ -33,6 +33,7 @@ mod skid;
 mod stacks;
 mod stepper;
 mod stopping;
+mod storage;
 mod tasks;
 mod top_down;
 

@@ -65,7 +65,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
         Err(Error::SelfTest(failure))
     }
 
-    /// Spins until the handler has settled the first overflow of `event`.
+    /// Spins until the handler has served the first overflow of `event`.
     pub(crate) fn await_interrupt(&self, event: Event) -> Result<(), Error> {
         let (hardware, id) = (self.hardware()?, self.open(event.pinned())?);
         let has_come = PATIENCE.into_iter().any(|turns| {
@@ -126,5 +126,8 @@ fn try_each(
             Err(why) => return Err(why),
         }
     }
-    obstacle.filter(|_| (outcome.passed | outcome.failed).is_empty()).map_or(Ok(outcome), Err)
+    match obstacle {
+        Some(why) if (outcome.passed | outcome.failed).is_empty() => Err(why),
+        _ => Ok(outcome),
+    }
 }

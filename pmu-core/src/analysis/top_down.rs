@@ -132,6 +132,7 @@ fn method(on: &Capabilities) -> Option<(Method, &'static [Event])> {
 /// # Ok::<(), pmu_core::Error>(())
 /// ```
 #[derive(Debug)]
+#[doc(alias = "TMA", alias = "PERF_METRICS")]
 pub struct TopDown {
     method: Method,
     ids: Vec<EventId, MOST_EVENTS>,
@@ -146,7 +147,9 @@ impl TopDown {
     ) -> Result<Self, Error> {
         let (method, events) = method(pmu.capabilities()?).ok_or(Error::NoTopDown)?;
         let mut adjusted = Vec::<Event, MOST_EVENTS>::new();
-        events.iter().for_each(|event| _ = adjusted.push(adjust(*event)));
+        for event in events.iter() {
+            _ = adjusted.push(adjust(*event));
+        }
         let mut analysis = Self { method, ids: Vec::new() };
         match pmu.open_group(&adjusted) {
             Ok(group) => group.ids().for_each(|id| _ = analysis.ids.push(id)),

@@ -2,7 +2,7 @@
 
 use crate::hw::hardware::Cpuid;
 use crate::util::bits::{flag, low_bits};
-use raw_cpuid::{CpuId, CpuIdResult};
+use raw_cpuid::{CpuId, CpuIdReader, CpuIdResult};
 
 /// What CPUID enumerates on one logical processor. Hybrid cores differ, so ask on each.
 ///
@@ -73,6 +73,18 @@ impl Leaves<'_> {
     }
 }
 
+/// The `raw-cpuid` crate's decoder, for the leaves that it knows. It is not told the vendor, since
+/// reading that would link a UTF-8 check into every kernel.
+pub(crate) fn decoder(cpuid: impl Fn(u32, u32) -> Cpuid + Clone) -> CpuId<impl CpuIdReader> {
+    CpuId::with_cpuid_reader(move |leaf, subleaf| {
+        let Cpuid { eax, ebx, ecx, edx } = cpuid(leaf, subleaf);
+        match leaf {
+            0 => CpuIdResult { eax, ebx: 0, ecx: 0, edx: 0 },
+            _ => CpuIdResult { eax, ebx, ecx, edx },
+        }
+    })
+}
+
 impl Enumeration {
     /// Asks `cpuid`, which takes a leaf and a subleaf.
     pub fn read(cpuid: &dyn Fn(u32, u32) -> Cpuid) -> Self {
@@ -102,13 +114,7 @@ impl Enumeration {
     }
 
     fn read_features(&mut self, leaves: &Leaves<'_>) {
-        // Given the vendor, the decoder would link a UTF-8 check into every kernel.
-        let decoder = CpuId::with_cpuid_reader(|leaf, subleaf| {
-            let only_leaf_1 = Cpuid { eax: 1, ..Cpuid::default() };
-            let Cpuid { eax, ebx, ecx, edx } =
-                if leaf == 1 { leaves.get(1, subleaf) } else { only_leaf_1 };
-            CpuIdResult { eax, ebx, ecx, edx }
-        });
+        let decoder = decoder(|leaf, subleaf| leaves.get(leaf, subleaf));
         if let Some(info) = decoder.get_feature_info() {
             // The decoder's own sums depend on the vendor; these rules hold for all of them.
             let base = info.base_family_id();
@@ -121,44 +127,53 @@ impl Enumeration {
             self.pdcm = info.has_pdcm();
             self.debug_store = info.has_ds();
         }
-        let Cpuid { ebx, edx, .. } = leaves.get(7, 0);
-        self.tsx = flag(ebx, 4) || flag(ebx, 11);
-        self.processor_trace = flag(ebx, 25);
+        if let Some(features) = decoder.get_extended_feature_info() {
+            self.tsx = features.has_hle() || features.has_rtm();
+            self.processor_trace = features.has_processor_trace();
+        }
+        // The decoder knows neither these bits nor leaf 0x1A.
+        let edx = leaves.get(7, 0).edx;
         self.tsx_takes_counter_3 = flag(edx, 13) && !flag(edx, 11);
         self.hybrid = flag(edx, 15);
         self.architectural_lbr = flag(edx, 19);
-        if self.processor_trace && leaves.get(0x14, 0).eax >= 1 {
-            self.trace_address_ranges = (leaves.get(0x14, 1).eax & 7) as u8;
-        }
         let core = leaves.get(0x1A, 0).eax;
         self.core_type = (core >> 24) as u8;
         self.native_model = core & 0xFF_FFFF;
 
-        let crystal = leaves.get(0x15, 0);
-        let by_crystal = u64::from(crystal.ecx).wrapping_mul(crystal.ebx.into());
-        let by_base_clock = u64::from(leaves.get(0x16, 0).eax as u16).wrapping_mul(1_000_000);
-        self.tsc_hz = match by_crystal.checked_div(crystal.eax.into()) {
-            Some(hz @ 1..) => Some(hz),
-            _ => (by_base_clock != 0).then_some(by_base_clock),
+        if self.processor_trace
+            && let Some(trace) = decoder.get_processor_trace_info()
+        {
+            self.trace_address_ranges = trace.configurable_address_ranges();
+        }
+        let by_crystal = decoder.get_tsc_info().and_then(|info| info.tsc_frequency());
+        let megahertz = decoder
+            .get_processor_frequency_info()
+            .map_or(0, |info| info.processor_base_frequency());
+        self.tsc_hz = match by_crystal {
+            Some(1..) => by_crystal,
+            _ => (megahertz != 0).then_some(u64::from(megahertz).wrapping_mul(1_000_000)),
         };
     }
 
     fn read_perfmon(&mut self, leaves: &Leaves<'_>) {
-        let Cpuid { eax, ebx, ecx, edx } = leaves.get(0xA, 0);
-        let [version, general_count, general_width, known_events] = eax.to_le_bytes();
+        let decoder = decoder(|leaf, subleaf| leaves.get(leaf, subleaf));
+        let Some(info) = decoder.get_performance_monitoring_info() else { return };
+        let version = info.version_id();
         if version == 0 {
             return;
         }
+        // The decoder knows only seven of the events in EBX, and not the bitmap in ECX.
+        let Cpuid { ebx, ecx, .. } = leaves.get(0xA, 0);
         self.perfmon_version = version;
-        self.general_mask = low_bits(general_count.into()) as u32;
-        self.general_width = general_width;
+        self.general_mask = low_bits(info.number_of_counters().into()) as u32;
+        self.general_width = info.counter_bit_width();
         // EBX lists the events that are missing, and only up to its stated length.
-        self.architectural_events = !ebx & low_bits(known_events.into()) as u32;
-        self.any_thread = version >= 3 && !flag(edx, 15);
+        self.architectural_events = !ebx & low_bits(info.ebx_length().into()) as u32;
+        self.any_thread = version >= 3 && !info.has_any_thread_deprecation();
         if version >= 2 {
-            self.contiguous_fixed = low_bits(edx & 0x1F) as u32;
+            self.contiguous_fixed = low_bits(info.fixed_function_counters().into()) as u32;
             self.fixed_mask = if version >= 5 { ecx } else { self.contiguous_fixed };
-            self.fixed_width = (edx >> 5) as u8;
+            self.fixed_width = info.fixed_function_counters_bit_width();
         }
         if !flag(leaves.get(7, 1).eax, 8) {
             return;

@@ -188,17 +188,17 @@ impl Constraint {
 
     /// Event lists write "event 0, unit mask m + 1" for fixed counter `m`. No selector takes that.
     fn fixed_by_convention(number: u8, encoding: &Encoding, on: &Capabilities) -> Self {
-        // Plain instructions are written C0/00. This spelling asks for what sets fixed counter 0
-        // apart.
-        match fixed_twin(number, on).filter(|_| number != 0) {
-            Some(twin) => {
+        match fixed_twin(number, on) {
+            // Plain instructions are written C0/00. For fixed counter 0, this spelling asks for what
+            // only that counter can do, so no general-purpose counter may stand in.
+            Some(twin) if number != 0 => {
                 let config = encoding.config & !evtsel::CODE | u64::from(twin);
                 Self::general(&Encoding { config, counters: CounterSet::EMPTY, ..*encoding }, on)
             }
-            None if usize::from(number) < FIXED_TWINS.len() && suits_fixed(encoding.config) => {
+            _ if usize::from(number) < FIXED_TWINS.len() && suits_fixed(encoding.config) => {
                 Self::new(encoding.config, encoding, Counter::fixed(number).only())
             }
-            None => Self::new(encoding.config, encoding, CounterSet::EMPTY),
+            _ => Self::new(encoding.config, encoding, CounterSet::EMPTY),
         }
     }
 
@@ -228,6 +228,7 @@ const fn suits_fixed(config: u64) -> bool {
     config & !(evtsel::CODE | evtsel::ANY) == 0
 }
 
+/// The event code with which a general-purpose counter counts what fixed counter `number` does.
 fn fixed_twin(number: u8, on: &Capabilities) -> Option<u16> {
     let exists = match number {
         0 | 1 => true,
@@ -237,7 +238,7 @@ fn fixed_twin(number: u8, on: &Capabilities) -> Option<u16> {
         }
         _ => on.counters.contains(Counter::fixed(number)),
     };
-    FIXED_TWINS.get(usize::from(number)).copied().filter(|_| exists)
+    if exists { FIXED_TWINS.get(usize::from(number)).copied() } else { None }
 }
 
 /// The extra registers that can hold the event's `config1`.

@@ -6,11 +6,13 @@ use crate::sample::branch::BranchFilter;
 impl Event {
     /// Adds the call stack to each sample, from the kernel's
     /// [`unwinder`](crate::Options::unwinder). [`next_sample`](crate::Driver::next_sample) gives it.
+    #[doc(alias = "callchain", alias = "PERF_SAMPLE_CALLCHAIN")]
     pub const fn with_stack(self) -> Self {
         self.with(Flags::STACK)
     }
 
     /// Adds the last branches to each sample. It needs [`enable_lbr`](crate::Driver::enable_lbr).
+    #[doc(alias = "branch_stack", alias = "branch_sample_type", alias = "LBR")]
     pub const fn with_branches(self, filter: BranchFilter) -> Self {
         Self { branches: Some(filter), ..self }
     }
@@ -20,17 +22,20 @@ impl Event {
     ///
     /// Such samples reach the ring many at a time, unless the event has a frequency, a stack or a
     /// callback. [`flush`](crate::Driver::flush) fetches those that are waiting.
+    #[doc(alias = "precise_ip", alias = "PEBS")]
     pub const fn precise(self, precision: Precision) -> Self {
         Self { precision, ..self }
     }
 
     /// Adds the [`MemoryAccess`](crate::MemoryAccess) to each sample, if the event is one of loads
     /// or stores. It makes the event precise.
+    #[doc(alias = "PERF_SAMPLE_ADDR", alias = "PERF_SAMPLE_DATA_SRC", alias = "PERF_SAMPLE_WEIGHT")]
     pub const fn with_memory(self) -> Self {
         self.with_record(Flags::MEMORY)
     }
 
     /// Adds the general registers to each sample. It makes the event precise.
+    #[doc(alias = "sample_regs_intr")]
     pub const fn with_registers(self) -> Self {
         self.with_record(Flags::REGISTERS)
     }
@@ -43,12 +48,14 @@ impl Event {
 
     /// Like [`with_memory`](Self::with_memory), and adds the size of the page that was accessed,
     /// from the kernel's [`page_sizes`](crate::Options::page_sizes).
+    #[doc(alias = "PERF_SAMPLE_DATA_PAGE_SIZE")]
     pub const fn with_data_page_size(self) -> Self {
         self.with_record(Flags::DATA_PAGE_SIZE.union(Flags::MEMORY))
     }
 
     /// Adds the size of the page that holds the sampled instruction, from the kernel's
     /// [`page_sizes`](crate::Options::page_sizes).
+    #[doc(alias = "PERF_SAMPLE_CODE_PAGE_SIZE")]
     pub const fn with_code_page_size(self) -> Self {
         self.with(Flags::CODE_PAGE_SIZE)
     }

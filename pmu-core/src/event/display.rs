@@ -7,16 +7,17 @@ use core::fmt;
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // A raw event's number holds all of its fields.
-        let mut fields = self.replaced.of_config().filter(|_| !self.is_raw()).peekable();
-        let has_terms =
-            fields.peek().is_some() || self.replaces_config1() || self.cores != Cores::All;
+        let has_fields = !self.is_raw() && self.replaced.of_config().next().is_some();
+        let has_terms = has_fields || self.replaces_config1() || self.cores != Cores::All;
         if has_terms {
             write!(f, "{}/{}", self.cores.pmu_name(), self.label())?;
-            for field in fields {
-                match (field.get(self.config), field.mask().is_power_of_two()) {
-                    (1, true) => write!(f, ",{}", field.name())?,
-                    (value @ ..10, _) => write!(f, ",{}={value}", field.name())?,
-                    (value, _) => write!(f, ",{}={value:#x}", field.name())?,
+            if has_fields {
+                for field in self.replaced.of_config() {
+                    match (field.get(self.config), field.mask().is_power_of_two()) {
+                        (1, true) => write!(f, ",{}", field.name())?,
+                        (value @ ..10, _) => write!(f, ",{}={value}", field.name())?,
+                        (value, _) => write!(f, ",{}={value:#x}", field.name())?,
+                    }
                 }
             }
             if self.replaces_config1() {

@@ -128,6 +128,7 @@ type Callback = &'static (dyn Fn(&Sample) + Sync);
 /// ```
 #[derive(Clone, Copy)]
 #[must_use]
+#[doc(alias = "perf_event_attr")]
 pub struct Event {
     named: Option<&'static NamedEvent>,
     /// A raw event's encoding, or what is laid over a named one's.
@@ -149,6 +150,7 @@ pub struct Event {
 impl Event {
     /// An event by perf's raw `config`. Such a number means something on one core design only, so
     /// the event does not run on another.
+    #[doc(alias = "PERF_TYPE_RAW", alias = "IA32_PERFEVTSEL")]
     pub const fn raw(config: u64) -> Self {
         Self {
             named: None,
@@ -172,27 +174,32 @@ impl Event {
     }
 
     /// Sets the extra register's value, for off-core, load-latency and front-end events.
+    #[doc(alias = "offcore_rsp", alias = "ldlat")]
     pub const fn config1(self, config1: u64) -> Self {
         Self { config1, ..self }
     }
 
     /// Counts in rings 1 to 3 only. By default an event counts in all.
+    #[doc(alias = "exclude_kernel", alias = "USR")]
     pub const fn user_only(self) -> Self {
         Self { flags: self.flags.difference(Flags::KERNEL).union(Flags::USER), ..self }
     }
 
     /// Counts in ring 0 only.
+    #[doc(alias = "exclude_user", alias = "OS")]
     pub const fn kernel_only(self) -> Self {
         Self { flags: self.flags.difference(Flags::USER).union(Flags::KERNEL), ..self }
     }
 
     /// Counts only while a guest runs, between a [`Vpmu`](crate::Vpmu)'s entry and exit. By default
     /// an event counts only while none does.
+    #[doc(alias = "exclude_host")]
     pub const fn guests_only(self) -> Self {
         self.with(Flags::IN_GUESTS.union(Flags::EXCLUDE_HOST))
     }
 
     /// Counts in guests as well as in the host.
+    #[doc(alias = "exclude_guest")]
     pub const fn with_guests(self) -> Self {
         Self { flags: self.flags.difference(Flags::EXCLUDE_HOST).union(Flags::IN_GUESTS), ..self }
     }
@@ -227,11 +234,13 @@ impl Event {
     }
 
     /// Takes a sample after every `events` events.
+    #[doc(alias = "sample_period")]
     pub const fn period(self, events: u64) -> Self {
         Self { sampling: Sampling::Period(events), ..self }
     }
 
     /// Takes about `hz` samples for each second that the event is running.
+    #[doc(alias = "sample_freq")]
     pub const fn frequency(self, hz: u32) -> Self {
         Self { sampling: Sampling::Frequency(hz), ..self }
     }
@@ -246,6 +255,7 @@ impl Event {
     /// It runs in the PMI handler, with the counters stopped. It may call
     /// [`read`](crate::Driver::read) and [`drain`](crate::Driver::drain); the other methods answer
     /// [`Busy`](crate::Error::Busy).
+    #[doc(alias = "overflow_handler")]
     pub const fn on_overflow(self, callback: &'static (dyn Fn(&Sample) + Sync)) -> Self {
         Self { callback: Some(callback), ..self }
     }

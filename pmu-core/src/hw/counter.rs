@@ -128,7 +128,9 @@ impl PerCounter {
     }
 
     pub(crate) fn set(&mut self, counter: Counter, value: u64) {
-        self.0.get_mut(counter.position()).into_iter().for_each(|entry| *entry = value);
+        if let Some(entry) = self.0.get_mut(counter.position()) {
+            *entry = value;
+        }
     }
 }
 

@@ -45,7 +45,10 @@ impl PinnedMemory {
     pub fn join(&mut self, tail: Self) -> Result<(), Self> {
         let is_next = self.words.as_ptr_range().end == tail.words.as_ptr();
         let joined = self.extent.get(..self.words.len().saturating_add(tail.words.len()));
-        self.words = joined.filter(|_| is_next).ok_or(tail)?;
+        match joined {
+            Some(joined) if is_next => self.words = joined,
+            _ => return Err(tail),
+        }
         Ok(())
     }
 

@@ -158,8 +158,11 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
     pub fn stop(&self, cpu: usize) -> Result<(), Error> {
         let cpu = self.cpus.get(cpu).ok_or(Error::NoSuchCpu { cpus: CPUS })?;
         let running = cpu.running.get().ok_or(Error::NotInitialised)?;
+        if cpu.stopped.get().is_some() {
+            return Ok(());
+        }
         let mut totals = Vec::new();
-        for (id, _) in running.events.iter().filter(|_| cpu.stopped.get().is_none()) {
+        for (id, _) in &running.events {
             _ = totals.push(cpu.pmu.close(*id)?);
         }
         cpu.stopped.set((cpu.now(), totals));

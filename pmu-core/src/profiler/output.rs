@@ -76,15 +76,25 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
             self.describe(&mut writer);
             writer.note(number, time, Note::Panic, message);
             let missing = cpu.running.get().into_iter().flat_map(|it| it.missing).flatten();
-            missing.for_each(|why| writer.note(number, time, Note::Missing, &why));
+            for why in missing {
+                writer.note(number, time, Note::Missing, &why);
+            }
             let failure = trace.and_then(Trace::failure).map(Error::NoTrace);
-            failure.iter().for_each(|why| writer.note(number, time, Note::Missing, why));
-            branches.iter().for_each(|it| writer.snapshot(number, time, it.entries()));
+            if let Some(why) = &failure {
+                writer.note(number, time, Note::Missing, why);
+            }
+            if let Some(branches) = branches {
+                writer.snapshot(number, time, branches.entries());
+            }
             for ((event, count), (id, _)) in (0..TIMER).zip(counts).zip(events) {
                 let lost = cpu.pmu.totals(*id).ok().map(|totals| totals.samples.lost);
-                count.iter().for_each(|count| writer.total([number, event, time], count, lost));
+                if let Some(count) = &count {
+                    writer.total([number, event, time], count, lost);
+                }
             }
-            trace.iter().for_each(|trace| writer.trace(number, time, trace));
+            if let Some(trace) = trace {
+                writer.trace(number, time, trace);
+            }
             _ = cpu.pmu.flush();
             self.write_samples(&mut writer);
             writer.end();
@@ -151,8 +161,8 @@ impl<H: Hardware, const CPUS: usize, const SAMPLES: usize, const EVENTS: usize>
                     writer.sample([number, event], &sample, &details, running.handler_calls);
                 }
             }
-            if let Some((time, totals)) =
-                stopped.filter(|_| !cpu.has_told_totals.swap(true, Relaxed))
+            if let Some((time, totals)) = stopped
+                && !cpu.has_told_totals.swap(true, Relaxed)
             {
                 for (event, it) in (0..TIMER).zip(totals) {
                     writer.total([number, event, *time], &it.count, Some(it.samples.lost));

@@ -149,7 +149,9 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMP
             match self.pmu.open(event.disabled()) {
                 Ok(id) => _ = running.events.push((id, event)),
                 Err(why) => {
-                    running.events.iter().for_each(|(id, _)| _ = self.pmu.close(*id));
+                    for (id, _) in running.events.iter() {
+                        _ = self.pmu.close(*id);
+                    }
                     return Err(why);
                 }
             }

@@ -3,6 +3,7 @@
 /// The load or store that a precise sample is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "data linear address", alias = "load latency")]
 pub struct MemoryAccess {
     /// Its linear address, unless the skid policy has removed that.
     pub address: Option<u64>,
@@ -23,6 +24,7 @@ pub struct MemoryAccess {
 /// Where an access found its data. What the core or the event does not tell is `Unknown` or `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "perf_mem_data_src")]
 pub struct DataSource {
     /// The place that had the data.
     pub level: MemoryLevel,
@@ -223,8 +225,8 @@ impl MemoryAccess {
             snoop,
             missed_tlb,
             is_locked,
-            blocked_by_data: by_data.filter(|_| !self.is_store),
-            blocked_by_address: by_address.filter(|_| !self.is_store),
+            blocked_by_data: if self.is_store { None } else { by_data },
+            blocked_by_address: if self.is_store { None } else { by_address },
         }
     }
 

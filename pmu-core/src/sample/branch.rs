@@ -12,7 +12,8 @@ bitflags::bitflags! {
     /// let calls = BranchFilter::ANY_CALL | BranchFilter::RETURN;
     /// let event = Event::CYCLES.user_only().period(100_003).with_branches(calls);
     /// ```
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+    #[doc(alias = "branch_sample_type", alias = "MSR_LBR_SELECT", alias = "IA32_LBR_CTL")]
     pub struct BranchFilter: u16 {
         /// Conditional jumps that were taken.
         const CONDITIONAL = 1;
@@ -42,6 +43,16 @@ bitflags::bitflags! {
         const KERNEL = 1 << 9;
         /// Gives each entry its [`kind`](BranchEntry::kind) also where that means reading code.
         const WITH_KINDS = 1 << 10;
+    }
+}
+
+impl core::fmt::Debug for BranchFilter {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        let mut set = f.debug_set();
+        for (name, _) in self.iter_names() {
+            set.entry(&format_args!("{name}"));
+        }
+        set.finish()
     }
 }
 
@@ -104,6 +115,7 @@ impl BranchKind {
 /// One taken branch. What the processor does not record is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "perf_branch_entry")]
 pub struct BranchEntry {
     /// The address of the branch; for an interrupt, of the instruction that it came before.
     pub from: u64,

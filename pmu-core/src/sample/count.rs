@@ -34,6 +34,7 @@ impl Count {
     }
 
     /// The total, scaled up for the time without a counter; `None` if the event has not run.
+    #[doc(alias = "scaling", alias = "multiplexing")]
     pub fn estimate(&self) -> Option<u64> {
         if self.time_missed == 0 {
             return self.has_run.then_some(self.value);
@@ -49,11 +50,13 @@ impl Count {
     }
 
     /// The time-stamp ticks for which the event was enabled and, if per task, its task ran.
+    #[doc(alias = "PERF_FORMAT_TOTAL_TIME_ENABLED")]
     pub const fn time_enabled(&self) -> u64 {
         self.time_enabled
     }
 
     /// The part of that time for which it had a counter.
+    #[doc(alias = "PERF_FORMAT_TOTAL_TIME_RUNNING")]
     pub const fn time_running(&self) -> u64 {
         self.time_enabled.saturating_sub(self.time_missed)
     }

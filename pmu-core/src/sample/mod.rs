@@ -44,6 +44,7 @@ bitflags::bitflags! {
 /// unknown number of instructions after the one that caused it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "PERF_RECORD_SAMPLE", alias = "perf_sample_data")]
 pub struct Sample {
     /// The event that overflowed.
     pub event: EventId,
@@ -139,12 +140,14 @@ impl Details {
     }
 
     /// The return addresses, innermost first.
+    #[doc(alias = "callchain")]
     pub fn stack(&self) -> &[u64] {
         let [_, _, start, end] = self.layout.offsets();
         self.words.get(start..end).unwrap_or_default()
     }
 
     /// The last branches, newest first. For a call stack, the innermost call is first.
+    #[doc(alias = "branch_stack")]
     pub fn branches(&self) -> impl ExactSizeIterator<Item = BranchEntry> + DoubleEndedIterator {
         let [_, start, end, _] = self.layout.offsets();
         let entries = self.words.get(start..end).unwrap_or_default().as_chunks().0;
@@ -153,7 +156,10 @@ impl Details {
 
     /// The general registers.
     pub fn registers(&self) -> Option<Registers> {
-        Some(Registers::unpack(*self.words.first_chunk().filter(|_| self.layout.has_registers)?))
+        if !self.layout.has_registers {
+            return None;
+        }
+        Some(Registers::unpack(*self.words.first_chunk()?))
     }
 
     /// XMM0 to XMM15.

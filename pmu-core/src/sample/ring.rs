@@ -45,7 +45,9 @@ impl<'a> SampleRing<'a> {
         let layout = Layout::default();
         let mut writer = SampleWriter { ring: *self, position, layout, words: 0, fits: true };
         self.is_free(position).then(|| {
-            access.into_iter().flat_map(MemoryAccess::pack).for_each(|word| writer.add(word));
+            for word in access.into_iter().flat_map(MemoryAccess::pack) {
+                writer.add(word);
+            }
             writer
         })
     }
@@ -66,7 +68,9 @@ impl<'a> SampleRing<'a> {
             let end = start.wrapping_add(length);
             if let Some(details) = details.as_deref_mut() {
                 details.layout = layout;
-                details.words.iter_mut().zip(start..end).for_each(|(to, index)| *to = word(index));
+                for (to, index) in details.words.iter_mut().zip(start..end) {
+                    *to = word(index);
+                }
             }
             let next = position.wrapping_add(cells_for(end) as u64);
             if self
@@ -121,12 +125,16 @@ pub(crate) struct SampleWriter<'a> {
 impl SampleWriter<'_> {
     pub(crate) fn add_registers(&mut self, registers: &Registers) {
         self.layout.has_registers = true;
-        registers.pack().for_each(|word| self.add(word));
+        for word in registers.pack() {
+            self.add(word);
+        }
     }
 
     pub(crate) fn add_xmm(&mut self, halves: impl Iterator<Item = u64>) {
         self.layout.has_xmm = true;
-        halves.for_each(|word| self.add(word));
+        for word in halves {
+            self.add(word);
+        }
     }
 
     /// Returns whether the entry was taken.
@@ -134,7 +142,9 @@ impl SampleWriter<'_> {
         let is_wanted = usize::from(self.layout.branches) < BranchEntry::MAX
             && self.could_ever_hold(BranchEntry::WORDS);
         if is_wanted {
-            entry.pack().into_iter().for_each(|word| self.add(word));
+            for word in entry.pack() {
+                self.add(word);
+            }
             self.layout.branches = self.layout.branches.wrapping_add(1);
         }
         is_wanted && self.fits
@@ -211,7 +221,9 @@ mod tests {
 
     fn push(ring: &SampleRing<'_>, n: u64, frames: &[u64]) -> bool {
         ring.begin(sample(n).access.as_ref()).is_some_and(|mut writer| {
-            frames.iter().for_each(|&frame| _ = writer.add_frame(frame));
+            for &frame in frames.iter() {
+                writer.add_frame(frame);
+            }
             writer.finish(&sample(n))
         })
     }

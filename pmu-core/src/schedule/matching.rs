@@ -43,7 +43,9 @@ impl Matching {
             let before = seen;
             for place in ones(frontier.into()) {
                 let new = self.allowed[at(place)] & !seen;
-                ones(new.into()).for_each(|next| wanted_by[at(next)] = Some(place as u8));
+                for next in ones(new.into()) {
+                    wanted_by[at(next)] = Some(place as u8);
+                }
                 seen |= new;
             }
             frontier = seen & !before;

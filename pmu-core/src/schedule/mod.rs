@@ -59,7 +59,9 @@ impl Blocked {
         rivals: impl Iterator<Item = &'a Event>,
     ) -> Error {
         let mut conflict = Conflict::new(refused.label(), self.over_extra_register);
-        rivals.for_each(|rival| conflict.add_rival(rival.label()));
+        for rival in rivals {
+            conflict.add_rival(rival.label());
+        }
         Error::Conflict(conflict)
     }
 }

@@ -144,7 +144,7 @@ impl Vpmu {
         let running = self.registers.running(&self.policy);
         let backed =
             running.iter().filter(|counter| self.constraint(*counter, on, options).is_some());
-        let backed = backed.fold(CounterSet::EMPTY, |set, counter| set | counter.only());
+        let backed: CounterSet = backed.collect();
         let Self { policy, registers, .. } = self;
         let ring = if at.ring == Ring::Kernel { evtsel::OS } else { evtsel::USR };
         let mut wants_pmi = false;

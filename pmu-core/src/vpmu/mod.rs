@@ -1,9 +1,11 @@
 //! A virtual PMU for a hypervisor's guests. Start at [`Vpmu`].
 
-// The guest's `registers` live here, and its policy says which exist. At each entry, `transition`
-// asks the driver for the counters that they call for, and at each exit takes back what was
-// counted. So between two runs the copy is whole, and a guest can move or be saved. Only the last
-// branches, which take a hundred accesses, are left in the processor until they are wanted.
+// A guest's PMU registers are kept in software, in `registers`, and its `policy` says which of them
+// exist. At each VM entry, `transition` turns the guest's enabled counters into a `GuestContext`, and
+// the driver loads that into the hardware (`driver/operations/guest.rs`). At each VM exit the driver
+// reads back what was counted. So between two runs the software copy is complete, and the vCPU can
+// move to another CPU or be saved. Only the LBR, which takes a hundred accesses to read, stays in
+// the processor until something needs it.
 
 mod address;
 mod cpuid;
@@ -57,6 +59,7 @@ use transition::Throttle;
 /// assert_eq!(vpmu.read_pmc(0), Ok(1000));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+#[doc(alias = "kvm_pmu", alias = "vPMU")]
 pub struct Vpmu {
     policy: Policy,
     registers: Registers,

@@ -80,7 +80,11 @@ impl Registers {
         if reserved != 0 {
             return Err(GuestFault::Reserved(reserved));
         }
-        let store = |place: Option<&mut u64>, value| place.into_iter().for_each(|it| *it = value);
+        let store = |place: Option<&mut u64>, value| {
+            if let Some(place) = place {
+                *place = value;
+            }
+        };
         let lbr = policy.lbr.ok_or(GuestFault::Absent);
         match register {
             Narrow(counter) => {

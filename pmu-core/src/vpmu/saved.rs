@@ -112,8 +112,11 @@ fn encode(mut policy: Policy, mut registers: Registers) -> SavedVpmu {
     let length = saved.len() as u64;
     if let Some((contents, checksum)) = saved.0.split_last_chunk_mut::<CHECKSUM_BYTES>() {
         let mut words = contents.as_chunks_mut().0.iter_mut();
-        let mut put =
-            |word: &mut u64| words.next().into_iter().for_each(|to| *to = word.to_le_bytes());
+        let mut put = |word: &mut u64| {
+            if let Some(to) = words.next() {
+                *to = word.to_le_bytes();
+            }
+        };
         put(&mut u64::from_le_bytes(MAGIC));
         put(&mut (length << 32 | u64::from(FORMAT)));
         // Only a restore can come upon a number that it does not know.
@@ -192,7 +195,9 @@ fn walk(
         &mut branches.top,
     ];
     let entries = branches.entries.as_flattened_mut();
-    rest.into_iter().chain(extras).chain(entries).for_each(|word| walker.field(word));
+    for word in rest.into_iter().chain(extras).chain(entries) {
+        walker.field(word);
+    }
     Ok(())
 }
 
@@ -217,7 +222,9 @@ fn walk_policy(policy: &mut Policy, walker: &mut Walker<'_>) -> Result<(), BadSt
     walker.field(&mut events.architectural);
     let (is_listed, mut codes) =
         (walker.flag(events.codes.is_some()), events.codes.unwrap_or([0; _]));
-    codes.iter_mut().for_each(|code| walker.field(code));
+    for code in codes.iter_mut() {
+        walker.field(code);
+    }
     events.codes = is_listed.then_some(codes);
     for (address, bits) in &mut events.extra_registers {
         walker.field(address);
@@ -229,7 +236,9 @@ fn walk_policy(policy: &mut Policy, walker: &mut Walker<'_>) -> Result<(), BadSt
         walker.field(field);
     }
     lbr.marks_transactions = walker.flag(lbr.marks_transactions);
-    lbr.bases.iter_mut().for_each(|base| walker.field(base));
+    for base in lbr.bases.iter_mut() {
+        walker.field(base);
+    }
     walker.field(&mut lbr.control_bits);
     walker.field(&mut lbr.leaf_bits);
     policy.lbr = (lbr.depth != 0).then_some(lbr);

@@ -10,7 +10,7 @@ use crate::cpu::model::Quirks;
 use crate::driver::{Driver, GuestContext, Storage};
 use crate::event::Event;
 use crate::event::constraint::Constraint;
-use crate::hw::counter::{Counter, CounterSet};
+use crate::hw::counter::Counter;
 use crate::hw::hardware::Hardware;
 use crate::hw::msr::{debugctl, evtsel, global};
 use crate::options::Options;
@@ -38,7 +38,9 @@ impl Vpmu {
             return Err(VpmuError::Suspended);
         }
         self.is_entered = true;
-        if let Some(kind) = self.policy.lbr.filter(|_| self.context.takes_lbr) {
+        if self.context.takes_lbr
+            && let Some(kind) = self.policy.lbr
+        {
             if !self.context.is_lbr_loaded {
                 self.give_up_branches();
                 self.registers.branches.load(hardware, &kind);
@@ -65,7 +67,8 @@ impl Vpmu {
         }
         let Self { context, registers, policy, is_lbr_ahead, .. } = self;
         let was_loaded = pmu.put_guest(context, &mut |hardware| {
-            if let Some(kind) = policy.lbr.filter(|_| core::mem::take(is_lbr_ahead)) {
+            if *is_lbr_ahead && let Some(kind) = policy.lbr {
+                *is_lbr_ahead = false;
                 registers.branches.save(hardware, &kind);
             }
         })?;
@@ -86,7 +89,9 @@ impl Vpmu {
         if self.is_entered {
             return Err(VpmuError::Entered);
         }
-        if let Some(kind) = self.policy.lbr.filter(|_| self.is_lbr_ahead) {
+        if self.is_lbr_ahead
+            && let Some(kind) = self.policy.lbr
+        {
             pmu.with_guest_lbr(self.context.lbr_tag, &mut |hardware| {
                 self.registers.branches.save(hardware, &kind);
                 self.is_lbr_ahead = false;
@@ -160,7 +165,7 @@ impl Vpmu {
         // A value moves between the two kinds of counter only if they are equally wide.
         let counters =
             constraint.counters.iter().filter(|it| on.value_mask(*it) == on.value_mask(name));
-        let counters = counters.fold(CounterSet::EMPTY, |set, it| set | it.only());
+        let counters = counters.collect();
         // Whether an event that must be alone is so is the guest's own business.
         (!is_misplaced).then_some(Constraint { counters, idle_counters: 0, ..constraint })
     }

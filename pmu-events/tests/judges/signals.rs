@@ -50,6 +50,9 @@ fn occurrences(name: &str, probe: &Probe, width: u8) -> Option<u8> {
             "NEAR_CALL" | "CALL" => among(&[Call, IndirectCall]),
             "NEAR_RETURN" | "RETURN" => among(&[Return]),
             "NEAR_TAKEN" => among(&[Taken, Jump, IndirectJump, Call, IndirectCall, Return]),
+            "TAKEN" | "ALL_TAKEN_BRANCHES" => {
+                among(&[Taken, Jump, IndirectJump, Call, IndirectCall, Return, Far])
+            }
             "INDIRECT" | "NEAR_INDIRECT" | "NON_RETURN_IND" => among(&[IndirectJump, IndirectCall]),
             "FAR_BRANCH" => among(&[Far]),
             _ => return None,

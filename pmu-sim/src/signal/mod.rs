@@ -58,6 +58,10 @@ use Signal::*;
 const CONDITIONAL: Signal = Branches(&[Branch::Taken, Branch::NotTaken]);
 const TAKEN: Signal = Branches(&[Branch::Taken]);
 const NOT_TAKEN: Signal = Branches(&[Branch::NotTaken]);
+const ALL_TAKEN: Signal = {
+    use Branch::*;
+    Branches(&[Taken, Jump, IndirectJump, Call, IndirectCall, Return, Far])
+};
 const CALLS: Signal = Branches(&[Branch::Call, Branch::IndirectCall]);
 const RETURNS: Signal = Branches(&[Branch::Return]);
 const INDIRECT: Signal = Branches(&[Branch::IndirectJump, Branch::IndirectCall]);
@@ -161,6 +165,7 @@ impl Signal {
             0xF9 if atom => CALLS,
             0xF7 if atom => RETURNS,
             0xC0 if on(Gracemont, Skymont) => NEAR_TAKEN,
+            0x80 if atom => ALL_TAKEN,
             0xBF if atom => FAR,
             0xEB if atom => INDIRECT,
 

@@ -23,6 +23,7 @@ pub(crate) const SLOTS_EVENT: u32 = 7;
 /// What the driver can use on one logical processor.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(alias = "x86_pmu", alias = "IA32_PERF_CAPABILITIES")]
 pub struct Capabilities {
     /// What CPUID says, uncorrected.
     pub cpuid: Enumeration,

@@ -99,7 +99,7 @@ impl Capabilities {
         // With none that works, the self-test has the better advice.
         let general = self.usable_counters() & CounterSet::new(u32::MAX, 0);
         let stubs = general.iter().filter(|it| !keeps_writes(hardware, self.select_msr(*it), 0xC4));
-        let stubs = stubs.fold(CounterSet::EMPTY, |set, it| set | it.only());
+        let stubs: CounterSet = stubs.collect();
         if stubs != general {
             self.broken = self.broken | stubs;
         }

@@ -11,7 +11,7 @@ use crate::driver::scheduling::reschedule::Idle;
 use crate::driver::scheduling::resolve::{self, Resources};
 use crate::driver::state::context::{Context, CurrentTask, TaskInfo};
 use crate::driver::state::event::EventState;
-use crate::driver::state::table::{EventArray, EventTable};
+use crate::driver::state::table::{EventArray, EventTable, mask_of};
 use crate::error::Error;
 use crate::event::Event;
 use crate::hw::hardware::Hardware;
@@ -287,7 +287,7 @@ pub(super) fn open_for_current<H: Hardware>(
 }
 
 fn count_task_events<H>(cx: &Context<'_, H>) -> usize {
-    cx.events.iter().filter(|event| event.task.is_some()).count()
+    mask_of(&cx.events, |event| event.task.is_some()).count_ones() as usize
 }
 
 /// Checks that a task with so many events would fit beside the CPU's own.

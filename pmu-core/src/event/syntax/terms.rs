@@ -82,7 +82,9 @@ impl<'a> EventBuilder<'a> {
             }
             Term::Config => {
                 let config = number(value, 0, u64::MAX)?;
-                Field::OF_CONFIG.iter().for_each(|&field| self.set(field, 0));
+                for &field in Field::OF_CONFIG.iter() {
+                    self.set(field, 0);
+                }
                 (self.event.config, self.selected) = (config, true);
             }
             Term::Period => self.event = self.event.period(number(value, 1, u64::MAX)?),

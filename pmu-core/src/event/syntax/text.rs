@@ -48,11 +48,13 @@ pub(super) fn after<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
 }
 
 fn digits(text: &str, radix: u8) -> Option<u64> {
-    let value = text.bytes().try_fold(0u64, |value, byte| {
+    if text.is_empty() {
+        return None;
+    }
+    text.bytes().try_fold(0u64, |value, byte| {
         let digit = char::from(byte).to_digit(16).filter(|&digit| digit < radix.into())?;
         value.checked_mul(radix.into())?.checked_add(digit.into())
-    });
-    value.filter(|_| !text.is_empty())
+    })
 }
 
 /// The `config` of a text such as `r01c2`.

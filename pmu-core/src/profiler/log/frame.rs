@@ -59,7 +59,10 @@ impl Frame {
     }
 
     pub(super) fn numbers(&mut self, values: &[u64]) -> &mut Self {
-        values.iter().fold(self, |frame, &value| frame.number(value))
+        for &value in values {
+            self.number(value);
+        }
+        self
     }
 
     pub(super) fn address(&mut self, address: u64) -> &mut Self {
@@ -114,7 +117,9 @@ impl Frame {
     }
 
     pub(super) fn put(&mut self, place: usize, bytes: &[u8]) {
-        self.buffer.iter_mut().skip(place).zip(bytes).for_each(|(to, from)| *to = *from);
+        for (to, from) in self.buffer.iter_mut().skip(place).zip(bytes) {
+            *to = *from;
+        }
     }
 
     /// The whole frame.

@@ -41,7 +41,10 @@ impl Writer<'_> {
             Precision::LeastSkid => 3,
         };
         let Encoding { config, config1, .. } = encoding.unwrap_or(Encoding::new(0));
-        let filter = filter.filter(|_| !by_lbr).map_or(0, |filter| filter.bits().into());
+        let filter = match filter {
+            Some(filter) if !by_lbr => filter.bits().into(),
+            _ => 0,
+        };
         self.record(Kind::Event, &mut |frame| {
             frame.number(number).text(event, EVENT_FIELDS);
             frame.numbers(&[flags, config, config1, rate, precision, filter]);
@@ -82,18 +85,31 @@ impl Writer<'_> {
         self.record(Kind::Sample, &mut |frame| {
             let flags_at = frame.numbers(&[cpu, event, sample.time, sample.period]).place();
             frame.numbers(&[sample.flags.bits().into(), parts]);
-            state.iter().for_each(|state| _ = frame.address(state.ip));
-            sample.task.iter().for_each(|&task| _ = frame.number(task.into()));
-            sample.access.iter().for_each(|access| add_access(frame, access));
+            if let Some(state) = &state {
+                frame.address(state.ip);
+            }
+            if let Some(task) = sample.task {
+                frame.number(task.into());
+            }
+            if let Some(access) = &sample.access {
+                add_access(frame, access);
+            }
             if has_page_sizes {
                 frame.numbers(&[sample.data_page_size, sample.code_page_size]);
             }
-            registers.iter().flat_map(|it| it.pack()).for_each(|word| _ = frame.number(word));
-            xmm.iter().flatten().for_each(|&it| _ = frame.numbers(&[it as u64, (it >> 64) as u64]));
+            if let Some(registers) = &registers {
+                for word in registers.pack() {
+                    frame.number(word);
+                }
+            }
+            for &register in xmm.iter().flatten() {
+                frame.numbers(&[register as u64, (register >> 64) as u64]);
+            }
             if has_branches {
                 add_branches(frame, details.branches());
             }
-            let by_lbr = calls().filter(|_| details.stack().is_empty());
+            // The LBR's calls are the stack only if no frames were walked.
+            let by_lbr = details.stack().is_empty().then(calls).into_iter().flatten();
             let stack =
                 details.stack().iter().copied().chain(by_lbr.map(|it| it.from.wrapping_add(1)));
             if has_stack && !frame.list(stack, LONGEST_NUMBER, |frame, it| _ = frame.address(it)) {

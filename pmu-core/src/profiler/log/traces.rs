@@ -15,7 +15,9 @@ impl Writer<'_> {
             frame.numbers(&[cpu, time, trace.control(), bits([trace.mode() == TraceMode::Ring])]);
             frame.numbers(&[ebx.into(), eax.into(), source.nominal_ratio.unwrap_or(0).into()]);
             frame.number(trace.ranges().count() as u64);
-            trace.ranges().for_each(|range| _ = frame.numbers(&[*range.start(), *range.end()]));
+            for range in trace.ranges() {
+                frame.numbers(&[*range.start(), *range.end()]);
+            }
         });
         let (mut bytes, mut position) = (trace.bytes(), trace.positions().start);
         while let length @ 1.. = bytes.len().min(PIECE) {
@@ -24,7 +26,9 @@ impl Writer<'_> {
             });
             position = position.wrapping_add(length as u64);
         }
-        trace.code_versions().for_each(|version| self.code(cpu, version));
+        for version in trace.code_versions() {
+            self.code(cpu, version);
+        }
     }
 
     fn code(&mut self, cpu: u64, version: CodeVersion<'_>) {

@@ -44,7 +44,9 @@ impl<H: Hardware> LbrRegisters<'_, H> {
             // Any write of the depth clears the entries.
             return self.write_msr(msr::IA32_LBR_DEPTH, self.lbr.depth.into());
         }
-        (0..self.lbr.depth).for_each(|index| self.write(self.lbr.from, index, 0));
+        for index in 0..self.lbr.depth {
+            self.write(self.lbr.from, index, 0);
+        }
     }
 
     /// Sets the filter of legacy LBR. That of the other kind is in its control register.
@@ -60,10 +62,10 @@ impl<H: Hardware> LbrRegisters<'_, H> {
         let value = match recorded {
             Some(filter) if self.lbr.is_architectural() => self.lbr.filter_bits(filter) | 1,
             None if self.lbr.is_architectural() => 0,
-            // SAFETY: legacy LBR is controlled by IA32_DEBUGCTL, whose other bits must stay.
             _ => {
-                (unsafe { read_lbr_control(self.hardware, control) }) & !1
-                    | u64::from(recorded.is_some())
+                // SAFETY: legacy LBR is controlled by IA32_DEBUGCTL, whose other bits must stay.
+                let others = unsafe { read_lbr_control(self.hardware, control) } & !1;
+                others | u64::from(recorded.is_some())
             }
         };
         // SAFETY: that is this core's register, and a filter has only the bits that discovery found.
@@ -73,7 +75,9 @@ impl<H: Hardware> LbrRegisters<'_, H> {
     /// Copies out the innermost calls of a call stack.
     pub(crate) fn save(&self, calls: &mut [Call]) {
         let mut entries = self.entries().map(|entry| [entry.from, entry.to]).fuse();
-        calls.iter_mut().for_each(|call| *call = entries.next().unwrap_or_default());
+        for call in calls.iter_mut() {
+            *call = entries.next().unwrap_or_default();
+        }
     }
 
     /// Puts a call stack back. The entries must be empty, and not recording.

@@ -101,7 +101,7 @@ impl Precise {
             && (pebs.has_owner_and_time() || event.has(Flags::UNTIMED));
         Ok(Self {
             groups,
-            memory: memory.filter(|_| groups.contains(Groups::MEMORY)),
+            memory: if groups.contains(Groups::MEMORY) { memory } else { None },
             at_once,
             has_exact_ip: pebs.has_exact_ip
                 && (is_cycles || on.microarch.is_precise(constraint.code())),

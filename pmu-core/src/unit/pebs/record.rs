@@ -1,4 +1,6 @@
-//! Reading one record, in any of the seven formats. Places and sizes are in words.
+//! Reading one PEBS record, in any of the seven formats (SDM vol. 3B, "PEBS Record Format").
+//!
+//! Offsets and sizes are in 64-bit words.
 
 use super::Pebs;
 use crate::cpu::discovery::Capabilities;

@@ -21,6 +21,7 @@ const TABLE: usize = 64;
 ///
 /// 64 KiB are usual. It is a handle, which [`before_unmap`](crate::Driver::before_unmap) takes too.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "DS area")]
 pub struct DebugStore(&'static [AtomicU64]);
 
 impl DebugStore {
@@ -59,7 +60,9 @@ impl DebugStore {
         if self.0.get(IN_USE).is_none_or(|word| word.swap(1, SeqCst) != 0) {
             return Err(NoPebs::StoreInUse);
         }
-        self.0.iter().take(IN_USE).for_each(|word| word.store(0, Relaxed));
+        for word in self.0.iter().take(IN_USE) {
+            word.store(0, Relaxed);
+        }
         for field in [BASE, INDEX, MAXIMUM, THRESHOLD] {
             self.set(field, self.base());
         }
@@ -104,7 +107,10 @@ impl DebugStore {
     /// The index, and the words below it; `None` if it has left the buffer.
     pub(crate) fn filled(self) -> (u64, Option<&'static [AtomicU64]>) {
         let index = self.0.get(INDEX).map_or(0, |word| word.load(SeqCst));
-        let bytes = index.checked_sub(self.base()).filter(|_| index <= self.get(MAXIMUM));
+        if index > self.get(MAXIMUM) {
+            return (index, None);
+        }
+        let bytes = index.checked_sub(self.base());
         (index, bytes.and_then(|bytes| self.0.get(TABLE..)?.get(..(bytes / 8) as usize)))
     }
 

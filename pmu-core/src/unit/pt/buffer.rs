@@ -127,20 +127,24 @@ impl Buffer {
     /// Whether a core can write it, which need not be the one that it was laid out for.
     pub(super) fn check(&self, support: &Support) -> Result<(), NoTrace> {
         match self.output {
-            Output::SingleRange if !support.has_single_range() => Err(NO_SINGLE_RANGE),
-            Output::OneEntry if !support.has_table() => Err(NO_TABLE),
-            Output::EntryForEachRegion if !support.has_many_regions() => Err(NO_TABLE),
+            Output::SingleRange if !support.has_single_range => Err(NO_SINGLE_RANGE),
+            Output::OneEntry if !support.has_table => Err(NO_TABLE),
+            Output::EntryForEachRegion if !support.has_many_regions => Err(NO_TABLE),
             _ => Ok(()),
         }
     }
 
     fn write_table(&self) {
-        self.shared.0.iter().for_each(|word| word.store(0, Relaxed));
+        for word in self.shared.0.iter() {
+            word.store(0, Relaxed);
+        }
         let entries = match self.output {
             Output::EntryForEachRegion => self.size.get() / self.region,
             _ => 1,
         };
-        (0..entries).for_each(|region| self.mark(region.wrapping_mul(self.region.get()), 0));
+        for region in 0..entries {
+            self.mark(region.wrapping_mul(self.region.get()), 0);
+        }
         self.set_entry(entries, self.table | END);
     }
 
@@ -216,14 +220,14 @@ const NO_TABLE: NoTrace = NoTrace::Lacks("output to a table of regions");
 
 fn choose_output(config: &TraceConfig, support: &Support, room: u64) -> Result<Output, NoTrace> {
     let is_ring = config.mode == TraceMode::Ring;
-    let suits_single_range = is_ring && (room < 2 * PAGE || !support.has_table());
-    match (config.single_range, support.has_single_range()) {
+    let suits_single_range = is_ring && (room < 2 * PAGE || !support.has_table);
+    match (config.single_range, support.has_single_range) {
         (true, _) if !is_ring => Err(NoTrace::SingleRangeIsARing),
         (true, false) => Err(NO_SINGLE_RANGE),
         (true, true) => Ok(Output::SingleRange),
         (false, true) if suits_single_range => Ok(Output::SingleRange),
-        _ if !support.has_table() => Err(NO_TABLE),
-        _ if support.has_many_regions() => Ok(Output::EntryForEachRegion),
+        _ if !support.has_table => Err(NO_TABLE),
+        _ if support.has_many_regions => Ok(Output::EntryForEachRegion),
         _ => Ok(Output::OneEntry),
     }
 }

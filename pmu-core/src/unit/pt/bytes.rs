@@ -21,11 +21,15 @@ impl<'a> TraceBytes<'a> {
     pub fn copy_to(&mut self, buffer: &mut [u8]) -> usize {
         let (before, mut rest) = (self.left, buffer);
         loop {
-            let whole_words = self.words.get(self.offset / 8..).filter(|_| self.offset & 7 == 0);
-            let pairs = rest.as_chunks_mut().0.iter_mut().zip(whole_words.unwrap_or_default());
-            let pairs = pairs.take(self.left / 8);
-            let copied =
-                pairs.map(|(to, from)| *to = from.load(Relaxed).to_le_bytes()).count() << 3;
+            // Whole words are copied while the offset is aligned, and then a single byte.
+            let mut copied = 0usize;
+            if self.offset.is_multiple_of(8) {
+                let words = self.words.get(self.offset / 8..).unwrap_or_default();
+                for (to, from) in rest.as_chunks_mut().0.iter_mut().zip(words).take(self.left / 8) {
+                    *to = from.load(Relaxed).to_le_bytes();
+                    copied = copied.wrapping_add(8);
+                }
+            }
             self.skip_over(copied);
             let Some((first, later)) = rest.get_mut(copied..).and_then(<[u8]>::split_first_mut)
             else {
@@ -48,7 +52,10 @@ impl Iterator for TraceBytes<'_> {
     type Item = u8;
 
     fn next(&mut self) -> Option<u8> {
-        let word = self.words.get(self.offset / 8).filter(|_| self.left > 0)?.load(Relaxed);
+        if self.left == 0 {
+            return None;
+        }
+        let word = self.words.get(self.offset / 8)?.load(Relaxed);
         let byte = (word >> (self.offset % 8 * 8)) as u8;
         self.skip_over(1);
         Some(byte)

@@ -211,16 +211,18 @@ impl CodeLog {
     fn compact(&mut self, oldest: u64) {
         let mut used = 0usize;
         for (at, entry) in self.entries().filter(|(_, entry)| entry.expires > oldest) {
-            let from = self.words.iter().skip(at).take(entry.words()).filter(|_| at != used);
-            for (to, from) in self.words.iter().skip(used).zip(from) {
-                to.store(from.load(Relaxed), Relaxed);
+            if at != used {
+                let from = self.words.iter().skip(at).take(entry.words());
+                for (to, from) in self.words.iter().skip(used).zip(from) {
+                    to.store(from.load(Relaxed), Relaxed);
+                }
             }
             used = used.wrapping_add(entry.words());
         }
         self.used = used;
     }
 
-    /// Each with its place.
+    /// Each entry, with the index of its first word.
     fn entries(&self) -> impl Iterator<Item = (usize, Entry)> {
         let mut next = 0;
         core::iter::from_fn(move || {
@@ -236,7 +238,9 @@ impl CodeLog {
 
     fn write(&self, at: usize, entry: &Entry) {
         let header = [entry.kind.bits(), entry.first, entry.last, entry.position, entry.expires];
-        self.words.iter().skip(at).zip(header).for_each(|(word, value)| word.store(value, Relaxed));
+        for (word, value) in self.words.iter().skip(at).zip(header) {
+            word.store(value, Relaxed);
+        }
     }
 }
 
@@ -288,7 +292,9 @@ mod tests {
             let mut memory: Vec<Option<Result<u8, ()>>> = file.iter().map(|&it| Some(Ok(it))).collect();
             let (mut log, mut history) = (log_of(words), Vec::new());
             for (number, (kind, start, len, traced)) in (100..).zip(changes) {
-                (0..traced).for_each(|_| history.push(memory.clone()));
+                for _ in 0..traced {
+                    history.push(memory.clone());
+                }
                 let (address, range) = (start as u64, start..MEMORY.min(start + len));
                 let old: Option<Vec<u8>> = memory[range.clone()].iter().map(|it| (*it)?.ok()).collect();
                 let new = &[number; MEMORY][range.clone()];

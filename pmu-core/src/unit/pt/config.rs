@@ -30,6 +30,7 @@ pub enum TraceMode {
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
+#[doc(alias = "IA32_RTIT_CTL")]
 pub struct TraceConfig {
     pub(super) mode: TraceMode,
     /// IA32_RTIT_CTL, without the fields below and what follows from the buffer.

@@ -68,6 +68,7 @@ pub enum TraceStatus {
 /// # Ok::<(), pmu_core::Error>(())
 /// ```
 #[derive(Debug)]
+#[doc(alias = "ToPA", alias = "AUX area")]
 pub struct Trace {
     config: TraceConfig,
     source: TraceSource,

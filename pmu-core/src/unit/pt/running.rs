@@ -180,7 +180,9 @@ impl Trace {
             let end = next_quarter.min(limit.wrapping_sub(region));
             alarm = end.checked_sub(1).filter(|&last| last >= position);
         }
-        alarm.into_iter().for_each(|alarm| buffer.mark(alarm, INTERRUPT));
+        if let Some(alarm) = alarm {
+            buffer.mark(alarm, INTERRUPT);
+        }
         buffer.mark(limit.wrapping_sub(1), flags);
         Some(RunState::Filling { limit, alarm })
     }
@@ -190,16 +192,20 @@ impl Trace {
         let (buffer, mut position) = (&self.buffer, self.position.wrapping_add(distance));
         match core::mem::replace(&mut self.run_state, RunState::Paused) {
             RunState::Circling { displaced } => {
-                // New bytes that have reached it could be the same as its own.
+                // The canary proves that the trace has not wrapped only if the new bytes stop short
+                // of it: bytes that reach it could happen to equal its own.
                 let is_short =
                     distance.wrapping_add(self.position % 8) <= buffer.size.get().wrapping_sub(8);
-                let is_there = self.canary().filter(|_| is_short).is_some_and(|word| {
-                    word.compare_exchange(CANARY, displaced, Relaxed, Relaxed).is_ok()
-                });
+                let is_there = is_short
+                    && self.canary().is_some_and(|word| {
+                        word.compare_exchange(CANARY, displaced, Relaxed, Relaxed).is_ok()
+                    });
                 position = position.wrapping_add(if is_there { 0 } else { buffer.size.get() });
             }
             RunState::Filling { limit, alarm } => {
-                alarm.into_iter().chain([limit.wrapping_sub(1)]).for_each(|at| buffer.mark(at, 0));
+                for at in alarm.into_iter().chain([limit.wrapping_sub(1)]) {
+                    buffer.mark(at, 0);
+                }
                 let takes_turns = buffer.output == Output::OneEntry
                     && self.config.mode == TraceMode::Stream
                     && limit.saturating_sub(position) <= NEARLY_FULL;

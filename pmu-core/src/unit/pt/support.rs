@@ -2,9 +2,10 @@
 
 use super::config::{MOST_RANGES, TraceConfig, TraceMode};
 use crate::cpu::discovery::Capabilities;
+use crate::cpu::enumeration::decoder;
 use crate::cpu::model::Microarch;
 use crate::error::NoTrace;
-use crate::hw::hardware::{Cpuid, Hardware};
+use crate::hw::hardware::Hardware;
 use crate::hw::msr::{self, rtit_ctl};
 use crate::hw::probe::peek;
 use crate::util::bits::{bit, flag, low_bits, ones};
@@ -29,8 +30,20 @@ pub struct TraceSource {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Support {
     pub(super) source: TraceSource,
-    features: Cpuid,
-    values: Cpuid,
+    has_cr3_filter: bool,
+    /// Whether there are CYC packets, and a choice of the PSB period.
+    has_cyc: bool,
+    has_mtc: bool,
+    has_ptwrite: bool,
+    /// Whether output can go through a table of physical addresses (ToPA).
+    pub(super) has_table: bool,
+    /// Whether such a table can have more than one region.
+    pub(super) has_many_regions: bool,
+    pub(super) has_single_range: bool,
+    /// The legal values of three fields of IA32_RTIT_CTL, as bitmaps.
+    mtc_periods: u16,
+    cyc_thresholds: u16,
+    psb_periods: u16,
     ranges: u8,
     physical_bits: u32,
     linear_bits: u32,
@@ -43,18 +56,19 @@ pub(crate) struct Support {
 impl Support {
     pub(crate) fn discover<H: Hardware>(hardware: &H, on: &Capabilities) -> Result<Self, NoTrace> {
         let cpuid = &on.cpuid;
-        if !cpuid.processor_trace || cpuid.highest_leaf < 0x14 {
+        if !cpuid.processor_trace {
             return Err(NoTrace::NotOffered);
         }
+        let decoder = decoder(|leaf, subleaf| hardware.cpuid(leaf, subleaf));
+        let trace = decoder.get_processor_trace_info().ok_or(NoTrace::NotOffered)?;
         peek(hardware, msr::IA32_RTIT_CTL).ok_or(NoTrace::NotOffered)?;
-        let leaf = |present: bool, leaf, subleaf| {
-            if present { hardware.cpuid(leaf, subleaf) } else { Cpuid::default() }
+        let crystal = decoder.get_tsc_info().map(|info| (info.numerator(), info.denominator()));
+        let (physical_bits, linear_bits) = match decoder.get_processor_capacity_feature_info() {
+            Some(info) => (info.physical_address_bits(), info.linear_address_bits()),
+            None => (0, 0),
         };
-        let features = leaf(true, 0x14, 0);
-        let crystal = leaf(cpuid.highest_leaf >= 0x15, 0x15, 0);
-        let widths = leaf(leaf(true, 0x8000_0000, 0).eax >= 0x8000_0008, 0x8000_0008, 0).eax;
         let ratio = peek(hardware, msr::MSR_PLATFORM_INFO).map(|info| (info >> 8) as u8);
-        let has_vmx = flag(hardware.cpuid(1, 0).ecx, 5);
+        let has_vmx = decoder.get_feature_info().is_some_and(|info| info.has_vmx());
         let traces_in_vmx =
             || peek(hardware, msr::IA32_VMX_MISC).is_some_and(|it| it & bit(14) != 0);
         Ok(Self {
@@ -63,45 +77,41 @@ impl Support {
                 family: cpuid.family,
                 model: cpuid.model,
                 stepping: cpuid.stepping,
-                tsc_to_crystal: (crystal.eax != 0 && crystal.ebx != 0)
-                    .then_some((crystal.ebx, crystal.eax)),
+                tsc_to_crystal: crystal
+                    .filter(|&(ticks, crystal_ticks)| ticks != 0 && crystal_ticks != 0),
                 nominal_ratio: ratio.filter(|&ratio| ratio != 0),
             },
-            features,
-            values: leaf(features.eax >= 1, 0x14, 1),
-            ranges: match flag(features.ebx, 2) {
+            has_cr3_filter: trace.has_rtit_cr3_match(),
+            has_cyc: trace.has_configurable_psb_and_cycle_accurate_mode(),
+            has_mtc: trace.has_mtc_timing_packet_coefi_suppression(),
+            has_ptwrite: trace.has_ptwrite(),
+            has_table: trace.has_topa(),
+            has_many_regions: trace.has_topa_maximum_entries(),
+            has_single_range: trace.has_single_range_output_scheme(),
+            mtc_periods: trace.supported_mtc_period_encodings(),
+            cyc_thresholds: trace.supported_cycle_threshold_value_encodings(),
+            psb_periods: trace.supported_psb_frequency_encodings(),
+            ranges: match trace.has_ip_tracestop_filtering() {
                 true => cpuid.trace_address_ranges.min(MOST_RANGES as u8),
                 false => 0,
             },
-            physical_bits: if widths & 0xFF == 0 { 52 } else { widths & 0xFF },
-            linear_bits: if widths >> 8 & 0xFF == 57 { 57 } else { 48 },
+            physical_bits: if physical_bits == 0 { 52 } else { physical_bits.into() },
+            linear_bits: if linear_bits == 57 { 57 } else { 48 },
             needs_branches: on.microarch == Microarch::Broadwell,
         })
     }
 
     /// The registers that a trace changes, each with the bits that it is safe to put back.
     pub(crate) fn registers(&self) -> impl Iterator<Item = (u32, u64)> {
-        let has_output = self.has_table() || self.has_single_range();
+        let has_output = self.has_table || self.has_single_range;
         let output =
             has_output.then_some([msr::IA32_RTIT_OUTPUT_BASE, msr::IA32_RTIT_OUTPUT_MASK_PTRS]);
-        let cr3 = flag(self.features.ebx, 0).then_some(msr::IA32_RTIT_CR3_MATCH);
+        let cr3 = self.has_cr3_filter.then_some(msr::IA32_RTIT_CR3_MATCH);
         let ranges =
             (msr::IA32_RTIT_ADDR0_A..msr::IA32_DS_AREA).take(usize::from(self.ranges) << 1);
         let rest =
             output.into_iter().flatten().chain(cr3).chain(ranges).chain([msr::IA32_RTIT_STATUS]);
         rest.map(|address| (address, u64::MAX)).chain([(msr::IA32_RTIT_CTL, !rtit_ctl::TRACE_EN)])
-    }
-
-    pub(super) const fn has_table(&self) -> bool {
-        flag(self.features.ecx, 0)
-    }
-
-    pub(super) const fn has_many_regions(&self) -> bool {
-        flag(self.features.ecx, 1)
-    }
-
-    pub(super) const fn has_single_range(&self) -> bool {
-        flag(self.features.ecx, 2)
     }
 
     pub(super) const fn can_write(&self, last_address: u64) -> bool {
@@ -115,8 +125,8 @@ impl Support {
             Some(period @ ..16) if config.mode == TraceMode::Ring && !fits(period, size / 2) => {
                 return Err(NoTrace::PsbPeriodTooLong);
             }
-            None if flag(self.features.ebx, 1) => {
-                let legal = || ones((self.values.ebx >> 16).into()).map(|period| period as u8);
+            None if self.has_cyc => {
+                let legal = || ones(self.psb_periods.into()).map(|period| period as u8);
                 let usual = legal().filter(|&period| fits(period, (size / 4).min(16 << 10))).last();
                 config.psb_period = usual.or(legal().next());
             }
@@ -136,32 +146,32 @@ impl Support {
 
     /// IA32_RTIT_CTL for a completed `config`, without its bits for the output and for starting.
     pub(super) fn control_for(&self, config: &TraceConfig) -> Result<u64, NoTrace> {
-        let needs = |feature: u32, what| match flag(self.features.ebx, feature) {
+        let needs = |is_offered: bool, what| match is_offered {
             true => Ok(()),
             false => Err(NoTrace::Lacks(what)),
         };
-        let field = |value: u8, legal: u32, what, shift: u32| match value {
-            ..16 if flag(legal, value.into()) => Ok(u64::from(value).wrapping_shl(shift)),
-            _ => Err(NoTrace::IllegalValue { what, legal: legal as u16 }),
+        let field = |value: u8, legal: u16, what, shift: u32| match value {
+            ..16 if flag(legal.into(), value.into()) => Ok(u64::from(value).wrapping_shl(shift)),
+            _ => Err(NoTrace::IllegalValue { what, legal }),
         };
         let mut bits = config.control;
         if bits & rtit_ctl::CR3_FILTER != 0 {
-            needs(0, "filter by CR3")?;
+            needs(self.has_cr3_filter, "filter by CR3")?;
         }
         if bits & rtit_ctl::PTW_EN != 0 {
-            needs(4, "PTWRITE")?;
+            needs(self.has_ptwrite, "PTWRITE")?;
         }
         if let Some(period) = config.mtc {
-            needs(3, "MTC packets")?;
-            bits |= rtit_ctl::MTC_EN | field(period, self.values.eax >> 16, "MTC period", 14)?;
+            needs(self.has_mtc, "MTC packets")?;
+            bits |= rtit_ctl::MTC_EN | field(period, self.mtc_periods, "MTC period", 14)?;
         }
         if let Some(threshold) = config.cyc {
-            needs(1, "CYC packets")?;
-            bits |= rtit_ctl::CYC_EN | field(threshold, self.values.ebx, "CYC threshold", 19)?;
+            needs(self.has_cyc, "CYC packets")?;
+            bits |= rtit_ctl::CYC_EN | field(threshold, self.cyc_thresholds, "CYC threshold", 19)?;
         }
         if let Some(period) = config.psb_period {
-            needs(1, "choice of the PSB period")?;
-            bits |= field(period, self.values.ebx >> 16, "PSB period", 24)?;
+            needs(self.has_cyc, "choice of the PSB period")?;
+            bits |= field(period, self.psb_periods, "PSB period", 24)?;
         }
         if config.range_count > self.ranges {
             return Err(NoTrace::TooManyRanges(self.ranges));

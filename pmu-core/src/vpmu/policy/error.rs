@@ -35,7 +35,7 @@ pub enum VpmuError {
     /// The driver was started without an interrupt.
     #[error("a guest's overflows need the PMI; start the driver with `Options::pmi`")]
     NeedsPmi,
-    /// The processor cannot switch its counters in a VM entry, or has none to lend.
+    /// The processor cannot switch its counters in a VM entry, or has none that a guest could use.
     #[error(
         "a guest needs perfmon version 2, and a general-purpose counter that is not firmware's"
     )]

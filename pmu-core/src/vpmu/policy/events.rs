@@ -73,7 +73,9 @@ impl Events {
     pub(crate) fn only(self, codes: impl Iterator<Item = u16>) -> Self {
         let mut listed = [0; MOST_CODES];
         let allowed = codes.filter(|code| self.allow(*code));
-        listed.iter_mut().zip(allowed).for_each(|(to, from)| *to = from);
+        for (to, from) in listed.iter_mut().zip(allowed) {
+            *to = from;
+        }
         Self { codes: Some(listed), ..self }
     }
 

@@ -112,7 +112,7 @@ impl Policy {
             debug_bits: self.debug_bits & other.debug_bits,
             has_force_abort: self.has_force_abort && other.has_force_abort,
             events: self.events.common(&other.events),
-            lbr: self.lbr.filter(|_| self.lbr == other.lbr),
+            lbr: if self.lbr == other.lbr { self.lbr } else { None },
             ..self
         };
         Ok(common.within(other.counters).without_idle_fixed_counters())

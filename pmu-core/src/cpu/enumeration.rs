@@ -91,8 +91,9 @@ impl Enumeration {
         let Cpuid { eax: highest_leaf, ebx, ecx, edx } = cpuid(0, 0);
         let leaves = Leaves { cpuid, highest_leaf };
         let mut found = Self { vendor: [ebx, edx, ecx], highest_leaf, ..Self::default() };
-        found.read_features(&leaves);
-        found.read_perfmon(&leaves);
+        let decoder = decoder(|leaf, subleaf| leaves.get(leaf, subleaf));
+        found.read_features(&leaves, &decoder);
+        found.read_perfmon(&leaves, &decoder);
         found
     }
 
@@ -113,8 +114,8 @@ impl Enumeration {
             }
     }
 
-    fn read_features(&mut self, leaves: &Leaves<'_>) {
-        let decoder = decoder(|leaf, subleaf| leaves.get(leaf, subleaf));
+    fn read_features(&mut self, leaves: &Leaves<'_>, decoder: &CpuId<impl CpuIdReader>) {
+        
         if let Some(info) = decoder.get_feature_info() {
             // The decoder's own sums depend on the vendor; these rules hold for all of them.
             let base = info.base_family_id();
@@ -155,8 +156,8 @@ impl Enumeration {
         };
     }
 
-    fn read_perfmon(&mut self, leaves: &Leaves<'_>) {
-        let decoder = decoder(|leaf, subleaf| leaves.get(leaf, subleaf));
+    fn read_perfmon(&mut self, leaves: &Leaves<'_>, decoder: &CpuId<impl CpuIdReader>) {
+        
         let Some(info) = decoder.get_performance_monitoring_info() else { return };
         let version = info.version_id();
         if version == 0 {

@@ -115,7 +115,6 @@ impl Enumeration {
     }
 
     fn read_features(&mut self, leaves: &Leaves<'_>, decoder: &CpuId<impl CpuIdReader>) {
-        
         if let Some(info) = decoder.get_feature_info() {
             // The decoder's own sums depend on the vendor; these rules hold for all of them.
             let base = info.base_family_id();
@@ -157,7 +156,6 @@ impl Enumeration {
     }
 
     fn read_perfmon(&mut self, leaves: &Leaves<'_>, decoder: &CpuId<impl CpuIdReader>) {
-        
         let Some(info) = decoder.get_performance_monitoring_info() else { return };
         let version = info.version_id();
         if version == 0 {

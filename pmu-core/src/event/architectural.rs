@@ -9,11 +9,11 @@ const fn on(designs: u32, config: u64) -> Variant {
 
 /// A fraction in PERF_METRICS, by perf's pseudo-encoding, on the cores that have the first four.
 const fn level_1(config: u64) -> Variant {
-    on(IceLake.through(CoyoteCove), config)
+    on(IceLake.and_later(), config)
 }
 
 const fn level_2(config: u64) -> Variant {
-    on(GoldenCove.through(CoyoteCove), config)
+    on(GoldenCove.and_later(), config)
 }
 
 /// For what a fixed counter gives whatever the event bits of CPUID say.

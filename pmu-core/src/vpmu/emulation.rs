@@ -69,7 +69,7 @@ impl Emulated {
                 (umask & 0x40 != 0, umask & 0x80 != 0)
             }
             (0xD0, 0x81..=0x83 | 0x87)
-                if design.is_in(SandyBridge, CoyoteCove) || design.is_in(Goldmont, ArcticWolf) =>
+                if design.is_from(SandyBridge) || design.is_from(Goldmont) =>
             {
                 (umask & 1 != 0, umask & 2 != 0)
             }
@@ -78,7 +78,7 @@ impl Emulated {
         let loads = loads && matches!(self, Load | LoadAndStore | Return);
         let stores = stores && matches!(self, Store | LoadAndStore | Call | IndirectCall);
         // From Skylake on, the big cores count instructions, and not their accesses.
-        match design.is_in(Skylake, CoyoteCove) {
+        match design.is_from(Skylake) {
             true => (loads || stores).into(),
             false => u64::from(loads).wrapping_add(stores.into()),
         }

@@ -2,6 +2,9 @@
 
 use crate::cpu::enumeration::Enumeration;
 
+// The big cores come first and the Atom line second, each in order of age: ranges of designs rely on
+// that. docs/architecture.md has the steps for adding one.
+
 /// A core design. Parts that share one share their events and quirks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -137,6 +140,18 @@ impl Microarch {
     /// Whether it is one of the designs from `first` to `last` of one line.
     pub(crate) const fn is_in(self, first: Self, last: Self) -> bool {
         first.through(last) & self.bit() != 0
+    }
+
+    /// The set of this design and all later ones of its line.
+    pub(crate) const fn and_later(self) -> u32 {
+        let atom_line = Self::Bonnell.bit().wrapping_neg();
+        let from_here = self.bit().wrapping_neg();
+        if self.bit() & atom_line != 0 { from_here } else { from_here & !atom_line }
+    }
+
+    /// Whether it is `first`, or a later design of the same line.
+    pub(crate) const fn is_from(self, first: Self) -> bool {
+        first.and_later() & self.bit() != 0
     }
 
     /// This design's bit in a set of designs.

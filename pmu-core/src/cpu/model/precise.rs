@@ -36,7 +36,7 @@ impl Microarch {
             (0xC6, _) if is_older_core => self == Skylake,
             (0xC8 | 0xC9, 4) if is_older_core => self.is_in(Haswell, Skylake),
             _ if is_older_core => matches!(number, 0xC4 | 0xC5 | 0xCD | 0xD0..=0xD4),
-            _ if self.is_in(IceLake, CoyoteCove) => {
+            _ if self.is_from(IceLake) => {
                 matches!(number, 0xC0 | 0xC4..=0xC6 | 0xCD | 0xD0..=0xD6 | 0xE4) || code == 0x04C9
             }
             _ if self.is_in(Silvermont, KnightsLanding) => {
@@ -64,7 +64,7 @@ impl Microarch {
 
     /// The counters on which the event can make records, of those that can count it.
     pub(crate) fn pebs_counters(self, code: u16, is_off_core: bool) -> CounterSet {
-        let is_narrow = self.is_in(IceLake, CougarCove) || self.is_in(Tremont, ArcticWolf);
+        let is_narrow = self.is_in(IceLake, CougarCove) || self.is_from(Tremont);
         let general = match self {
             GoldenCove | RedwoodCove if code as u8 == 0xC0 => !1,
             IceLake if code == 0x40CC => 1,
@@ -87,7 +87,7 @@ impl Microarch {
             // Of the events for micro-operations, these lack it.
             Darkmont if matches!(code, 0x00C2 | 0x01C2 | 0x04C2) => (0, 0),
             ArcticWolf if code == 0x04C2 => (0, 0),
-            _ if self.is_in(LionCove, CoyoteCove) || self.is_in(Crestmont, ArcticWolf) => (0b11, 1),
+            _ if self.is_from(LionCove) || self.is_from(Crestmont) => (0b11, 1),
             _ => (0, 0),
         };
         CounterSet::new(general, fixed)

@@ -163,7 +163,7 @@ fn use_precise_form(constraint: &mut Constraint, on: &Capabilities) -> Result<()
 }
 
 fn has_even_distribution(on: &Capabilities) -> bool {
-    is(on, GoldenCove, CoyoteCove) || is(on, Gracemont, ArcticWolf)
+    on.microarch.is_from(GoldenCove) || on.microarch.is_from(Gracemont)
 }
 
 fn narrow_counters(
@@ -211,15 +211,15 @@ fn memory_of(code: u16, pebs: &Pebs, on: &Capabilities) -> Option<Memory> {
     };
     let timed = |is_store| Memory { is_store, has_latency: true, dialect };
     let untimed = |is_store, dialect| Memory { is_store, has_latency: false, dialect };
-    let has_addresses = is(on, Haswell, CoyoteCove) || is(on, Goldmont, ArcticWolf);
+    let has_addresses = on.microarch.is_from(Haswell) || on.microarch.is_from(Goldmont);
     let [number, umask] = code.to_le_bytes();
     Some(match (number, umask) {
         _ if pebs.format == 0 => return None,
         (0x0B, 0x10) if is(on, Nehalem, Westmere) => timed(false),
-        (0xCD, 1) if is(on, SandyBridge, CoyoteCove) => timed(false),
+        (0xCD, 1) if on.microarch.is_from(SandyBridge) => timed(false),
         (0xCD, 2) if is(on, SandyBridge, IvyBridge) => untimed(true, Dialect::PreciseStore),
-        (0xCD, 2) if is(on, GoldenCove, CoyoteCove) => timed(true),
-        (0xD0, 5 | 6) if is(on, Gracemont, ArcticWolf) => timed(umask == 6),
+        (0xCD, 2) if on.microarch.is_from(GoldenCove) => timed(true),
+        (0xD0, 5 | 6) if on.microarch.is_from(Gracemont) => timed(umask == 6),
         (0xD0, 0x12 | 0x42 | 0x82) if is(on, Haswell, IceLake) => untimed(true, Dialect::StoreHit),
         (0xD0..=0xD4, _) if has_addresses => {
             untimed(number == 0xD0 && umask & 3 == 2, Dialect::None)

@@ -1,4 +1,6 @@
 //! Bipartite matching by augmenting paths: it finds an assignment whenever there is one.
+//!
+//! A *place* is a counter or an extra register, and its *holder* is an event.
 
 use crate::util::bits::{bit, ones};
 
@@ -8,7 +10,7 @@ const PLACES: usize = 32;
 #[derive(Clone, Default)]
 pub(super) struct Matching {
     taken: u32,
-    /// Those of the taken places that their holders only keep others out of.
+    /// The taken places that must stay idle, as for an event that has to run alone.
     reserved: u32,
     holder: [u8; PLACES],
     /// The places that each place's holder could move to.
@@ -22,7 +24,7 @@ const fn at(place: u32) -> usize {
 
 #[allow(clippy::indexing_slicing, reason = "`at` keeps every index in bounds")]
 impl Matching {
-    /// One in which the places `taken` are held by nobody, and stay so.
+    /// An empty matching, in which the places `taken` are not available.
     pub(super) const fn without(taken: u32) -> Self {
         Self { taken, reserved: 0, holder: [u8::MAX; PLACES], allowed: [0; PLACES] }
     }

@@ -13,8 +13,9 @@ use crate::hw::msr::evtsel;
 use crate::sample::access::Dialect;
 
 /// Precise distribution works only with periods at least this long.
-const SHORTEST_EVEN_PERIOD: u64 = 128;
-/// Fewer than 16 of anything retire in a cycle, so an event with these bits counts cycles.
+const SHORTEST_PDIST_PERIOD: u64 = 128;
+/// CMASK = 16 with INV counts the cycles in which an event occurs fewer than 16 times. That is every
+/// cycle, so these bits turn a precise event into precise cycles.
 const EVERY_CYCLE: u64 = 16 << 24 | evtsel::INV;
 const CYCLES: u64 = 0x003C;
 
@@ -25,11 +26,11 @@ pub(crate) struct Precise {
     pub(crate) groups: Groups,
     pub(crate) memory: Option<Memory>,
     /// The counters on which the overflowing event itself makes the record, and not the next.
-    at_once: CounterSet,
+    pdist_counters: CounterSet,
     /// Whether a record names the very instruction that caused the event.
     pub(crate) has_exact_ip: bool,
-    /// Whether the counters in `at_once` need long periods.
-    is_even: bool,
+    /// Whether the counters in `pdist_counters` need long periods.
+    needs_long_period: bool,
     /// Whether many of its records may wait for one interrupt, which Linux calls large PEBS.
     pub(crate) can_be_large: bool,
     /// Sandy Bridge measures load latency only while nothing else is precise.
@@ -50,7 +51,8 @@ enum ExtraEnable {
 impl Precise {
     pub(crate) const AUXILIARY_EVENT: u64 = 0x8203;
 
-    /// Also changes `needs` to the form of the event that is precise.
+    /// How `event` can be precise on this core. It also narrows `constraint` to the encoding and the
+    /// counters that write records.
     pub(crate) fn of(
         event: &Event,
         constraint: &mut Constraint,
@@ -74,15 +76,17 @@ impl Precise {
         if pebs.is_adaptive && !groups.is_empty() {
             constraint.config |= evtsel::ADAPTIVE_RECORD;
         }
-        let at_once = on.microarch.pdist_counters(constraint.config);
-        constraint.counters = narrow_counters(event, constraint, at_once, on)? & pebs.counters;
+        let pdist_counters = on.microarch.pdist_counters(constraint.config);
+        constraint.counters =
+            narrow_counters(event, constraint, pdist_counters, on)? & pebs.counters;
         constraint.counters = constraint.counters & on.usable_counters();
         if constraint.counters.is_empty() {
             return Err(Refusal::NotPrecise);
         }
         let misfit = |period: u64, counter: Counter| {
-            let shortest =
-                constraint.shortest_period(on).wrapping_add((!at_once.contains(counter)).into());
+            let shortest = constraint
+                .shortest_period(on)
+                .wrapping_add((!pdist_counters.contains(counter)).into());
             match on.longest_run(counter) {
                 _ if period < shortest => Some(Refusal::PeriodTooShort(shortest)),
                 longest => (period > longest).then_some(Refusal::PeriodTooLong(longest)),
@@ -102,10 +106,10 @@ impl Precise {
         Ok(Self {
             groups,
             memory: if groups.contains(Groups::MEMORY) { memory } else { None },
-            at_once,
+            pdist_counters,
             has_exact_ip: pebs.has_exact_ip
                 && (is_cycles || on.microarch.is_precise(constraint.code())),
-            is_even: has_even_distribution(on),
+            needs_long_period: pdist_needs_long_period(on),
             can_be_large: has_all_in_record && matches!(event.sampling, Sampling::Period(_)),
             must_be_alone: measures_loads && on.microarch == SandyBridge,
             needs_auxiliary: measures_loads && on.microarch == GoldenCove,
@@ -119,13 +123,17 @@ impl Precise {
 
     /// The fewest events from one record of `counter` to the next that its way of sampling allows.
     pub(crate) fn shortest_period(&self, counter: Counter) -> u64 {
-        if self.is_even && self.at_once.contains(counter) { SHORTEST_EVEN_PERIOD } else { 0 }
+        if self.needs_long_period && self.pdist_counters.contains(counter) {
+            SHORTEST_PDIST_PERIOD
+        } else {
+            0
+        }
     }
 
     /// The fewest events from the overflow of `counter` to its record. Unless it is 0 there may be
     /// more, and the reload loses them.
     pub(crate) fn lag(&self, counter: Counter) -> u64 {
-        (!self.at_once.contains(counter)).into()
+        (!self.pdist_counters.contains(counter)).into()
     }
 
     /// Its bits of IA32_PEBS_ENABLE, on `counter`.
@@ -162,14 +170,14 @@ fn use_precise_form(constraint: &mut Constraint, on: &Capabilities) -> Result<()
     constraint.keep_others_idle(on)
 }
 
-fn has_even_distribution(on: &Capabilities) -> bool {
+fn pdist_needs_long_period(on: &Capabilities) -> bool {
     on.microarch.is_from(GoldenCove) || on.microarch.is_from(Gracemont)
 }
 
 fn narrow_counters(
     event: &Event,
     constraint: &Constraint,
-    at_once: CounterSet,
+    pdist_counters: CounterSet,
     on: &Capabilities,
 ) -> Result<CounterSet, Refusal> {
     let is_off_core =
@@ -180,17 +188,17 @@ fn narrow_counters(
     let is_prec_dist =
         on.microarch == GoldmontPlus && event.name() == Some("INST_RETIRED.PREC_DIST");
     if event.precision == Precision::LeastSkid || is_prec_dist {
-        counters = counters & at_once;
+        counters = counters & pdist_counters;
     }
-    let is_short = matches!(event.sampling, Sampling::Period(..SHORTEST_EVEN_PERIOD));
-    if is_short && has_even_distribution(on) && !counters.is_empty() {
-        counters = counters.without(at_once);
+    let is_short = matches!(event.sampling, Sampling::Period(..SHORTEST_PDIST_PERIOD));
+    if is_short && pdist_needs_long_period(on) && !counters.is_empty() {
+        counters = counters.without(pdist_counters);
         if counters.is_empty() {
-            return Err(Refusal::PeriodTooShort(SHORTEST_EVEN_PERIOD));
+            return Err(Refusal::PeriodTooShort(SHORTEST_PDIST_PERIOD));
         }
     }
     // Only there does the reload lose no events.
-    let lossless = counters & at_once & on.usable_counters();
+    let lossless = counters & pdist_counters & on.usable_counters();
     Ok(if event.has(Flags::EXACT) && !lossless.is_empty() { lossless } else { counters })
 }
 

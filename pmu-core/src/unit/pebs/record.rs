@@ -28,7 +28,9 @@ pub(crate) struct Memory {
     pub(super) dialect: Dialect,
 }
 
+/// The sizes of a record in formats 0 to 3, which are fixed.
 const FIXED_SIZES: [usize; 4] = [18, 22, 24, 25];
+/// The sizes of the groups of an adaptive record, in formats 4 and up. `BRANCH` is one LBR entry.
 const BASIC: usize = 4;
 const MEMORY: usize = 4;
 const XMM: usize = 32;
@@ -46,14 +48,14 @@ impl Groups {
         u64::from(self.bits()) | u64::from(last) << 24
     }
 
-    /// The words that they take, in a record and in the ring alike.
+    /// The words that these groups take, in a record and in the ring alike.
     pub(crate) fn words(self, branches: u8) -> usize {
         offset(self.configuration(branches), Self::empty()).wrapping_sub(BASIC)
     }
 }
 
-/// The size of an adaptive record up to the first of the groups in `before`, or with none, all of
-/// it.
+/// The offset of the group `before` in an adaptive record that was written with this value of
+/// MSR_PEBS_DATA_CFG. If `before` is empty, the result is the size of the whole record.
 fn offset(configuration: u64, before: Groups) -> usize {
     let branches = usize::from((configuration >> 24) as u8).wrapping_add(1).wrapping_mul(BRANCH);
     let earlier = configuration & u64::from(before.bits()).wrapping_sub(1);

@@ -15,12 +15,12 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(super) const MOST_REGIONS: usize = 256;
 const LARGEST_REGION: u64 = PAGE << 15;
-/// With one entry, each region of a stream takes an interrupt.
+/// If ToPA has only one entry, a stream takes a PMI for each region, so it has only a few large ones.
 const MOST_REGIONS_IN_TURN: u64 = 8;
 
-/// The bits of an entry.
+/// The bits of a ToPA entry.
 const END: u64 = 1;
-pub(super) const INTERRUPT: u64 = 1 << 2;
+pub(super) const INT: u64 = 1 << 2;
 pub(super) const STOP: u64 = 1 << 4;
 
 /// How the processor is told of the buffer.
@@ -32,7 +32,8 @@ pub(super) enum Output {
     EntryForEachRegion,
 }
 
-/// The last page. The processor reads no further than the entry that ends the table.
+/// The last page of the memory, which starts with the ToPA table. The processor does not read past the
+/// table's END entry, so the rest of the page holds the words that are shared with a stream's reader.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Shared(&'static [AtomicU64; PAGE as usize / 8]);
 
@@ -42,7 +43,7 @@ impl Shared {
         &self.0[400]
     }
 
-    /// The position up to which it has been read.
+    /// The position up to which the reader has taken the stream.
     pub(super) const fn read(self) -> &'static AtomicU64 {
         &self.0[416]
     }
@@ -66,15 +67,15 @@ pub(super) struct Buffer {
     words: &'static [AtomicU64],
     physical: u64,
     pub(super) size: NonZeroU64,
-    /// A power of two, to which each region is aligned.
+    /// The size of each region in bytes. It is a power of two, and each region is aligned to it.
     pub(super) region: NonZeroU64,
     pub(super) shared: Shared,
-    /// The physical address of that.
+    /// The physical address of the ToPA table, which is that of `shared`.
     pub(super) table: u64,
 }
 
 impl Buffer {
-    /// Also returns the memory for the code log.
+    /// Divides `memory` up, and writes the table. Returns the buffer, and the words of the code log.
     pub(super) fn lay_out(
         memory: &PinnedMemory,
         config: &TraceConfig,
@@ -124,7 +125,7 @@ impl Buffer {
         laid_out.inspect(|(buffer, _)| buffer.write_table()).ok_or(too_small)
     }
 
-    /// Whether a core can write it, which need not be the one that it was laid out for.
+    /// Whether a core can write this buffer. It may have been laid out for another type of core.
     pub(super) fn check(&self, support: &Support) -> Result<(), NoTrace> {
         match self.output {
             Output::SingleRange if !support.has_single_range => Err(NO_SINGLE_RANGE),
@@ -187,7 +188,7 @@ impl Buffer {
         }
     }
 
-    /// The bytes from `position` to where these `pointers` are, less any whole laps.
+    /// The bytes from `position` to the place that IA32_RTIT_OUTPUT_MASK_PTRS names, modulo the buffer's size.
     pub(super) fn distance(&self, position: u64, pointers: u64) -> u64 {
         let region = match self.output {
             Output::EntryForEachRegion => (pointers & 0xFFFF_FFFF) >> 7,

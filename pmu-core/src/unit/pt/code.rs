@@ -1,10 +1,10 @@
 //! The log of code that has changed under a trace.
 //!
-//! It holds what was put in place, and what was taken away if the log did not have that yet. So
-//! code from before the trace costs nothing until it changes.
+//! The log has an entry for each piece of code that was loaded. Code that is removed gets an entry only
+//! if the log never saw it loaded, so code from before the trace costs nothing until it changes.
 //!
-//! When it is full it lets go of what no byte of the trace needs any more. Then it keeps entries
-//! without their bytes, and last of all one entry that covers every change that it had to leave out.
+//! When the log is full, it first drops the entries that no remaining byte of the trace needs. Next it
+//! adds entries without their bytes. As a last resort, one entry covers every change that it leaves out.
 
 use super::bytes::TraceBytes;
 use core::ops::Range;
@@ -26,11 +26,12 @@ pub enum CodeChange<'a> {
     Free { address: u64, bytes: &'a [u8] },
 }
 
-/// What some code was, for a part of a trace.
+/// The bytes that some code had during a part of a trace.
 ///
-/// One that was put in place holds from its position on, and one that was taken away up to it. For
-/// each byte, the last of the first kind that has begun holds; failing that, the first of the
-/// second kind that has not ended; and failing that, the program's own file.
+/// A version of code that was loaded holds from its position on, and one that was removed holds up to its
+/// position. To find a byte of code at some position, a decoder takes the last loaded version that has
+/// begun. If there is none, it takes the first removed version that has not ended, and failing that, the
+/// program's own file.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CodeVersion<'a> {
@@ -47,11 +48,11 @@ pub struct CodeVersion<'a> {
 bitflags::bitflags! {
     #[derive(Clone, Copy, PartialEq, Eq)]
     struct Kind: u64 {
-        const PUT = 1;
-        const TAKEN = 1 << 1;
+        const LOADED = 1;
+        const REMOVED = 1 << 1;
         const HAS_BYTES = 1 << 2;
         /// Stands for changes of any kind, anywhere within it.
-        const LEFT_OUT = Self::PUT.bits() | Self::TAKEN.bits();
+        const LEFT_OUT = Self::LOADED.bits() | Self::REMOVED.bits();
     }
 }
 
@@ -97,7 +98,8 @@ impl CodeLog {
         Self { words, used: 0 }
     }
 
-    /// `kept` is the part of the trace that can still be decoded, which ends here and now.
+    /// Logs a change. `kept` is the range of positions that can still be decoded, and the change happens
+    /// at its end.
     pub(super) fn note(&mut self, change: CodeChange<'_>, kept: Range<u64>) {
         let (address, old, new) = match change {
             CodeChange::Load { address, bytes } => (address, &[][..], bytes),
@@ -110,17 +112,17 @@ impl CodeLog {
             let last = address.saturating_add(len.checked_sub(1)? as u64);
             Some(Entry { kind, first: address, last, position: kept.end, expires })
         };
-        if let Some(taken) = entry(Kind::TAKEN | Kind::HAS_BYTES, old.len(), kept.end) {
-            self.add_unknown_parts(taken, old, kept.start);
-            self.expire_within(&taken);
+        if let Some(removed) = entry(Kind::REMOVED | Kind::HAS_BYTES, old.len(), kept.end) {
+            self.add_unknown_parts(removed, old, kept.start);
+            self.expire_within(&removed);
         }
-        let put = match change {
-            CodeChange::LivePatch { .. } => entry(Kind::PUT, old.len(), u64::MAX),
-            _ => entry(Kind::PUT | Kind::HAS_BYTES, new.len(), u64::MAX),
+        let loaded = match change {
+            CodeChange::LivePatch { .. } => entry(Kind::LOADED, old.len(), u64::MAX),
+            _ => entry(Kind::LOADED | Kind::HAS_BYTES, new.len(), u64::MAX),
         };
-        if let Some(put) = put {
-            self.expire_within(&put);
-            self.add(put, new, kept.start);
+        if let Some(loaded) = loaded {
+            self.expire_within(&loaded);
+            self.add(loaded, new, kept.start);
         }
     }
 
@@ -130,7 +132,8 @@ impl CodeLog {
             let words = self.words.get(at.wrapping_add(HEADER)..).unwrap_or_default();
             let bytes = TraceBytes::new(words, 0, entry.len() as usize);
             let bytes = entry.kind.contains(Kind::HAS_BYTES).then_some(bytes);
-            let kinds = [(Kind::TAKEN, 0..entry.position), (Kind::PUT, entry.position..u64::MAX)];
+            let kinds =
+                [(Kind::REMOVED, 0..entry.position), (Kind::LOADED, entry.position..u64::MAX)];
             let kinds = kinds.into_iter().filter(move |(kind, _)| entry.kind.contains(*kind));
             kinds.map(move |(_, positions)| CodeVersion {
                 address: entry.first,
@@ -145,19 +148,19 @@ impl CodeLog {
         self.used = 0;
     }
 
-    /// Adds the parts of what is `taken` that the log has not seen put in place. The others say
-    /// nothing of the time before that.
-    fn add_unknown_parts(&mut self, taken: Entry, bytes: &[u8], oldest: u64) {
-        let mut next = Some(taken.first);
-        while let Some(first) = next.filter(|&first| first <= taken.last) {
+    /// Adds entries for those parts of the `removed` code that the log never saw loaded. For the other
+    /// parts, the entry of their loading already has the bytes.
+    fn add_unknown_parts(&mut self, removed: Entry, bytes: &[u8], oldest: u64) {
+        let mut next = Some(removed.first);
+        while let Some(first) = next.filter(|&first| first <= removed.last) {
             let ahead = self.entries().filter(|(_, it)| it.is_in_place() && it.last >= first);
             let last = match ahead.map(|(_, it)| it).min_by_key(|it| it.first) {
                 Some(known) if known.first <= first => known.last,
                 known => {
                     let last =
-                        known.map_or(u64::MAX, |it| it.first.wrapping_sub(1)).min(taken.last);
-                    let bytes = bytes.get(first.wrapping_sub(taken.first) as usize..);
-                    self.add(Entry { first, last, ..taken }, bytes.unwrap_or_default(), oldest);
+                        known.map_or(u64::MAX, |it| it.first.wrapping_sub(1)).min(removed.last);
+                    let bytes = bytes.get(first.wrapping_sub(removed.first) as usize..);
+                    self.add(Entry { first, last, ..removed }, bytes.unwrap_or_default(), oldest);
                     last
                 }
             };
@@ -165,10 +168,10 @@ impl CodeLog {
         }
     }
 
-    /// Notes the end of what was in place wholly within the `change`.
+    /// Marks the loaded code that `change` covers completely as unneeded from the change's position on.
     fn expire_within(&self, change: &Entry) {
         for (at, entry) in self.entries().filter(|(_, it)| it.is_in_place() && change.covers(it)) {
-            // What no byte was traced under is of no use at all.
+            // If the trace has not advanced since the code was loaded, no decoder will ever need it.
             let has_run = entry.position < change.position || entry.kind == Kind::LEFT_OUT;
             self.write(at, &Entry { expires: if has_run { change.position } else { 0 }, ..entry });
         }

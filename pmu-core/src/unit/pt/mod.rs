@@ -32,7 +32,7 @@ use running::RunState;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TraceStatus {
-    /// It can.
+    /// The trace is running, or can be started.
     Live,
     /// Its buffer has filled, perhaps in the middle of a packet. A stream goes on once that has been
     /// read.
@@ -118,12 +118,12 @@ impl Trace {
         })
     }
 
-    /// Whether a core can run it, which need not be the one that it was made on.
+    /// Whether a core can run this trace. It may have been made on another type of core.
     pub(crate) fn check(&self, support: &Support) -> Result<(), NoTrace> {
         support.control_for(&self.config).and(self.buffer.check(support))
     }
 
-    /// What no other trace has.
+    /// A number that tells this trace from every other: the physical address of its table.
     pub(crate) const fn identity(&self) -> u64 {
         self.buffer.table
     }

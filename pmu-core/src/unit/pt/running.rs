@@ -1,6 +1,6 @@
 //! Starting and stopping a trace, and keeping its position meanwhile.
 
-use super::buffer::{INTERRUPT, Output, STOP};
+use super::buffer::{INT, Output, STOP};
 use super::{Trace, TraceMode, TraceStatus};
 use crate::error::NoTrace;
 use crate::hw::hardware::Hardware;
@@ -8,33 +8,34 @@ use crate::hw::msr::{self, rtit_ctl, rtit_status};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::fence;
 
-/// With one entry, the PMI comes up to 512 bytes before the region is full.
+/// If ToPA has only one entry, the PMI can come up to 512 bytes before the region is full. A region with
+/// no more than this many bytes left is therefore treated as full.
 const NEARLY_FULL: u64 = 1024;
 /// No packet starts with these bytes.
 const CANARY: u64 = 0xFF02_FF02_FF02_FF02;
 
-/// What the processor has of a trace.
+/// How much of a trace is in the processor's registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum RunState {
-    /// Nothing: its registers are another's, or have been reset.
+    /// Nothing is. The registers belong to another trace, or have been reset.
     Unloaded,
-    /// Its settings, and the state in which the next packets depend on the last.
+    /// TraceEn is clear, but the registers still hold the trace's settings and its compression state.
     Paused,
-    /// A ring's offset does not show its laps. So the word behind the position is swapped for a
-    /// canary, which is gone if the processor has come round to it.
-    Circling { displaced: u64 },
-    /// The processor stops at `limit`, and interrupts at the end of the region that holds `alarm`.
-    Filling { limit: u64, alarm: Option<u64> },
+    /// It runs as a ring. The output offset does not show whether the ring has wrapped, so the word just
+    /// before the start position is swapped for a canary, which only a wrap overwrites.
+    Wrapping { displaced: u64 },
+    /// It runs until the position `limit`, with a PMI at the end of the region that holds `pmi_at`.
+    Filling { limit: u64, pmi_at: Option<u64> },
 }
 
 /// Every method must be given a processor for which [`check`](Trace::check) has passed, and which
 /// runs no other trace.
 impl Trace {
     pub(crate) const fn is_running(&self) -> bool {
-        matches!(self.run_state, RunState::Circling { .. } | RunState::Filling { .. })
+        matches!(self.run_state, RunState::Wrapping { .. } | RunState::Filling { .. })
     }
 
-    /// Starts it, unless it has ended or has no room.
+    /// Starts the trace, unless it has ended or has no room.
     pub(crate) fn start<H: Hardware>(&mut self, hardware: &H) -> Result<(), NoTrace> {
         if self.is_running() || matches!(self.status, TraceStatus::Stopped | TraceStatus::Failed) {
             return Ok(());
@@ -58,12 +59,13 @@ impl Trace {
                 write(msr::IA32_RTIT_CR3_MATCH, self.config.cr3);
             }
             let ends = self.config.ranges().as_flattened();
-            (msr::IA32_RTIT_ADDR0_A..msr::IA32_DS_AREA)
-                .zip(ends)
-                .for_each(|(at, &end)| write(at, end));
+            for (address, &end) in (msr::IA32_RTIT_ADDR0_A..msr::IA32_DS_AREA).zip(ends) {
+                write(address, end);
+            }
         }
         if self.run_state == RunState::Unloaded || follows_loss {
-            // A byte count of zero brings a PSB, so that no packet depends on one from before.
+            // Zeroing PacketByteCnt makes the processor start with a PSB, so that no packet depends on an
+            // earlier one.
             write(msr::IA32_RTIT_STATUS, 0);
         }
         write(msr::IA32_RTIT_OUTPUT_MASK_PTRS, pointers);
@@ -81,7 +83,8 @@ impl Trace {
         Ok(())
     }
 
-    /// Starts it again on its CPU, where nobody waits for an error, so its status has to tell.
+    /// Starts the trace again after a pause. No caller can take an error here, so a failure goes into the
+    /// trace's status.
     pub(crate) fn restart<H: Hardware>(&mut self, hardware: &H) {
         if self.start(hardware).is_err() {
             self.note_vmx_operation();
@@ -98,7 +101,7 @@ impl Trace {
         self.failure().map_or(Ok(()), Err)
     }
 
-    /// Stops it, and accounts for what it has written. If it `is_halted`, the driver has cleared
+    /// Stops the trace, and accounts for what it has written. If it `is_halted`, the driver has cleared
     /// TraceEn already.
     pub(crate) fn pause<H: Hardware>(&mut self, hardware: &H, is_halted: bool) {
         if !self.is_running() {
@@ -126,13 +129,13 @@ impl Trace {
         self.buffer.shared.written().store(self.position, Release);
     }
 
-    /// Stops it, for another trace or for a sleep.
+    /// Stops the trace, and gives the registers up to another trace or to a sleep.
     pub(crate) fn unload<H: Hardware>(&mut self, hardware: &H) {
         self.pause(hardware, false);
         self.run_state = RunState::Unloaded;
     }
 
-    /// Returns `false` if VMXON has done so before. The register may then be read-only.
+    /// Returns `false` if VMXON has cleared TraceEn already. The register may then be read-only.
     fn clear_trace_enable<H: Hardware>(&self, hardware: &H) -> bool {
         // SAFETY: the trace has been running on this core, and only the bit that starts it changes.
         unsafe {
@@ -159,39 +162,41 @@ impl Trace {
         self.losses = self.losses.wrapping_add(is_news.into());
     }
 
-    /// Guards what has not been read. `None` if that is all of the buffer.
+    /// Sets STOP and INT in the ToPA entries, so that the processor cannot overwrite unread bytes. Returns
+    /// `None` if the whole buffer is unread.
     fn prepare_buffer(&self) -> Option<RunState> {
         let (buffer, position) = (&self.buffer, self.position);
         let (size, region) = (buffer.size.get(), buffer.region.get());
         if self.config.mode == TraceMode::Ring {
-            return Some(RunState::Circling { displaced: self.canary()?.swap(CANARY, Relaxed) });
+            return Some(RunState::Wrapping { displaced: self.canary()?.swap(CANARY, Relaxed) });
         }
         let unread = buffer.region_start(buffer.shared.read().load(Acquire));
         let mut limit = Some(unread.wrapping_add(size)).filter(|&limit| position < limit)?;
-        let (mut flags, mut alarm) = (STOP, None);
+        let (mut flags, mut pmi_at) = (STOP, None);
         if self.config.mode == TraceMode::Stream {
-            flags |= INTERRUPT;
+            flags |= INT;
             if buffer.output == Output::OneEntry {
                 limit = buffer.region_end(position);
             }
-            // Output goes on while the PMI is on its way, so that comes a region early at least.
+            // Output goes on while the PMI is on its way, so the PMI is raised at least one region
+            // before the limit.
             let quarter = buffer.region_start(size / 4).max(region);
             let next_quarter = position.wrapping_add(1).checked_next_multiple_of(quarter)?;
             let end = next_quarter.min(limit.wrapping_sub(region));
-            alarm = end.checked_sub(1).filter(|&last| last >= position);
+            pmi_at = end.checked_sub(1).filter(|&last| last >= position);
         }
-        if let Some(alarm) = alarm {
-            buffer.mark(alarm, INTERRUPT);
+        if let Some(pmi_at) = pmi_at {
+            buffer.mark(pmi_at, INT);
         }
         buffer.mark(limit.wrapping_sub(1), flags);
-        Some(RunState::Filling { limit, alarm })
+        Some(RunState::Filling { limit, pmi_at })
     }
 
     /// Moves the position on, and undoes [`prepare_buffer`](Self::prepare_buffer).
     fn advance(&mut self, distance: u64, is_full: bool) {
         let (buffer, mut position) = (&self.buffer, self.position.wrapping_add(distance));
         match core::mem::replace(&mut self.run_state, RunState::Paused) {
-            RunState::Circling { displaced } => {
+            RunState::Wrapping { displaced } => {
                 // The canary proves that the trace has not wrapped only if the new bytes stop short
                 // of it: bytes that reach it could happen to equal its own.
                 let is_short =
@@ -202,8 +207,8 @@ impl Trace {
                     });
                 position = position.wrapping_add(if is_there { 0 } else { buffer.size.get() });
             }
-            RunState::Filling { limit, alarm } => {
-                for at in alarm.into_iter().chain([limit.wrapping_sub(1)]) {
+            RunState::Filling { limit, pmi_at } => {
+                for at in pmi_at.into_iter().chain([limit.wrapping_sub(1)]) {
                     buffer.mark(at, 0);
                 }
                 let takes_turns = buffer.output == Output::OneEntry

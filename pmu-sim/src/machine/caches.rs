@@ -71,9 +71,7 @@ impl Caches {
     fn typical(design: Design) -> Self {
         let [l1i, l1d, l2] = match design {
             IceLake => [(8, 64), (12, 64), (8, 1024)],
-            GoldenCove | RedwoodCove | LionCove | CougarCove | CoyoteCove => {
-                [(8, 64), (12, 64), (16, 2048)]
-            }
+            _ if design.within(GoldenCove, CoyoteCove) => [(8, 64), (12, 64), (16, 2048)],
             _ if design >= Gracemont => [(8, 128), (8, 64), (16, 2048)],
             _ if design >= Bonnell => [(8, 64), (6, 64), (16, 1024)],
             _ => [(8, 64), (8, 64), (8, 512)],
@@ -85,7 +83,7 @@ impl Caches {
             Other | Broadwell | Skylake => [(8, 16), (4, 16), (12, 128)],
             IceLake => [(8, 16), (4, 16), (16, 128)],
             GoldenCove => [(8, 32), (4, 16), (16, 128)],
-            RedwoodCove | LionCove | CougarCove | CoyoteCove => [(8, 32), (6, 16), (16, 128)],
+            _ if design.within(RedwoodCove, CoyoteCove) => [(8, 32), (6, 16), (16, 128)],
             _ if design >= Gracemont => [(64, 1), (48, 1), (4, 512)],
             _ => [(48, 1), (32, 1), (4, 128)],
         }
@@ -131,5 +129,17 @@ impl Machine {
             }
         }
         caches
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_big_core_without_a_dump_has_the_caches_of_the_one_before() {
+        for design in [PantherCove, CoyoteCove] {
+            assert_eq!(Caches::typical(design), Caches::typical(CougarCove), "{design:?}");
+        }
     }
 }

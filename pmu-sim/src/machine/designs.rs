@@ -20,8 +20,8 @@ pub(crate) enum Design {
     PantherCove,
     CoyoteCove,
     Bonnell,
-    KnightsLanding,
     Silvermont,
+    KnightsLanding,
     Goldmont,
     GoldmontPlus,
     Tremont,
@@ -174,7 +174,7 @@ impl Design {
 
     /// The address of the extra register that an event consults, if the design has one for it.
     pub(crate) fn filter_for(self, event: u8, umask: u8) -> Option<u32> {
-        let atom = self.within(KnightsLanding, Darkmont);
+        let atom = self.within(Silvermont, Darkmont);
         Some(match (event, umask) {
             (0xB7, 1) if atom || self.within(Nehalem, IceLake) => 0x1A6,
             (0xB7, 2) if atom => 0x1A7,

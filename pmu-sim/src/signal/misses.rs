@@ -34,7 +34,7 @@ impl Signal {
             return Self::of_off_core(design, filter);
         }
         let (nehalem, coves) = (on(Nehalem, Westmere), on(GoldenCove, CoyoteCove));
-        let silvermont = on(KnightsLanding, Silvermont);
+        let silvermont = on(Silvermont, KnightsLanding);
         let walks = on(Haswell, IceLake) || on(Tremont, Darkmont);
         Some(match (event, u16::from_le_bytes([umask, umask2])) {
             (0x2E, 0x4F) => Misses(ALL, Inner),
@@ -104,9 +104,9 @@ impl Signal {
             (0xC5, 0x11) if on(IceLake, RedwoodCove) => CONDITIONAL,
             (0xC5, 0x111) if design == LionCove => CONDITIONAL,
             (0xC5, 0x07) if on(CougarCove, CoyoteCove) => CONDITIONAL,
-            (0xC5, 0x7E) if on(KnightsLanding, Skymont) => CONDITIONAL,
+            (0xC5, 0x7E) if on(Silvermont, Skymont) => CONDITIONAL,
             (0xC5, 0x80) if on(IceLake, LionCove) => INDIRECT,
-            (0xC5, 0xEB) if on(KnightsLanding, Skymont) => INDIRECT,
+            (0xC5, 0xEB) if on(Silvermont, Skymont) => INDIRECT,
             _ => return None,
         })
     }

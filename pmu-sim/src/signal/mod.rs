@@ -108,8 +108,8 @@ impl Signal {
             (0xC0, 0x02) if design == Core2 => Stores,
             (0x0B, 0x01) if on(Nehalem, Westmere) => Loads,
             (0x0B, 0x02) if on(Nehalem, Westmere) => Stores,
-            (0x04, 0x40) if on(KnightsLanding, Silvermont) => Loads,
-            (0x04, 0x80) if on(KnightsLanding, Silvermont) => Stores,
+            (0x04, 0x40) if on(Silvermont, KnightsLanding) => Loads,
+            (0x04, 0x80) if on(Silvermont, KnightsLanding) => Stores,
             (0xD0, 0x81) if on(SandyBridge, CoyoteCove) || on(Goldmont, Darkmont) => Loads,
             (0xD0, 0x82) if on(SandyBridge, CoyoteCove) || on(Goldmont, Darkmont) => Stores,
             (0xD0, 0x83) if on(Skylake, RedwoodCove) => LoadsOrStores,
@@ -141,7 +141,7 @@ impl Signal {
     /// The retired branches that event C4 counts. The second unit mask is the high byte of `mask`.
     fn of_branch_mask(design: Design, mask: u16) -> Option<Self> {
         let on = |first, last| design.within(first, last);
-        let atom = on(KnightsLanding, Skymont);
+        let atom = on(Silvermont, Skymont);
         // Both lines went over to one bit for each kind of branch.
         let by_kind = on(CougarCove, CoyoteCove) || design == Darkmont;
         Some(match mask {

@@ -8,6 +8,7 @@
 //! | `counting` | One event on its counter: start, update, overflow and stop |
 //! | `scheduling` | Which events get counters, and the guard that stops the counters meanwhile |
 //! | `operations` | What the kernel asks for: events, tasks, guests, PEBS, LBR, Intel PT and the PMI |
+//! | `last_nmi` | Recognising the second NMI of a PMI that has been served already |
 //! | `per_cpu` | The lock, and how a PMI that finds it held is served |
 //! | `api` | The public methods |
 //!

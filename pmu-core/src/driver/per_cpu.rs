@@ -3,14 +3,17 @@
 //! Maskable interrupts are off inside the driver, but an NMI can land on any of its instructions, and
 //! cannot wait for the code that it has interrupted. So the protocol is:
 //!
-//! 1. Every operation takes the lock with [`Core::run`]. Nobody ever spins on it.
-//! 2. [`Core::handle_pmi`] tries the lock too. If that is held, the NMI has landed inside the driver. If
+//! 1. Every operation takes the lock with [`DriverRef::run`]. Nobody ever spins on it.
+//! 2. [`DriverRef::handle_pmi`] tries the lock too. If that is held, the NMI has landed inside the driver. If
 //!    the NMI is a PMI, the handler notes the interrupted state in a `DeferredPmi`, and returns. The LVT
 //!    entry stays masked, and the overflow stays in the status.
 //! 3. After the holder has let go of the lock, it looks for that note. If there is one, it takes the lock
-//!    again and serves the PMI.
+//!    again and serves the PMI. The sample gets no call stack, since the interrupted frames are gone.
 //!
-//! Reads of counts, the ring of samples, snapshots of the LBR and looks at a trace do not take this lock.
+//! If the holder takes the overflowed event off its counter, it records the sample itself, with the state
+//! from the note (`counting::counter::stop`). The deferred PMI then only unmasks the LVT entry.
+//!
+//! Most reads of counts, the ring of samples, snapshots of the LBR and looks at a trace do not take this lock.
 
 use super::last_nmi::LastNmi;
 use super::operations::guest::GuestSupport;
@@ -97,15 +100,15 @@ impl<H> PerCpu<H> {
     }
 }
 
-/// A driver with its storage, and with no const generics. A kernel has one copy of its code, however many
-/// sizes of driver it has.
-pub(crate) struct Core<'a, H> {
+/// A borrowed view of a `Driver`, without the type of its storage. All of the driver's code hangs off this,
+/// so a kernel has one copy of that code however many sizes of driver it has.
+pub(crate) struct DriverRef<'a, H> {
     pub(super) cpu: &'a PerCpu<H>,
     /// This must be the same storage each time for one `cpu`, and must serve no other.
     pub(super) storage: StorageView<'a>,
 }
 
-impl<'a, H: Hardware> Core<'a, H> {
+impl<'a, H: Hardware> DriverRef<'a, H> {
     /// Hardware that the driver has not taken comes back with the error.
     #[allow(clippy::result_large_err, reason = "it is called once")]
     pub(super) fn init(&self, hardware: H, options: Options) -> Result<(), (Error, Option<H>)> {
@@ -219,13 +222,13 @@ impl<'a, H: Hardware> Core<'a, H> {
     ) -> bool {
         let deferred = &self.cpu.deferred_pmi;
         installed.hardware.without_interrupts(|| {
-            if !self.try_lock(installed, operation) {
+            if !self.try_with_lock(installed, operation) {
                 return false;
             }
             // This looks with the lock free. Otherwise a PMI could be deferred just before the release,
             // and never be served.
             while deferred.get().is_some()
-                && self.try_lock(installed, &mut |cx| {
+                && self.try_with_lock(installed, &mut |cx| {
                     if let Some(interrupted) = deferred.take() {
                         pmi::handle(cx, interrupted);
                     }
@@ -236,7 +239,7 @@ impl<'a, H: Hardware> Core<'a, H> {
     }
 
     #[inline(never)]
-    fn try_lock(
+    fn try_with_lock(
         &self,
         installed: &Installed<H>,
         operation: &mut dyn FnMut(&mut Context<'_, H>),
@@ -293,13 +296,13 @@ impl<'a, H: Hardware> Core<'a, H> {
 
     fn serve_or_defer(&self, installed: &Installed<H>, interrupted: Interrupted) -> Handled {
         let mut handled = Handled::NotOurs;
-        let had_lock = self.run(installed, &mut |cx| {
+        let got_lock = self.run(installed, &mut |cx| {
             // The lock's last holder may have let go, and not yet have come back for a deferred PMI.
             let deferred = self.cpu.deferred_pmi.take();
             cx.output.can_unwind = deferred.is_none();
             handled = pmi::handle(cx, deferred.unwrap_or(interrupted));
         });
-        if !had_lock && (lvt::is_masked(&installed.hardware) || self.has_overflow(installed)) {
+        if !got_lock && (lvt::is_masked(&installed.hardware) || self.has_overflow(installed)) {
             self.cpu.deferred_pmi.set(interrupted);
             return Handled::Deferred;
         }

@@ -9,7 +9,8 @@ use crate::hw::msr::evtsel;
 use crate::util::bits::bit;
 
 /// For fixed counter `m`, the event that counts the same on a general-purpose counter.
-pub(crate) const FIXED_TWINS: [u16; 7] = [0x00C0, 0x003C, 0x013C, 0x01A4, 0x0073, 0x019C, 0x02C2];
+pub(crate) const FIXED_EVENT_CODES: [u16; 7] =
+    [0x00C0, 0x003C, 0x013C, 0x01A4, 0x0073, 0x019C, 0x02C2];
 const REFERENCE_CYCLES: u8 = 2;
 /// perf's pseudo-encodings have event number 0, and from this unit mask on name a metric.
 const FIRST_METRIC: u8 = 0x80;
@@ -188,14 +189,14 @@ impl Constraint {
 
     /// Event lists write "event 0, unit mask m + 1" for fixed counter `m`. No selector takes that.
     fn fixed_by_convention(number: u8, encoding: &Encoding, on: &Capabilities) -> Self {
-        match fixed_twin(number, on) {
+        match equivalent_of_fixed(number, on) {
             // Plain instructions are written C0/00. For fixed counter 0, this spelling asks for what
             // only that counter can do, so no general-purpose counter may stand in.
-            Some(twin) if number != 0 => {
-                let config = encoding.config & !evtsel::CODE | u64::from(twin);
+            Some(code) if number != 0 => {
+                let config = encoding.config & !evtsel::CODE | u64::from(code);
                 Self::general(&Encoding { config, counters: CounterSet::EMPTY, ..*encoding }, on)
             }
-            _ if usize::from(number) < FIXED_TWINS.len() && suits_fixed(encoding.config) => {
+            _ if usize::from(number) < FIXED_EVENT_CODES.len() && suits_fixed(encoding.config) => {
                 Self::new(encoding.config, encoding, Counter::fixed(number).only())
             }
             _ => Self::new(encoding.config, encoding, CounterSet::EMPTY),
@@ -214,8 +215,8 @@ impl Constraint {
         if config & evtsel::IN_TXCP != 0 {
             counters = counters & Counter::general(2).only();
         }
-        for number in 0..FIXED_TWINS.len() as u8 {
-            if suits_fixed(config) && fixed_twin(number, on) == Some(config as u16) {
+        for number in 0..FIXED_EVENT_CODES.len() as u8 {
+            if suits_fixed(config) && equivalent_of_fixed(number, on) == Some(config as u16) {
                 counters = counters | Counter::fixed(number).only();
             }
         }
@@ -229,7 +230,7 @@ const fn suits_fixed(config: u64) -> bool {
 }
 
 /// The event code with which a general-purpose counter counts what fixed counter `number` does.
-fn fixed_twin(number: u8, on: &Capabilities) -> Option<u16> {
+fn equivalent_of_fixed(number: u8, on: &Capabilities) -> Option<u16> {
     let exists = match number {
         0 | 1 => true,
         REFERENCE_CYCLES => on.has(Quirks::REFERENCE_CYCLES_ON_ANY_COUNTER),
@@ -238,7 +239,7 @@ fn fixed_twin(number: u8, on: &Capabilities) -> Option<u16> {
         }
         _ => on.counters.contains(Counter::fixed(number)),
     };
-    if exists { FIXED_TWINS.get(usize::from(number)).copied() } else { None }
+    if exists { FIXED_EVENT_CODES.get(usize::from(number)).copied() } else { None }
 }
 
 /// The extra registers that can hold the event's `config1`.

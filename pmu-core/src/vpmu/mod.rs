@@ -70,7 +70,7 @@ pub struct Vpmu {
     /// Whether an LBR may have newer entries than `registers`.
     is_lbr_ahead: bool,
     /// What the hypervisor was last told that the guest can reach.
-    open: Option<Open>,
+    passed_through: Option<PassedThrough>,
     throttle: Throttle,
     totals: GuestTotals,
 }
@@ -86,7 +86,7 @@ pub enum GuestPmi {
 
 /// The registers that are loaded for a guest to reach with no exit.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Open {
+struct PassedThrough {
     counters: bool,
     lbr: bool,
 }
@@ -115,7 +115,7 @@ impl Vpmu {
             loaded: Loaded::default(),
             is_entered: false,
             is_lbr_ahead: false,
-            open: None,
+            passed_through: None,
             throttle: Throttle::default(),
             totals: GuestTotals::default(),
         }
@@ -144,13 +144,13 @@ impl Vpmu {
     /// Which accesses to one of its [`msrs`](Self::msrs) must exit, as of the last
     /// [`enter`](Self::enter). It does no harm to intercept more.
     pub fn intercepts(&self, msr: u32) -> Intercepts {
-        let open = self.open.unwrap_or_default();
+        let passed_through = self.passed_through.unwrap_or_default();
         match self.policy.register(msr) {
             Some(Register::Narrow(_) | Register::Value(_) | Register::Metrics) => {
-                Intercepts { read: !open.counters, write: !open.counters }
+                Intercepts { read: !passed_through.counters, write: !passed_through.counters }
             }
             Some(Register::LbrEntry(..) | Register::LbrTop) => {
-                Intercepts { read: !open.lbr, write: true }
+                Intercepts { read: !passed_through.lbr, write: true }
             }
             _ => Intercepts { read: true, write: true },
         }

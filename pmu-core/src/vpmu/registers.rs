@@ -1,7 +1,7 @@
 //! A guest's registers, and what the processor would do with them. No hardware is touched.
 
 use super::address::Register::{self, *};
-use crate::event::constraint::FIXED_TWINS;
+use crate::event::constraint::FIXED_EVENT_CODES;
 use crate::hw::counter::{Counter, CounterSet, PerCounter};
 use crate::hw::msr::{debugctl, evtsel, fixed_ctrl, global, lvt};
 use crate::unit::lbr::{GuestBranches, GuestLbr};
@@ -124,7 +124,7 @@ impl Registers {
             return self.selects.get(counter);
         }
         let has = |bit: u64| self.fixed_control >> (counter.number() * 4) & bit != 0;
-        FIXED_TWINS.get(usize::from(counter.number())).map_or(0, |code| u64::from(*code))
+        FIXED_EVENT_CODES.get(usize::from(counter.number())).map_or(0, |code| u64::from(*code))
             | evtsel::EN
             | when(has(fixed_ctrl::OS), evtsel::OS)
             | when(has(fixed_ctrl::USR), evtsel::USR)

@@ -20,14 +20,21 @@ const CHECKSUM_BYTES: usize = 4;
 const WORDS: usize = 210;
 const CHECKSUM: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISO_HDLC);
 
-/// The designs by their numbers in the format. New ones go at the end.
-#[rustfmt::skip]
-const DESIGNS: [Microarch; 27] = [
+/// Defines `DESIGNS`, and fails to compile if a design is missing from it.
+macro_rules! designs {
+    ($($design:ident),* $(,)?) => {
+        const DESIGNS: &[Microarch] = &[$($design),*];
+        const _: fn(Microarch) = |design| match design { $($design)|* => {} };
+    };
+}
+
+// The designs by their numbers in the format. New ones go at the end.
+designs! {
     Unknown, Core2, Nehalem, Westmere, SandyBridge, IvyBridge, Haswell, Broadwell, Skylake, IceLake,
     GoldenCove, RedwoodCove, LionCove, CougarCove, CoyoteCove, Bonnell, Silvermont, KnightsLanding,
     Goldmont, GoldmontPlus, Tremont, Gracemont, Crestmont, Skymont, Darkmont, ArcticWolf,
     PantherCove,
-];
+}
 
 /// A guest's PMU as bytes, from [`Vpmu::save`]. Every later release will restore them.
 #[derive(Clone, Debug, PartialEq, Eq)]

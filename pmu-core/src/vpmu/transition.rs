@@ -4,7 +4,7 @@ use super::address::Register;
 use super::debug::Loaded;
 use super::entry::Entry;
 use super::registers::RINGS;
-use super::{Open, Vpmu};
+use super::{PassedThrough, Vpmu};
 use crate::cpu::discovery::{Capabilities, SLOTS_COUNTER};
 use crate::cpu::model::Quirks;
 use crate::driver::{Driver, GuestContext, Storage};
@@ -148,7 +148,8 @@ impl Vpmu {
         options: &Options,
     ) -> Option<Constraint> {
         let config = match (name.is_fixed(), name.number()) {
-            // The spelling of the event lists, as the twin may be missing.
+            // A fixed counter is named as in Intel's event files, by event 0 and unit mask `number + 1`.
+            // The core may have no equivalent event for a general-purpose counter.
             (true, number @ 1..) => u64::from(number).wrapping_add(1) << 8,
             // Counting the sibling thread would show the guest somebody else's work.
             _ => self.registers.selector(name) & on.config_mask() & !evtsel::ANY,
@@ -166,7 +167,7 @@ impl Vpmu {
         let counters =
             constraint.counters.iter().filter(|it| on.value_mask(*it) == on.value_mask(name));
         let counters = counters.collect();
-        // Whether an event that must be alone is so is the guest's own business.
+        // Some events need the other counters to be idle. It is up to the guest to arrange that.
         (!is_misplaced).then_some(Constraint { counters, idle_counters: 0, ..constraint })
     }
 
@@ -178,7 +179,7 @@ impl Vpmu {
             | when(records, of_lbr)
             | when(context.can_freeze, debugctl::FREEZE_PERFMON_ON_PMI);
         let sees_all = policy.counters == on.counters && policy.metrics == on.metrics;
-        let open = Open {
+        let passed_through = PassedThrough {
             counters: context.is_pass_through,
             lbr: policy.mode == Mode::PassThrough && context.takes_lbr,
         };
@@ -191,9 +192,9 @@ impl Vpmu {
                 .cpuid
                 .architectural_lbr
                 .then(|| when(records, registers.read(Register::LbrControl, policy))),
-            rdpmc_exits: !(open.counters && sees_all),
+            rdpmc_exits: !(passed_through.counters && sees_all),
             needs_msr_lists: on.has(Quirks::RESET_SEQUENCE),
-            intercepts_changed: self.open.replace(open) != Some(open),
+            intercepts_changed: self.passed_through.replace(passed_through) != Some(passed_through),
         }
     }
 

@@ -58,16 +58,17 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// Opens events that are on the counters all together or not at all, so that their counts can
     /// be compared. If one is pinned, all are.
     pub fn open_group(&self, events: &[Event]) -> Result<Group, Error> {
-        self.core().with(|cx| events::open(cx, events))
+        self.inner().with(|cx| events::open(cx, events))
     }
 
     /// Reads an event's count, with one RDPMC under a seqlock. It may be called from an NMI or an overflow
-    /// callback. Only precise events, and those from PERF_METRICS, need the driver's lock.
+    /// callback. It takes the driver's lock only for precise events, for those from PERF_METRICS, and if the
+    /// published count is out of date.
     #[doc(alias = "RDPMC")]
     pub fn read(&self, id: EventId) -> Result<Count, Error> {
-        let core = self.core();
-        let hardware = &core.installed()?.hardware;
-        let entry = published::find(core.storage.published, id).ok_or(Error::NotOpen)?;
+        let driver = self.inner();
+        let hardware = &driver.installed()?.hardware;
+        let entry = published::find(driver.storage.published, id).ok_or(Error::NotOpen)?;
         match entry.read(id, hardware) {
             Reading::Done(count) => Ok(count),
             Reading::Stale(count) => Ok(self.totals(id).map_or(count, |totals| totals.count)),
@@ -79,31 +80,31 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
 
     /// Reads an event's count, and what has become of its overflows.
     pub fn totals(&self, id: EventId) -> Result<Totals, Error> {
-        self.core().with(|cx| events::totals(cx, id))
+        self.inner().with(|cx| events::totals(cx, id))
     }
 
     /// Stops an event and the rest of its group. They keep their totals, and if pinned their claim
     /// to counters.
     #[doc(alias = "PERF_EVENT_IOC_DISABLE")]
     pub fn disable(&self, id: EventId) -> Result<(), Error> {
-        self.core().with(|cx| events::set_enabled(cx, id, false))
+        self.inner().with(|cx| events::set_enabled(cx, id, false))
     }
 
     /// Lets a disabled event and the rest of its group go on.
     #[doc(alias = "PERF_EVENT_IOC_ENABLE")]
     pub fn enable(&self, id: EventId) -> Result<(), Error> {
-        self.core().with(|cx| events::set_enabled(cx, id, true))
+        self.inner().with(|cx| events::set_enabled(cx, id, true))
     }
 
     /// Closes an event, and returns its final totals. Its samples stay in the ring.
     pub fn close(&self, id: EventId) -> Result<Totals, Error> {
-        self.core().with(|cx| events::close(cx, id))
+        self.inner().with(|cx| events::close(cx, id))
     }
 
     /// The counter that an event is on now, if any. It may move whenever the set of running events
     /// changes.
     pub fn counter(&self, id: EventId) -> Result<Option<Counter>, Error> {
-        self.core().with(|cx| Ok(events::find(cx, id)?.counter()))
+        self.inner().with(|cx| Ok(events::find(cx, id)?.counter()))
     }
 
     /// Lets events that share counters take turns, ends throttles whose time is up, adjusts periods,
@@ -111,7 +112,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// nothing to do it touches no MSR.
     #[doc(alias = "rotate", alias = "multiplexing")]
     pub fn tick(&self) -> Result<(), Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             events::tick(cx);
             Ok(())
         })
@@ -120,46 +121,46 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// Asks for freeze-on-PMI on this CPU, or withdraws the request, and returns the state that
     /// results. Every event that runs while it is on [has gaps](crate::Count::has_gaps).
     pub fn request_freeze(&self, wanted: bool) -> Result<Freeze, Error> {
-        self.core().with(|cx| events::request_freeze(cx, wanted))
+        self.inner().with(|cx| events::request_freeze(cx, wanted))
     }
 
     /// Whether freeze-on-PMI is in force on this CPU, and why.
     pub fn freeze_state(&self) -> Result<Freeze, Error> {
-        self.core().with(|cx| Ok(cx.cpu.freeze))
+        self.inner().with(|cx| Ok(cx.cpu.freeze))
     }
 
     /// Whether the counters stand still in system-management mode. If not, see
     /// [`Options::exclude_smm`](crate::Options::exclude_smm) for what a count means.
     #[doc(alias = "freeze_on_smi", alias = "FREEZE_WHILE_SMM")]
     pub fn excludes_smm(&self) -> Result<bool, Error> {
-        self.core().with(|cx| Ok(cx.units.counters.smm().is_freeze_used()))
+        self.inner().with(|cx| Ok(cx.units.counters.smm().is_freeze_used()))
     }
 
     /// Takes the samples out of the ring, oldest first. Any CPU may do so, at any time. Their
     /// [`Details`] are skipped.
     #[doc(alias = "ring buffer")]
     pub fn drain(&self) -> impl Iterator<Item = Sample> {
-        let ring = self.core().ring();
+        let ring = self.inner().ring();
         core::iter::from_fn(move || ring.pop(None))
     }
 
     /// Takes the oldest sample out of the ring, with its call stack, branches and registers. Any
     /// CPU may do so, at any time.
     pub fn next_sample(&self, details: &mut Details) -> Option<Sample> {
-        self.core().ring().pop(Some(details))
+        self.inner().ring().pop(Some(details))
     }
 
     /// Whether the PMI handler has served an overflow of an event.
     pub(crate) fn has_overflowed(&self, id: EventId) -> bool {
         let has = self
-            .core()
+            .inner()
             .with(|cx| events::find(cx, id).map(|it| it.period.has_overflowed(it.attr.sampling)));
         has == Ok(true)
     }
 
     /// Keeps events off these counters from now on.
     pub(crate) fn set_failed_counters(&self, failed: CounterSet) -> Result<(), Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             events::set_failed_counters(cx, failed);
             Ok(())
         })
@@ -175,7 +176,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
         options: &Options,
     ) -> bool {
         let mut is_kept = false;
-        self.core().with_ring(&mut |ring| {
+        self.inner().with_ring(&mut |ring| {
             is_kept = output::emit_timer_sample(ring, state, time, count, options)
         });
         is_kept

@@ -12,14 +12,14 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// The first call takes the LBR over.
     pub(crate) fn guest_support(&self) -> Result<&GuestSupport, Error> {
         if self.cpu.guest_support.get().is_none() {
-            self.cpu.guest_support.set(self.core().with(guest::discover)?);
+            self.cpu.guest_support.set(self.inner().with(guest::discover)?);
         }
         self.cpu.guest_support.get().ok_or(Error::Busy)
     }
 
     /// See [`guest::load`]. Returns `false`, and does nothing, if the CPU is suspended.
     pub(crate) fn load_guest(&self, context: &mut GuestContext) -> Result<bool, Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             if !cx.cpu.is_suspended {
                 guest::load(cx, context);
             }
@@ -33,7 +33,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
         context: &mut GuestContext,
         save_lbr: &mut dyn FnMut(&H),
     ) -> Result<bool, Error> {
-        self.core().with_any_state(|cx| {
+        self.inner().with_any_state(|cx| {
             let is_loaded = cx.cpu.running == Owner::Guest;
             if is_loaded {
                 guest::put(cx, context, save_lbr);
@@ -44,7 +44,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
 
     /// Calls `read` if the LBR still holds the entries of the guest with this `tag`.
     pub(crate) fn with_guest_lbr(&self, tag: u64, read: &mut dyn FnMut(&H)) -> Result<(), Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             if guest::holds_lbr_of(cx, tag) {
                 read(cx.hardware);
             }
@@ -58,7 +58,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
         at: Interrupted,
         count_on: &dyn Fn(u64) -> u64,
     ) -> Result<(), Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             guest::count_emulated(cx, at, count_on);
             Ok(())
         })

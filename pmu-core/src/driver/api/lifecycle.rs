@@ -24,7 +24,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
         hardware: H,
         options: Options,
     ) -> Result<(), (Error, Option<H>)> {
-        self.core().init(hardware, options)
+        self.inner().init(hardware, options)
     }
 
     /// What [`init`](Self::init) found.
@@ -50,13 +50,13 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// NMIs that come close together are merged, so ask the NMI's other users whatever this says.
     #[doc(alias = "intel_pmu_handle_irq", alias = "NMI")]
     pub fn handle_pmi(&self, interrupted: Interrupted) -> Handled {
-        self.core().handle_pmi(interrupted)
+        self.inner().handle_pmi(interrupted)
     }
 
     /// Saves every total and turns the PMU off, before the CPU sleeps or goes offline. Events stay
     /// open, and their time stands still.
     pub fn suspend(&self) -> Result<(), Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             lifecycle::suspend(cx, &self.cpu.is_listening);
             Ok(())
         })
@@ -66,7 +66,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// registers, and lets the events go on from their totals. Firmware is taken to hold the same
     /// counters as at start-up.
     pub fn resume(&self) -> Result<(), Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             if cx.cpu.is_suspended { lifecycle::resume(cx, &self.cpu.is_listening) } else { Ok(()) }
         })
     }
@@ -77,13 +77,13 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// What [`init`](Self::init) stopped stays stopped: reclaimed counters, and PEBS or a trace that
     /// an earlier kernel had left on.
     pub fn shut_down(&self) -> Result<Released, Error> {
-        self.core().shut_down()
+        self.inner().shut_down()
     }
 
     /// Takes the PMU over again after a [`shut_down`](Self::shut_down), with the options of
     /// [`init`](Self::init). Firmware is taken to hold the same counters as then.
     pub fn restart(&self) -> Result<(), Error> {
-        self.core().with_any_state(|cx| {
+        self.inner().with_any_state(|cx| {
             if !cx.cpu.is_shut_down {
                 return Err(Error::AlreadyInitialised);
             }

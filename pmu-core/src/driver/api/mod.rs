@@ -6,7 +6,7 @@ mod lifecycle;
 mod recorders;
 mod tasks;
 
-use super::per_cpu::{Core, PerCpu};
+use super::per_cpu::{DriverRef, PerCpu};
 use super::storage::{Arrays, Storage};
 use core::fmt;
 
@@ -89,8 +89,8 @@ impl<H, S: Storage> Driver<H, S> {
 
 impl<H, S: Storage + ?Sized> Driver<H, S> {
     #[inline(always)]
-    fn core(&self) -> Core<'_, H> {
-        Core { cpu: &self.cpu, storage: self.storage.view() }
+    fn inner(&self) -> DriverRef<'_, H> {
+        DriverRef { cpu: &self.cpu, storage: self.storage.view() }
     }
 }
 

@@ -34,13 +34,13 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     #[doc(alias = "IA32_DS_AREA")]
     pub fn enable_pebs(&self, memory: impl Into<PebsMemory>) -> Result<Pebs, Returned<PebsMemory>> {
         let value = memory.into();
-        self.core().with(|cx| pebs::enable(cx, &value)).map_err(|error| Returned { error, value })
+        self.inner().with(|cx| pebs::enable(cx, &value)).map_err(|error| Returned { error, value })
     }
 
     /// Turns PEBS off and gives its memory back, once every precise event here is closed. Those of
     /// tasks that are switched out do not run until it is on again.
     pub fn disable_pebs(&self) -> Result<PebsMemory, Error> {
-        self.core().with(pebs::disable)
+        self.inner().with(pebs::disable)
     }
 
     /// Moves the precise samples that are waiting in the debug store to the ring. A switch, a read
@@ -48,7 +48,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     #[doc(alias = "drain_pebs", alias = "large PEBS")]
     #[inline(never)]
     pub fn flush(&self) -> Result<(), Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             pebs::flush(cx);
             Ok(())
         })
@@ -74,7 +74,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// for [`record_branches`](Self::record_branches), or says why it cannot. They stay off until
     /// one of those wants them. A kernel that does not call it has none of the code.
     pub fn enable_lbr(&self) -> Result<Lbr, Error> {
-        self.core().with(lbr::enable)
+        self.inner().with(lbr::enable)
     }
 
     /// Records branches from now on, with no event and no interrupt, so that
@@ -96,7 +96,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// # Ok::<(), pmu_core::Error>(())
     /// ```
     pub fn record_branches(&self, filter: Option<BranchFilter>) -> Result<(), Error> {
-        self.core().with(|cx| lbr::record(cx, filter))
+        self.inner().with(|cx| lbr::record(cx, filter))
     }
 
     /// The last branches before this call, or `None` if none are being
@@ -136,7 +136,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
         config: TraceConfig,
         memory: PinnedMemory,
     ) -> Result<Trace, Returned<PinnedMemory>> {
-        self.core()
+        self.inner()
             .with(|cx| pt::enable(cx))
             .and_then(|it| Trace::new(config, memory.duplicate(), &it).map_err(Error::NoTrace))
             .map_err(|error| Returned { error, value: memory })
@@ -147,7 +147,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     #[doc(alias = "TraceEn")]
     pub fn start_trace(&self, trace: Trace) -> Result<(), Returned<Trace>> {
         let mut given = Some(trace);
-        match (self.core().with(|cx| pt::start(cx, &mut given)), given) {
+        match (self.inner().with(|cx| pt::start(cx, &mut given)), given) {
             (Err(error), Some(value)) => Err(Returned { error, value }),
             _ => Ok(()),
         }
@@ -172,7 +172,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
         // The output of a trace that has been written is known to work, which saves a switch one read.
         let is_new =
             other.as_ref().is_some_and(|it| it.positions().end == 0 && it.failure().is_none());
-        self.core().with(|cx| pt::swap(cx, other, is_new))
+        self.inner().with(|cx| pt::swap(cx, other, is_new))
     }
 
     /// Pauses the trace on this CPU while `f` looks at it, with interrupts off. Its
@@ -182,7 +182,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// It may be called from an NMI or an overflow callback too.
     #[doc(alias = "snapshot mode")]
     pub fn with_trace<R>(&self, f: impl FnOnce(&mut Trace) -> R) -> Result<R, Error> {
-        let hardware = &self.core().installed()?.hardware;
+        let hardware = &self.inner().installed()?.hardware;
         hardware.without_interrupts(|| self.cpu.pt.with_trace(hardware, f))
     }
 

@@ -22,7 +22,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
         mut from: Option<&mut Task<N, CALLS>>,
         mut to: Option<&mut Task<N, CALLS>>,
     ) -> Result<Switched, Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             task::switch(cx, from.as_deref_mut().map(Task::view), to.as_deref_mut().map(Task::view))
         })
     }
@@ -30,7 +30,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// Closes the events of the task that is running, and goes on with no task. It is for a task
     /// that ends, or whose [`Task`] was dropped while it ran.
     pub fn discard_task(&self) -> Result<(), Error> {
-        self.core().with(task::discard)
+        self.inner().with(task::discard)
     }
 
     /// Opens a group of events for a task that is switched out, or running on this CPU.
@@ -42,7 +42,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
         task: &mut Task<N, CALLS>,
         events: &[Event],
     ) -> Result<Group, Error> {
-        self.core().with(|cx| task::open_for(cx, task.view(), events))
+        self.inner().with(|cx| task::open_for(cx, task.view(), events))
     }
 
     /// Lets user code run RDPMC, or stops it. The grant belongs to the task that is running, if
@@ -54,7 +54,7 @@ impl<H: Hardware, S: Storage + ?Sized> Driver<H, S> {
     /// It writes CR4.PCE. A kernel that keeps a copy of CR4, as in a VMCS, must keep that bit in step.
     #[doc(alias = "CR4.PCE")]
     pub fn allow_user_rdpmc(&self, allowed: bool) -> Result<(), Error> {
-        self.core().with(|cx| {
+        self.inner().with(|cx| {
             task::reschedule_with_rdpmc(cx, allowed, |_| {});
             Ok(())
         })

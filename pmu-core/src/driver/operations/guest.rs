@@ -56,7 +56,7 @@ pub(crate) fn load<H: Hardware>(cx: &mut Context<'_, H>, guest: &mut GuestContex
     }
     guest_counters::assign(cx, guest);
     guest_counters::displace_host_events(cx, guest);
-    guest_counters::load(cx, guest);
+    guest_counters::program(cx, guest);
     if guest.takes_lbr {
         if !guest.is_lbr_loaded {
             guest.lbr_tag = new_lbr_tag();

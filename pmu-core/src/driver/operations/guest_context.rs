@@ -7,7 +7,7 @@ use crate::unit::counters::VirtualCounter;
 use crate::util::bits::when;
 use heapless::Vec;
 
-/// As many counters as have addresses below perfmon version 6.
+/// Up to perfmon version 5, the registers have room for 10 general-purpose and 7 fixed counters.
 const MOST_COUNTERS: usize = 17;
 
 #[derive(Default)]

@@ -1,4 +1,5 @@
 //! Finding real counters for a guest's virtual ones, and moving the host's events out of their way.
+//! `unit::counters::guest` then writes the registers.
 
 use super::guest_context::GuestContext;
 use crate::cpu::discovery::SLOTS_COUNTER;
@@ -120,7 +121,7 @@ fn cannot_stay<H: Hardware>(cx: &Context<'_, H>, event: &EventState) -> bool {
 }
 
 /// Writes the guest's selectors and values. Every counter stays disabled, for the VM entry to start.
-pub(super) fn load<H: Hardware>(cx: &mut Context<'_, H>, guest: &mut GuestContext) {
+pub(super) fn program<H: Hardware>(cx: &mut Context<'_, H>, guest: &mut GuestContext) {
     let (counters, guest_counters) = (&mut cx.units.counters, &cx.units.guest_counters);
     let is_streamlined = cx.config.capabilities.version() >= 4;
     // An overflow or a freeze that the host has left would be taken for the guest's.

@@ -4,7 +4,7 @@
 //! total by reading the counter. Instead `pebs_records` adds one period to it for each record, and the
 //! counter is read only when the event leaves it, for the part of a period since the last record.
 
-use super::pebs_records::drain;
+use super::pebs_records::drain_buffer;
 use crate::driver::scheduling::guard::Stopped;
 use crate::driver::scheduling::reschedule::commit_other_units;
 use crate::driver::state::config::Config;
@@ -40,6 +40,7 @@ pub(crate) fn disable<H: Hardware>(cx: &mut Context<'_, H>) -> Result<PebsMemory
 /// Moves the records that are waiting to the ring.
 pub(crate) fn flush<H: Hardware>(cx: &mut Context<'_, H>) {
     if cx.units.pebs.has_records() {
+        // This reaches `commit` below, which drains the buffer before it programs the unit.
         commit_other_units(&mut Stopped::new(cx));
     }
 }
@@ -62,7 +63,7 @@ fn resolve(event: &mut EventState, pebs: &Pebs, config: &Config) -> Result<(), R
 /// What an event's counter must hold for a record to come after so many `events`.
 fn value_before(event: &EventState, events: u64, config: &Config) -> Option<u64> {
     let (counter, precise) = event.precise_counter()?;
-    let until_overflow = events.saturating_sub(precise.lag(counter));
+    let until_overflow = events.saturating_sub(precise.least_skid(counter));
     Some(event.constraint?.start_value(until_overflow, counter, &config.capabilities))
 }
 
@@ -98,7 +99,7 @@ fn stop<H: Hardware>(cx: &mut Context<'_, H>, index: usize) {
         return;
     };
     cx.units.pebs.clear_enable(cx.hardware, precise.enable_bits(counter));
-    drain(cx, None);
+    drain_buffer(cx, None);
     cx.units.pebs.counters &= !counter.global_bit();
 
     let Some(event) = cx.events.get_mut(index) else { return };
@@ -127,7 +128,7 @@ fn handle_pmi<H: Hardware>(cx: &mut Context<'_, H>, interrupted: Interrupted) ->
     if !cx.units.pebs.buffer().is_some_and(|buffer| buffer.store.has_reached_threshold()) {
         return false;
     }
-    for index in positions(drain(cx, Some(interrupted))) {
+    for index in positions(drain_buffer(cx, Some(interrupted))) {
         if let Some(event) = cx.events.get_mut(index) {
             event.period.note_interrupt(cx.now, cx.config);
         }
@@ -138,7 +139,7 @@ fn handle_pmi<H: Hardware>(cx: &mut Context<'_, H>, interrupted: Interrupted) ->
 
 /// Drains the buffer, and programs the unit for the precise events that have counters.
 fn commit<H: Hardware>(cx: &mut Context<'_, H>) {
-    drain(cx, None);
+    drain_buffer(cx, None);
     let needs_new_period = |event: &EventState| {
         wanted_reload(event, cx.config)
             .is_some_and(|reload| reload != event.pebs_reload || cx.units.pebs.has_lost_records)

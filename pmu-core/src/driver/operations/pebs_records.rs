@@ -13,7 +13,10 @@ use crate::unit::pebs::{Groups, Pebs, PebsBuffer, Precise, Record};
 /// the mask of the events that had records.
 ///
 /// In the PMI handler, the stack and the LBR of the `interrupted` code belong to the last record only.
-pub(super) fn drain<H: Hardware>(cx: &mut Context<'_, H>, interrupted: Option<Interrupted>) -> u64 {
+pub(super) fn drain_buffer<H: Hardware>(
+    cx: &mut Context<'_, H>,
+    interrupted: Option<Interrupted>,
+) -> u64 {
     let Some(PebsBuffer { pebs, store }) = cx.units.pebs.buffer() else { return 0 };
     let (mut words_taken, mut served) = (0, 0);
     // A record can land after the counters have stopped. The rewind then fails, and the loop takes it.
@@ -84,11 +87,15 @@ fn take_record<H: Hardware>(
     for index in positions(events) {
         let Some(event) = cx.events.get_mut(index) else { continue };
         let Some((counter, precise)) = event.precise_counter() else { continue };
+        // The counter was loaded with a negative value, and ran from there to its overflow.
         let until_overflow =
             event.prev_count.wrapping_neg() & cx.config.capabilities.value_mask(counter);
-        event.count.value =
-            event.count.value.wrapping_add(until_overflow).wrapping_add(precise.lag(counter));
-        event.count.is_approximate |= precise.lag(counter) != 0 || is_collision;
+        event.count.value = event
+            .count
+            .value
+            .wrapping_add(until_overflow)
+            .wrapping_add(precise.least_skid(counter));
+        event.count.is_approximate |= precise.least_skid(counter) != 0 || is_collision;
         event.prev_count = event.pebs_reload;
         let period = event.period.take_record(event.attr.sampling, &event.count, cx.config);
         if is_collision {

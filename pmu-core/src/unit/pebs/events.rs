@@ -130,9 +130,9 @@ impl Precise {
         }
     }
 
-    /// The fewest events from the overflow of `counter` to its record. Unless it is 0 there may be
-    /// more, and the reload loses them.
-    pub(crate) fn lag(&self, counter: Counter) -> u64 {
+    /// The fewest events between an overflow of `counter` and its record: 0 with PDist, and otherwise 1.
+    /// Without PDist the true number may be higher, and the reload discards the rest.
+    pub(crate) fn least_skid(&self, counter: Counter) -> u64 {
         (!self.pdist_counters.contains(counter)).into()
     }
 
@@ -205,6 +205,8 @@ fn narrow_counters(
 /// A record has the memory fields whatever its event, and for most they hold junk.
 fn memory_of(code: u16, pebs: &Pebs, on: &Capabilities) -> Option<Memory> {
     let is_server = matches!(on.cpuid.model, 0x55 | 0x6A | 0x6C | 0x8F | 0xCF | 0xAD | 0xAE);
+    // A design that is not listed gets no dialect, so the level of its data sources is unknown. That is
+    // meant for Panther Cove, Coyote Cove and Arctic Wolf, whose new encodings the driver does not decode.
     let dialect = match on.microarch {
         Nehalem | Westmere => Dialect::Nehalem,
         Skylake | IceLake if is_server => Dialect::SkylakeServer,

@@ -8,7 +8,7 @@ pub(crate) use events::{Events, MOST_CODES, MOST_EXTRA_REGISTERS};
 
 use crate::cpu::discovery::{Capabilities, SLOTS_COUNTER};
 use crate::driver::GuestSupport;
-use crate::event::constraint::FIXED_TWINS;
+use crate::event::constraint::FIXED_EVENT_CODES;
 use crate::hw::counter::{Counter, CounterSet};
 use crate::hw::msr::{self, debugctl, evtsel};
 use crate::unit::lbr::GuestLbr;
@@ -94,7 +94,7 @@ impl Policy {
         let reachable = configs.iter().filter(|config| *config & evtsel::UMASK2 == 0);
         let codes = reachable.map(|config| match (*config as u16).to_le_bytes() {
             // Event lists write "event 0, unit mask m + 1" for fixed counter `m`.
-            [0, umask] => *FIXED_TWINS.get(usize::from(umask.wrapping_sub(1))).unwrap_or(&0),
+            [0, umask] => *FIXED_EVENT_CODES.get(usize::from(umask.wrapping_sub(1))).unwrap_or(&0),
             _ => *config as u16,
         });
         Ok(Self { events: self.events.only(codes), ..self }.without_idle_fixed_counters())
@@ -169,7 +169,7 @@ impl Policy {
     /// A fixed counter whose event is not allowed would read 0, with no sign that it is off.
     fn without_idle_fixed_counters(self) -> Self {
         let allowed =
-            (0..8).zip(FIXED_TWINS).map(|(at, code)| when(self.events.allow(code), bit(at)));
+            (0..8).zip(FIXED_EVENT_CODES).map(|(at, code)| when(self.events.allow(code), bit(at)));
         self.within(CounterSet::new(u32::MAX, allowed.fold(0, |all, one| all | one) as u32))
     }
 

@@ -28,7 +28,7 @@ pub(super) enum RunState {
     Filling { limit: u64, pmi_at: Option<u64> },
 }
 
-/// Every method must be given a processor for which [`check`](Trace::check) has passed, and which
+/// Every method must be given a processor for which `check` has passed, and which
 /// runs no other trace.
 impl Trace {
     pub(crate) const fn is_running(&self) -> bool {

@@ -1,17 +1,14 @@
-//! The ways of finding out what a program runs.
+//! The choice of a source of instructions for a program.
 
-use crate::needs::Needs;
-use crate::outcome::{Error, Outcome};
-use crate::ptrace::SingleSteps;
-use crate::qemu::{NoQemu, Qemu};
-use crate::run_loop::{RunLoop, Source};
-use std::ffi::{OsStr, OsString};
+use crate::source::ProgramSource;
+use crate::source::ptrace::SingleSteps;
+use crate::source::qemu_user::{NoQemu, Qemu};
 use std::path::{Path, PathBuf};
 
 /// A source of instructions.
 pub struct Engine {
     name: &'static str,
-    source: Box<dyn Source>,
+    pub(crate) source: Box<dyn ProgramSource>,
     program: Option<PathBuf>,
 }
 
@@ -44,19 +41,5 @@ impl Engine {
     #[doc(hidden)]
     pub fn program(&self) -> Option<&Path> {
         self.program.as_deref()
-    }
-
-    pub(crate) fn check(&self, needs: Needs) -> Result<(), Error> {
-        let lacking = if needs.xmm { Some("XMM registers") } else { self.source.lacks(needs) };
-        lacking.map_or(Ok(()), |what| Err(Error::Unsupplied { engine: self.name, what }))
-    }
-
-    pub(crate) fn run(
-        &self,
-        program: &OsStr,
-        arguments: &[OsString],
-        into: &mut RunLoop<'_>,
-    ) -> Result<Outcome, Error> {
-        self.source.run(program, arguments, into)
     }
 }

@@ -13,34 +13,28 @@
 
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
+// Each of these uses only those after it: session, engine, source, os, and then cpu, job and sys.
+mod cpu;
 mod engine;
-mod guest;
-mod in_process;
-mod kernel;
-mod launching;
-mod maps;
-mod needs;
-mod outcome;
-mod process;
-mod processor;
-mod ptrace;
-mod qemu;
-mod run_loop;
+mod job;
+mod os;
 mod session;
-mod signals;
+mod source;
+mod sys;
 
 pub use engine::Engine;
-pub use in_process::{step, step_modelled, trap, with_handlers_in_place, xapic_page};
-pub use maps::own_mappings;
-pub use outcome::{Error, Job, Outcome};
-pub use processor::Driver;
-pub use qemu::NoQemu;
+pub use job::{Error, Job, Outcome};
+pub use os::linux::Driver;
 pub use session::Session;
+pub use source::qemu_user::NoQemu;
+pub use source::trap_flag::{step, step_modelled, trap, with_handlers_in_place, xapic_page};
+pub use sys::maps::own_mappings;
 
 /// What the `pmu` command needs. None of it is promised: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::guest::{Guest, GuestError};
-    pub use crate::launching::search_path;
-    pub use crate::signals::{outlive_programs, was_interrupted};
+    pub use crate::os::vm::GuestError;
+    pub use crate::source::qemu_system::Guest;
+    pub use crate::sys::launching::search_path;
+    pub use crate::sys::signals::{outlive_programs, was_interrupted};
 }

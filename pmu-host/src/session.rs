@@ -1,10 +1,8 @@
 //! Running programs on a simulated processor.
 
 use crate::engine::Engine;
-use crate::kernel::{Kernel, hooks};
-use crate::outcome::{Error, Job, Outcome};
-use crate::processor::{Driver, Processor};
-use crate::run_loop::RunLoop;
+use crate::job::{Error, Job, Outcome};
+use crate::os::linux::{Driver, Kernel, Processor, System, hooks};
 use pmu_core::{Capabilities, Details, EventId, TraceConfig};
 use pmu_sim::{Machine, Simulator};
 use pmu_trace::{EventInfo, Record, Thread, TraceInfo, What};
@@ -100,10 +98,13 @@ impl Session {
     ) -> Result<Outcome, Error> {
         self.check(job)?;
         let kernel = Kernel::new(&self.0, job, &mut on_record)?;
-        engine.check(kernel.needs)?;
-        let mut run_loop = RunLoop::new(kernel);
-        let outcome = engine.run(program.as_ref(), arguments, &mut run_loop)?;
-        run_loop.kernel.finish(outcome)
+        let supplies = engine.source.supplies();
+        if let Some(what) = kernel.needs.first_missing_from(supplies) {
+            return Err(Error::Unsupplied { engine: engine.name(), what });
+        }
+        let mut system = System::new(kernel, supplies);
+        let outcome = engine.source.run(program.as_ref(), arguments, &mut system)?;
+        system.kernel.finish(outcome)
     }
 
     /// The driver's samples of the `sampled` events, as records of `thread`.

@@ -4,11 +4,11 @@ use crate::instruction::{Branch, Instruction};
 use alloc::boxed::Box;
 use pmu_core::Ring;
 
-/// Up to 512 instructions of user code, of which only the last may branch.
+/// A basic block: up to 512 instructions that run in one ring, of which only the last may branch.
 ///
 /// A repeated string instruction is taken to make at least one turn.
 #[derive(Clone, Debug)]
-#[repr(C)] // What each run reads comes first.
+#[repr(C)] // The fields that every run reads come first, to share a cache line.
 pub struct Block {
     pub(crate) counts: Counts,
     ip: u64,
@@ -16,30 +16,31 @@ pub struct Block {
     end_ip: u64,
     /// See [`plain_page`](crate::lines::plain_page).
     pub(crate) plain_page: u64,
-    /// How it branches if it falls through, and if it does not.
+    /// The kind of its last branch if the block falls through, and if it does not.
     branches: [Option<Branch>; 2],
     ends_in_repeat: bool,
-    /// Whether an earlier instruction branches all the same, so that each must be retired singly.
+    /// Whether an instruction before the last is a branch too. Such a block must retire singly.
     pub(crate) branches_early: bool,
+    ring: Ring,
     /// Where its last instruction leads, if that is a direct branch and is taken.
     target: u64,
     entries: Box<[Entry]>,
 }
 
-/// The instructions of some blocks, and how many of them do what. Each has a lane of bits, so that
-/// two additions add them all.
+/// Six counts of the instructions in some blocks. They are packed into two words as bit fields, so
+/// that two additions add all six.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Counts([u64; 2]);
 
 impl Counts {
-    const LANE: usize = 21;
-    /// So many blocks cannot overflow a lane.
-    pub(crate) const MOST_BLOCKS: usize = (1 << Self::LANE) / Block::MOST_INSTRUCTIONS - 1;
+    const FIELD_BITS: usize = 21;
+    /// So many blocks cannot overflow a field.
+    pub(crate) const MOST_BLOCKS: usize = (1 << Self::FIELD_BITS) / Block::MOST_INSTRUCTIONS - 1;
 
     #[cfg(feature = "decode")]
     fn of(&Entry { loads, stores, is_heavy, branch, .. }: &Entry) -> Self {
         let pack = |[a, b, c]: [bool; 3]| {
-            u64::from(a) | u64::from(b) << Self::LANE | u64::from(c) << (2 * Self::LANE)
+            u64::from(a) | u64::from(b) << Self::FIELD_BITS | u64::from(c) << (2 * Self::FIELD_BITS)
         };
         Self([[true, loads, stores], [loads || stores, is_heavy, branch.is_some()]].map(pack))
     }
@@ -50,33 +51,33 @@ impl Counts {
     }
 
     #[inline]
-    fn lane(self, number: usize) -> u64 {
-        self.0[number / 3] >> (number % 3 * Self::LANE) & ((1 << Self::LANE) - 1)
+    fn field(self, number: usize) -> u64 {
+        self.0[number / 3] >> (number % 3 * Self::FIELD_BITS) & ((1 << Self::FIELD_BITS) - 1)
     }
 
     #[inline]
     pub(crate) fn instructions(self) -> u64 {
-        self.lane(0)
+        self.field(0)
     }
 
     pub(crate) fn loads(self) -> u64 {
-        self.lane(1)
+        self.field(1)
     }
 
     pub(crate) fn stores(self) -> u64 {
-        self.lane(2)
+        self.field(2)
     }
 
     pub(crate) fn loads_or_stores(self) -> u64 {
-        self.lane(3)
+        self.field(3)
     }
 
     pub(crate) fn heavy(self) -> u64 {
-        self.lane(4)
+        self.field(4)
     }
 
     pub(crate) fn branches(self) -> u64 {
-        self.lane(5)
+        self.field(5)
     }
 }
 
@@ -90,11 +91,19 @@ struct Entry {
     is_heavy: bool,
 }
 
+#[cfg(feature = "decode")]
+impl Entry {
+    fn new(instruction: &Instruction, block_ip: u64) -> Self {
+        let Instruction { ip, length, branch, loads, stores, is_heavy, .. } = *instruction;
+        Self { offset: ip.wrapping_sub(block_ip) as u16, length, branch, loads, stores, is_heavy }
+    }
+}
+
 #[expect(clippy::len_without_is_empty, reason = "a block is never empty")]
 impl Block {
     const MOST_INSTRUCTIONS: usize = 512;
 
-    /// Decodes all of `code`, which is at `ip`. From the first byte that is no instruction, the
+    /// Decodes all of `code`, which is 64-bit user code at `ip`. From the first byte that is no instruction, the
     /// rest is one plain instruction.
     ///
     /// # Panics
@@ -102,33 +111,78 @@ impl Block {
     /// If there is no instruction, or there are more than 512.
     #[cfg(feature = "decode")]
     pub fn decode(ip: u64, code: &[u8]) -> Self {
-        use crate::decode::{classify, repeats};
+        use crate::decode::classify;
         let mut factory = iced_x86::InstructionInfoFactory::new();
         let (mut entries, mut last) = (alloc::vec::Vec::new(), iced_x86::Instruction::new());
         for decoded in iced_x86::Decoder::with_ip(64, code, ip, iced_x86::DecoderOptions::NONE) {
-            let Instruction { length, branch, loads, stores, is_heavy, .. } =
-                classify(&mut factory, &decoded, Ring::User);
-            let offset = decoded.ip().wrapping_sub(ip) as u16;
-            entries.push(Entry { offset, length, branch, loads, stores, is_heavy });
+            entries.push(Entry::new(&classify(&mut factory, &decoded, Ring::User), ip));
             last = decoded;
             if decoded.is_invalid() {
                 break;
             }
         }
+        Self::new(ip, Ring::User, code.len(), entries, &last)
+    }
+
+    /// Decodes a block at `ip` whose instructions an emulator has told apart, in a mode that it does
+    /// not tell. Each is read in the widest of the 64-bit, 32-bit and 16-bit modes that gives it that
+    /// length, and is a plain instruction if none does. Only the last is taken for a branch.
+    ///
+    /// # Panics
+    ///
+    /// If there is no instruction, or there are more than 512.
+    #[cfg(feature = "decode")]
+    pub fn decode_in_any_mode<'a>(
+        ip: u64,
+        ring: Ring,
+        instructions: impl Iterator<Item = &'a [u8]>,
+    ) -> Self {
+        use crate::decode::{classify, in_any_mode};
+        let mut factory = iced_x86::InstructionInfoFactory::new();
+        let (mut entries, mut last) = (alloc::vec::Vec::new(), iced_x86::Instruction::new());
+        let mut length = 0;
+        for bytes in instructions {
+            if let Some(Entry { branch, .. }) = entries.last_mut() {
+                *branch = None;
+            }
+            let address = ip.wrapping_add(length as u64);
+            last = in_any_mode(address, bytes).unwrap_or_default();
+            let instruction = if last.is_invalid() {
+                Instruction::at(address, ring).of_length(bytes.len() as u8)
+            } else {
+                Instruction { ip: address, ..classify(&mut factory, &last, ring) }
+            };
+            entries.push(Entry::new(&instruction, ip));
+            length += bytes.len();
+        }
+        Self::new(ip, ring, length, entries, &last)
+    }
+
+    /// A block of `length` bytes, whose last entry was decoded as `last`.
+    #[cfg(feature = "decode")]
+    fn new(
+        ip: u64,
+        ring: Ring,
+        length: usize,
+        entries: alloc::vec::Vec<Entry>,
+        last: &iced_x86::Instruction,
+    ) -> Self {
         let count = entries.len();
         assert!((1..=Self::MOST_INSTRUCTIONS).contains(&count), "a block of {count} instructions");
-        let branch = entries[count - 1].branch;
+        let Entry { branch, offset, .. } = entries[count - 1];
+        let last_ip = ip.wrapping_add(offset.into());
         Self {
             counts: entries.iter().map(Counts::of).fold(Counts::default(), Counts::plus),
             ip,
-            last_ip: last.ip(),
-            end_ip: ip.wrapping_add(code.len() as u64),
-            plain_page: crate::lines::plain_page(ip, last.ip()),
+            ring,
+            last_ip,
+            end_ip: ip.wrapping_add(length as u64),
+            plain_page: crate::lines::plain_page(ip, last_ip),
             branches: [
                 branch,
                 branch.map(|it| if it == Branch::NotTaken { Branch::Taken } else { it }),
             ],
-            ends_in_repeat: repeats(&last),
+            ends_in_repeat: crate::decode::repeats(last),
             branches_early: entries[..count - 1].iter().any(|entry| entry.branch.is_some()),
             target: last.near_branch_target(),
             entries: entries.into(),
@@ -152,6 +206,18 @@ impl Block {
     #[inline]
     pub fn ip(&self) -> u64 {
         self.ip
+    }
+
+    /// The ring in which it runs.
+    #[inline]
+    pub fn ring(&self) -> Ring {
+        self.ring
+    }
+
+    /// Where its last instruction leads, if that is a direct branch and is taken.
+    #[inline]
+    pub fn target(&self) -> u64 {
+        self.target
     }
 
     /// The address after its last byte.
@@ -192,7 +258,7 @@ impl Block {
             true => (self.branch_to(next_ip), self.successor(self.branch_to(next_ip), next_ip)),
             false => (branch, self.ip_of(index + 1)),
         };
-        let plain = Instruction::at(self.ip_of(index), Ring::User);
+        let plain = Instruction::at(self.ip_of(index), self.ring);
         Instruction { next_ip, branch, loads, stores, length, is_heavy, ..plain }
     }
 

@@ -61,24 +61,9 @@ fn branch(decoded: &iced_x86::Instruction) -> Option<Branch> {
     })
 }
 
-impl Instruction {
-    /// The instruction that is all of `code`, in 64-bit mode or else in the widest mode in which it
-    /// has that length. A direct branch is taken. What is no instruction is a plain one.
-    #[doc(hidden)]
-    pub fn decode(ip: u64, ring: Ring, code: &[u8]) -> Self {
-        use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory};
-        let in_mode = |bits| Decoder::with_ip(bits, code, ip, DecoderOptions::NONE).decode();
-        let mut readings = [64, 32, 16].into_iter().map(in_mode);
-        let Some(decoded) = readings.find(|it| !it.is_invalid() && it.len() == code.len()) else {
-            return Self::at(ip, ring).of_length(code.len() as u8);
-        };
-        let found = classify(&mut InstructionInfoFactory::new(), &decoded, ring);
-        match found.branch {
-            Some(Branch::NotTaken) => found.branch(Branch::Taken, decoded.near_branch_target()),
-            Some(kind @ (Branch::Jump | Branch::Call)) => {
-                found.branch(kind, decoded.near_branch_target())
-            }
-            _ => found,
-        }
-    }
+/// The instruction that is all of `code`, in the widest mode in which it has that length.
+pub(crate) fn in_any_mode(ip: u64, code: &[u8]) -> Option<iced_x86::Instruction> {
+    use iced_x86::{Decoder, DecoderOptions};
+    let in_mode = |bits| Decoder::with_ip(bits, code, ip, DecoderOptions::NONE).decode();
+    [64, 32, 16].into_iter().map(in_mode).find(|it| !it.is_invalid() && it.len() == code.len())
 }

@@ -38,7 +38,7 @@ mod cpu;
 mod data;
 #[cfg(feature = "decode")]
 mod decode;
-mod emulators;
+
 mod fault;
 mod hardware;
 mod hostility;
@@ -47,9 +47,11 @@ mod lines;
 mod machine;
 mod memory;
 mod model;
+
 mod pinning;
 mod pipeline;
 mod registers;
+mod run_ahead;
 mod script;
 mod signal;
 mod simulator;
@@ -67,6 +69,7 @@ pub use fault::{Fault, Warning};
 pub use hostility::{Hostility, Moment, Surprise};
 pub use instruction::{Branch, Instruction, Slots};
 pub use machine::{Caches, DumpError, Geometry, Machine, MsrLie};
+pub use memory::{Address, Memory, Unmapped};
 pub use signal::Fidelity;
 pub use simulator::Simulator;
 #[cfg(feature = "decode")]
@@ -78,9 +81,10 @@ pub use stepper::Stepper;
 pub mod internal {
     pub use crate::access::Access;
     pub use crate::block::{Block, Run};
-    pub use crate::emulators::Outlook;
+
     pub use crate::model::Modelling;
-    pub use crate::pipeline::{Pipeline, Watcher};
+    pub use crate::pipeline::{Pipeline, RetireObserver};
+    pub use crate::run_ahead::RunAhead;
 
     /// Scripts of register accesses.
     pub mod script {

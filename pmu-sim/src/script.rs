@@ -144,8 +144,10 @@ fn run(simulator: &Simulator, instructions: u64, ring: Ring) -> String {
     let ring_name = if ring == Ring::User { "user" } else { "kernel" };
     let mut answer = format!("ok {instructions} {ring_name} instructions");
     if status & !status_before != 0 {
-        answer +=
-            &format!("; new in the status:{}", Decoded(Register::Status, status & !status_before));
+        answer += &format!(
+            "; new in the status:{}",
+            Decoded(Register::GlobalStatus, status & !status_before)
+        );
     }
     if let Some(interrupt) = simulator.take_interrupt(Interrupted::at(0, ring)) {
         simulator.finish_interrupt();

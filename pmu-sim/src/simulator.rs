@@ -7,6 +7,7 @@ use crate::fault::{Fault, Warning};
 use crate::hostility::{Hostility, Moment, Surprise};
 use crate::instruction::Instruction;
 use crate::machine::Machine;
+use crate::registers::layout::evtsel;
 use crate::signal::{Fidelity, Signal};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -60,7 +61,7 @@ impl Simulator {
     /// Where the driver and interrupt handlers seem to be, when they call the simulator directly.
     pub const DRIVER_IP: u64 = addresses::DRIVER_IP;
 
-    /// A processor as firmware leaves it. It is kind until [`set_hostility`](Self::set_hostility).
+    /// A processor as firmware leaves it. It has no skid and no other disturbance until [`set_hostility`](Self::set_hostility).
     pub fn new(machine: Machine) -> Self {
         let cpu = Cpu::new(machine, Hostility::default());
         let next_ips = [Self::KERNEL_IP, Self::USER_IP];
@@ -68,7 +69,7 @@ impl Simulator {
         Self(Arc::new(SpinMutex::new(shared)))
     }
 
-    /// Makes the processor unkind, from now on.
+    /// Adds skid, foreign NMIs and other legal but awkward behaviour, from now on.
     pub fn set_hostility(&self, hostility: Hostility) {
         self.with(|cpu| cpu.set_hostility(hostility));
     }
@@ -200,7 +201,7 @@ impl Simulator {
     pub fn take_warnings(&self) -> Vec<Warning> {
         // The list keeps its room, so that a warning never allocates.
         self.with(|cpu| {
-            cpu.audit_crossings();
+            cpu.audit_cross_writes();
             cpu.warnings.drain(..).collect()
         })
     }
@@ -214,7 +215,7 @@ impl Simulator {
             _ => Signal::of_selector(self.with(|cpu| cpu.profile.design), config, config1),
         };
         // A threshold or an edge makes it a count of cycles.
-        let by_cycle = config & 0xFF04_0000 != 0;
+        let by_cycle = config & (evtsel::CMASK | evtsel::EDGE) != 0;
         match signal.map_or(Fidelity::NotModelled, Signal::fidelity) {
             Fidelity::Exact if by_cycle => Fidelity::Modelled,
             fidelity => fidelity,

@@ -1,4 +1,7 @@
-//! What some real code did. Every signal is a sum over this, so tallies can be cut anywhere.
+//! Tallies: the sums of what a stretch of real code did.
+//!
+//! The count of every event follows from a tally by addition. So a stretch can be split anywhere
+//! without changing a total.
 
 use crate::block::{Counts, Run};
 use crate::data::MemoryLevel;
@@ -12,7 +15,7 @@ pub(crate) fn number_of(branch: Option<Branch>) -> usize {
     branch.map_or(KINDS - 1, |kind| kind as usize)
 }
 
-/// Branches by their kind. Each has a lane of 16 bits, so that counting one needs no jump.
+/// Branches by their kind. Each has a field of 16 bits, so that counting one needs no jump.
 #[derive(Clone, Copy, Default)]
 struct ByKind(u128);
 
@@ -31,7 +34,7 @@ impl ByKind {
 
 /// Who asked for a line or a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Source {
+pub(crate) enum Requester {
     Load,
     Store,
     Fetch,
@@ -41,7 +44,7 @@ pub(crate) enum Source {
 
 /// Where a request failed to find what it asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Miss {
+pub(crate) enum MissLevel {
     L1,
     L2,
     /// In every cache before the last.
@@ -57,6 +60,9 @@ pub(crate) type SlowLoads = [(u16, u64); 12];
 
 #[derive(Default)]
 pub(crate) struct Tally {
+    /// Whether the model has timed it. If not, each instruction took one cycle, and nothing is known
+    /// of the caches.
+    pub(crate) is_modelled: bool,
     pub(crate) instructions: u64,
     pub(crate) loads: u64,
     pub(crate) stores: u64,
@@ -65,7 +71,7 @@ pub(crate) struct Tally {
     /// By [`Branch`](crate::Branch).
     pub(crate) branches: [u64; 8],
     pub(crate) mispredicted: [u64; 8],
-    /// By [`Source`], and then by [`Miss`].
+    /// By [`Requester`], and then by [`MissLevel`].
     pub(crate) misses: Misses,
     pub(crate) slow_loads: SlowLoads,
     /// The classes of PERF_METRICS, in its order.
@@ -127,14 +133,14 @@ impl Tally {
     }
 }
 
-/// How much more can run before a counter overflows or something arrives.
+/// How much more can retire before a counter overflows or an interrupt arrives.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Room {
+pub(crate) struct Headroom {
     pub(crate) instructions: u64,
     pub(crate) loads: u64,
     pub(crate) stores: u64,
     pub(crate) branches: u64,
     pub(crate) slots: u64,
     /// Accesses and fetches that miss anywhere, and mispredicted branches.
-    pub(crate) mishaps: u64,
+    pub(crate) misses: u64,
 }

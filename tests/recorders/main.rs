@@ -6,6 +6,7 @@ mod allocator;
 mod batches;
 mod lbr;
 mod libipt;
+mod own_memory;
 mod pebs;
 mod pebs_records;
 mod program;

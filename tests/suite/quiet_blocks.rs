@@ -2,7 +2,7 @@
 
 use crate::blocks::*;
 use pmu_core::{BranchEntry, BranchFilter, Details, Event, MemoryAccess, builtin, syntax};
-use pmu_sim::internal::{Access, Block, Modelling, Pipeline, Run, Watcher};
+use pmu_sim::internal::{Access, Block, Modelling, Pipeline, RetireObserver, Run};
 use pmu_sim::{Instruction, Moment, Surprise, Truth};
 use pmu_tests::Rig;
 use proptest::prelude::*;
@@ -19,25 +19,25 @@ fn singly(pipeline: &mut Pipeline, block: &Block, next_ip: u64, accesses: &[Acce
 #[derive(Default)]
 struct Quiet(usize);
 
-impl Watcher for Quiet {
+impl RetireObserver for Quiet {
     type Error = Infallible;
 
-    fn patience(&self) -> u64 {
-        ().patience()
+    fn bulk_limit(&self) -> u64 {
+        ().bulk_limit()
     }
 
-    fn quiet(&mut self, runs: &[Run<'_>], _: &[Access], _: u64) {
+    fn retired_in_bulk(&mut self, runs: &[Run<'_>], _: &[Access], _: u64) {
         self.0 += runs.len();
     }
 
-    fn single(
+    fn retire_instruction(
         &mut self,
         instruction: &Instruction,
         following_ip: u64,
         accesses: &[Access],
         retire: impl FnOnce(),
     ) -> Result<(), Infallible> {
-        ().single(instruction, following_ip, accesses, retire)
+        ().retire_instruction(instruction, following_ip, accesses, retire)
     }
 }
 

@@ -15,7 +15,7 @@ mod wire;
 
 #[cfg(not(plugin))]
 pub use rom::option_rom;
-pub use wire::{Answer, Cause, Inbox, Message, Place, Reply, Stop, Watch};
+pub use wire::{Answer, Cause, CodeAddress, Inbox, Message, Reply, Stop, Watch};
 
 /// The plugin, as a shared library. Its argument is `socket=DESCRIPTOR`.
 #[cfg(not(plugin))]

@@ -9,12 +9,12 @@ use std::io::{self, Read, Write};
 const STARTED_BITS: u32 = 10;
 /// How many blocks the rest of a word can tell apart.
 pub(crate) const MOST_BLOCKS: usize = 1 << (32 - STARTED_BITS);
-const FIELDS: usize = 10;
+const FIELDS: usize = 11;
 const HEADER: usize = 4 * (1 + FIELDS);
 
 /// An instruction's linear address, and its privilege.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Place {
+pub struct CodeAddress {
     /// The address.
     pub ip: u64,
     /// Whether it is outside ring 0.
@@ -42,7 +42,7 @@ pub enum Cause {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stop {
     /// The instruction that it would run next.
-    pub place: Place,
+    pub address: CodeAddress,
     /// The length of that instruction, if it is the cause.
     pub length: u8,
     /// Why.
@@ -57,15 +57,16 @@ pub enum Message<'a> {
     /// The machine has been reset, and the monitor is about to enter the guest.
     Boot,
     /// Describes the block with the next number. Each instruction is its length and then its bytes.
-    Block(Place, &'a [u8]),
+    Block(CodeAddress, &'a [u8]),
     /// The block with this number ran, and so many of its instructions started.
     Ran(u32, u32),
     /// Blocks are numbered from 0 again.
     Forget,
     /// Waits for a [`Reply`] whose [`Answer::Value`] is the CPU's privilege level.
     AskLevel,
-    /// Waits for a [`Reply`].
-    Stop(Stop),
+    /// The CPU with this number has stopped, and waits for a [`Reply`]. The blocks that are reported
+    /// after that have run on it.
+    Stop(u32, Stop),
 }
 
 /// What becomes of the instruction or the NMI that stopped the guest.
@@ -122,7 +123,7 @@ impl Message<'_> {
             Self::Block(_, code) => (2, &[code.len() as u32]),
             Self::Forget => (3, &[]),
             Self::AskLevel => (4, &[]),
-            Self::Stop(Stop { cause, .. }) => match cause {
+            Self::Stop(_, Stop { cause, .. }) => match cause {
                 Cause::Cpuid(leaf, subleaf, [a, b, c, d]) => (5, &[leaf, subleaf, a, b, c, d]),
                 Cause::Rdmsr(msr) => (6, &[msr]),
                 Cause::Wrmsr(msr, value) => (7, &[msr, halves(value)[0], halves(value)[1]]),
@@ -131,13 +132,13 @@ impl Message<'_> {
                 Cause::Pause => (10, &[]),
             },
         };
-        let (place, length) = match self {
-            Self::Block(place, _) => (place, 0),
-            Self::Stop(stop) => (stop.place, stop.length),
+        let (address, length, cpu) = match self {
+            Self::Block(address, _) => (address, 0, 0),
+            Self::Stop(cpu, stop) => (stop.address, stop.length, cpu),
             _ => Default::default(),
         };
-        let ([low, high], end) = (halves(place.ip), bytes.len() + HEADER);
-        let start = [kind << STARTED_BITS, low, high, place.is_user.into(), length.into()];
+        let ([low, high], end) = (halves(address.ip), bytes.len() + HEADER);
+        let start = [kind << STARTED_BITS, low, high, address.is_user.into(), length.into(), cpu];
         bytes.extend(start.iter().chain(rest).flat_map(|word| word.to_le_bytes()));
         bytes.resize(end, 0);
         if let Self::Block(_, code) = self {
@@ -153,15 +154,16 @@ impl Message<'_> {
         if started != 0 {
             return Some((Message::Ran(number, started), 4));
         }
-        let [low, high, is_user, length, a, b, c, d, e, f] = words::<FIELDS>(bytes.get(4..HEADER)?);
-        let place = Place { ip: whole(low, high), is_user: is_user != 0 };
-        let stop = |cause| Message::Stop(Stop { place, length: length as u8, cause });
+        let [low, high, is_user, length, cpu, a, b, c, d, e, f] =
+            words::<FIELDS>(bytes.get(4..HEADER)?);
+        let address = CodeAddress { ip: whole(low, high), is_user: is_user != 0 };
+        let stop = |cause| Message::Stop(cpu, Stop { address, length: length as u8, cause });
         let message = match number {
             0 => Message::Hello(a),
             1 => Message::Boot,
             2 => {
                 let end = HEADER + a as usize;
-                return Some((Message::Block(place, bytes.get(HEADER..end)?), end));
+                return Some((Message::Block(address, bytes.get(HEADER..end)?), end));
             }
             3 => Message::Forget,
             4 => Message::AskLevel,
@@ -248,11 +250,11 @@ mod tests {
 
     #[test]
     fn messages_survive_being_cut_anywhere() {
-        let place = Place { ip: 0xFFFF_FFFF_8100_0000, is_user: true };
-        let stop = |cause| Message::Stop(Stop { place, length: 3, cause });
+        let address = CodeAddress { ip: 0xFFFF_FFFF_8100_0000, is_user: true };
+        let stop = |cause| Message::Stop(5, Stop { address, length: 3, cause });
         let messages = [
             Message::Hello(2),
-            Message::Block(place, &[1, 0x90, 1, 0xC3, 1]),
+            Message::Block(address, &[1, 0x90, 1, 0xC3, 1]),
             Message::Ran(MOST_BLOCKS as u32 - 1, 512),
             stop(Cause::Cpuid(1, 2, [3, 4, 5, 6])),
             stop(Cause::Wrmsr(0x38F, 7 << 32 | 15)),

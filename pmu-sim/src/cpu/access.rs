@@ -14,12 +14,12 @@ impl Cpu {
         let result = self
             .find(address)
             .map(|found| found.map_or(0, |register| self.value_of(register, address)));
-        self.tally(Register::at(address), result)
+        self.count_access(Register::at(address), result)
     }
 
     pub(crate) fn wrmsr(&mut self, address: u32, value: u64) -> Result<(), Fault> {
         let result = self.write(address, value);
-        self.tally(Register::at(address), result)
+        self.count_access(Register::at(address), result)
     }
 
     pub(crate) fn rdpmc(&mut self, index: u32, ring: Ring) -> Result<u64, Fault> {
@@ -37,14 +37,14 @@ impl Cpu {
                 Err(reason) => Err(fault(Some(register), reason)),
             },
         };
-        self.tally(Some(Counter(0)), result)
+        self.count_access(Some(Pmc(0)), result)
     }
 
     pub(crate) fn cr4_pce(&mut self) -> &mut bool {
         &mut self.registers.cr4_pce
     }
 
-    fn tally<T>(
+    fn count_access<T>(
         &mut self,
         register: Option<Register>,
         result: Result<T, Fault>,
@@ -77,8 +77,8 @@ impl Cpu {
             }
             (None, Some(found)) => {
                 found.check_present(&self.profile).map_err(fault)?;
-                let of_lbr = matches!(found, LbrSelect | LbrTop | LbrEntry(..));
-                Ok(register.filter(|_| !(of_lbr && self.lbr_is_lent())))
+                let of_lbr = matches!(found, LbrSelect | LbrTos | LbrEntry(..));
+                Ok(if of_lbr && self.lbr_is_taken_by_pt() { None } else { Some(found) })
             }
         }
     }
@@ -86,17 +86,17 @@ impl Cpu {
     fn value_of(&self, register: Register, address: u32) -> u64 {
         let registers = &self.registers;
         match register {
-            Counter(n) | FullCounter(n) | V6Counter(n) => registers.counters[n as usize].value,
-            Fixed(m) | V6Fixed(m) => registers.counters[(FIXED + m) as usize].value,
-            Select(n) | V6Select(n) => registers.counters[n as usize].selector,
+            Pmc(n) | FullWidthPmc(n) | V6Pmc(n) => registers.counters[n as usize].value,
+            FixedCtr(m) | V6FixedCtr(m) => registers.counters[(FIXED + m) as usize].value,
+            PerfEvtSel(n) | V6PerfEvtSel(n) => registers.counters[n as usize].evtsel,
             Metrics => self.metrics(),
             Capabilities => self.profile.perf_capabilities.unwrap_or(0),
-            FixedControl => registers.fixed_control,
-            Status => self.status(),
-            Control => registers.control,
-            StatusReset | StatusSet => 0,
-            InUse => self.in_use(),
-            DebugControl => registers.debug_control,
+            FixedCtrCtrl => registers.fixed_ctr_ctrl,
+            GlobalStatus => self.status(),
+            GlobalCtrl => registers.global_ctrl,
+            GlobalStatusReset | GlobalStatusSet => 0,
+            GlobalInUse => self.in_use(),
+            Debugctl => registers.debugctl,
             MiscEnable => self.stored(address).unwrap_or(self.machine.misc_enable),
             Microcode => u64::from(self.machine.microcode) << 32,
             TimeStamp => self.time_stamp,
@@ -104,12 +104,12 @@ impl Cpu {
             VmxMisc => u64::from(self.profile.traces_in_vmx) << 14,
             Lvt => self.lvt().into(),
             PebsEnable => self.pebs.enable,
-            PebsData => self.pebs.data_config,
+            PebsDataCfg => self.pebs.data_config,
             DsArea => self.pebs.ds_area,
-            LbrSelect | ArchLbrControl => self.lbr.control,
-            LbrTop => self.lbr.top as u64,
+            LbrSelect | LbrCtl => self.lbr.control,
+            LbrTos => self.lbr.top as u64,
             LbrEntry(base, entry) => self.read_lbr(LbrPart::at(base), entry),
-            ArchLbrDepth => self.lbr.depth as u64,
+            LbrDepth => self.lbr.depth as u64,
             Trace(register) => self.read_trace(register),
             PlatformInfo => u64::from(self.profile.trace.ratio) << 8,
             _ => self.stored(address).unwrap_or(0),
@@ -121,7 +121,7 @@ impl Cpu {
         self.check_write(register, value)
             .map_err(|reason| Fault { register: Some(register), reason })?;
         self.audit_write(register, value);
-        self.settle_pebs(match register {
+        self.disarm_pebs(match register {
             PebsEnable => self.pebs.enable & !value,
             DsArea => u64::MAX,
             _ => register.counter().map_or(0, |counter| 1 << counter),
@@ -130,7 +130,7 @@ impl Cpu {
         let was_in_conflict = self.lbr_is_in_conflict();
         let registers = &mut self.registers;
         match register {
-            Counter(n) => {
+            Pmc(n) => {
                 let holds = value as i32 as u64 & ones(self.profile.width(n));
                 // A negative number in EAX alone is the architectural way to load a period.
                 if value >> 32 != 0 && holds != value & ones(self.profile.width(n)) {
@@ -138,42 +138,41 @@ impl Cpu {
                 }
                 self.load(n, holds);
             }
-            FullCounter(n) | V6Counter(n) => self.load(n, value),
-            Fixed(m) | V6Fixed(m) => self.load(FIXED + m, value),
-            Select(n) | V6Select(n) => {
+            FullWidthPmc(n) | V6Pmc(n) => self.load(n, value),
+            FixedCtr(m) | V6FixedCtr(m) => self.load(FIXED + m, value),
+            PerfEvtSel(n) | V6PerfEvtSel(n) => {
                 let counter = &mut registers.counters[n as usize];
-                (counter.selector, counter.was_true) = (value, false);
+                (counter.evtsel, counter.was_true) = (value, false);
             }
             Metrics => self.load_metrics(value),
-            FixedControl => registers.fixed_control = value,
-            Control => registers.control = value,
-            StatusReset => self.clear_status(value),
-            StatusSet => registers.status |= value,
-            DebugControl => {
+            FixedCtrCtrl => registers.fixed_ctr_ctrl = value,
+            GlobalCtrl => registers.global_ctrl = value,
+            GlobalStatusReset => self.clear_status(value),
+            GlobalStatusSet => registers.global_status |= value,
+            Debugctl => {
                 let no_legacy_lbr =
                     self.profile.lbr_depths != 0 || self.profile.platform == Platform::Kvm;
-                registers.debug_control = value & !u64::from(no_legacy_lbr);
+                registers.debugctl = value & !u64::from(no_legacy_lbr);
             }
             TimeStamp => self.time_stamp = value,
             Lvt => self.set_lvt(value as u32),
             Microcode => {}
             // The bits that say what is available are read-only.
             MiscEnable => self.store(address, value & !0x1880 | self.machine.misc_enable & 0x1880),
-            ArchLbrDepth => {
+            LbrDepth => {
                 self.lbr.wipe();
                 self.lbr.depth = value as usize;
             }
-            LbrSelect | ArchLbrControl => self.lbr.control = value,
-            LbrTop => self.lbr.top = value as usize,
+            LbrSelect | LbrCtl => self.lbr.control = value,
+            LbrTos => self.lbr.top = value as usize,
             LbrEntry(base, entry) => self.write_lbr(LbrPart::at(base), entry, value),
             PebsEnable => self.pebs.enable = value,
-            PebsData => self.pebs.data_config = value,
+            PebsDataCfg => self.pebs.data_config = value,
             DsArea => self.pebs.ds_area = value,
             Trace(register) => self.write_trace(register, value),
             _ => self.store(address, value),
         }
-        if matches!(register, DebugControl | LbrSelect | ArchLbrControl | Trace(TraceRegister::Ctl))
-        {
+        if matches!(register, Debugctl | LbrSelect | LbrCtl | Trace(TraceRegister::Ctl)) {
             self.audit_lbr(was_in_conflict);
         }
         Ok(())
@@ -184,12 +183,14 @@ impl Cpu {
         let is_depth =
             |n: u32| self.profile.lbr_depths >> n & 1 == 1 && value == 8 * u64::from(n + 1);
         Err(match (register, register.counter()) {
-            (Select(_) | V6Select(_), _) | (_, None) if reserved != 0 => Reason::Reserved(reserved),
+            (PerfEvtSel(_) | V6PerfEvtSel(_), _) | (_, None) if reserved != 0 => {
+                Reason::Reserved(reserved)
+            }
             (_, Some(counter)) if reserved != 0 => {
                 Reason::TooWide { width: self.profile.width(counter) }
             }
             (DsArea, _) => return self.check_canonical(value),
-            (ArchLbrDepth, _) if !(0..8).any(is_depth) => {
+            (LbrDepth, _) if !(0..8).any(is_depth) => {
                 Reason::Rule("CPUID leaf 0x1C does not list this depth")
             }
             (LbrEntry(base, _), _) => return self.check_lbr(LbrPart::at(base), value),
@@ -220,7 +221,7 @@ impl Cpu {
         let mut in_use = u64::from(self.pebs.enable != 0) << 63;
         for bit in self.counter_bits() {
             let claimed = match bit {
-                ..FIXED => self.registers.counters[bit as usize].selector & 0xFF != 0,
+                ..FIXED => self.registers.counters[bit as usize].evtsel & 0xFF != 0,
                 _ => self.rings(bit) != 0,
             };
             in_use |= u64::from(claimed) << bit | u64::from(self.interrupts(bit)) << 63;

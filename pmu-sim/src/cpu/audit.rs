@@ -1,10 +1,11 @@
-//! Noticing what silicon accepts, and punishes later.
+//! Warnings about programming that real hardware accepts without a fault, but that gives wrong counts.
 
 use super::Cpu;
 use crate::bits::ones;
 use crate::fault::Warning;
 use crate::machine::designs::Design;
 use crate::registers::Register::{self, *};
+use crate::registers::layout::{debugctl, evtsel, global};
 use crate::registers::{FIXED, TraceRegister};
 
 /// The selectors of Intel's workaround for erratum AAK100.
@@ -16,14 +17,14 @@ impl Cpu {
         let firmware = self.firmware;
         for counter in self.counter_bits().filter(|bit| firmware >> bit & 1 == 1) {
             let disturbs = match register {
-                Control => (value ^ self.registers.control) >> counter & 1 == 1,
-                FixedControl => {
+                GlobalCtrl => (value ^ self.registers.global_ctrl) >> counter & 1 == 1,
+                FixedCtrCtrl => {
                     counter >= FIXED
-                        && (value ^ self.registers.fixed_control) >> (4 * (counter - FIXED)) & 0xF
+                        && (value ^ self.registers.fixed_ctr_ctrl) >> (4 * (counter - FIXED)) & 0xF
                             != 0
                 }
-                StatusReset => value >> counter & 1 == 1,
-                DebugControl => value >> 12 & 1 == 1,
+                GlobalStatusReset => value >> counter & 1 == 1,
+                Debugctl => value & debugctl::FREEZE_PERFMON_ON_PMI != 0,
                 _ => register.counter() == Some(counter),
             };
             if disturbs {
@@ -31,12 +32,15 @@ impl Cpu {
             }
         }
         let turned_on = |old: u64, bits: u64| value & !old & bits != 0;
-        let debug_control = self.registers.debug_control;
+        let debugctl = self.registers.debugctl;
         let feature = match register {
-            DebugControl if turned_on(debug_control, 1 << 12) && self.profile.freezes_wrongly => {
+            Debugctl
+                if turned_on(debugctl, debugctl::FREEZE_PERFMON_ON_PMI)
+                    && self.profile.freezes_wrongly =>
+            {
                 return self.warn(Warning::FreezeNeedsMicrocode);
             }
-            DebugControl if turned_on(debug_control, 1 << 7) => "BTS",
+            Debugctl if turned_on(debugctl, debugctl::BTS) => "BTS",
             Trace(TraceRegister::Ctl) if value >> 31 & 1 == 1 => "event trace",
             PebsEnable if value >> 61 & 3 != 0 => "PEBS into Intel PT",
             _ => return self.follow_reset_sequence(register, value),
@@ -48,20 +52,20 @@ impl Cpu {
         if !self.profile.design.within(Design::Nehalem, Design::Westmere) || self.profile.is_guest {
             return;
         }
-        let all_four_ran = self.registers.control & 0xF == 0xF;
+        let all_four_ran = self.registers.global_ctrl & 0xF == 0xF;
         let counters = &mut self.registers.counters;
         match register {
-            Control
+            GlobalCtrl
                 if all_four_ran
                     && value & 0xF == 0
                     && counters
                         .iter()
                         .zip(RESET_SEQUENCE)
-                        .all(|(counter, wanted)| counter.selector == wanted) =>
+                        .all(|(counter, wanted)| counter.evtsel == wanted) =>
             {
                 counters.iter_mut().for_each(|counter| counter.just_reset = true);
             }
-            Select(n) if value != 0 && value != counters[n as usize].selector => {
+            PerfEvtSel(n) if value != 0 && value != counters[n as usize].evtsel => {
                 let counter = &mut counters[n as usize];
                 let is_workaround = RESET_SEQUENCE.get(n as usize) == Some(&value);
                 counter.missed_reset = !core::mem::take(&mut counter.just_reset) && !is_workaround;
@@ -75,7 +79,7 @@ impl Cpu {
         let profile = &self.profile;
         let design = profile.design;
         let state = &mut self.registers.counters[counter as usize];
-        let [event, umask, ..] = state.selector.to_le_bytes();
+        let [event, umask, ..] = state.evtsel.to_le_bytes();
         let (missed_reset, loaded_period) = (state.missed_reset, state.loaded_period.take());
         let (least, step) = design.period_rule(event, umask);
         let has_sibling = self.machine.sibling_counts && profile.counters & 0xF0 == 0;
@@ -86,11 +90,13 @@ impl Cpu {
         let clobbered = counter == 3
             && profile.tsx_clobbers_counter_3
             && self.stored(0x10F).unwrap_or(0) & 1 == 0;
-        let with_metrics = counter == FIXED + 3 && self.registers.control >> 48 & 1 == 1;
+        let with_metrics =
+            counter == FIXED + 3 && self.registers.global_ctrl & global::PERF_METRICS != 0;
         let bad_period = loaded_period
             .filter(|period| self.interrupts(counter) && (*period < least || period % step != 0));
 
-        let is_checkpointed = self.registers.counters[counter as usize].selector >> 33 & 1 == 1;
+        let is_checkpointed =
+            self.registers.counters[counter as usize].evtsel & evtsel::IN_TXCP != 0;
         let aborts_forever = loaded_period
             .filter(|period| is_checkpointed && self.interrupts(counter) && *period < ones(31));
         let needs_solitude = matches!(profile.model, 0x2A | 0x2D) && (event, umask) == (0xC0, 1);
@@ -98,7 +104,7 @@ impl Cpu {
             && self.counter_bits().any(|other| {
                 other < FIXED
                     && other != counter
-                    && self.registers.control >> other & 1 == 1
+                    && self.registers.global_ctrl >> other & 1 == 1
                     && self.rings(other) != 0
             });
 

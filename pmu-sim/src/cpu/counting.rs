@@ -1,16 +1,20 @@
-//! Retiring instructions. They go in batches, which end only where something happens.
+//! The counters: which of them are enabled, and what each adds for a scripted instruction.
+//!
+//! Identical instructions retire in batches. A batch ends where a counter overflows or an interrupt
+//! arrives.
 
 use super::Cpu;
 use crate::bits::ones;
 use crate::fault::Warning;
 use crate::instruction::{Branch, Instruction};
 use crate::registers::FIXED;
+use crate::registers::layout::{evtsel, fixed_ctrl, global};
 use crate::signal::{Signal, counts_cycles_by_inversion};
 use pmu_core::Ring;
 
-const RING_0: u8 = 1;
-const OUTER_RINGS: u8 = 2;
-pub(super) const COUNTERS_FROZEN: u64 = 1 << 59;
+/// The rings in which a counter counts are kept in the form that a fixed counter has.
+const OS: u8 = fixed_ctrl::OS as u8;
+const USR: u8 = fixed_ctrl::USR as u8;
 
 /// A counter that is enabled, with its settings decoded.
 #[derive(Clone, Copy)]
@@ -24,7 +28,7 @@ pub(super) struct Running {
     /// For scripted events: the event's code, and the extra register that it consults.
     pub(super) code: u16,
     filter: Option<u32>,
-    threshold: u8,
+    cmask: u8,
     equal: bool,
     invert: bool,
     pub(super) edge: bool,
@@ -32,23 +36,22 @@ pub(super) struct Running {
 
 impl Running {
     pub(super) fn counts_in(&self, ring: Ring) -> bool {
-        self.rings & if ring == Ring::Kernel { RING_0 } else { OUTER_RINGS } != 0
+        self.rings & if ring == Ring::Kernel { OS } else { USR } != 0
     }
 
     /// Whether its condition holds in a cycle with so many events.
     pub(super) fn holds(&self, events: u64) -> bool {
-        match u64::from(self.threshold) {
+        match u64::from(self.cmask) {
             0 => events > 0,
-            threshold if self.equal => (events == threshold) != self.invert,
-            threshold => (events >= threshold) != self.invert,
+            cmask if self.equal => (events == cmask) != self.invert,
+            cmask => (events >= cmask) != self.invert,
         }
     }
 
     /// Whether it just adds up its events, however they fall into cycles.
     pub(super) fn is_a_sum(&self) -> bool {
         let counts_cycles = || self.signal.is_some_and(|signal| signal.most_in_a_cycle(2) == 1);
-        !self.edge
-            && (self.threshold == 0 || self.threshold == 1 && !self.invert && counts_cycles())
+        !self.edge && (self.cmask == 0 || self.cmask == 1 && !self.invert && counts_cycles())
     }
 }
 
@@ -56,18 +59,17 @@ impl Cpu {
     /// The rings in which a counter's own controls let it count.
     pub(super) fn rings(&self, bit: u32) -> u8 {
         if let Some(m) = bit.checked_sub(FIXED) {
-            return (self.registers.fixed_control >> (4 * m)) as u8 & (RING_0 | OUTER_RINGS);
+            return (self.registers.fixed_ctr_ctrl >> (4 * m)) as u8 & (OS | USR);
         }
-        let has =
-            |field: u32| u8::from(self.registers.counters[bit as usize].selector >> field & 1 == 1);
-        has(22) * (has(17) * RING_0 + has(16) * OUTER_RINGS)
+        let has = |flag: u64| u8::from(self.registers.counters[bit as usize].evtsel & flag != 0);
+        has(evtsel::EN) * (has(evtsel::OS) * OS + has(evtsel::USR) * USR)
     }
 
     /// Whether a counter's overflow requests a PMI.
     pub(super) fn interrupts(&self, bit: u32) -> bool {
         match bit.checked_sub(FIXED) {
-            Some(m) => self.registers.fixed_control >> (4 * m + 3) & 1 == 1,
-            None => self.registers.counters[bit as usize].selector >> 20 & 1 == 1,
+            Some(m) => self.registers.fixed_ctr_ctrl >> (4 * m) & fixed_ctrl::PMI != 0,
+            None => self.registers.counters[bit as usize].evtsel & evtsel::INT != 0,
         }
     }
 
@@ -106,7 +108,8 @@ impl Cpu {
         batch
     }
 
-    /// Does what the counters asked for in the instruction that has just retired.
+    /// Writes the PEBS records that an instruction has triggered, and requests the PMI of the
+    /// `requesting` counters.
     pub(super) fn conclude(&mut self, instruction: &Instruction, requesting: u64, cycles: u64) {
         if requesting != 0 || self.is_triggered() {
             self.truth.last_overflow_ip = Some(instruction.ip);
@@ -120,6 +123,7 @@ impl Cpu {
         }
     }
 
+    /// Decodes the enabled counters again, if a register has changed since the last call.
     pub(super) fn find_running(&mut self) {
         if !core::mem::take(&mut self.running_is_stale) {
             return;
@@ -128,8 +132,8 @@ impl Cpu {
         self.find_lbr_filter_again();
         let enabled = match self.profile.version {
             1 => u64::MAX,
-            _ if self.registers.status & COUNTERS_FROZEN != 0 => 0,
-            _ => self.registers.control,
+            _ if self.registers.global_status & global::CTR_FRZ != 0 => 0,
+            _ => self.registers.global_ctrl,
         };
         let design = self.profile.design;
         for bit in self.counter_bits().filter(|bit| enabled >> bit & 1 == 1) {
@@ -141,32 +145,32 @@ impl Cpu {
             if self.machine.dead_counters >> bit & 1 == 1 {
                 continue;
             }
-            let selector = self.registers.counters[bit as usize].selector;
-            let [event, umask, _, threshold, ..] = selector.to_le_bytes();
-            if bit < FIXED && design.counters_for(event, umask, threshold) >> bit & 1 == 0 {
-                self.warn(Warning::MisplacedEvent { counter: bit, code: selector as u16 });
+            let evtsel = self.registers.counters[bit as usize].evtsel;
+            let [event, umask, _, cmask, ..] = evtsel.to_le_bytes();
+            if bit < FIXED && design.counters_for(event, umask, cmask) >> bit & 1 == 0 {
+                self.warn(Warning::MisplacedEvent { counter: bit, code: evtsel as u16 });
                 continue;
             }
             let filter = design.filter_for(event, umask);
             let filter_value = filter.and_then(|address| self.stored(address)).unwrap_or(0);
             let signal = match bit.checked_sub(FIXED) {
                 Some(m) => Signal::of_fixed_counter(m),
-                None => Signal::of_selector(design, selector, filter_value),
+                None => Signal::of_selector(design, evtsel, filter_value),
             };
             let is_precise = self.audit_precise(bit, signal);
-            let is_cycles = counts_cycles_by_inversion(selector);
+            let is_cycles = counts_cycles_by_inversion(evtsel);
             self.running.push(Running {
                 bit,
                 rings,
                 interrupts: self.interrupts(bit),
                 is_precise,
                 signal: signal.filter(|signal| is_precise || !signal.needs_pebs()),
-                code: selector as u16,
+                code: evtsel as u16,
                 filter,
-                threshold: if is_cycles { 0 } else { threshold },
-                equal: selector >> 36 & 1 == 1,
-                invert: selector >> 23 & 1 == 1,
-                edge: selector >> 18 & 1 == 1,
+                cmask: if is_cycles { 0 } else { cmask },
+                equal: evtsel & evtsel::EQ != 0,
+                invert: evtsel & evtsel::INV != 0,
+                edge: evtsel & evtsel::EDGE != 0,
             });
         }
     }
@@ -186,7 +190,7 @@ impl Cpu {
         }
         let holds = running.holds(events.into());
         let was_true = self.registers.counters[running.bit as usize].was_true;
-        let added = match running.threshold {
+        let added = match running.cmask {
             _ if running.edge => u8::from(holds && !was_true),
             0 => events,
             _ => holds.into(),
@@ -195,7 +199,7 @@ impl Cpu {
     }
 
     /// Erratum SRF7, of the Atom servers: IRET, VM entries and their like count more than once.
-    fn overcounts_far_transfers(&self, signal: Option<Signal>) -> bool {
+    pub(super) fn overcounts_far_transfers(&self, signal: Option<Signal>) -> bool {
         matches!(
             (self.profile.model, signal),
             (0xAF | 0xDD, Some(Signal::Instructions)) | (0xAF, Some(Signal::AllBranches))
@@ -219,7 +223,7 @@ impl Cpu {
         if same && passes { scripted.times } else { 0 }
     }
 
-    /// How many of these instructions a counter can take before it does something new.
+    /// How many such instructions can retire until the counter overflows, sees an edge or triggers PEBS.
     fn longest_batch(&self, running: &Running, instruction: &Instruction) -> u64 {
         let Some((added @ 1.., _)) = self.step(running, instruction) else { return u64::MAX };
         let room = ones(self.profile.width(running.bit))
@@ -259,7 +263,7 @@ impl Cpu {
         let counted = &mut self.truth.counted[running.bit as usize];
         *counted = counted.wrapping_add(added as u64);
 
-        if running.bit == FIXED + 3 && self.registers.control >> 48 & 1 == 1 {
+        if running.bit == FIXED + 3 && self.registers.global_ctrl & global::PERF_METRICS != 0 {
             for (class, slots) in self.registers.slot_classes.iter_mut().enumerate() {
                 *slots = slots.saturating_add(slots_of(class));
             }
@@ -267,7 +271,7 @@ impl Cpu {
             self.registers.metrics_out_of_step = true;
         }
         let overflowed = sum > all.into();
-        self.registers.status |= u64::from(overflowed) << running.bit;
+        self.registers.global_status |= u64::from(overflowed) << running.bit;
         if running.is_precise && added != 0 {
             self.follow_precise(running, overflowed);
         }

@@ -7,10 +7,10 @@ use crate::fault::Warning;
 use crate::instruction::Branch;
 use crate::machine::designs::Design;
 use crate::machine::profile::Profile;
+use crate::registers::layout::{debugctl, global, lbr_ctl, lbr_select};
 use crate::registers::{LbrPart, Reason};
 use pmu_core::Ring;
 
-pub(super) const LBRS_FROZEN: u64 = 1 << 58;
 pub(super) const MOST_ENTRIES: usize = 64;
 
 /// For each kind of branch: the bit of LBR_SELECT that suppresses it, the bit of LBR_CTL that
@@ -86,22 +86,22 @@ impl Cpu {
 
     fn lbr_is_enabled(&self) -> bool {
         match self.has_architectural_lbr() {
-            true => self.lbr.control & 1 == 1,
-            false => self.registers.debug_control & 1 == 1 && self.lbr.depth != 0,
+            true => self.lbr.control & lbr_ctl::LBR_EN != 0,
+            false => self.registers.debugctl & debugctl::LBR != 0 && self.lbr.depth != 0,
         }
     }
 
     /// Whether Intel PT has taken the LBRs' storage.
-    pub(super) fn lbr_is_lent(&self) -> bool {
+    pub(super) fn lbr_is_taken_by_pt(&self) -> bool {
         self.profile.design.within(Design::Broadwell, Design::Skylake) && self.is_tracing()
     }
 
     pub(super) fn lbr_is_in_conflict(&self) -> bool {
-        self.lbr_is_enabled() && self.lbr_is_lent()
+        self.lbr_is_enabled() && self.lbr_is_taken_by_pt()
     }
 
     fn programmed_filter(&self) -> Filter {
-        let has = |bit: u32| self.lbr.control >> bit & 1 == 1;
+        let has = |flag: u64| self.lbr.control & flag != 0;
         let kinds = |records: &dyn Fn(Branch, u32, u32) -> bool| {
             let recorded = KINDS.iter().filter(|(kind, old, new, _)| records(*kind, *old, *new));
             recorded.fold(0, |all, (kind, ..)| all | 1 << *kind as u8)
@@ -109,30 +109,33 @@ impl Cpu {
         if self.has_architectural_lbr() {
             let lacks = |feature: u32| self.profile.lbr_filters >> feature & 1 == 0;
             return Filter {
-                kinds: kinds(&|_, _, bit| has(bit) || lacks(1)),
-                kernel: has(1) || lacks(0),
-                user: has(2) || lacks(0),
-                call_stack: has(3),
+                kinds: kinds(&|_, _, bit| has(1 << bit) || lacks(1)),
+                kernel: has(lbr_ctl::OS) || lacks(0),
+                user: has(lbr_ctl::USR) || lacks(0),
+                call_stack: has(lbr_ctl::CALL_STACK),
             };
         }
         let coarse =
             matches!(self.profile.design, Design::Nehalem | Design::Westmere | Design::Silvermont);
         let hidden_as_a_jump = |kind| match kind {
-            Branch::Call => coarse && has(7),
-            Branch::IndirectCall | Branch::Return => coarse && has(6),
+            Branch::Call => coarse && has(lbr_select::NEAR_REL_JMP),
+            Branch::IndirectCall | Branch::Return => coarse && has(lbr_select::NEAR_IND_JMP),
             _ => false,
         };
         Filter {
-            kinds: kinds(&|kind, bit, _| !has(bit) && !hidden_as_a_jump(kind)),
-            kernel: !has(0),
-            user: !has(1),
-            call_stack: has(9),
+            kinds: kinds(&|kind, bit, _| !has(1 << bit) && !hidden_as_a_jump(kind)),
+            kernel: !has(lbr_select::CPL_EQ_0),
+            user: !has(lbr_select::CPL_NEQ_0),
+            call_stack: has(lbr_select::EN_CALLSTACK),
         }
     }
 
     /// What is recorded now.
     pub(super) fn find_lbr_filter(&mut self) -> Filter {
-        if self.lbr_is_enabled() && self.status() & LBRS_FROZEN == 0 && !self.lbr_is_lent() {
+        if self.lbr_is_enabled()
+            && self.status() & global::LBR_FRZ == 0
+            && !self.lbr_is_taken_by_pt()
+        {
             return self.programmed_filter();
         }
         self.lbr.last_time = None;
@@ -214,7 +217,7 @@ impl Cpu {
             return;
         }
         let filter = self.programmed_filter();
-        let freezes = self.registers.debug_control >> 11 & 1 == 1;
+        let freezes = self.registers.debugctl & debugctl::FREEZE_LBRS_ON_PMI != 0;
         self.warn_of([
             (self.lbr_is_in_conflict() && !was_in_conflict).then_some(Warning::LbrBesideTrace),
             (filter.call_stack && filter.kinds != CALLS_AND_RETURNS)
@@ -225,9 +228,9 @@ impl Cpu {
 
     /// What the delivery of #DB does to IA32_DEBUGCTL and IA32_LBR_CTL.
     pub(crate) fn take_debug_exception(&mut self) {
-        self.registers.debug_control &= !0b11;
+        self.registers.debugctl &= !(debugctl::LBR | debugctl::BTF);
         if self.has_architectural_lbr() {
-            self.lbr.control &= !1;
+            self.lbr.control &= !lbr_ctl::LBR_EN;
         }
         self.running_is_stale = true;
     }

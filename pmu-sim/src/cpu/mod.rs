@@ -1,19 +1,23 @@
-//! The state of one simulated processor. It calls nobody: interrupts wait here to be taken.
+//! The state of one simulated processor.
+//!
+//! Nothing here calls an interrupt handler, since the state is locked. An interrupt stays pending
+//! until the `Simulator` takes it.
 
 mod access;
 mod audit;
 mod counting;
 mod interrupts;
 mod lbr;
-mod outlook;
+
 mod pebs;
 mod recording;
+mod run_ahead;
 mod tallying;
 mod trace;
 mod vmx;
 
 pub use interrupts::Interrupt;
-pub(crate) use recording::{Recorders, Run};
+pub(crate) use recording::Run;
 
 use crate::bits::ones;
 use crate::data::{MemoryLevel, RegisterFile};
@@ -22,8 +26,9 @@ use crate::hostility::Hostility;
 use crate::instruction::Instruction;
 use crate::machine::Machine;
 use crate::machine::profile::{MOST_FIXED, Profile};
-use crate::memory::Memory;
+use crate::memory::Memories;
 use crate::registers::FIXED;
+use crate::registers::layout::global;
 use alloc::vec::Vec;
 use counting::Running;
 use interrupts::Lines;
@@ -113,7 +118,7 @@ impl Truth {
 struct Counter {
     value: u64,
     /// For a fixed counter, unused.
-    selector: u64,
+    evtsel: u64,
     /// Whether its condition held in the last cycle, for edge detection.
     was_true: bool,
     /// With a threshold or an edge, the events of modelled instructions whose cycle has not ended.
@@ -130,10 +135,10 @@ struct Counter {
 struct Registers {
     /// By their bits in the global registers.
     counters: [Counter; COUNTER_BITS],
-    fixed_control: u64,
-    control: u64,
-    status: u64,
-    debug_control: u64,
+    fixed_ctr_ctrl: u64,
+    global_ctrl: u64,
+    global_status: u64,
+    debugctl: u64,
     /// The exact slots behind each byte of PERF_METRICS.
     slot_classes: [u64; 8],
     metrics_out_of_step: bool,
@@ -161,7 +166,7 @@ pub(crate) struct Cpu {
     pebs: Pebs,
     trace: Trace,
     last_level: MemoryLevel,
-    pub(crate) memory: Memory,
+    pub(crate) memory: Memories,
     pub(crate) register_file: RegisterFile,
     pub(crate) time_stamp: u64,
     pub(crate) truth: Truth,
@@ -197,7 +202,7 @@ impl Cpu {
             } else {
                 MemoryLevel::L2
             },
-            memory: Memory::new(),
+            memory: Memories::default(),
             register_file: RegisterFile::default(),
             machine,
             profile,
@@ -230,7 +235,8 @@ impl Cpu {
         self.warnings.truncate(warnings);
         self.trace.disown();
         self.registers.counters.iter_mut().for_each(|counter| counter.missed_reset = false);
-        self.registers.status = self.machine.boot_status & (self.profile.counters | 1 << 63);
+        self.registers.global_status =
+            self.machine.boot_status & (self.profile.counters | global::COND_CHGD);
         if self.machine.firmware_keeps_counters {
             self.firmware =
                 self.counter_bits().filter(|&bit| self.rings(bit) != 0).map(|bit| 1 << bit).sum();
@@ -268,10 +274,10 @@ impl Registers {
     fn after_reset(profile: &Profile) -> Self {
         Self {
             counters: [Counter::default(); COUNTER_BITS],
-            fixed_control: 0,
-            control: profile.counters & ones(FIXED),
-            status: 0,
-            debug_control: 0,
+            fixed_ctr_ctrl: 0,
+            global_ctrl: profile.counters & ones(FIXED),
+            global_status: 0,
+            debugctl: 0,
             slot_classes: [0; 8],
             metrics_out_of_step: false,
             cr4_pce: false,

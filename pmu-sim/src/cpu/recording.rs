@@ -27,7 +27,7 @@ impl Run {
     }
 }
 
-/// What is recording user code. It holds until the next write of an MSR, or request for a PMI.
+/// What is recording the code of one ring. It holds until the next write of an MSR, or request for a PMI.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Recorders {
     /// A bit for each kind of [`Branch`] that the LBRs take.
@@ -39,10 +39,10 @@ pub(crate) struct Recorders {
 }
 
 impl Cpu {
-    pub(crate) fn recorders(&mut self) -> Recorders {
+    pub(crate) fn recorders(&mut self, ring: Ring) -> Recorders {
         self.find_running();
         Recorders {
-            lbr: self.lbr_filter.kinds_in(Ring::User),
+            lbr: self.lbr_filter.kinds_in(ring),
             call_stack: self.lbr_filter.call_stack,
             lbr_depth: self.lbr.depth as u32,
             pebs: self.running.iter().any(|running| running.is_precise),
@@ -50,17 +50,22 @@ impl Cpu {
         }
     }
 
-    /// Records user code after the fact, and before its tally retires. Plain LBR needs only one
-    /// more than its depth of the last runs that it takes, and a call stack only calls and returns.
-    pub(crate) fn record_runs(&mut self, runs: impl IntoIterator<Item = Run>) {
+    /// Records runs in `ring`, before their tally retires. The LBR needs only the last runs that it
+    /// records: one more than its depth, so that the oldest entry gets its cycle count.
+    pub(crate) fn record_runs(&mut self, ring: Ring, runs: impl IntoIterator<Item = Run>) {
         self.find_running();
-        let has_lbr = self.lbr_filter.kinds_in(Ring::User) != 0;
+        let has_lbr = self.lbr_filter.kinds_in(ring) != 0;
         for run in runs {
             if has_lbr {
-                self.record_branch(&run, Ring::User, Ring::User);
+                self.record_branch(&run, ring, ring);
             }
             self.trace_run(&run);
         }
+    }
+
+    /// Moves the LBR's top of stack past entries that are about to be overwritten anyway.
+    pub(crate) fn skip_lbr_entries(&mut self, entries: u64) {
+        self.lbr.top = (self.lbr.top + entries as usize) % self.lbr.depth;
     }
 
     /// Whether Intel PT must see such instructions one at a time.
@@ -75,7 +80,7 @@ impl Cpu {
             self.trace_instructions(first, &last, self.time_stamp.wrapping_sub(times));
         }
         if first.branch.is_some() && self.lbr_filter.kinds_in(first.next_ring) != 0 {
-            // Whole laps of the ring leave no mark.
+            // A whole pass through the LBR's entries changes nothing, so most are skipped.
             let depth = self.lbr.depth as u64;
             for left in (0..times.min(2 * depth + times % depth)).rev() {
                 let run = Run::of(first, self.time_stamp.wrapping_sub(left));

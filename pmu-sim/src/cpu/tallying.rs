@@ -1,90 +1,101 @@
-//! Retiring real code by the tally, and telling how much of it can pass unnoticed.
+//! Retiring real code in bulk, as a tally, and working out how much of it can retire that way.
 
 use super::Cpu;
 use super::counting::Running;
 use crate::bits::ones;
 use crate::data::MemoryLevel;
-use crate::instruction::Instruction;
+use crate::instruction::{Branch, Instruction};
 use crate::signal::Signal;
-use crate::tally::{Room, Tally};
+use crate::tally::{Headroom, Tally};
 use pmu_core::Ring;
 
 impl Cpu {
-    /// How much user code can retire as one tally; `None` if each instruction must be looked at.
-    pub(crate) fn room(&mut self) -> Option<Room> {
+    /// How much code of `ring` can retire as one tally, or `None` if instructions must retire one by
+    /// one. `has_timing` says whether the model gives the cycles.
+    pub(crate) fn headroom(&mut self, ring: Ring, has_timing: bool) -> Option<Headroom> {
         if self.has_interrupt()
             || self.hostility.surprises_one_in != 0
             || self.pebs.has_late_record()
+            // Intel PT takes whole blocks of user code only.
+            || ring == Ring::Kernel && self.trace_is_live()
         {
             return None;
         }
         self.find_running();
         let width = u64::from(self.profile.design.width());
-        let mut room = Room {
+        let mut headroom = Headroom {
             instructions: self.instructions_to_next_arrival() - 1,
             loads: u64::MAX,
             stores: u64::MAX,
             branches: u64::MAX,
             slots: u64::MAX,
-            mishaps: u64::MAX,
+            misses: u64::MAX,
         };
-        for running in self.running.iter().filter(|running| running.counts_in(Ring::User)) {
-            if !running.is_a_sum() {
-                return None;
-            }
-            let Some(signal) = running.signal else { continue };
+        for running in self.running.iter().filter(|running| running.counts_in(ring)) {
             let value = self.registers.counters[running.bit as usize].value;
             let is_armed = self.pebs.is_armed(running.bit);
             let left = if is_armed { 0 } else { ones(self.profile.width(running.bit)) - value };
             let left = left / self.machine.gain.max(1);
-            let limit = |room: &mut u64, most: u64| *room = most.min(*room);
-            match signal {
-                Signal::Instructions => limit(&mut room.instructions, left),
-                Signal::Branches(_) | Signal::AllBranches => limit(&mut room.branches, left),
-                Signal::Loads | Signal::LoadHits(None, _) => limit(&mut room.loads, left),
-                Signal::SlowLoads(threshold) if threshold < MemoryLevel::L1.latency() => {
-                    limit(&mut room.loads, left)
+            let limit = |headroom: &mut u64, most: u64| *headroom = most.min(*headroom);
+            if !running.is_a_sum() {
+                // An edge depends on the order of instructions. So does a threshold, unless each
+                // instruction has a cycle to itself. Then the counter gains at most 1 for each.
+                if running.edge || has_timing {
+                    return None;
                 }
-                Signal::Stores | Signal::SampledStores => limit(&mut room.stores, left),
+                limit(&mut headroom.instructions, left);
+                continue;
+            }
+            let Some(signal) = running.signal else { continue };
+            match signal {
+                Signal::Instructions => limit(&mut headroom.instructions, left),
+                Signal::Branches(_) | Signal::AllBranches => limit(&mut headroom.branches, left),
+                Signal::Loads | Signal::LoadHits(None, _) => limit(&mut headroom.loads, left),
+                Signal::SlowLoads(threshold) if threshold < MemoryLevel::L1.latency() => {
+                    limit(&mut headroom.loads, left)
+                }
+                Signal::Stores | Signal::SampledStores => limit(&mut headroom.stores, left),
                 Signal::LoadsOrStores => {
-                    limit(&mut room.loads, left / 2);
-                    limit(&mut room.stores, left / 2);
+                    limit(&mut headroom.loads, left / 2);
+                    limit(&mut headroom.stores, left / 2);
                 }
                 Signal::Cycles | Signal::RecoveryCycles | Signal::EmptyCycles => {
-                    limit(&mut room.slots, left.saturating_mul(width))
+                    limit(&mut headroom.slots, left.saturating_mul(width))
                 }
                 Signal::Slots | Signal::SlotClass(_) | Signal::Issued | Signal::RecoverySlots => {
-                    limit(&mut room.slots, left)
+                    limit(&mut headroom.slots, left)
                 }
                 Signal::Misses(..)
                 | Signal::LoadHits(..)
                 | Signal::Mispredicted(_)
-                | Signal::SlowLoads(_) => limit(&mut room.mishaps, left),
+                | Signal::SlowLoads(_) => limit(&mut headroom.misses, left),
             }
         }
-        Some(room)
+        Some(headroom)
     }
 
-    /// Retires what fitted the [`room`](Self::room), or else the one instruction at `ip`.
-    pub(crate) fn retire_tally(&mut self, tally: &Tally, ring: Ring, ip: u64) {
+    /// Retires a tally that fits the [`headroom`](Self::headroom).
+    pub(crate) fn retire_tally(&mut self, tally: &Tally, ring: Ring) {
         self.find_running();
-        let requesting = self.count_tally(tally, ring);
+        let requesting = self.count_tally(tally, ring, false);
         self.pass_instructions(tally.instructions);
-        self.conclude(&Instruction::at(ip, ring), requesting, tally.cycles);
+        // No counter has overflowed, so nothing uses the address.
+        self.conclude(&Instruction::at(0, ring), requesting, tally.cycles);
     }
 
     /// Retires and records one instruction of real code, whose events are in `tally`.
     pub(crate) fn retire_one(&mut self, tally: &Tally, instruction: &Instruction) {
         self.find_running();
         self.land_late_record_before(instruction);
-        let requesting = self.count_tally(tally, instruction.ring);
+        let is_far = instruction.branch == Some(Branch::Far);
+        let requesting = self.count_tally(tally, instruction.ring, is_far);
         self.record(instruction, 1);
         self.pass_instructions(1);
         self.conclude(instruction, requesting, tally.cycles);
     }
 
-    /// Returns the counters that request a PMI.
-    fn count_tally(&mut self, tally: &Tally, ring: Ring) -> u64 {
+    /// Returns the counters that request a PMI. `is_far` says that the tally is one far branch.
+    fn count_tally(&mut self, tally: &Tally, ring: Ring, is_far: bool) -> u64 {
         let mut requesting = 0;
         for index in 0..self.running.len() {
             let running = self.running[index];
@@ -92,8 +103,11 @@ impl Cpu {
                 continue;
             }
             let mut added = running.signal.map_or(0, |signal| signal.total(tally));
+            if is_far && ring == Ring::Kernel {
+                added += u64::from(self.overcounts_far_transfers(running.signal));
+            }
             if !running.is_a_sum() {
-                added = self.cycles_that_count(&running, added, tally.cycles);
+                added = self.cycles_that_count(&running, added, tally);
             }
             let added = added * self.machine.gain;
             requesting |= self.add(&running, added.into(), |class| tally.slots[class]);
@@ -111,11 +125,18 @@ impl Cpu {
         requesting
     }
 
-    /// What a counter with a threshold or an edge adds for one instruction. Its events come as
-    /// early in its cycles as they can. If it ends no cycle, they wait for the next one that does.
-    fn cycles_that_count(&mut self, running: &Running, events: u64, mut cycles: u64) -> u64 {
-        let width = self.profile.design.width().into();
-        let peak = running.signal.map_or(u64::MAX, |signal| signal.most_in_a_cycle(width));
+    /// What a counter with CMASK or edge detection adds for a tally with so many `events`.
+    ///
+    /// With the model, the tally is one instruction, whose events come as early in its cycles as
+    /// they can. If it completes no cycle, they are carried over to the next instruction that does.
+    fn cycles_that_count(&mut self, running: &Running, events: u64, tally: &Tally) -> u64 {
+        let (width, mut cycles) = (self.profile.design.width().into(), tally.cycles);
+        let peak = if tally.is_modelled {
+            running.signal.map_or(u64::MAX, |signal| signal.most_in_a_cycle(width))
+        } else {
+            // Without the model, a signal occurs equally often in every cycle, or at most once.
+            events.div_ceil(cycles.max(1))
+        };
         let counter = &mut self.registers.counters[running.bit as usize];
         counter.events_this_cycle += events;
         let mut added = 0;

@@ -38,9 +38,9 @@ impl Cpu {
     pub(crate) fn vm_entry(&mut self, vmcs: &Vmcs) -> Result<(), Fault> {
         self.set_vmx_operation(true);
         // Up to version 4, a record that is still to be written does not hold the entry up.
-        self.memory.is_in_guest = self.profile.version <= 4;
+        self.memory.pinned.is_in_guest = self.profile.version <= 4;
         self.land_late_record();
-        self.memory.is_in_guest = true;
+        self.memory.pinned.is_in_guest = true;
         for (control, register, value) in ENTRY_LOADS {
             if vmcs.has(field::ENTRY_CONTROLS, control) {
                 self.load_by_control(register, vmcs.read(value))?;
@@ -53,7 +53,7 @@ impl Cpu {
         self.land_late_record();
         for (control, register, value) in EXIT_SAVES {
             if vmcs.has(field::EXIT_CONTROLS, control) {
-                vmcs.write(value, self.untallied(|cpu| cpu.rdmsr(register))?);
+                vmcs.write(value, self.without_counting_accesses(|cpu| cpu.rdmsr(register))?);
             }
         }
         if self.profile.lbr_depths != 0 {
@@ -61,17 +61,17 @@ impl Cpu {
             vmcs.write(field::GUEST_LBR_CTL, self.lbr.control);
         }
         for (register, value) in &mut vmcs.exit_stores {
-            *value = self.untallied(|cpu| cpu.rdmsr(*register))?;
+            *value = self.without_counting_accesses(|cpu| cpu.rdmsr(*register))?;
         }
         for (control, register) in EXIT_CLEARS {
             if vmcs.has(field::EXIT_CONTROLS, control) {
                 // A trace must be stopped before its other bits may change.
-                let stopped = self.untallied(|cpu| cpu.rdmsr(register))? & !1;
+                let stopped = self.without_counting_accesses(|cpu| cpu.rdmsr(register))? & !1;
                 [stopped, 0].into_iter().try_for_each(|value| self.write(register, value))?;
             }
         }
         self.write(DEBUGCTL, 0)?;
-        self.memory.is_in_guest = false;
+        self.memory.pinned.is_in_guest = false;
         if vmcs.has(field::EXIT_CONTROLS, EXIT_LOADS_GLOBAL_CTRL) {
             self.load_by_control(GLOBAL_CTRL, vmcs.read(field::HOST_GLOBAL_CTRL))?;
         }
@@ -79,7 +79,7 @@ impl Cpu {
     }
 
     /// Makes accesses that are not the host's own.
-    pub(crate) fn untallied<R>(&mut self, f: impl FnOnce(&mut Self) -> R) -> R {
+    pub(crate) fn without_counting_accesses<R>(&mut self, f: impl FnOnce(&mut Self) -> R) -> R {
         let tallies = (self.truth.accesses, self.truth.pmu_accesses, self.truth.faults);
         let result = f(self);
         (self.truth.accesses, self.truth.pmu_accesses, self.truth.faults) = tallies;
@@ -87,8 +87,8 @@ impl Cpu {
     }
 
     /// Turns the writes that have crossed between host and guest into warnings.
-    pub(crate) fn audit_crossings(&mut self) {
-        let crossed = self.memory.crossed.take();
+    pub(crate) fn audit_cross_writes(&mut self) {
+        let crossed = self.memory.pinned.cross_writes.take();
         self.warn_of(crossed.map(|by| by.map(|by| Warning::OtherSidesMemory { by })));
     }
 

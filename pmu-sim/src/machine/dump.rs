@@ -126,9 +126,10 @@ fn parse(line: &str) -> Option<Line> {
     }
     if let Some([_, address, a, b, c, d, ..]) = find("msr").map(|at| &words[at..])
         && let Some(address) = register(address)
-        && let Some(value) = [a, b, c, d].iter().try_fold(0, |value: u64, quarter| {
-            Some(value << 16 | u64::from(hex(quarter).filter(|_| quarter.len() == 4)?))
-        })
+        && [a, b, c, d].iter().all(|quarter| quarter.len() == 4)
+        && let Some(value) = [a, b, c, d]
+            .iter()
+            .try_fold(0, |value: u64, quarter| Some(value << 16 | u64::from(hex(quarter)?)))
     {
         return Some(Line::Msr { address, value });
     }
@@ -149,7 +150,7 @@ fn registers([eax, ebx, ecx, edx]: [&&str; 4]) -> Option<Cpuid> {
 
 /// All eight digits must be there, or a line that was cut short would read as another value.
 fn register(word: &str) -> Option<u32> {
-    hex(word).filter(|_| digits(word).len() == 8)
+    if digits(word).len() == 8 { hex(word) } else { None }
 }
 
 fn hex(word: &str) -> Option<u32> {

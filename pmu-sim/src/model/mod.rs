@@ -1,32 +1,33 @@
 //! A small model of a core: its caches, TLBs and branch predictors, and the time that they cost.
 //!
 //! Nothing that the PMU does changes the model. So the model runs ahead through a whole batch of
-//! blocks, and notes what went wrong where. Any part of the batch can then be accounted for exactly.
+//! blocks, and notes the position of each miss. Any part of the batch can then be accounted for exactly.
 //! A batch leaves the model in the same state as its instructions would, one by one.
 
 mod cache;
 mod first_level;
-mod memory;
-mod mishap;
+mod hierarchy;
+
+mod miss;
 mod predictor;
 mod timing;
 
-pub(crate) use mishap::{Mishap, Place, Translator};
+pub(crate) use miss::{BatchPosition, Miss, TlbLevel};
 
 use crate::access::Access;
 use crate::block::{Counts, Run};
 use crate::instruction::{Branch, Instruction};
 use crate::machine::Caches;
 use crate::machine::designs::Design;
-use crate::tally::{Source, Tally};
+use crate::tally::{Requester, Tally};
 use alloc::boxed::Box;
 use core::ops::Range;
-use memory::Memory;
-use mishap::Losses;
+use hierarchy::Hierarchy;
+use miss::MissTotals;
 use predictor::{Predictor, Transfer};
 use timing::Timing;
 
-/// The most runs in a batch. With many more, what is made of them would leave the host's first cache.
+/// The most runs in a batch. With many more, the batch's data would not fit the host's L1 cache.
 pub(crate) const BATCH: usize = 1024;
 const _: () = assert!(BATCH <= Counts::MOST_BLOCKS);
 
@@ -44,32 +45,37 @@ pub enum Modelling {
 
 pub(crate) struct Model {
     predictor: Option<Box<Predictor>>,
-    memory: Option<Memory>,
+    memory: Option<Hierarchy>,
     timing: Timing,
     /// The numbers of the batch's runs whose branch was mispredicted, and how many they are.
     mispredicted: Box<[u16; BATCH]>,
     mispredictions: usize,
-    /// What has gone wrong for no retired instruction, and is counted with the next.
-    owed: Losses,
+    /// The misses of an instruction that has not retired. They are counted with the next that does.
+    carried_over: MissTotals,
 }
 
-/// What some code takes of a [`Room`](crate::tally::Room), beyond its instructions.
+/// What some code takes of a [`Headroom`](crate::tally::Headroom), beyond its instructions.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cost {
     pub(crate) slots: u64,
-    pub(crate) mishaps: u64,
+    pub(crate) misses: u64,
 }
 
 impl Model {
     pub(crate) fn new(design: Design, caches: &Caches, modelling: Modelling) -> Self {
         Self {
             predictor: (modelling >= Modelling::Branches).then(|| Predictor::new(design)),
-            memory: (modelling == Modelling::Everything).then(|| Memory::new(caches)),
+            memory: (modelling == Modelling::Everything).then(|| Hierarchy::new(caches)),
             timing: Timing::new(design.width().into()),
             mispredicted: Box::new([0; BATCH]),
             mispredictions: 0,
-            owed: Losses::default(),
+            carried_over: MissTotals::default(),
         }
+    }
+
+    /// Whether it models the caches and time, so that instructions differ in their cycles.
+    pub(crate) fn has_timing(&self) -> bool {
+        self.memory.is_some()
     }
 
     /// Runs a batch.
@@ -96,28 +102,31 @@ impl Model {
     }
 
     /// Makes accesses that belong to no retired instruction.
-    pub(crate) fn touch(&mut self, accesses: &[Access]) {
+    pub(crate) fn access_only(&mut self, accesses: &[Access]) {
         if let Some(memory) = &mut self.memory {
-            memory.touch(accesses);
-            self.owed.add(&memory.mishaps);
+            memory.access_only(accesses);
+            self.carried_over.add(&memory.misses);
         }
     }
 
-    /// What the next instruction has to pay for besides itself.
-    pub(crate) fn owed(&self) -> Cost {
-        let stalls = self.owed.stalls;
-        Cost { slots: (stalls.fetch + stalls.data) * self.timing.width, mishaps: self.owed.count }
+    /// The cost of the misses that will be counted with the next instruction.
+    pub(crate) fn carried_over(&self) -> Cost {
+        let stalls = self.carried_over.stalls;
+        Cost {
+            slots: (stalls.fetch + stalls.data) * self.timing.width,
+            misses: self.carried_over.count,
+        }
     }
 
-    /// Those among some runs of the batch whose branch was mispredicted.
+    /// The numbers of those `runs` of the batch whose branch was mispredicted.
     pub(crate) fn mispredicted(&self, runs: Range<usize>) -> &[u16] {
         let all = &self.mispredicted[..self.mispredictions];
         between(all, runs, |&run, limit| usize::from(run) < limit)
     }
 
-    /// Those of the batch, at these places.
-    pub(crate) fn mishaps(&self, places: Range<Place>) -> &[Mishap] {
-        between(self.memory.as_ref().map_or(&[], |it| &it.mishaps), places, Mishap::is_before)
+    /// The batch's misses between two positions.
+    pub(crate) fn misses(&self, positions: Range<BatchPosition>) -> &[Miss] {
+        between(self.memory.as_ref().map_or(&[], |it| &it.misses), positions, Miss::is_before)
     }
 
     /// What each run of the batch costs, from number `first` on, and whether it was mispredicted.
@@ -128,47 +137,52 @@ impl Model {
         first: usize,
     ) -> impl Iterator<Item = (Cost, bool)> {
         let Timing { width, instruction, heavy, taken_branch, misprediction, .. } = self.timing;
-        let mut mishaps = self.mishaps(Place::of(runs, first)..Place::END);
+        let mut misses = self.misses(BatchPosition::of(runs, first)..BatchPosition::END);
         let mut mispredicted = self.mispredicted(first..runs.len());
         (first..).zip(&runs[first..]).map(move |(number, run)| {
             let is_wrong = mispredicted.first() == Some(&(number as u16));
             mispredicted = &mispredicted[usize::from(is_wrong)..];
             let (counts, wrong) = (run.block.counts, u64::from(is_wrong));
             if self.memory.is_none() {
-                return (Cost { slots: counts.instructions() * width, mishaps: wrong }, is_wrong);
+                return (Cost { slots: counts.instructions() * width, misses: wrong }, is_wrong);
             }
             let is_taken = run.branch.is_some_and(|kind| kind != Branch::NotTaken);
-            let mut cost = Cost { slots: wrong * misprediction, mishaps: wrong };
+            let mut cost = Cost { slots: wrong * misprediction, misses: wrong };
             cost.slots += counts.instructions() * instruction + counts.heavy() * heavy;
             cost.slots += u64::from(is_taken) * taken_branch;
-            while let [mishap, rest @ ..] = mishaps
-                && mishap.is_before(Place::of(runs, number + 1))
+            while let [miss, rest @ ..] = misses
+                && miss.is_before(BatchPosition::of(runs, number + 1))
             {
-                cost.slots += u64::from(mishap.lost_cycles) * width;
-                (cost.mishaps, mishaps) = (cost.mishaps + 1, rest);
+                cost.slots += u64::from(miss.lost_cycles) * width;
+                (cost.misses, misses) = (cost.misses + 1, rest);
             }
             (cost, is_wrong)
         })
     }
 
-    /// Completes the tally of what ran at some places of the batch, but for its cycles. Its
-    /// mispredictions are in it already.
-    pub(crate) fn assess(&self, tally: &mut Tally, places: Range<Place>) -> Cost {
-        let mut losses = self.owed;
+    /// Adds the misses and the slots to the tally of the code between two positions of the batch.
+    /// The caller has added the mispredictions, and [`commit`](Self::commit) adds the cycles.
+    pub(crate) fn complete_tally(
+        &self,
+        tally: &mut Tally,
+        positions: Range<BatchPosition>,
+    ) -> Cost {
+        let mut totals = self.carried_over;
         match &self.memory {
             None => tally.take_a_cycle_each(self.timing.width),
             Some(memory) => {
-                losses.add(self.mishaps(places));
-                tally.misses = losses.misses(memory.has_l3());
-                tally.slow_loads = losses.slow_loads();
+                tally.is_modelled = true;
+                totals.add(self.misses(positions));
+                tally.misses = totals.misses(memory.has_l3());
+                tally.slow_loads = totals.slow_loads();
                 // Loading a segment register reads memory, but is no load.
-                let retired = &mut tally.misses[Source::RetiredLoad as usize];
+                let retired = &mut tally.misses[Requester::RetiredLoad as usize];
                 *retired = retired.map(|misses| misses.min(tally.loads));
-                self.timing.fill_slots(tally, losses.stalls);
+                self.timing.fill_slots(tally, totals.stalls);
             }
         }
-        let mishaps = losses.count + tally.mispredicted.iter().sum::<u64>();
-        Cost { slots: tally.slots[..4].iter().sum(), mishaps }
+        let misses = totals.count + tally.mispredicted.iter().sum::<u64>();
+        Cost { slots: tally.slots[..4].iter().sum(), misses }
     }
 
     /// The cycles that so many more slots complete.
@@ -177,10 +191,10 @@ impl Model {
         self.timing.cycles_in(slots)
     }
 
-    /// Lets the time of an assessed tally pass.
-    pub(crate) fn settle(&mut self, tally: &mut Tally) {
+    /// Advances the model's time by a completed tally, which is about to retire.
+    pub(crate) fn commit(&mut self, tally: &mut Tally) {
         if self.memory.is_some() {
-            self.owed = Losses::default();
+            self.carried_over = MissTotals::default();
             self.timing.fill_cycles(tally);
         }
     }

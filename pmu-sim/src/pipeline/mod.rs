@@ -1,14 +1,16 @@
-//! Feeding real code to a simulator: many blocks at once while nothing can happen, and else one
-//! instruction at a time.
+//! Feeding real code to a simulator.
+//!
+//! Blocks retire in bulk for as long as no counter can overflow and no interrupt can arrive. The
+//! block in which one of those happens retires one instruction at a time.
 
 mod recording;
 
 use crate::access::Access;
 use crate::block::{Counts, Run};
 use crate::instruction::Instruction;
-use crate::model::{BATCH, Cost, Model, Modelling, Place};
+use crate::model::{BATCH, BatchPosition, Cost, Model, Modelling};
 use crate::simulator::Simulator;
-use crate::tally::{Room, Tally};
+use crate::tally::{Headroom, Tally};
 use core::convert::Infallible;
 use core::ops::Range;
 use pmu_core::{Interrupted, Ring};
@@ -33,24 +35,26 @@ use pmu_core::{Interrupted, Ring};
 pub struct Pipeline {
     model: Model,
     /// The last two accesses of a repeated instruction.
-    last_turn: [Access; 2],
+    last_iteration: [Access; 2],
     simulator: Simulator,
 }
 
-/// What stands for the kernel while a [`Pipeline`] runs blocks. `()` does nothing.
-pub trait Watcher {
+/// Is told what a [`Pipeline`] retires, so that it can do an operating system's work between two
+/// instructions. `()` does nothing.
+pub trait RetireObserver {
     /// What ends the run.
     type Error;
 
-    /// How many more instructions may retire before one must go through [`single`](Self::single).
-    fn patience(&self) -> u64;
+    /// How many more instructions may retire in bulk, before one must go through
+    /// [`retire_instruction`](Self::retire_instruction).
+    fn bulk_limit(&self) -> u64;
 
     /// These runs, of so many `instructions`, have retired with no interrupt among them.
-    fn quiet(&mut self, runs: &[Run<'_>], accesses: &[Access], instructions: u64);
+    fn retired_in_bulk(&mut self, runs: &[Run<'_>], accesses: &[Access], instructions: u64);
 
     /// Must call `retire`, which retires the instruction and runs the handlers of any interrupts.
     /// If it is a call, it returns to `following_ip`.
-    fn single(
+    fn retire_instruction(
         &mut self,
         instruction: &Instruction,
         following_ip: u64,
@@ -59,16 +63,16 @@ pub trait Watcher {
     ) -> Result<(), Self::Error>;
 }
 
-impl Watcher for () {
+impl RetireObserver for () {
     type Error = Infallible;
 
-    fn patience(&self) -> u64 {
+    fn bulk_limit(&self) -> u64 {
         u64::MAX
     }
 
-    fn quiet(&mut self, _: &[Run<'_>], _: &[Access], _: u64) {}
+    fn retired_in_bulk(&mut self, _: &[Run<'_>], _: &[Access], _: u64) {}
 
-    fn single(
+    fn retire_instruction(
         &mut self,
         _: &Instruction,
         _: u64,
@@ -88,33 +92,32 @@ impl Pipeline {
     pub fn new(simulator: &Simulator, modelling: Modelling) -> Self {
         let (design, caches) = simulator.with(|cpu| (cpu.profile.design, cpu.machine.caches()));
         let model = Model::new(design, &caches, modelling);
-        Self { model, last_turn: Default::default(), simulator: simulator.clone() }
+        Self { model, last_iteration: Default::default(), simulator: simulator.clone() }
     }
 
-    /// Retires blocks of user code, which made `accesses` in this order. It is quickest with some
-    /// hundreds at once. Only a block in which a counter overflows, or something arrives, is taken
-    /// apart.
+    /// Retires blocks, which made `accesses` in this order. It is quickest with some hundreds at
+    /// once. They must all be of one ring, and lead to code in that ring.
     ///
     /// # Panics
     ///
     /// If there are more than [`MOST_RUNS`](Self::MOST_RUNS), or their accesses are not in the list.
-    pub fn run<W: Watcher>(
+    pub fn run<W: RetireObserver>(
         &mut self,
         runs: &[Run<'_>],
         accesses: &[Access],
-        watcher: &mut W,
+        observer: &mut W,
     ) -> Result<(), W::Error> {
         assert!(runs.len() <= BATCH, "{} runs at once", runs.len());
         self.model.run(runs, accesses);
         let mut next = 0;
         while next < runs.len() {
-            let (end, instructions) = self.run_quietly(runs, next, watcher.patience());
-            watcher.quiet(&runs[next..end], accesses, instructions);
-            // The room errs on the safe side, so after some runs there may be more.
+            let (end, instructions) = self.retire_in_bulk(runs, next, observer.bulk_limit());
+            observer.retired_in_bulk(&runs[next..end], accesses, instructions);
+            // The headroom is a lower bound, so it is worked out again after any progress.
             next = if end > next {
                 end
             } else {
-                self.take_apart(runs, end, accesses, watcher).map(|()| end + 1)?
+                self.retire_singly(runs, end, accesses, observer).map(|()| end + 1)?
             };
         }
         Ok(())
@@ -125,30 +128,38 @@ impl Pipeline {
     pub fn retire(&mut self, instruction: Instruction, accesses: &[Access]) {
         self.model.step(&instruction, accesses);
         let is_mispredicted = !self.model.mispredicted(0..1).is_empty();
-        self.retire_modelled(instruction, accesses, Place::default()..Place::END, is_mispredicted);
+        self.retire_modelled(
+            instruction,
+            accesses,
+            BatchPosition::default()..BatchPosition::END,
+            is_mispredicted,
+        );
     }
 
-    /// Makes the accesses of turns of a repeated instruction that has not retired yet. They are
+    /// Makes the accesses of iterations of a REP instruction that has not retired yet. They are
     /// counted by the time that the next instruction is.
-    pub fn touch(&mut self, accesses: &[Access]) {
-        self.last_turn = match *accesses {
+    pub fn access_only(&mut self, accesses: &[Access]) {
+        self.last_iteration = match *accesses {
             [] => return,
             [only] => [only; 2],
             [.., earlier, last] => [last, earlier],
         };
-        self.model.touch(accesses);
-        if self.model.owed().mishaps > 0 {
-            self.run_quietly(&[], 0, 0);
+        self.model.access_only(accesses);
+        if self.model.carried_over().misses > 0 {
+            self.retire_in_bulk(&[], 0, 0);
         }
     }
 
-    /// Retires the runs from number `first` on for as long as nothing can happen. Returns the
+    /// Retires the runs from number `first` on, for as long as they fit the headroom. Returns the
     /// number of the next, and how many instructions that were.
-    fn run_quietly(&mut self, batch: &[Run<'_>], first: usize, patience: u64) -> (usize, u64) {
+    fn retire_in_bulk(&mut self, batch: &[Run<'_>], first: usize, bulk_limit: u64) -> (usize, u64) {
         let model = &mut self.model;
+        let ring = batch.get(first).map_or(Ring::User, |run| run.block.ring());
         self.simulator.with(|cpu| {
-            let Some(mut room) = cpu.room() else { return (first, 0) };
-            room.instructions = room.instructions.min(patience);
+            let Some(mut headroom) = cpu.headroom(ring, model.has_timing()) else {
+                return (first, 0);
+            };
+            headroom.instructions = headroom.instructions.min(bulk_limit);
             let limit = first.saturating_add(cpu.trace_room() as usize);
             let (is_cut, batch) = (limit < batch.len(), &batch[..batch.len().min(limit)]);
             let fitting = |end: usize| {
@@ -156,67 +167,75 @@ impl Pipeline {
                 for &run in model.mispredicted(first..end) {
                     tally.count_misprediction(batch[usize::from(run)].branch);
                 }
-                let cost = model.assess(&mut tally, Place::of(batch, first)..Place::of(batch, end));
+                let cost = model.complete_tally(
+                    &mut tally,
+                    BatchPosition::of(batch, first)..BatchPosition::of(batch, end),
+                );
                 let branches = tally.branches.iter().sum();
-                fits(&room, [tally.instructions, tally.loads, tally.stores, branches], cost)
-                    .then_some((end, tally, cost))
+                fits(&headroom, [tally.instructions, tally.loads, tally.stores, branches], cost)
+                    .then_some((end, tally))
             };
-            // Where one thing has happened in a batch, another is likely to.
+            // After one overflow in a batch another is likely, so the rest is not tried whole.
             let whole = if first == 0 || is_cut { fitting(batch.len()) } else { None };
-            let found = whole.or_else(|| fitting(first_misfit(model, batch, first, &room)));
-            let Some((end, mut tally, cost)) = found else { return (first, 0) };
-            let recorders = cpu.recorders();
-            recording::record_runs(cpu, recorders, model, &batch[..end], first, cost.slots);
-            model.settle(&mut tally);
-            // Nothing overflows, so the address is of no account.
-            cpu.retire_tally(&tally, Ring::User, 0);
+            let found = whole.or_else(|| fitting(first_run_beyond(model, batch, first, &headroom)));
+            let Some((end, mut tally)) = found else { return (first, 0) };
+            recording::record_runs(cpu, ring, model, &batch[..end], first, &tally);
+            model.commit(&mut tally);
+            cpu.retire_tally(&tally, ring);
             (end, tally.instructions)
         })
     }
 
-    fn take_apart<W: Watcher>(
+    fn retire_singly<W: RetireObserver>(
         &mut self,
         runs: &[Run<'_>],
         number: usize,
         accesses: &[Access],
-        watcher: &mut W,
+        observer: &mut W,
     ) -> Result<(), W::Error> {
-        let (Run { block, next_ip, .. }, mut start) = (runs[number], Place::of(runs, number));
+        let (Run { block, next_ip, .. }, mut start) =
+            (runs[number], BatchPosition::of(runs, number));
         for index in 0..block.len() {
             let (end, is_mispredicted) = match index + 1 == block.len() {
                 true => (
-                    Place::of(runs, number + 1),
+                    BatchPosition::of(runs, number + 1),
                     !self.model.mispredicted(number..number + 1).is_empty(),
                 ),
-                false => (Place::within(runs, number, index + 1, accesses), false),
+                false => (BatchPosition::within(runs, number, index + 1, accesses), false),
             };
             let own = &accesses[start.access as usize..end.access as usize];
             let instruction = block.instruction(index, next_ip);
             let retire = || self.retire_modelled(instruction, own, start..end, is_mispredicted);
-            watcher.single(&instruction, block.end_ip(), own, retire)?;
+            observer.retire_instruction(&instruction, block.end_ip(), own, retire)?;
             start = end;
         }
         Ok(())
     }
 
-    /// Retires an instruction that the model has run, at `places`.
+    /// Retires an instruction that the model has run, at `positions`.
     fn retire_modelled(
         &mut self,
         instruction: Instruction,
         accesses: &[Access],
-        places: Range<Place>,
+        positions: Range<BatchPosition>,
         is_mispredicted: bool,
     ) {
         self.simulator.approach(&instruction);
         let mut tally = Tally::of(&instruction);
-        tally.count_misprediction(instruction.branch.filter(|_| is_mispredicted));
-        self.model.assess(&mut tally, places.clone());
-        self.model.settle(&mut tally);
+        if is_mispredicted {
+            tally.count_misprediction(instruction.branch);
+        }
+        self.model.complete_tally(&mut tally, positions.clone());
+        self.model.commit(&mut tally);
         // A repeated instruction may have made all of its accesses in its turns.
-        let has_turns = instruction.is_heavy && accesses.is_empty();
-        let accesses = if has_turns { &self.last_turn[..] } else { accesses };
-        let mut instruction =
-            recording::with_data(instruction, accesses, places.start, self.model.mishaps(places));
+        let has_iterations = instruction.is_heavy && accesses.is_empty();
+        let accesses = if has_iterations { &self.last_iteration[..] } else { accesses };
+        let mut instruction = recording::with_data(
+            instruction,
+            accesses,
+            positions.start,
+            self.model.misses(positions),
+        );
         instruction.mispredicted = is_mispredicted;
         if self.simulator.with(|cpu| {
             cpu.retire_one(&tally, &instruction);
@@ -228,23 +247,27 @@ impl Pipeline {
 }
 
 /// The number of the first run, from `first` on, for which there is no more room.
-fn first_misfit(model: &Model, batch: &[Run<'_>], first: usize, room: &Room) -> usize {
-    let (mut counts, mut all) = (Counts::default(), model.owed());
+fn first_run_beyond(model: &Model, batch: &[Run<'_>], first: usize, headroom: &Headroom) -> usize {
+    let (mut counts, mut all) = (Counts::default(), model.carried_over());
     let fitting =
         batch[first..].iter().zip(model.costs(batch, first)).take_while(|(run, (cost, _))| {
             counts = counts.plus(run.block.counts);
-            all = Cost { slots: all.slots + cost.slots, mishaps: all.mishaps + cost.mishaps };
+            all = Cost { slots: all.slots + cost.slots, misses: all.misses + cost.misses };
             let exact = [counts.instructions(), counts.loads(), counts.stores(), counts.branches()];
-            !run.block.branches_early && fits(room, exact, all)
+            !run.block.branches_early && fits(headroom, exact, all)
         });
     first + fitting.count()
 }
 
-fn fits(room: &Room, [instructions, loads, stores, branches]: [u64; 4], cost: Cost) -> bool {
-    (instructions <= room.instructions)
-        & (loads <= room.loads)
-        & (stores <= room.stores)
-        & (branches <= room.branches)
-        & (cost.slots <= room.slots)
-        & (cost.mishaps <= room.mishaps)
+fn fits(
+    headroom: &Headroom,
+    [instructions, loads, stores, branches]: [u64; 4],
+    cost: Cost,
+) -> bool {
+    (instructions <= headroom.instructions)
+        & (loads <= headroom.loads)
+        & (stores <= headroom.stores)
+        & (branches <= headroom.branches)
+        & (cost.slots <= headroom.slots)
+        & (cost.misses <= headroom.misses)
 }

@@ -2,27 +2,32 @@
 
 use crate::access::Access;
 use crate::block::Run;
-use crate::cpu::{self, Cpu, Recorders};
+use crate::cpu::{self, Cpu};
 use crate::instruction::Instruction;
-use crate::model::{Mishap, Model, Place, Translator};
-use crate::tally::{Source, number_of};
+use crate::model::{BatchPosition, Miss, Model, TlbLevel};
+use crate::tally::{Requester, Tally, number_of};
+use pmu_core::Ring;
 
-/// Records the runs of `batch` from number `first` on, which take so many `slots` and are about to
-/// retire quietly.
+/// Records the runs of `batch` from number `first` on, which are about to retire in bulk as `tally`.
 pub(super) fn record_runs(
     cpu: &mut Cpu,
-    recorders: Recorders,
+    ring: Ring,
     model: &Model,
     batch: &[Run<'_>],
     first: usize,
-    slots: u64,
+    tally: &Tally,
 ) {
+    let recorders = cpu.recorders(ring);
     let (first, mut elapsed) = if recorders.trace || recorders.call_stack {
-        (first, model.owed().slots)
+        (first, model.carried_over().slots)
     } else if recorders.lbr != 0 {
-        // The others would only be overwritten. One more than fits gives the oldest its cycles.
+        // Only the last branches stay in the LBR. One more gives the oldest of them its cycle count.
         let is_taken = |run: &Run<'_>| u32::from(recorders.lbr) >> number_of(run.branch) & 1;
         let mut left = recorders.lbr_depth + 1;
+        let kinds = (0..).zip(tally.branches).filter(|(kind, _)| recorders.lbr >> kind & 1 == 1);
+        let recorded: u64 = kinds.map(|(_, branches)| branches).sum();
+        cpu.skip_lbr_entries(recorded.saturating_sub(left.into()));
+        let slots: u64 = tally.slots[..4].iter().sum();
         let oldest = batch[first..].iter().rposition(|run| {
             left -= is_taken(run);
             left == 0
@@ -34,44 +39,48 @@ pub(super) fn record_runs(
     };
     let start = cpu.time_stamp;
     let runs = batch[first..].iter().zip(model.costs(batch, first));
-    cpu.record_runs(runs.map(|(&Run { block, next_ip, branch, .. }, (cost, mispredicted))| {
-        elapsed += cost.slots;
-        cpu::Run {
-            start: block.ip(),
-            last: block.last_ip(),
-            end: block.end_ip(),
-            next: block.successor(branch, next_ip),
-            time: start.wrapping_add(model.cycles_in(elapsed)),
-            branch,
-            mispredicted,
-        }
-    }));
+    cpu.record_runs(
+        ring,
+        runs.map(|(&Run { block, next_ip, branch, .. }, (cost, mispredicted))| {
+            elapsed += cost.slots;
+            cpu::Run {
+                start: block.ip(),
+                last: block.last_ip(),
+                end: block.end_ip(),
+                next: block.successor(branch, next_ip),
+                time: start.wrapping_add(model.cycles_in(elapsed)),
+                branch,
+                mispredicted,
+            }
+        }),
+    );
 }
 
-/// Adds what a precise record tells of an instruction's `accesses`, which start at `place`.
+/// Adds what a precise record tells of an instruction's `accesses`, which start at `position`.
 ///
 /// The record has one address: that of the first load to miss in a cache or TLB, or else of the first load, or else
 /// of the first store.
 pub(super) fn with_data(
     instruction: Instruction,
     accesses: &[Access],
-    place: Place,
-    mishaps: &[Mishap],
+    position: BatchPosition,
+    misses: &[Miss],
 ) -> Instruction {
-    let of_data = || mishaps.iter().filter(|mishap| mishap.source != Source::Fetch);
-    let number = |mishap: &Mishap| (mishap.place.access - place.access) as usize;
+    if !(instruction.loads || instruction.stores) {
+        return instruction;
+    }
+    let of_data = || misses.iter().filter(|miss| miss.requester != Requester::Fetch);
+    let number = |miss: &Miss| (miss.position.access - position.access) as usize;
     let first = accesses.iter().position(|access| access.is_store() != instruction.loads);
     // QEMU may report a locked instruction's load and store as one store.
     let first = first.or((!accesses.is_empty()).then_some(0));
-    let chosen = of_data().find(|mishap| mishap.is_timed).map(number).or(first);
-    let Some(chosen) = chosen.filter(|_| instruction.loads || instruction.stores) else {
-        return instruction;
-    };
+    let chosen = of_data().find(|miss| miss.is_timed).map(number).or(first);
+    let Some(chosen) = chosen else { return instruction };
     let instruction = instruction.data_at(accesses[chosen].address());
-    let Some(&Mishap { supplier, translator, .. }) = of_data().find(|it| number(it) == chosen)
+    let Some(&Miss { cache_level, tlb_level, .. }) = of_data().find(|it| number(it) == chosen)
     else {
         return instruction;
     };
-    let served = instruction.served_by(supplier.level(), supplier.latency(translator));
-    if translator == Translator::PageTables { served.missing_tlb() } else { served }
+    let served = instruction.served_by(cache_level.level(), cache_level.latency(tlb_level));
+    if tlb_level == TlbLevel::PageTables { served.missing_tlb() } else { served }
 }

@@ -181,7 +181,10 @@ pub(crate) struct Decoded(pub(crate) Register, pub(crate) u64);
 impl fmt::Display for Decoded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(register, value) = *self;
-        if matches!(register, Control | Status | StatusReset | StatusSet | InUse) {
+        if matches!(
+            register,
+            GlobalCtrl | GlobalStatus | GlobalStatusReset | GlobalStatusSet | GlobalInUse
+        ) {
             for bit in (0..MOST_GENERAL)
                 .chain(FIXED..FIXED + MOST_FIXED)
                 .filter(|bit| value >> bit & 1 == 1)
@@ -192,7 +195,7 @@ impl fmt::Display for Decoded {
                 }
             }
         }
-        if register == FixedControl {
+        if register == FixedCtrCtrl {
             for m in 0..MOST_FIXED {
                 for (name, ..) in
                     FIXED_CONTROL.iter().filter(|(_, bit, _)| value >> (4 * m + bit) & 1 == 1)
@@ -202,11 +205,11 @@ impl fmt::Display for Decoded {
             }
         }
         let fields = match register {
-            Select(_) | V6Select(_) => SELECT,
-            Control => &STATUS[..1],
-            Status | StatusReset | StatusSet => STATUS,
-            InUse => &[("PMI", 63, 1)],
-            DebugControl => DEBUG_CONTROL,
+            PerfEvtSel(_) | V6PerfEvtSel(_) => SELECT,
+            GlobalCtrl => &STATUS[..1],
+            GlobalStatus | GlobalStatusReset | GlobalStatusSet => STATUS,
+            GlobalInUse => &[("PMI", 63, 1)],
+            Debugctl => DEBUG_CONTROL,
             Capabilities => CAPABILITIES,
             Metrics => METRICS,
             MiscEnable => MISC_ENABLE,
@@ -214,13 +217,13 @@ impl fmt::Display for Decoded {
             TsxForceAbort => &[("RTM_FORCE_ABORT", 0, 1)],
             PlatformInfo => &[("ratio", 8, 8)],
             PebsEnable => PEBS_ENABLE,
-            PebsData => PEBS_DATA,
+            PebsDataCfg => PEBS_DATA,
             LbrSelect => LBR_SELECT,
-            ArchLbrControl => LBR_CONTROL,
+            LbrCtl => LBR_CONTROL,
             LbrEntry(base, _) if LbrPart::at(base) == LbrPart::Info => LBR_INFO,
             Trace(TraceRegister::Ctl) => TRACE_CONTROL,
             Trace(TraceRegister::State) => TRACE_STATUS,
-            Trace(TraceRegister::OutputPointers) => &[("mask_or_entry", 7, 25), ("offset", 32, 32)],
+            Trace(TraceRegister::OutputMaskPtrs) => &[("mask_or_entry", 7, 25), ("offset", 32, 32)],
             _ => &[],
         };
         for &(name, lowest, bits) in fields {

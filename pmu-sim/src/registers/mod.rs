@@ -1,6 +1,7 @@
 //! The MSRs: which register an address names, whether a processor has it, and which bits it takes.
 
 mod fields;
+pub(crate) mod layout;
 mod reason;
 mod rules;
 pub(crate) mod trace_control;
@@ -17,22 +18,22 @@ pub(crate) const FIXED: u32 = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Register {
     /// A general-purpose counter, at the address that sign-extends writes.
-    Counter(u32),
-    FullCounter(u32),
-    Select(u32),
-    Fixed(u32),
-    V6Counter(u32),
-    V6Select(u32),
-    V6Fixed(u32),
+    Pmc(u32),
+    FullWidthPmc(u32),
+    PerfEvtSel(u32),
+    FixedCtr(u32),
+    V6Pmc(u32),
+    V6PerfEvtSel(u32),
+    V6FixedCtr(u32),
     Metrics,
     Capabilities,
-    FixedControl,
-    Status,
-    Control,
-    StatusReset,
-    StatusSet,
-    InUse,
-    DebugControl,
+    FixedCtrCtrl,
+    GlobalStatus,
+    GlobalCtrl,
+    GlobalStatusReset,
+    GlobalStatusSet,
+    GlobalInUse,
+    Debugctl,
     MiscEnable,
     Microcode,
     PlatformInfo,
@@ -44,21 +45,21 @@ pub(crate) enum Register {
     /// An extra register, by its address.
     Filter(u32),
     PebsEnable,
-    PebsData,
+    PebsDataCfg,
     DsArea,
     LbrSelect,
-    LbrTop,
+    LbrTos,
     /// The address of entry 0, and the entry's number.
     LbrEntry(u32, u32),
-    ArchLbrControl,
-    ArchLbrDepth,
+    LbrCtl,
+    LbrDepth,
     Trace(TraceRegister),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TraceRegister {
     OutputBase,
-    OutputPointers,
+    OutputMaskPtrs,
     Ctl,
     State,
     Cr3Match,
@@ -95,30 +96,30 @@ impl Register {
             0x34 => SmiCount,
             0x40..=0x47 | 0x60..=0x67 => LbrEntry(address & !0x1F, address & 0x1F),
             0x8B => Microcode,
-            0xC1..=0xCA => Counter(address - 0xC1),
+            0xC1..=0xCA => Pmc(address - 0xC1),
             0xCE => PlatformInfo,
             0x10F => TsxForceAbort,
-            0x186..=0x18F => Select(address - 0x186),
+            0x186..=0x18F => PerfEvtSel(address - 0x186),
             0x1A0 => MiscEnable,
             0x1A6 | 0x1A7 | 0x3E0..=0x3E3 | 0x3F6 | 0x3F7 => Filter(address),
             0x1C8 => LbrSelect,
-            0x1C9 => LbrTop,
-            0x1D9 => DebugControl,
-            0x309..=0x30F => Fixed(address - 0x309),
+            0x1C9 => LbrTos,
+            0x1D9 => Debugctl,
+            0x309..=0x30F => FixedCtr(address - 0x309),
             0x329 => Metrics,
             0x345 => Capabilities,
-            0x38D => FixedControl,
-            0x38E => Status,
-            0x38F => Control,
-            0x390 => StatusReset,
-            0x391 => StatusSet,
-            0x392 => InUse,
+            0x38D => FixedCtrCtrl,
+            0x38E => GlobalStatus,
+            0x38F => GlobalCtrl,
+            0x390 => GlobalStatusReset,
+            0x391 => GlobalStatusSet,
+            0x392 => GlobalInUse,
             0x3F1 => PebsEnable,
-            0x3F2 => PebsData,
+            0x3F2 => PebsDataCfg,
             0x485 => VmxMisc,
-            0x4C1..=0x4CA => FullCounter(address - 0x4C1),
+            0x4C1..=0x4CA => FullWidthPmc(address - 0x4C1),
             0x560 => Trace(OutputBase),
-            0x561 => Trace(OutputPointers),
+            0x561 => Trace(OutputMaskPtrs),
             0x570 => Trace(Ctl),
             0x571 => Trace(State),
             0x572 => Trace(Cr3Match),
@@ -131,11 +132,11 @@ impl Register {
             0x1200..=0x123F | 0x1500..=0x153F | 0x1600..=0x163F => {
                 LbrEntry(address & !0x3F, address & 0x3F)
             }
-            0x14CE => ArchLbrControl,
-            0x14CF => ArchLbrDepth,
-            0x1900..=0x193F if address.is_multiple_of(4) => V6Counter((address - 0x1900) / 4),
-            0x1900..=0x193F if address % 4 == 1 => V6Select((address - 0x1900) / 4),
-            0x1980..=0x199F if address.is_multiple_of(4) => V6Fixed((address - 0x1980) / 4),
+            0x14CE => LbrCtl,
+            0x14CF => LbrDepth,
+            0x1900..=0x193F if address.is_multiple_of(4) => V6Pmc((address - 0x1900) / 4),
+            0x1900..=0x193F if address % 4 == 1 => V6PerfEvtSel((address - 0x1900) / 4),
+            0x1980..=0x199F if address.is_multiple_of(4) => V6FixedCtr((address - 0x1980) / 4),
             _ => return None,
         })
     }
@@ -143,8 +144,8 @@ impl Register {
     /// The register that RDPMC reads with this ECX.
     pub(crate) fn for_rdpmc(index: u32) -> Option<Self> {
         match (index >> 16, index & 0xFFFF) {
-            (0, number @ ..32) => Some(Counter(number)),
-            (0x4000, number @ ..16) => Some(Fixed(number)),
+            (0, number @ ..32) => Some(Pmc(number)),
+            (0x4000, number @ ..16) => Some(FixedCtr(number)),
             (0x2000, 0) => Some(Metrics),
             _ => None,
         }
@@ -153,8 +154,8 @@ impl Register {
     /// The counter that the register is, or selects the event for.
     pub(crate) fn counter(self) -> Option<u32> {
         match self {
-            Counter(n) | FullCounter(n) | V6Counter(n) | Select(n) | V6Select(n) => Some(n),
-            Fixed(m) | V6Fixed(m) => Some(FIXED + m),
+            Pmc(n) | FullWidthPmc(n) | V6Pmc(n) | PerfEvtSel(n) | V6PerfEvtSel(n) => Some(n),
+            FixedCtr(m) | V6FixedCtr(m) => Some(FIXED + m),
             _ => None,
         }
     }
@@ -163,22 +164,22 @@ impl Register {
 impl fmt::Display for Register {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match *self {
-            Counter(n) => return write!(f, "IA32_PMC{n}"),
-            FullCounter(n) => return write!(f, "IA32_A_PMC{n}"),
-            Select(n) => return write!(f, "IA32_PERFEVTSEL{n}"),
-            Fixed(m) => return write!(f, "IA32_FIXED_CTR{m}"),
-            V6Counter(n) => return write!(f, "IA32_PMC_GP{n}_CTR"),
-            V6Select(n) => return write!(f, "IA32_PMC_GP{n}_CFG_A"),
-            V6Fixed(m) => return write!(f, "IA32_PMC_FX{m}_CTR"),
+            Pmc(n) => return write!(f, "IA32_PMC{n}"),
+            FullWidthPmc(n) => return write!(f, "IA32_A_PMC{n}"),
+            PerfEvtSel(n) => return write!(f, "IA32_PERFEVTSEL{n}"),
+            FixedCtr(m) => return write!(f, "IA32_FIXED_CTR{m}"),
+            V6Pmc(n) => return write!(f, "IA32_PMC_GP{n}_CTR"),
+            V6PerfEvtSel(n) => return write!(f, "IA32_PMC_GP{n}_CFG_A"),
+            V6FixedCtr(m) => return write!(f, "IA32_PMC_FX{m}_CTR"),
             Metrics => "PERF_METRICS",
             Capabilities => "IA32_PERF_CAPABILITIES",
-            FixedControl => "IA32_FIXED_CTR_CTRL",
-            Status => "IA32_PERF_GLOBAL_STATUS",
-            Control => "IA32_PERF_GLOBAL_CTRL",
-            StatusReset => "IA32_PERF_GLOBAL_STATUS_RESET",
-            StatusSet => "IA32_PERF_GLOBAL_STATUS_SET",
-            InUse => "IA32_PERF_GLOBAL_INUSE",
-            DebugControl => "IA32_DEBUGCTL",
+            FixedCtrCtrl => "IA32_FIXED_CTR_CTRL",
+            GlobalStatus => "IA32_PERF_GLOBAL_STATUS",
+            GlobalCtrl => "IA32_PERF_GLOBAL_CTRL",
+            GlobalStatusReset => "IA32_PERF_GLOBAL_STATUS_RESET",
+            GlobalStatusSet => "IA32_PERF_GLOBAL_STATUS_SET",
+            GlobalInUse => "IA32_PERF_GLOBAL_INUSE",
+            Debugctl => "IA32_DEBUGCTL",
             MiscEnable => "IA32_MISC_ENABLE",
             Microcode => "IA32_BIOS_SIGN_ID",
             PlatformInfo => "MSR_PLATFORM_INFO",
@@ -192,19 +193,19 @@ impl fmt::Display for Register {
             Filter(address @ ..0x3E0) => return write!(f, "MSR_OFFCORE_RSP_{}", address - 0x1A6),
             Filter(address) => return write!(f, "MSR_OMR_{}", address - 0x3E0),
             PebsEnable => "IA32_PEBS_ENABLE",
-            PebsData => "MSR_PEBS_DATA_CFG",
+            PebsDataCfg => "MSR_PEBS_DATA_CFG",
             DsArea => "IA32_DS_AREA",
             LbrSelect => "MSR_LBR_SELECT",
-            LbrTop => "MSR_LASTBRANCH_TOS",
+            LbrTos => "MSR_LASTBRANCH_TOS",
             LbrEntry(base, n) => {
                 let part = ["FROM_IP", "TO_IP", "INFO"][LbrPart::at(base) as usize];
                 return write!(f, "LBR_{n}_{part}");
             }
-            ArchLbrControl => "IA32_LBR_CTL",
-            ArchLbrDepth => "IA32_LBR_DEPTH",
+            LbrCtl => "IA32_LBR_CTL",
+            LbrDepth => "IA32_LBR_DEPTH",
             Trace(Ctl) => "IA32_RTIT_CTL",
             Trace(OutputBase) => "IA32_RTIT_OUTPUT_BASE",
-            Trace(OutputPointers) => "IA32_RTIT_OUTPUT_MASK_PTRS",
+            Trace(OutputMaskPtrs) => "IA32_RTIT_OUTPUT_MASK_PTRS",
             Trace(State) => "IA32_RTIT_STATUS",
             Trace(Cr3Match) => "IA32_RTIT_CR3_MATCH",
             Trace(Bound(index)) => {

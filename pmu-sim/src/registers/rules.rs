@@ -2,13 +2,14 @@
 
 use super::Register::{self, *};
 use super::TraceRegister::*;
-use super::trace_control::Control as TraceControl;
+use super::trace_control::RtitCtl;
 use super::{FIXED, Reason};
 use crate::bits::ones;
 use crate::machine::Platform;
 use crate::machine::designs::Design;
 use crate::machine::profile::{MOST_FIXED, Profile};
 use crate::machine::trace::Feature;
+use crate::registers::layout::{debugctl, evtsel, fixed_ctrl, global, lbr_ctl, lbr_select};
 
 fn when(condition: bool, bits: u64) -> u64 {
     if condition { bits } else { 0 }
@@ -22,7 +23,7 @@ impl Register {
         let kvm = on.platform == Platform::Kvm;
         let legacy_lbrs = on.legacy_lbrs;
         match self {
-            TimeStamp | Lvt | DebugControl => return Ok(()),
+            TimeStamp | Lvt | Debugctl => return Ok(()),
             MiscEnable | Microcode | PlatformInfo => {
                 return needs(on.is_intel, "an Intel processor");
             }
@@ -35,27 +36,29 @@ impl Register {
             _ => {}
         }
         match self {
-            V6Counter(_) | V6Select(_) | V6Fixed(_) => needs(on.version >= 6, "perfmon version 6"),
-            FullCounter(_) => {
+            V6Pmc(_) | V6PerfEvtSel(_) | V6FixedCtr(_) => {
+                needs(on.version >= 6, "perfmon version 6")
+            }
+            FullWidthPmc(_) => {
                 needs(on.capable(13), "full-width writes (IA32_PERF_CAPABILITIES[13])")
             }
-            Fixed(_) | FixedControl | Status | Control | StatusReset => {
+            FixedCtr(_) | FixedCtrCtrl | GlobalStatus | GlobalCtrl | GlobalStatusReset => {
                 needs(on.version >= 2, "perfmon version 2")
             }
-            StatusSet | InUse => needs(on.version >= 4, "perfmon version 4"),
+            GlobalStatusSet | GlobalInUse => needs(on.version >= 4, "perfmon version 4"),
             Metrics => needs(on.metrics != 0, "top-down metrics (IA32_PERF_CAPABILITIES[15])"),
             Filter(_) if kvm => needs(false, "bare metal: KVM offers no extra registers"),
             Filter(address) => {
                 needs(on.design.filter_bits(address, on.model).is_some(), "another model")
             }
             PebsEnable => needs(on.pebs, "PEBS (CPUID.1:EDX[21], and IA32_MISC_ENABLE[12] clear)"),
-            PebsData => {
+            PebsDataCfg => {
                 needs(on.pebs && on.pebs_baseline, "adaptive PEBS (IA32_PERF_CAPABILITIES[14])")
             }
-            ArchLbrControl | ArchLbrDepth | LbrEntry(0x1200.., _) => {
+            LbrCtl | LbrDepth | LbrEntry(0x1200.., _) => {
                 needs(on.lbr_depths != 0, "architectural LBR (CPUID.7:EDX[19])")
             }
-            LbrTop => needs(legacy_lbrs != 0, "legacy LBR"),
+            LbrTos => needs(legacy_lbrs != 0, "legacy LBR"),
             LbrSelect => {
                 let filters =
                     legacy_lbrs != 0 && !matches!(on.design, Design::Core2 | Design::Bonnell);
@@ -68,7 +71,7 @@ impl Register {
                 needs(there && entry < legacy_lbrs, "a model with that legacy LBR entry")
             }
             Trace(_) if !on.has_trace => needs(false, "Intel PT (CPUID.7:EBX[25])"),
-            Trace(OutputBase | OutputPointers) => needs(
+            Trace(OutputBase | OutputMaskPtrs) => needs(
                 on.trace.has(Feature::Topa) || on.trace.has(Feature::SingleRange),
                 "Intel PT with output to memory",
             ),
@@ -92,48 +95,61 @@ impl Register {
     pub(crate) fn writable(self, on: &Profile) -> Option<u64> {
         let kvm = on.platform == Platform::Kvm;
         let adaptive = on.pebs_baseline;
-        let metrics = when(on.metrics != 0, 1 << 48);
+        let metrics = when(on.metrics != 0, global::PERF_METRICS);
         let general = on.counters & ones(FIXED);
         Some(match self {
-            Capabilities | Status | InUse | PlatformInfo | SmiCount | VmxMisc => return None,
-            FullCounter(n) | V6Counter(n) => ones(on.width(n)),
-            Fixed(_) if kvm => u64::MAX,
-            Fixed(m) | V6Fixed(m) => ones(on.width(FIXED + m)),
-            Select(n) | V6Select(n) => {
-                0xFFDF_FFFF
-                    | when(on.any_thread, 1 << 21)
-                    | when(on.tsx, 1 << 32)
-                    | when(on.tsx && n == 2, 1 << 33)
-                    | when(adaptive, 1 << 34)
-                    | when(on.logs_counters_in_lbr, 1 << 35)
-                    | when(on.equal, 1 << 36)
-                    | when(on.umask2, 0xFF << 40)
+            Capabilities | GlobalStatus | GlobalInUse | PlatformInfo | SmiCount | VmxMisc => {
+                return None;
             }
-            FixedControl => {
-                let field = 0b1011 | when(on.any_thread, 0b100) | when(adaptive, 1 << 32);
+            FullWidthPmc(n) | V6Pmc(n) => ones(on.width(n)),
+            FixedCtr(_) if kvm => u64::MAX,
+            FixedCtr(m) | V6FixedCtr(m) => ones(on.width(FIXED + m)),
+            PerfEvtSel(n) | V6PerfEvtSel(n) => {
+                ones(32) & !evtsel::ANY
+                    | when(on.any_thread, evtsel::ANY)
+                    | when(on.tsx, evtsel::IN_TX)
+                    | when(on.tsx && n == 2, evtsel::IN_TXCP)
+                    | when(adaptive, evtsel::ADAPTIVE_RECORD)
+                    | when(on.logs_counters_in_lbr, evtsel::EN_LBR_LOG)
+                    | when(on.equal, evtsel::EQ)
+                    | when(on.umask2, evtsel::UMASK2)
+            }
+            FixedCtrCtrl => {
+                let field = fixed_ctrl::OS
+                    | fixed_ctrl::USR
+                    | fixed_ctrl::PMI
+                    | when(on.any_thread, fixed_ctrl::ANY)
+                    | when(adaptive, fixed_ctrl::ADAPTIVE_RECORD);
                 (0..MOST_FIXED)
                     .fold(0, |all, m| all | when(on.has_counter(FIXED + m), field << (4 * m)))
             }
-            Control => on.counters | metrics,
-            StatusReset | StatusSet => {
+            GlobalCtrl => on.counters | metrics,
+            GlobalStatusReset | GlobalStatusSet => {
                 on.counters
                     | metrics
-                    | when(on.has_trace, 1 << 55)
-                    | when(on.version >= 4, 0b11 << 58)
-                    | when(on.version >= 4 && on.sgx, 1 << 60)
-                    | when(on.version >= 3, 1 << 61)
-                    | 1 << 62
-                    | when(self == StatusReset, 1 << 63)
+                    | when(on.has_trace, global::TRACE_TOPA_PMI)
+                    | when(on.version >= 4, global::LBR_FRZ | global::CTR_FRZ)
+                    | when(on.version >= 4 && on.sgx, global::ASCI)
+                    | when(on.version >= 3, global::OVF_UNCORE)
+                    | global::OVF_BUFFER
+                    | when(self == GlobalStatusReset, global::COND_CHGD)
             }
             Metrics => ones(8 * on.metrics),
-            DebugControl if kvm || on.version == 0 => 0b11,
-            DebugControl => {
-                0x7C3
-                    | when(on.bus_lock_trap, 1 << 2)
-                    | when(on.version >= 2, 0b11 << 11)
-                    | when(on.design.within(Design::Nehalem, Design::CoyoteCove), 1 << 13)
-                    | when(on.capable(12), 1 << 14)
-                    | when(on.tsx, 1 << 15)
+            Debugctl if kvm || on.version == 0 => debugctl::LBR | debugctl::BTF,
+            Debugctl => {
+                use debugctl::*;
+                let is_big_core = on.design.within(Design::Nehalem, Design::CoyoteCove);
+                LBR | BTF
+                    | TR
+                    | BTS
+                    | BTINT
+                    | BTS_OFF_OS
+                    | BTS_OFF_USR
+                    | when(on.bus_lock_trap, BLD)
+                    | when(on.version >= 2, FREEZE_LBRS_ON_PMI | FREEZE_PERFMON_ON_PMI)
+                    | when(is_big_core, ENABLE_UNCORE_PMI)
+                    | when(on.capable(12), FREEZE_WHILE_SMM)
+                    | when(on.tsx, RTM_DEBUG)
             }
             TsxForceAbort => 0b111,
             Lvt => 0x1_17FF,
@@ -147,7 +163,7 @@ impl Register {
             PebsEnable if on.design.within(Design::IceLake, Design::CoyoteCove) => general,
             PebsEnable if on.design >= Design::Tremont => general,
             PebsEnable => general & 1,
-            PebsData => {
+            PebsDataCfg => {
                 let counters = (general & 0xFFFF) << 32 | on.counters >> FIXED << 48;
                 0xFF00_000F | when(on.pebs_format >= 6, counters | 0x10 | when(metrics != 0, 0x20))
             }
@@ -156,21 +172,25 @@ impl Register {
                     | when(
                         on.design.within(Design::Haswell, Design::IceLake)
                             || on.design >= Design::Goldmont,
-                        0x200,
+                        lbr_select::EN_CALLSTACK,
                     )
             }
-            LbrTop => u64::from(on.design.lbr_depth()) - 1,
-            ArchLbrControl => {
+            LbrTos => u64::from(on.design.lbr_depth()) - 1,
+            LbrCtl => {
                 let has = |feature: u32| on.lbr_filters >> feature & 1 == 1;
-                1 | when(has(0), 0b110) | when(has(1), 0x7F_0000) | when(has(2), 1 << 3)
+                lbr_ctl::LBR_EN
+                    | when(has(0), lbr_ctl::OS | lbr_ctl::USR)
+                    | when(has(1), 0x7F_0000)
+                    | when(has(2), lbr_ctl::CALL_STACK)
             }
             LbrEntry(0xDC0, _) => 0x8000_0000_0000_FFFF | when(on.lbr_format == 5, 0b11 << 61),
             LbrEntry(0x1200, _) => 0xFF00_00FF_0000_FFFF,
-            Counter(_) | MiscEnable | Microcode | TimeStamp | DsArea | LbrEntry(..)
-            | ArchLbrDepth => u64::MAX,
+            Pmc(_) | MiscEnable | Microcode | TimeStamp | DsArea | LbrEntry(..) | LbrDepth => {
+                u64::MAX
+            }
             Trace(OutputBase) => on.trace.physical_mask & !0x7F,
-            Trace(OutputPointers | Bound(_)) => u64::MAX,
-            Trace(Ctl) => TraceControl::writable(&on.trace),
+            Trace(OutputMaskPtrs | Bound(_)) => u64::MAX,
+            Trace(Ctl) => RtitCtl::writable(&on.trace),
             Trace(State) => {
                 0x37 | when(on.trace.has(Feature::Preservation), 0xC0)
                     | when(on.trace.has(Feature::CyclesAndPsb), ones(17) << 32)

@@ -9,21 +9,21 @@ use crate::machine::trace::{Feature, TraceProfile};
 /// The bits that are flags.
 #[derive(Clone, Copy)]
 pub(crate) enum Flag {
-    Enable = 0,
-    Cycles = 1,
-    Kernel = 2,
+    TraceEn = 0,
+    CycEn = 1,
+    Os = 2,
     User = 3,
-    FupAfterPtwrite = 5,
-    Fabric = 6,
+    FupOnPtw = 5,
+    FabricEn = 6,
     Cr3Filter = 7,
     Topa = 8,
-    Mtc = 9,
-    Tsc = 10,
-    NoReturnCompression = 11,
-    Ptwrite = 12,
-    Branches = 13,
-    NoTnt = 55,
-    Reinject = 56,
+    MtcEn = 9,
+    TscEn = 10,
+    DisRetc = 11,
+    PtwEn = 12,
+    BranchEn = 13,
+    DisTnt = 55,
+    InjectPsbPmiOnEnable = 56,
 }
 
 /// What an address range does.
@@ -31,9 +31,9 @@ pub(crate) const FILTERS: u32 = 1;
 pub(crate) const STOPS: u32 = 2;
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Control(pub(crate) u64);
+pub(crate) struct RtitCtl(pub(crate) u64);
 
-impl Control {
+impl RtitCtl {
     pub(crate) fn has(self, flag: Flag) -> bool {
         self.0 >> flag as u32 & 1 == 1
     }
@@ -67,9 +67,9 @@ impl Control {
     /// Checks a value with no reserved bit, that is to replace `old`.
     pub(crate) fn check(self, old: Self, on: &Profile) -> Result<(), Reason> {
         let is_listed = |(value, legal): (u32, u16)| value == 0 || legal >> value & 1 == 1;
-        let starts = self.has(Flag::Enable);
-        let is_single_range = !self.has(Flag::Topa) && !self.has(Flag::Fabric);
-        let rule = if old.has(Flag::Enable) && self.0 ^ old.0 > 1 {
+        let starts = self.has(Flag::TraceEn);
+        let is_single_range = !self.has(Flag::Topa) && !self.has(Flag::FabricEn);
+        let rule = if old.has(Flag::TraceEn) && self.0 ^ old.0 > 1 {
             "while TraceEn is set, no other bit may change"
         } else if !self.periods().into_iter().zip(on.trace.periods).all(is_listed) {
             "CPUID leaf 0x14 does not list this MTCFreq, CycThresh or PSBFreq"
@@ -77,7 +77,7 @@ impl Control {
             "an address range is off (0), filters (1) or stops (2)"
         } else if starts && is_single_range && !on.trace.has(Feature::SingleRange) {
             "this processor has no single-range output, so TraceEn needs ToPA"
-        } else if starts && on.design == Design::Broadwell && !self.has(Flag::Branches) {
+        } else if starts && on.design == Design::Broadwell && !self.has(Flag::BranchEn) {
             "on Broadwell, TraceEn needs BranchEn (erratum BDM106)"
         } else {
             return Ok(());

@@ -3,11 +3,11 @@
 use super::Signal::{self, *};
 use crate::instruction::Branch;
 use crate::machine::designs::Design::{self, *};
-use crate::tally::Miss::{self, *};
-use crate::tally::Source::{self, *};
+use crate::tally::MissLevel::{self, *};
+use crate::tally::Requester::{self, *};
 
-const ALL: &[Source] = &[Load, Store, Fetch];
-const DATA: &[Source] = &[Load, Store];
+const ALL: &[Requester] = &[Load, Store, Fetch];
+const DATA: &[Requester] = &[Load, Store];
 const MISPREDICTED: Signal = Mispredicted(&[
     Branch::Taken,
     Branch::NotTaken,
@@ -21,7 +21,7 @@ const L1_HIT: Signal = LoadHits(None, L1);
 const L2_HIT: Signal = LoadHits(Some(L1), L2);
 const L3_HIT: Signal = LoadHits(Some(L2), LastLevel);
 
-const fn retired(miss: Miss) -> Signal {
+const fn retired(miss: MissLevel) -> Signal {
     Misses(&[RetiredLoad], miss)
 }
 
@@ -114,7 +114,7 @@ impl Signal {
     /// Demand reads or reads for ownership, with any response or with one from beyond the caches.
     fn of_off_core(design: Design, filter: u64) -> Option<Self> {
         let request_bits = if design.within(Nehalem, Westmere) { 8 } else { 16 };
-        let sources: &[Source] = match filter & ((1 << request_bits) - 1) {
+        let requesters: &[Requester] = match filter & ((1 << request_bits) - 1) {
             1 => &[Load],
             2 => &[Store],
             3 => DATA,
@@ -139,6 +139,6 @@ impl Signal {
             | (Skymont | Darkmont, 0x13F_BFC0 | 0x33F_BFC0) => LastLevel,
             _ => return None,
         };
-        Some(Misses(sources, miss))
+        Some(Misses(requesters, miss))
     }
 }

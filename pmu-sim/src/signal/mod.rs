@@ -1,11 +1,11 @@
-//! What each event counts.
+//! Signals: the things that the simulator can count, and the event codes that select each.
 
 mod misses;
 
 use crate::data::MemoryLevel;
 use crate::instruction::{Branch, Instruction};
 use crate::machine::designs::Design::{self, *};
-use crate::tally::{Miss, Source, Tally};
+use crate::tally::{MissLevel, Requester, Tally};
 
 /// How far an event's count can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,9 +38,9 @@ pub(crate) enum Signal {
     RecoverySlots,
     /// Cycles in which the front end delivered nothing.
     EmptyCycles,
-    Misses(&'static [Source], Miss),
+    Misses(&'static [Requester], MissLevel),
     /// Retired loads that had the first miss, if one is named, and not the second.
-    LoadHits(Option<Miss>, Miss),
+    LoadHits(Option<MissLevel>, MissLevel),
     Mispredicted(&'static [Branch]),
     /// Loads that took more than so many cycles, and stores. Both count only with PEBS.
     SlowLoads(u16),
@@ -211,7 +211,8 @@ impl Signal {
         let among = |counts: &[u64; 8], kinds: &[Branch]| {
             kinds.iter().map(|&kind| counts[kind as usize]).sum()
         };
-        let misses = |source: Source, miss: Miss| tally.misses[source as usize][miss as usize];
+        let misses =
+            |requester: Requester, miss: MissLevel| tally.misses[requester as usize][miss as usize];
         match self {
             Instructions => tally.instructions,
             Cycles => tally.cycles,
@@ -228,10 +229,13 @@ impl Signal {
             RecoverySlots => tally.slots[1],
             RecoveryCycles => tally.recovery_cycles,
             EmptyCycles => tally.empty_cycles,
-            Misses(sources, miss) => sources.iter().map(|&source| misses(source, miss)).sum(),
+            Misses(requesters, miss) => {
+                requesters.iter().map(|&requester| misses(requester, miss)).sum()
+            }
+            LoadHits(..) if !tally.is_modelled => 0,
             LoadHits(had, spared) => {
-                had.map_or(tally.loads, |had| misses(Source::RetiredLoad, had))
-                    - misses(Source::RetiredLoad, spared)
+                had.map_or(tally.loads, |had| misses(Requester::RetiredLoad, had))
+                    - misses(Requester::RetiredLoad, spared)
             }
             Mispredicted(kinds) => among(&tally.mispredicted, kinds),
         }
@@ -247,18 +251,18 @@ impl Signal {
     ) -> u8 {
         let (slots, data) = (&instruction.slots, &instruction.data);
         let had = |miss| match miss {
-            Miss::L1 => data.level > Some(MemoryLevel::FillBuffer),
-            Miss::L2 => data.level > Some(MemoryLevel::L2),
-            Miss::Inner => data.level >= Some(last_level),
-            Miss::LastLevel => {
+            MissLevel::L1 => data.level > Some(MemoryLevel::FillBuffer),
+            MissLevel::L2 => data.level > Some(MemoryLevel::L2),
+            MissLevel::Inner => data.level >= Some(last_level),
+            MissLevel::LastLevel => {
                 data.level > Some(last_level) && data.level >= Some(MemoryLevel::Memory)
             }
-            Miss::FirstTlb | Miss::EveryTlb => data.missed_tlb,
+            MissLevel::FirstTlb | MissLevel::EveryTlb => data.missed_tlb,
         };
-        let is_by = |source: &Source| match source {
-            Source::Load | Source::RetiredLoad => instruction.loads,
-            Source::Store => instruction.stores && !instruction.loads,
-            Source::Fetch => false,
+        let is_by = |requester: &Requester| match requester {
+            Requester::Load | Requester::RetiredLoad => instruction.loads,
+            Requester::Store => instruction.stores && !instruction.loads,
+            Requester::Fetch => false,
         };
         let recovering = slots.bad_speculation >= width;
         match self {
@@ -283,14 +287,14 @@ impl Signal {
             RecoveryCycles => recovering.into(),
             RecoverySlots => width * u8::from(recovering),
             EmptyCycles => (slots.frontend_bound >= width).into(),
-            Misses(sources, miss) => (sources.iter().any(is_by) && had(miss)).into(),
+            Misses(requesters, miss) => (requesters.iter().any(is_by) && had(miss)).into(),
             LoadHits(missed, spared) => {
                 let got_there = missed.map_or(data.level == Some(MemoryLevel::L1), had);
                 (instruction.loads && got_there && !had(spared)).into()
             }
             Mispredicted(kinds) => {
-                let kind = instruction.branch.filter(|_| instruction.mispredicted);
-                kind.is_some_and(|kind| kinds.contains(&kind)).into()
+                let is_of_kind = instruction.branch.is_some_and(|kind| kinds.contains(&kind));
+                (is_of_kind && instruction.mispredicted).into()
             }
         }
     }

@@ -85,9 +85,13 @@ fn run(cpu: &mut Cpu, vmcs: &Vmcs, guest: &mut Guest) -> Exit {
         let instruction = step.instruction();
         let answer = match step {
             _ if vmcs.exits_on(&step) => return Exit::Step(step),
-            Step::Rdmsr(msr) => cpu.untallied(|cpu| cpu.rdmsr(msr)),
-            Step::Wrmsr(msr, value) => cpu.untallied(|cpu| cpu.wrmsr(msr, value)).map(|()| 0),
-            Step::Rdpmc(index) => cpu.untallied(|cpu| cpu.rdpmc(index, instruction.ring)),
+            Step::Rdmsr(msr) => cpu.without_counting_accesses(|cpu| cpu.rdmsr(msr)),
+            Step::Wrmsr(msr, value) => {
+                cpu.without_counting_accesses(|cpu| cpu.wrmsr(msr, value)).map(|()| 0)
+            }
+            Step::Rdpmc(index) => {
+                cpu.without_counting_accesses(|cpu| cpu.rdpmc(index, instruction.ring))
+            }
             Step::Run(_, times) => {
                 guest.advance(cpu.retire(&instruction, times));
                 cpu.draw_surprise();

@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use tracer::Tracer;
 use versions::InlineCounter;
 
-/// Of an instruction that exits.
+/// The length of CPUID, RDMSR, WRMSR and RDPMC with no prefix.
 const USUAL_LENGTH: u8 = 2;
 
 struct Plugin {
@@ -30,7 +30,7 @@ struct Plugin {
     link: Link,
     monitor: Option<Monitor>,
     tracer: Tracer,
-    /// Of each instruction that can exit, by its address. It may have prefixes.
+    /// The length of each instruction that can exit, by its address. Prefixes make it longer than usual.
     lengths: BTreeMap<u64, u8>,
     /// Whether the guest's blocks get callbacks.
     instruments: bool,
@@ -155,10 +155,10 @@ extern "C" fn on_flush(_: qemu::Id) {
     with_plugin(|plugin| plugin.tracer.forget(&mut plugin.link));
 }
 
-extern "C" fn on_block(_: c_uint, index: u64) {
+extern "C" fn on_block(cpu: c_uint, index: u64) {
     with_plugin(|plugin| {
-        plugin.tracer.start_block(index as usize, &mut plugin.link);
-        if plugin.tracer.is_out_of_patience() {
+        plugin.tracer.start_block(cpu, index as usize, &mut plugin.link);
+        if plugin.tracer.has_been_unwatched_for_long() {
             plugin.translate_again(false);
         }
     });
@@ -173,11 +173,11 @@ extern "C" fn on_ready(_: c_uint, _: u64) {
     });
 }
 
-extern "C" fn on_report(_: c_uint, _: u64) {
+extern "C" fn on_report(cpu: c_uint, _: u64) {
     with_plugin(|plugin| {
         let Plugin { link, monitor: Some(monitor), tracer, lengths, .. } = plugin else { return };
         let length_at = |ip| lengths.get(&ip).copied().unwrap_or(USUAL_LENGTH);
-        monitor.handle_exit(length_at, |stop| tracer.stop(stop, link));
+        monitor.handle_exit(length_at, |stop| tracer.stop(cpu, stop, link));
         if plugin.tracer.is_watched() && !plugin.instruments {
             plugin.translate_again(true);
         }

@@ -2,7 +2,7 @@
 
 use crate::qemu::fail;
 use crate::system::layout::{SVME, exit, home, mailbox, order, rom, vmcb};
-use crate::system::wire::{Answer, Cause, Place, Stop};
+use crate::system::wire::{Answer, Cause, CodeAddress, Stop};
 use std::ops::Range;
 
 /// Where the firmware keeps option ROMs, and the memory that it reserves for them.
@@ -138,7 +138,7 @@ impl Monitor {
         };
         let ip = self.get::<u64>(vmcb::CS + 8).wrapping_add(self.get(vmcb::RIP));
         let (is_user, length) = (self.get::<u8>(vmcb::CPL) != 0, length_at(ip));
-        match ask(Stop { place: Place { ip, is_user }, length, cause }) {
+        match ask(Stop { address: CodeAddress { ip, is_user }, length, cause }) {
             Answer::Done if matches!(cause, Cause::Nmi(_)) => self.resume(order::UNBLOCK_NMIS, 0),
             Answer::Done => self.complete(length, 0),
             Answer::Value(value) => {

@@ -7,35 +7,36 @@
 use super::link::Link;
 use super::opcodes;
 use super::versions::InlineCounter;
-use crate::system::wire::{Answer, Cause, MOST_BLOCKS, Message, Place, Reply, Stop, Watch};
+use crate::system::wire::{Answer, Cause, CodeAddress, MOST_BLOCKS, Message, Reply, Stop, Watch};
 
-/// After so many blocks that nobody watches, plain code is worth translating everything again.
-const PATIENCE: u64 = 30_000_000;
+/// After so many blocks that the host does not watch, it pays to translate everything again without
+/// callbacks.
+const MOST_UNWATCHED_RUNS: u64 = 30_000_000;
 /// Addresses that differ only in so many bits are taken for one region.
 const REGION_BITS: u32 = 30;
 
 /// What is needed of a block each time that it runs.
 #[derive(Clone, Copy, Default)]
 struct Block {
-    place: Place,
+    address: CodeAddress,
     /// The host's number for it, once it has run while watched.
     number: Option<u32>,
     /// Whether its last instruction can change the ring.
     ends_far: bool,
     /// Whether it is one repeated string instruction, and so runs once for each turn.
-    is_a_turn: bool,
+    is_rep_iteration: bool,
 }
 
 pub(super) struct Tracer {
     pub(super) started: InlineCounter,
-    /// Each by the order of their translation.
+    /// This and the next are in the order of translation.
     blocks: Vec<Block>,
     undescribed: Vec<Box<[u8]>>,
     described: u32,
     /// What is running. After an exit it has no number, and is where the guest stopped.
     current: Block,
     /// How many more instructions may start before a pause, if the host is watching.
-    room: Option<u64>,
+    budget: Option<u64>,
     unwatched_runs: u64,
     /// The regions in which ring 0 has run, and so where an interrupt can lead.
     kernel_regions: Vec<u64>,
@@ -49,18 +50,18 @@ impl Tracer {
             undescribed: Vec::new(),
             described: 0,
             current: Block::default(),
-            room: None,
+            budget: None,
             unwatched_runs: 0,
             kernel_regions: Vec::new(),
         }
     }
 
     pub(super) fn is_watched(&self) -> bool {
-        self.room.is_some()
+        self.budget.is_some()
     }
 
-    pub(super) fn is_out_of_patience(&self) -> bool {
-        self.unwatched_runs >= PATIENCE
+    pub(super) fn has_been_unwatched_for_long(&self) -> bool {
+        self.unwatched_runs >= MOST_UNWATCHED_RUNS
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -70,10 +71,10 @@ impl Tracer {
     /// Takes a block's `code`, whose last instruction starts at `last`. Returns its index.
     pub(super) fn add(&mut self, ip: u64, code: Vec<u8>, last: usize) -> usize {
         self.blocks.push(Block {
-            place: Place { ip, is_user: false },
+            address: CodeAddress { ip, is_user: false },
             number: None,
             ends_far: opcodes::is_far(&code[last + 1..]),
-            is_a_turn: last == 0 && opcodes::repeats(&code[1..]),
+            is_rep_iteration: last == 0 && opcodes::repeats(&code[1..]),
         });
         self.undescribed.push(code.into());
         self.blocks.len() - 1
@@ -89,8 +90,8 @@ impl Tracer {
     }
 
     #[inline]
-    pub(super) fn start_block(&mut self, index: usize, link: &mut Link) {
-        if self.room.is_none() {
+    pub(super) fn start_block(&mut self, cpu: u32, index: usize, link: &mut Link) {
+        if self.budget.is_none() {
             self.unwatched_runs += 1;
             return;
         }
@@ -100,62 +101,65 @@ impl Tracer {
             self.describe(index, link);
         }
         let block = self.blocks[index];
-        if block.is_a_turn && block.number == before {
-            // Only the last turn retires, so the one before gets its share back.
-            self.room = self.room.map(|room| room.saturating_add(1));
+        if block.is_rep_iteration && block.number == before {
+            // Only the last iteration retires, so the one before must not count against the budget.
+            self.budget = self.budget.map(|budget| budget.saturating_add(1));
         }
-        if self.room == Some(0) {
-            self.stop(Stop { place: block.place, length: 0, cause: Cause::Pause }, link);
+        if self.budget == Some(0) {
+            self.stop(cpu, Stop { address: block.address, length: 0, cause: Cause::Pause }, link);
         }
-        self.current = Block { number: block.number.filter(|_| self.is_watched()), ..block };
+        let number = if self.is_watched() { block.number } else { None };
+        self.current = Block { number, ..block };
     }
 
     #[inline]
     fn end_block(&mut self, link: &mut Link) {
         let started = self.started.take();
-        if let Some(number) = self.current.number.take().filter(|_| started != 0) {
+        if let Some(number) = self.current.number.take()
+            && started != 0
+        {
             link.tell(Message::Ran(number, started as u32));
-            self.room = self.room.map(|room| room.saturating_sub(started));
+            self.budget = self.budget.map(|budget| budget.saturating_sub(started));
         }
     }
 
     /// Lets the host catch up with the guest.
     #[cold]
-    pub(super) fn stop(&mut self, stop: Stop, link: &mut Link) -> Answer {
+    pub(super) fn stop(&mut self, cpu: u32, stop: Stop, link: &mut Link) -> Answer {
         self.end_block(link);
-        let Reply(answer, watch) = link.ask(Message::Stop(stop));
-        self.current = Block { place: stop.place, ..Block::default() };
-        self.room = None;
+        let Reply(answer, watch) = link.ask(Message::Stop(cpu, stop));
+        self.current = Block { address: stop.address, ..Block::default() };
+        self.budget = None;
         if let Watch::For(instructions) = watch {
-            (self.room, self.unwatched_runs) = (Some(instructions), 0);
-            self.note_region(stop.place);
+            (self.budget, self.unwatched_runs) = (Some(instructions), 0);
+            self.note_region(stop.address);
         }
         answer
     }
 
     /// The machine has been reset.
     pub(super) fn reset(&mut self) {
-        (self.current, self.room) = (Block::default(), None);
+        (self.current, self.budget) = (Block::default(), None);
     }
 
     #[cold]
     fn describe(&mut self, index: usize, link: &mut Link) {
-        let (ip, was_user) = (self.blocks[index].place.ip, self.current.place.is_user);
+        let (ip, was_user) = (self.blocks[index].address.ip, self.current.address.is_user);
         let may_be_a_handler = was_user && self.kernel_regions.contains(&(ip >> REGION_BITS));
         let is_user = match self.current.ends_far || may_be_a_handler {
             true => link.ask(Message::AskLevel).0 != Answer::Value(0),
             false => was_user,
         };
-        let place = Place { ip, is_user };
-        self.note_region(place);
-        link.tell(Message::Block(place, &std::mem::take(&mut self.undescribed[index])));
-        self.blocks[index] = Block { place, number: Some(self.described), ..self.blocks[index] };
+        let address = CodeAddress { ip, is_user };
+        self.note_region(address);
+        link.tell(Message::Block(address, &std::mem::take(&mut self.undescribed[index])));
+        self.blocks[index] = Block { address, number: Some(self.described), ..self.blocks[index] };
         self.described += 1;
     }
 
-    fn note_region(&mut self, place: Place) {
-        if !place.is_user && !self.kernel_regions.contains(&(place.ip >> REGION_BITS)) {
-            self.kernel_regions.push(place.ip >> REGION_BITS);
+    fn note_region(&mut self, address: CodeAddress) {
+        if !address.is_user && !self.kernel_regions.contains(&(address.ip >> REGION_BITS)) {
+            self.kernel_regions.push(address.ip >> REGION_BITS);
         }
     }
 }

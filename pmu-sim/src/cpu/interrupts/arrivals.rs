@@ -3,6 +3,7 @@
 use crate::cpu::Cpu;
 use crate::hostility::{Moment, Surprise};
 use crate::instruction::Instruction;
+use crate::registers::layout::{debugctl, global};
 use core::ops::Range;
 use pmu_core::Ring;
 
@@ -68,7 +69,7 @@ impl Cpu {
                 Surprise::ForeignNmi,
                 Surprise::SpuriousPmi,
                 Surprise::PmiArrives,
-                Surprise::StatusBits(1 << 63),
+                Surprise::StatusBits(global::COND_CHGD),
             ];
             let surprise = choices[self.random.u32(..choices.len() as u32) as usize];
             self.arrive(Arrival::Surprise(surprise));
@@ -92,7 +93,7 @@ impl Cpu {
                 self.arrive_if(|_, arrival| matches!(arrival, Arrival::Pmi))
             }
             Arrival::Surprise(Surprise::StatusBits(bits)) => {
-                self.registers.status |= bits;
+                self.registers.global_status |= bits;
                 self.running_is_stale = true;
             }
             Arrival::Surprise(Surprise::StuckStatusBits(bits)) => self.lines.stuck_status |= bits,
@@ -117,9 +118,9 @@ impl Cpu {
 
     fn run_firmware(&mut self, instructions: u64, ring: Ring) {
         self.truth.smis += 1;
-        if self.registers.debug_control >> 14 & 1 == 1 {
+        if self.registers.debugctl & debugctl::FREEZE_WHILE_SMM != 0 {
             // Intel's manual has RSM set the enable bits, not restore them.
-            self.registers.control |= self.profile.counters;
+            self.registers.global_ctrl |= self.profile.counters;
             self.running_is_stale = true;
             self.time_stamp = self.time_stamp.wrapping_add(instructions);
         } else {

@@ -5,11 +5,10 @@ mod arrivals;
 pub(super) use arrivals::SMM_CODE;
 
 use super::Cpu;
-use super::counting::COUNTERS_FROZEN;
-use super::lbr::LBRS_FROZEN;
 use crate::addresses::DRIVER_IP;
 use crate::fault::Warning;
 use crate::hostility::Moment;
+use crate::registers::layout::{debugctl, global};
 use alloc::vec::Vec;
 use arrivals::{Arrival, MOST_PLANNED};
 use pmu_core::{Interrupted, Ring};
@@ -92,7 +91,7 @@ impl Cpu {
         let entry = if self.machine.apic_is_disabled { entry | MASKED } else { entry };
         let unmasks = self.lines.lvt & !entry & MASKED != 0;
         self.lines.lvt = entry & 0x1_07FF;
-        let frozen = self.registers.status & COUNTERS_FROZEN != 0;
+        let frozen = self.registers.global_status & global::CTR_FRZ != 0;
         if unmasks
             && self.lines.requested != 0
             && !frozen
@@ -108,11 +107,11 @@ impl Cpu {
     }
 
     pub(crate) fn status(&self) -> u64 {
-        self.registers.status | self.lines.stuck_status
+        self.registers.global_status | self.lines.stuck_status
     }
 
     pub(super) fn clear_status(&mut self, bits: u64) {
-        self.registers.status &= !bits;
+        self.registers.global_status &= !bits;
         self.lines.requested &= !bits;
     }
 
@@ -123,17 +122,17 @@ impl Cpu {
         }
         let registers = &mut self.registers;
         let streamlined = self.profile.version >= 4;
-        if registers.debug_control >> 12 & 1 == 1 {
+        if registers.debugctl & debugctl::FREEZE_PERFMON_ON_PMI != 0 {
             match streamlined {
-                true => registers.status |= COUNTERS_FROZEN,
-                false => registers.control = 0,
+                true => registers.global_status |= global::CTR_FRZ,
+                false => registers.global_ctrl = 0,
             }
             self.running_is_stale = true;
         }
-        if registers.debug_control >> 11 & 1 == 1 {
+        if registers.debugctl & debugctl::FREEZE_LBRS_ON_PMI != 0 {
             match streamlined {
-                true => registers.status |= LBRS_FROZEN,
-                false => registers.debug_control &= !1,
+                true => registers.global_status |= global::LBR_FRZ,
+                false => registers.debugctl &= !debugctl::LBR,
             }
             self.running_is_stale = true;
         }
@@ -149,7 +148,9 @@ impl Cpu {
 
     /// Whether the exact instruction of a PMI request matters.
     pub(super) fn would_notice_a_request(&self) -> bool {
-        let freezes = self.registers.debug_control >> 11 & 0b11 != 0;
+        let freezes = self.registers.debugctl
+            & (debugctl::FREEZE_LBRS_ON_PMI | debugctl::FREEZE_PERFMON_ON_PMI)
+            != 0;
         self.machine.sends_pmis && (self.lines.lvt & MASKED == 0 || freezes)
     }
 

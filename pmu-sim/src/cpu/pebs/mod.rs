@@ -10,6 +10,7 @@ use crate::fault::Warning;
 use crate::instruction::Instruction;
 use crate::machine::designs::Design;
 use crate::registers::FIXED;
+use crate::registers::layout::evtsel;
 use crate::signal::{Signal, counts_cycles_by_inversion};
 use record::Record;
 
@@ -63,15 +64,15 @@ impl Cpu {
         if enable >> counter & 1 == 0 || has_latency_bits && counter >= FIXED {
             return false;
         }
-        let selector = self.registers.counters[counter as usize].selector;
-        let [event, umask, _, cmask, ..] = selector.to_le_bytes();
-        let is_plain = selector & 0xFFA4_0000 == 0;
+        let evtsel = self.registers.counters[counter as usize].evtsel;
+        let [event, umask, _, cmask, ..] = evtsel.to_le_bytes();
+        let is_plain = evtsel & (evtsel::CMASK | evtsel::INV | evtsel::ANY | evtsel::EDGE) == 0;
         let is_listed = design >= Design::Goldmont
             || design.is_precise(event, umask) && is_plain
             || design.within(Design::Nehalem, Design::Westmere)
                 && matches!((event, umask), (0xC0 | 0xC2, 1))
-            || design == Design::Skylake && selector & 0xFFA4_FFFF == 0x0A80_01C0
-            || counts_cycles_by_inversion(selector)
+            || design == Design::Skylake && evtsel & 0xFFA4_FFFF == 0x0A80_01C0
+            || counts_cycles_by_inversion(evtsel)
                 && (event == 0xC0 || design.is_precise(event, umask));
         let problem = match signal {
             _ if profile.pebs_format == 0 && counter != 0 => "format 0 serves only counter 0",
@@ -79,7 +80,9 @@ impl Cpu {
             _ if counter < FIXED && design.pebs_counters_for(event, umask) >> counter & 1 == 0 => {
                 "Intel's event file does not list this counter under PEBScounters"
             }
-            _ if selector >> 32 & 0b11 != 0 => "PEBS does not work with IN_TX or IN_TXCP",
+            _ if evtsel & (evtsel::IN_TX | evtsel::IN_TXCP) != 0 => {
+                "PEBS does not work with IN_TX or IN_TXCP"
+            }
             Some(Signal::SlowLoads(_))
                 if has_latency_bits && enable >> FIXED >> counter & 1 == 0 =>
             {
@@ -97,7 +100,7 @@ impl Cpu {
             }
             _ => return true,
         };
-        self.warn(Warning::NotPrecise { counter, code: selector as u16, problem });
+        self.warn(Warning::NotPrecise { counter, code: evtsel as u16, problem });
         false
     }
 
@@ -123,8 +126,8 @@ impl Cpu {
 
     /// How many events after its overflow a counter is triggered.
     fn pebs_lag(&self, counter: u32) -> u64 {
-        let selector = self.registers.counters[counter as usize].selector;
-        if self.profile.design.has_reduced_skid(counter, selector) {
+        let evtsel = self.registers.counters[counter as usize].evtsel;
+        if self.profile.design.has_reduced_skid(counter, evtsel) {
             0
         } else {
             self.pebs.delays.0[counter as usize]
@@ -173,8 +176,8 @@ impl Cpu {
         }
     }
 
-    /// Before software changes something of these counters: what they were about to do is settled.
-    pub(super) fn settle_pebs(&mut self, counters: u64) {
+    /// Writes the late record of these counters and disarms them, before software reprograms them.
+    pub(super) fn disarm_pebs(&mut self, counters: u64) {
         if self.pebs.late.as_ref().is_some_and(|record| record.counters & counters != 0) {
             self.land_late_record();
         }
@@ -191,7 +194,7 @@ impl Cpu {
         state.value = sum as u64 & all;
 
         let design = self.profile.design;
-        let [event, umask, ..] = state.selector.to_le_bytes();
+        let [event, umask, ..] = state.evtsel.to_le_bytes();
         let (mut least, step) = design.period_rule(event, umask);
         if lag == 0 {
             least = least.max(design.least_distributed_period());
@@ -203,7 +206,7 @@ impl Cpu {
         if sum > all.into()
             && let Some(&running) = self.running.iter().find(|running| running.bit == counter)
         {
-            self.registers.status |= 1 << counter;
+            self.registers.global_status |= 1 << counter;
             self.follow_precise(&running, true);
         }
     }

@@ -7,6 +7,7 @@ use crate::instruction::Instruction;
 use crate::machine::designs::Design;
 use crate::machine::precise::MemoryFields;
 use crate::registers::FIXED;
+use crate::registers::layout::{evtsel, fixed_ctrl};
 use crate::signal::Signal;
 
 /// Every group, with every branch and every counter.
@@ -88,8 +89,8 @@ impl Cpu {
         cycles: u64,
     ) {
         let is_adaptive = |counter: u32| match counter.checked_sub(FIXED) {
-            Some(m) => self.registers.fixed_control >> (32 + 4 * m) & 1 == 1,
-            None => self.registers.counters[counter as usize].selector >> 34 & 1 == 1,
+            Some(m) => self.registers.fixed_ctr_ctrl >> (4 * m) & fixed_ctrl::ADAPTIVE_RECORD != 0,
+            None => self.registers.counters[counter as usize].evtsel & evtsel::ADAPTIVE_RECORD != 0,
         };
         let config = if bits(record.counters).any(is_adaptive) { self.pebs.data_config } else { 0 };
         let has = |group: u32| config >> group & 1 == 1;
@@ -132,8 +133,8 @@ impl Cpu {
             group[3] = 0;
         }
         for counter in bits(counters).filter(|&counter| counter < FIXED) {
-            let selector = self.registers.counters[counter as usize].selector;
-            let [event, umask, ..] = selector.to_le_bytes();
+            let evtsel = self.registers.counters[counter as usize].evtsel;
+            let [event, umask, ..] = evtsel.to_le_bytes();
             let fields = design.memory_fields(event, umask);
             if fields != MemoryFields::None {
                 group[0] = data.address;
@@ -150,7 +151,7 @@ impl Cpu {
                 };
             }
             let is_load =
-                matches!(Signal::of_selector(design, selector, 0), Some(Signal::SlowLoads(_)));
+                matches!(Signal::of_selector(design, evtsel, 0), Some(Signal::SlowLoads(_)));
             if is_load && self.lacks_auxiliary_event() {
                 group[1] = JUNK[1];
                 self.warn(Warning::NoAuxiliaryEvent { counter });

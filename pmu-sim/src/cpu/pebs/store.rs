@@ -4,24 +4,24 @@ use super::record::Record;
 use super::{Cpu, bits};
 use crate::fault::Warning;
 use crate::machine::designs::Design;
-use crate::memory::{Address::Linear, Stray};
+use crate::memory::{Address::Linear, Unmapped};
 use crate::registers::FIXED;
+use crate::registers::layout::global;
 
 const BASE: u64 = 0x20;
 const INDEX: u64 = 0x28;
 const MAXIMUM: u64 = 0x30;
 const THRESHOLD: u64 = 0x38;
 const RELOADS: u64 = 0x40;
-const BUFFER_OVERFLOW: u64 = 1 << 62;
 
 impl Cpu {
     pub(super) fn store_record(&mut self, record: &Record) {
-        if let Err(Stray(address)) = self.try_to_store(record) {
+        if let Err(Unmapped(address)) = self.try_to_store(record) {
             self.warn(Warning::StrayAccess { by: "PEBS", address });
         }
     }
 
-    fn try_to_store(&mut self, record: &Record) -> Result<(), Stray> {
+    fn try_to_store(&mut self, record: &Record) -> Result<(), Unmapped> {
         let [base, index, maximum, threshold] =
             [BASE, INDEX, MAXIMUM, THRESHOLD].map(|offset| self.read_table(offset));
         let (base, index, maximum, threshold) = (base?, index?, maximum?, threshold?);
@@ -29,12 +29,12 @@ impl Cpu {
         let end = index.saturating_add(record.bytes().len() as u64);
         if is_goldmont && !(base..=maximum).contains(&index) {
             self.truth.skipped_records += 1;
-            self.registers.status &= !record.counters;
+            self.registers.global_status &= !record.counters;
             self.signal_threshold();
         } else if end > maximum {
             self.truth.skipped_records += 1;
         } else {
-            self.memory.write(Linear(index), record.bytes())?;
+            self.memory.connected().write(Linear(index), record.bytes())?;
             self.write_index(end)?;
             self.truth.records += 1;
             self.clear_status(record.counters);
@@ -50,8 +50,8 @@ impl Cpu {
     }
 
     fn signal_threshold(&mut self) {
-        self.registers.status |= BUFFER_OVERFLOW;
-        self.request_pmi(BUFFER_OVERFLOW);
+        self.registers.global_status |= global::OVF_BUFFER;
+        self.request_pmi(global::OVF_BUFFER);
     }
 
     fn reload_slot(&self, counter: u32) -> u64 {
@@ -60,12 +60,14 @@ impl Cpu {
         RELOADS + 8 * u64::from(slot)
     }
 
-    fn read_table(&self, offset: u64) -> Result<u64, Stray> {
-        self.memory.read_word(Linear(self.pebs.ds_area.wrapping_add(offset)))
+    fn read_table(&self, offset: u64) -> Result<u64, Unmapped> {
+        self.memory.connected().read_word(Linear(self.pebs.ds_area.wrapping_add(offset)))
     }
 
-    fn write_index(&self, index: u64) -> Result<(), Stray> {
-        self.memory.write(Linear(self.pebs.ds_area.wrapping_add(INDEX)), &index.to_le_bytes())
+    fn write_index(&self, index: u64) -> Result<(), Unmapped> {
+        self.memory
+            .connected()
+            .write(Linear(self.pebs.ds_area.wrapping_add(INDEX)), &index.to_le_bytes())
     }
 
     /// Damages the index, if there is a table.

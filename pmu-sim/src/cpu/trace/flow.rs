@@ -104,7 +104,7 @@ impl Flow {
             Branch::Far => return self.go_far(run.next, ring),
         };
         let is_call = kind == Branch::IndirectCall || kind == Branch::Call && run.next != run.end;
-        if is_call && self.is_on && !self.has(Flag::NoReturnCompression) && !self.has(Flag::NoTnt) {
+        if is_call && self.is_on && !self.has(Flag::DisRetc) && !self.has(Flag::DisTnt) {
             self.returns.push(run.end);
         }
         if self.stays_on && ring == self.ring {
@@ -123,7 +123,7 @@ impl Flow {
     /// Engines show no kernel, so a far branch within user code stands for a system call.
     #[cold]
     fn go_far(&mut self, ip: u64, ring: Ring) {
-        if (self.ring, ring) == (Ring::User, Ring::User) && !self.has(Flag::Kernel) {
+        if (self.ring, ring) == (Ring::User, Ring::User) && !self.has(Flag::Os) {
             self.transfer(Way::Target, KERNEL_IP, Ring::Kernel);
         }
         self.transfer(Way::Target, ip, ring);
@@ -145,7 +145,7 @@ impl Flow {
             (true, true) => self.send_branch(way, ip),
             (true, false) => {
                 let hides_ip = way == Way::Direct && self.errata.skl014;
-                self.send_ip(IpPacket::Disable, (self.in_context && !hides_ip).then_some(ip));
+                self.send_ip(IpPacket::TipPgd, (self.in_context && !hides_ip).then_some(ip));
             }
             (false, true) => {
                 if self.mode_is_due && self.errata.bdm70 {
@@ -156,7 +156,7 @@ impl Flow {
                 if core::mem::take(&mut self.mode_is_due) {
                     self.send_mode();
                 }
-                self.send_ip(IpPacket::Enable, Some(ip));
+                self.send_ip(IpPacket::TipPge, Some(ip));
             }
             (false, false) => {}
         }
@@ -167,7 +167,7 @@ impl Flow {
     }
 
     fn find_enables(&mut self) {
-        self.is_on = self.is_in_scope() && self.has(Flag::Branches);
+        self.is_on = self.is_in_scope() && self.has(Flag::BranchEn);
         let has_ranges = self.settings.control.range_uses() != [0; 4];
         self.stays_on = self.is_on && self.ring == Ring::User && !has_ranges;
     }
@@ -184,7 +184,7 @@ impl Flow {
         match way {
             Way::Direct => {}
             Way::Result => self.send_result(true),
-            Way::Indirect if !self.has(Flag::Cycles) => self.encoder.deferrable_tip(ip),
+            Way::Indirect if !self.has(Flag::CycEn) => self.encoder.deferrable_tip(ip),
             Way::Indirect | Way::Target | Way::Asynchronous => {
                 self.send_ip(IpPacket::Tip, Some(ip))
             }
@@ -193,11 +193,11 @@ impl Flow {
 
     #[inline]
     fn send_result(&mut self, is_taken: bool) {
-        if self.has(Flag::NoTnt) {
+        if self.has(Flag::DisTnt) {
             return;
         }
         // A CYC times the first branch of a TNT packet.
-        if self.has(Flag::Cycles) && !self.encoder.has_results() {
+        if self.has(Flag::CycEn) && !self.encoder.has_results() {
             self.clock.send_cycles(&mut self.encoder);
         }
         self.encoder.result(is_taken);
@@ -219,7 +219,7 @@ impl Flow {
     }
 
     pub(super) fn send_cr3(&mut self) {
-        if self.has(Flag::Kernel) && self.settings.cr3_passes() && !self.is_overflowing {
+        if self.has(Flag::Os) && self.settings.cr3_passes() && !self.is_overflowing {
             self.encoder.packet(&[0x02, 0x43], self.settings.cr3 >> 12 << 8, 6);
         }
     }
@@ -241,10 +241,10 @@ impl Flow {
 
     /// The instruction at `ip` is a PTWRITE of `size` bytes.
     pub(super) fn ptwrite(&mut self, ip: u64, (size, value): (u8, u64), now: u64) {
-        if !self.has(Flag::Ptwrite) || !self.is_in_scope() {
+        if !self.has(Flag::PtwEn) || !self.is_in_scope() {
             return;
         }
-        let has_fup = self.has(Flag::FupAfterPtwrite);
+        let has_fup = self.has(Flag::FupOnPtw);
         let header = 0x12 | u8::from(size == 8) << 5 | u8::from(has_fup) << 7;
         self.pass_time(now);
         self.clock.send_cycles(&mut self.encoder);
@@ -273,7 +273,7 @@ impl Flow {
         match self.is_on {
             true if self.errata.skd010 => {}
             true => self.encoder.ip(IpPacket::Fup, Some(self.ip)),
-            false if self.errata.apl11 => self.encoder.ip(IpPacket::Disable, None),
+            false if self.errata.apl11 => self.encoder.ip(IpPacket::TipPgd, None),
             false => {}
         }
     }

@@ -14,7 +14,8 @@ use crate::fault::Warning;
 use crate::instruction::Instruction;
 use crate::machine::designs::Design;
 use crate::machine::trace::{Errata, Feature};
-use crate::registers::trace_control::{Control, Flag};
+use crate::registers::layout::global;
+use crate::registers::trace_control::{Flag, RtitCtl};
 use flow::Flow;
 use output::{End, Outcome, Output};
 use packets::{Encoder, HELD_BACK};
@@ -26,12 +27,11 @@ const ERROR: u64 = 1 << 4;
 const STOPPED: u64 = 1 << 5;
 const PSB_PENDING: u64 = 1 << 6;
 const PMI_PENDING: u64 = 1 << 7;
-const REGION_FILLED: u64 = 1 << 55;
 
 /// What decides which code is traced.
 #[derive(Clone, Copy, Default)]
 struct Settings {
-    control: Control,
+    control: RtitCtl,
     cr3: u64,
     cr3_match: u64,
     /// The first and the last byte of each range.
@@ -48,7 +48,7 @@ impl Settings {
     fn is_in_context(&self, ip: u64, ring: Ring) -> bool {
         let is_selected = match ring {
             Ring::User => self.control.has(Flag::User) && !self.is_in_smm,
-            Ring::Kernel => self.control.has(Flag::Kernel) && !is_unseen(ip),
+            Ring::Kernel => self.control.has(Flag::Os) && !is_unseen(ip),
         };
         is_selected && self.cr3_passes()
     }
@@ -88,7 +88,7 @@ impl Trace {
 
 impl Cpu {
     pub(super) fn is_tracing(&self) -> bool {
-        self.trace.settings.control.has(Flag::Enable)
+        self.trace.settings.control.has(Flag::TraceEn)
     }
 
     /// Whether instructions can make packets.
@@ -113,7 +113,7 @@ impl Cpu {
                 Errata::default()
             },
         );
-        let pending = if control.has(Flag::Reinject) { trace.status } else { 0 };
+        let pending = if control.has(Flag::InjectPsbPmiOnEnable) { trace.status } else { 0 };
         let counts = profile.trace.has(Feature::CyclesAndPsb);
         if trace.byte_count == 0 || !counts || pending & PSB_PENDING != 0 {
             (trace.byte_count, trace.status) = (0, trace.status & !PSB_PENDING);
@@ -124,14 +124,15 @@ impl Cpu {
         trace.flow = Some(flow);
 
         let is_topa = control.has(Flag::Topa);
-        trace.output = (!control.has(Flag::Fabric))
+        trace.output = (!control.has(Flag::FabricEn))
             .then(|| Output::new(is_topa, trace.output_registers, &profile.trace));
-        let end = trace.output.as_mut().and_then(|output| output.open(&self.memory).err());
+        let end =
+            trace.output.as_mut().and_then(|output| output.open(self.memory.connected()).err());
         let is_long = !is_topa && trace.output_registers[1] as u32 > 0xFFF;
         if is_long && Errata::of(profile.design, profile.model).long_ranges_fail {
             self.warn(Warning::LongSingleRange);
         }
-        self.act_on(Outcome { interrupts: pending & PMI_PENDING != 0, stray: None, end });
+        self.act_on(Outcome { interrupts: pending & PMI_PENDING != 0, unmapped: None, end });
     }
 
     fn stop_trace(&mut self) {
@@ -215,7 +216,7 @@ impl Cpu {
         let (Some(flow), Some(output)) = (&self.trace.flow, &self.trace.output) else {
             return u64::MAX;
         };
-        let is_timed = [Flag::Cycles, Flag::Mtc].iter().any(|&it| flow.settings.control.has(it));
+        let is_timed = [Flag::CycEn, Flag::MtcEn].iter().any(|&it| flow.settings.control.has(it));
         // An asynchronous transfer and a system call, and their share of a PSB+.
         let most_in_a_run = if is_timed || self.hostility.packets.is_odd() { 256 } else { 48 };
         // One PSB+, and deferred results, may be due at once.
@@ -244,7 +245,7 @@ impl Cpu {
         let bytes = flow.encoder.take();
         *byte_count += bytes.len() as u64;
         if let Some(output) = output {
-            output.write(bytes, &self.memory, &mut outcome);
+            output.write(bytes, self.memory.connected(), &mut outcome);
         }
         if flow.has_stopped {
             outcome.end.get_or_insert(End::Stopped);
@@ -259,7 +260,7 @@ impl Cpu {
     }
 
     fn act_on(&mut self, outcome: Outcome) {
-        if let Some(address) = outcome.stray {
+        if let Some(address) = outcome.unmapped {
             self.warn(Warning::StrayAccess { by: "Intel PT", address });
         }
         if let Some(end) = outcome.end {
@@ -273,11 +274,11 @@ impl Cpu {
             }
         }
         if outcome.interrupts {
-            if self.trace.settings.control.has(Flag::Reinject) {
+            if self.trace.settings.control.has(Flag::InjectPsbPmiOnEnable) {
                 self.trace.status |= PMI_PENDING;
             }
-            self.registers.status |= REGION_FILLED;
-            self.request_pmi(REGION_FILLED);
+            self.registers.global_status |= global::TRACE_TOPA_PMI;
+            self.request_pmi(global::TRACE_TOPA_PMI);
         }
     }
 }

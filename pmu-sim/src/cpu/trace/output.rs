@@ -1,7 +1,7 @@
 //! Where packets go: one range, or the regions that ToPA tables list.
 
 use crate::machine::trace::{Feature, TraceProfile};
-use crate::memory::{Address::Physical, Memory, Stray};
+use crate::memory::{Address::Physical, Memory, Unmapped};
 
 const END: u64 = 1;
 const INT: u64 = 1 << 2;
@@ -23,14 +23,14 @@ pub(super) enum End {
 #[derive(Default)]
 pub(super) struct Outcome {
     pub(super) interrupts: bool,
-    pub(super) stray: Option<u64>,
+    pub(super) unmapped: Option<u64>,
     pub(super) end: Option<End>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Output {
     /// The table and the entry in it; `None` for a single range.
-    place: Option<(u64, u64)>,
+    topa_entry: Option<(u64, u64)>,
     region: u64,
     size: u64,
     offset: u64,
@@ -49,7 +49,7 @@ impl Output {
     pub(super) fn new(is_topa: bool, [base, pointers]: [u64; 2], profile: &TraceProfile) -> Self {
         let low = pointers & 0xFFFF_FFFF;
         Self {
-            place: is_topa.then_some((base, low >> 7)),
+            topa_entry: is_topa.then_some((base, low >> 7)),
             region: base,
             size: (low | 0x7F) + 1,
             offset: pointers >> 32,
@@ -61,14 +61,15 @@ impl Output {
 
     /// Those two registers, as it leaves them.
     pub(super) fn registers(&self) -> [u64; 2] {
-        let (base, low) =
-            self.place.map_or((self.region, self.size - 1), |(table, index)| (table, index << 7));
+        let (base, low) = self
+            .topa_entry
+            .map_or((self.region, self.size - 1), |(table, index)| (table, index << 7));
         [base, self.offset << 32 | low & 0xFFFF_FFFF]
     }
 
     /// Checks the place at which output is to begin.
-    pub(super) fn open(&mut self, memory: &Memory) -> Result<(), End> {
-        match self.place {
+    pub(super) fn open(&mut self, memory: &dyn Memory) -> Result<(), End> {
+        match self.topa_entry {
             Some(_) => self.enter(memory)?,
             None if !self.size.is_power_of_two() => return error("the range's mask has a hole"),
             None if !self.region.is_multiple_of(self.size) => {
@@ -79,11 +80,11 @@ impl Output {
         if self.offset >= self.size { error("the offset is past the region's end") } else { Ok(()) }
     }
 
-    pub(super) fn write(&mut self, mut bytes: &[u8], memory: &Memory, outcome: &mut Outcome) {
+    pub(super) fn write(&mut self, mut bytes: &[u8], memory: &dyn Memory, outcome: &mut Outcome) {
         while !bytes.is_empty() && outcome.end.is_none() {
             let (now, later) = bytes.split_at(bytes.len().min((self.size - self.offset) as usize));
-            if let Err(Stray(address)) = memory.write(Physical(self.region + self.offset), now) {
-                outcome.stray.get_or_insert(address & !(PAGE - 1));
+            if let Err(Unmapped(address)) = memory.write(Physical(self.region + self.offset), now) {
+                outcome.unmapped.get_or_insert(address & !(PAGE - 1));
             }
             (bytes, self.offset) = (later, self.offset + now.len() as u64);
             outcome.interrupts |= self.interrupt_at.take_if(|at| self.offset >= *at).is_some();
@@ -99,22 +100,22 @@ impl Output {
         limit.saturating_sub(self.offset + 1)
     }
 
-    fn leave(&mut self, memory: &Memory) -> Result<(), End> {
+    fn leave(&mut self, memory: &dyn Memory) -> Result<(), End> {
         if self.stops {
             return Err(End::Stopped);
         }
         self.offset = 0;
-        let Some((_, index)) = &mut self.place else { return Ok(()) };
+        let Some((_, index)) = &mut self.topa_entry else { return Ok(()) };
         *index += 1;
         self.enter(memory)
     }
 
-    fn enter(&mut self, memory: &Memory) -> Result<(), End> {
+    fn enter(&mut self, memory: &dyn Memory) -> Result<(), End> {
         self.load_entry(memory)?;
         let mut ahead = *self;
         self.quiet_beyond = 0;
         for _ in 0..LOOKAHEAD {
-            ahead.place = ahead.place.map(|(table, index)| (table, index + 1));
+            ahead.topa_entry = ahead.topa_entry.map(|(table, index)| (table, index + 1));
             if ahead.stops || ahead.load_entry(memory).is_err() {
                 self.quiet_beyond = u64::MAX;
                 break;
@@ -127,9 +128,9 @@ impl Output {
         Ok(())
     }
 
-    /// Makes the entry at `place` the present one, or else the first of the table that it names.
-    fn load_entry(&mut self, memory: &Memory) -> Result<(), End> {
-        let Some((table, index)) = self.place else { return Ok(()) };
+    /// Makes the entry at `topa_entry` the present one, or else the first of the table that it names.
+    fn load_entry(&mut self, memory: &dyn Memory) -> Result<(), End> {
+        let Some((table, index)) = self.topa_entry else { return Ok(()) };
         let read = |index: u64| memory.read_word(Physical(table + 8 * index)).ok();
         if !table.is_multiple_of(PAGE) {
             return error("the ToPA table is not aligned to 4 KiB");
@@ -147,7 +148,7 @@ impl Output {
         } else if entry & END != 0 && (index == 0 || entry & (INT | STOP) != 0) {
             error("an END is first in its ToPA table, or has INT or STOP")
         } else if entry & END != 0 {
-            self.place = Some((base, 0));
+            self.topa_entry = Some((base, 0));
             self.load_entry(memory)
         } else if !base.is_multiple_of(size) {
             error("a ToPA region is not aligned to its size")

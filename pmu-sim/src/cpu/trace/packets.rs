@@ -13,8 +13,8 @@ const NO_RESULTS: u64 = 1;
 #[derive(Clone, Copy)]
 pub(super) enum IpPacket {
     Tip = 0x0D,
-    Enable = 0x11,
-    Disable = 0x01,
+    TipPge = 0x11,
+    TipPgd = 0x01,
     Fup = 0x1D,
 }
 

@@ -5,7 +5,7 @@ use crate::bits::ones;
 use crate::machine::trace::Feature;
 use crate::registers::Reason;
 use crate::registers::TraceRegister::{self, *};
-use crate::registers::trace_control::{Control, Flag};
+use crate::registers::trace_control::{Flag, RtitCtl};
 
 impl Cpu {
     /// While TraceEn is set, the output registers show where it began.
@@ -13,7 +13,7 @@ impl Cpu {
         let trace = &self.trace;
         match register {
             OutputBase => trace.output_registers[0],
-            OutputPointers => trace.output_registers[1] | 0x7F,
+            OutputMaskPtrs => trace.output_registers[1] | 0x7F,
             Ctl => trace.settings.control.0,
             State => {
                 let enables = trace.flow.as_ref().map_or(0, |flow| {
@@ -40,7 +40,7 @@ impl Cpu {
                     "this processor cannot trace in VMX operation (IA32_VMX_MISC[14] is clear)",
                 ))
             }
-            Ctl => Control(value).check(self.trace.settings.control, &self.profile),
+            Ctl => RtitCtl(value).check(self.trace.settings.control, &self.profile),
             _ if self.is_tracing() => Err(Reason::Rule("it is locked while TraceEn is set")),
             Bound(_) => self.check_canonical(value),
             _ => Ok(()),
@@ -51,10 +51,10 @@ impl Cpu {
         let trace = &mut self.trace;
         match register {
             OutputBase => trace.output_registers[0] = value,
-            OutputPointers => trace.output_registers[1] = value,
+            OutputMaskPtrs => trace.output_registers[1] = value,
             Ctl => {
-                let old = core::mem::replace(&mut trace.settings.control, Control(value));
-                match (old.has(Flag::Enable), Control(value).has(Flag::Enable)) {
+                let old = core::mem::replace(&mut trace.settings.control, RtitCtl(value));
+                match (old.has(Flag::TraceEn), RtitCtl(value).has(Flag::TraceEn)) {
                     (false, true) => self.start_trace(),
                     (true, false) => self.stop_trace(),
                     _ => {}

@@ -2,7 +2,7 @@
 
 use super::packets::Encoder;
 use crate::machine::trace::TraceProfile;
-use crate::registers::trace_control::{Control, Flag};
+use crate::registers::trace_control::{Flag, RtitCtl};
 
 /// Of the MTCs that fell due with no branch between them, the earlier ones are dropped.
 const MOST_MTCS_AT_ONCE: u64 = 4;
@@ -10,7 +10,7 @@ const MOST_MTCS_AT_ONCE: u64 = 4;
 const LONG_SILENCE: u64 = 128;
 
 pub(super) struct Clock {
-    control: Control,
+    control: RtitCtl,
     crystal: (u64, u64),
     ratio: u8,
     now: u64,
@@ -22,9 +22,9 @@ pub(super) struct Clock {
 }
 
 impl Clock {
-    pub(super) fn new(control: Control, profile: &TraceProfile, now: u64) -> Self {
+    pub(super) fn new(control: RtitCtl, profile: &TraceProfile, now: u64) -> Self {
         let least_cycles = match control.periods() {
-            _ if !control.has(Flag::Cycles) => u64::MAX,
+            _ if !control.has(Flag::CycEn) => u64::MAX,
             [_, threshold, _] => 1 << threshold.saturating_sub(1),
         };
         let (crystal, ratio) = (profile.crystal, profile.ratio);
@@ -37,7 +37,7 @@ impl Clock {
     /// Goes on at `now`, with no word of the time since.
     pub(super) fn resume(&mut self, now: u64) {
         (self.now, self.last_cyc) = (now, now);
-        if self.control.has(Flag::Mtc) {
+        if self.control.has(Flag::MtcEn) {
             self.next_mtc = self.start_of(self.period_at(now).saturating_add(1));
         }
     }
@@ -53,7 +53,7 @@ impl Clock {
     #[cold]
     fn send_mtcs(&mut self, now: u64, encoder: &mut Encoder) {
         let (first, last) = (self.period_at(self.next_mtc), self.period_at(now));
-        if last.saturating_sub(first) >= LONG_SILENCE && self.control.has(Flag::Tsc) {
+        if last.saturating_sub(first) >= LONG_SILENCE && self.control.has(Flag::TscEn) {
             self.now = now;
             self.send_time(encoder);
         } else {
@@ -78,11 +78,11 @@ impl Clock {
 
     /// TSC and TMA as they are enabled, and CBR.
     pub(super) fn send_time(&mut self, encoder: &mut Encoder) {
-        if self.control.has(Flag::Tsc) {
+        if self.control.has(Flag::TscEn) {
             self.send_cycles(encoder);
             self.last_cyc = self.now;
             encoder.packet(&[0x19], self.now, 7);
-            if self.control.has(Flag::Mtc) {
+            if self.control.has(Flag::MtcEn) {
                 let ticks = self.ticks_at(self.now);
                 let fast_counter = self.now - self.time_of(ticks.into());
                 encoder.packet(&[0x02, 0x73], ticks & 0xFFFF | (fast_counter & 0x1FF) << 24, 5);

@@ -1,0 +1,68 @@
+//! What the running thread does to its address space.
+
+use super::Kernel;
+use super::hooks::as_current;
+use crate::job::Error;
+use pmu_trace::{Mapping, Thread, What};
+
+impl Kernel<'_> {
+    /// The process of `thread` has mapped code. Linux sees it `base` bytes higher.
+    pub(crate) fn map_code(
+        &mut self,
+        thread: Thread,
+        mapping: Mapping,
+        base: u64,
+    ) -> Result<(), Error> {
+        self.switch_to(thread)?;
+        let is_new = self.context.as_ref().is_some_and(|context| {
+            let mut space = context.space();
+            space.base = base;
+            space.map_code(&mapping)
+        });
+        if !is_new {
+            return Ok(());
+        }
+        self.flush_samples()?;
+        self.pause_trace()?;
+        self.record(thread, What::Map(mapping))
+    }
+
+    /// The thread is stopped, and may be about to lose a mapping. Samples that are still in the
+    /// debug store are taken out while their pages can be looked up.
+    pub(crate) fn before_unmap(&mut self) -> Result<(), Error> {
+        self.flush_samples()?;
+        self.context.iter().for_each(|context| context.space().forget_lookups());
+        Ok(())
+    }
+
+    /// The thread is about to run `code` at `address`. Its trace is told, unless that is the code of
+    /// the mapped file or it has been told already.
+    pub(crate) fn before_code(&mut self, address: u64, code: &[u8]) -> Result<(), Error> {
+        let trace = self.running.as_mut().and_then(|running| running.trace.as_mut());
+        let (Some(trace), Some(context)) = (trace, &self.context) else { return Ok(()) };
+        let mut in_file = vec![0; code.len()];
+        let length = context.space().read_file(address, &mut in_file);
+        if trace.has_code(address, code, &in_file[..length]) {
+            return Ok(());
+        }
+        let (versions, thread) = (trace.load(self.processor, address, code)?, context.thread);
+        self.drain()?;
+        versions.into_iter().try_for_each(|version| self.record(thread, version))
+    }
+
+    pub(super) fn flush_samples(&mut self) -> Result<(), Error> {
+        if let Some(store) = self.processor.debug_store() {
+            as_current(&mut self.context, || self.processor.driver.before_unmap(store))?;
+        }
+        self.drain()
+    }
+
+    /// Takes all of the trace so far, which then goes on with a time stamp. So both its place in the
+    /// file and its time show a decoder where the next record lies.
+    pub(super) fn pause_trace(&mut self) -> Result<(), Error> {
+        if self.needs.trace {
+            self.processor.driver.with_trace(|_| ())?;
+        }
+        self.drain()
+    }
+}

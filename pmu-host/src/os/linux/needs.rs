@@ -1,0 +1,71 @@
+//! What a job asks of the model, the engine and the driver. Nothing runs that it does not ask for.
+
+use super::processor::Processor;
+use crate::cpu::{Supplies, Supply};
+use crate::job::Job;
+use pmu_core::{Event, Precision};
+use pmu_sim::internal::Modelling;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Needs {
+    pub(crate) modelling: Modelling,
+    pub(crate) stacks: bool,
+    pub(crate) pebs: bool,
+    pub(crate) lbr: bool,
+    pub(crate) registers: bool,
+    pub(crate) xmm: bool,
+    /// Whether samples are looked up in the program's address space, so that an engine must stop the
+    /// program before that loses a mapping.
+    pub(crate) lookups: bool,
+    pub(crate) trace: bool,
+    pub(crate) ptwrite: bool,
+}
+
+impl Needs {
+    pub(crate) fn of(job: &Job, processor: &Processor) -> Self {
+        let any = |holds: &dyn Fn(Event) -> bool| job.groups.iter().flatten().copied().any(holds);
+        let has = |detail: fn(&Event) -> bool| any(&|event| detail(&event));
+        let is_modelled = |event: Event| {
+            let encoding = event.encoding(&processor.capabilities);
+            let needs_model =
+                |config, config1| processor.simulator.needs_model_for(config, config1);
+            event.counts_user() && encoding.is_ok_and(|it| needs_model(it.config, it.config1))
+        };
+        let (memory, lbr) = (has(Event::has_memory), any(&|it| it.branch_filter().is_some()));
+        let modelling = match job.top_down || memory || any(&is_modelled) {
+            true => Modelling::Everything,
+            false if lbr => Modelling::Branches,
+            false => Modelling::Nothing,
+        };
+        Self {
+            modelling,
+            stacks: has(Event::has_stack),
+            pebs: any(&|event| event.precision() != Precision::None),
+            lbr,
+            registers: has(Event::has_registers),
+            xmm: has(Event::has_xmm),
+            lookups: memory || has(Event::has_code_page_size),
+            trace: job.trace.is_some(),
+            ptwrite: job.trace.is_some_and(|it| it.ptwrite(true) == it),
+        }
+    }
+
+    /// The first thing that is needed and that a source lacks, in words.
+    pub(crate) fn first_missing_from(self, supplies: Supplies) -> Option<&'static str> {
+        let all = [
+            (self.xmm, supplies.xmm),
+            (self.registers, supplies.registers),
+            (self.ptwrite, supplies.ptwrite),
+            (self.all_accesses(), supplies.data_addresses),
+        ];
+        all.into_iter().find_map(|pair| match pair {
+            (true, Supply::Missing(what)) => Some(what),
+            _ => None,
+        })
+    }
+
+    /// Whether an engine must report every access to memory, and not only those of calls.
+    pub(crate) fn all_accesses(self) -> bool {
+        self.modelling == Modelling::Everything
+    }
+}

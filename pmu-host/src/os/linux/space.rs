@@ -1,0 +1,139 @@
+//! A process's address space: what the recording has been told of it, and what is in it now.
+
+use super::pages;
+use crate::sys::maps;
+use pmu_trace::Mapping;
+use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+/// So many files stay open.
+const MOST_FILES: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Space {
+    /// What the engine adds to the program's addresses to get those that Linux sees.
+    pub(super) base: u64,
+    /// The mappings that have been reported, none of which overlap.
+    code: Vec<Mapping>,
+    data: Vec<Mapping>,
+    /// What has been looked up since the last unmapping: data, and page sizes by their huge page.
+    known_data: Vec<Range<u64>>,
+    page_sizes: HashMap<u64, Option<u64>>,
+    files: HashMap<PathBuf, Option<File>>,
+}
+
+impl Space {
+    /// The address space that a child of fork starts with.
+    pub(super) fn forked(&self) -> Self {
+        Self {
+            base: self.base,
+            code: self.code.clone(),
+            data: self.data.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// Returns whether the recording has yet to be told of the mapping.
+    pub(super) fn map_code(&mut self, mapping: &Mapping) -> bool {
+        if self.code.contains(mapping) {
+            return false;
+        }
+        // The file may have been replaced since it was last mapped.
+        self.files.remove(&mapping.path);
+        self.known_data.clear();
+        self.cut_out(&mapping.addresses);
+        self.code.push(mapping.clone());
+        true
+    }
+
+    /// Forgets what an unmapping may make untrue.
+    pub(super) fn forget_lookups(&mut self) {
+        self.known_data.clear();
+        self.page_sizes.clear();
+    }
+
+    /// The mapping that holds some data, if the recording has yet to be told of it.
+    /// `tid` is a thread of the process.
+    pub(super) fn map_data(&mut self, tid: u32, address: u64) -> Option<Mapping> {
+        if self.known_data.iter().any(|addresses| addresses.contains(&address)) {
+            return None;
+        }
+        let mut found = maps::holding(tid, address.wrapping_add(self.base));
+        let Some(mapping) = &mut found else {
+            self.known_data.push(pages::around(address));
+            return None;
+        };
+        let Range { start, end } = mapping.addresses;
+        mapping.addresses = start.wrapping_sub(self.base)..end.wrapping_sub(self.base);
+        // Under QEMU a file's code and constants are one mapping, whose code must keep its place.
+        let path = mapping.path.clone();
+        for code in self.code.iter().filter(|code| code.path == path) {
+            if code.addresses.contains(&address) {
+                self.known_data.push(code.addresses.clone());
+                return None;
+            }
+            let side =
+                parts_beside(mapping, &code.addresses).find(|it| it.addresses.contains(&address));
+            *mapping = side?;
+        }
+        self.known_data.push(mapping.addresses.clone());
+        let mapping = found.filter(|mapping| !self.data.contains(mapping))?;
+        self.cut_out(&mapping.addresses);
+        self.data.push(mapping.clone());
+        Some(mapping)
+    }
+
+    pub(super) fn page_size(&mut self, tid: u32, address: u64) -> Option<u64> {
+        let address = address.wrapping_add(self.base);
+        let huge_page = address / pages::HUGE;
+        *self.page_sizes.entry(huge_page).or_insert_with(|| pages::size_at(tid, address))
+    }
+
+    /// Reads what the mapped file has at an address, and returns how many bytes that is.
+    pub(super) fn read_file(&mut self, address: u64, bytes: &mut [u8]) -> usize {
+        let Some(mapping) = self.code.iter().find(|it| it.addresses.contains(&address)) else {
+            return 0;
+        };
+        if !self.files.contains_key(&mapping.path) {
+            if self.files.len() == MOST_FILES {
+                self.files.clear();
+            }
+            self.files.insert(mapping.path.clone(), open_regular(&mapping.path));
+        }
+        let length = bytes.len().min((mapping.addresses.end - address) as usize);
+        let offset = mapping.offset + (address - mapping.addresses.start);
+        let file = self.files[&mapping.path].as_ref();
+        file.and_then(|file| file.read_at(&mut bytes[..length], offset).ok()).unwrap_or(0)
+    }
+
+    /// Like [`read_file`](Self::read_file), and reads the process itself where there is none.
+    pub(super) fn read_code(&mut self, tid: u32, address: u64, bytes: &mut [u8]) -> usize {
+        match self.read_file(address, bytes) {
+            0 => File::open(format!("/proc/{tid}/mem"))
+                .and_then(|memory| memory.read_at(bytes, address.wrapping_add(self.base)))
+                .unwrap_or(0),
+            read => read,
+        }
+    }
+
+    fn cut_out(&mut self, addresses: &Range<u64>) {
+        for list in [&mut self.code, &mut self.data] {
+            *list = list.iter().flat_map(|mapping| parts_beside(mapping, addresses)).collect();
+        }
+    }
+}
+
+/// A name such as `[vdso]` is no path, and a device must not be opened.
+pub(crate) fn open_regular(path: &Path) -> Option<File> {
+    (path.is_absolute() && path.is_file()).then(|| File::open(path).ok()).flatten()
+}
+
+/// What is left of a mapping without some addresses.
+fn parts_beside(mapping: &Mapping, taken: &Range<u64>) -> impl Iterator<Item = Mapping> {
+    let Range { start, end } = mapping.addresses;
+    let parts = [start..end.min(taken.start), start.max(taken.end)..end];
+    parts.into_iter().filter(|part| !part.is_empty()).map(|part| maps::part_of(mapping, part))
+}

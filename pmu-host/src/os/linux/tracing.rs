@@ -1,0 +1,98 @@
+//! A thread's Intel PT trace, and the code that a decoder cannot find in a file.
+
+use super::processor::{Processor, TraceMemory};
+use crate::job::Error;
+use pmu_core::{CodeChange, Trace, TraceConfig, TraceReader};
+use pmu_trace::{CodeBytes, CodeVersion, TraceChunk, TracePlace, What};
+use std::collections::HashMap;
+
+/// Code is given to the driver in pieces, each of which fits its smallest log.
+const LONGEST_PIECE: usize = 2048;
+const LINE: u64 = 64;
+
+pub(super) struct ThreadTrace {
+    /// Empty while it is on the processor.
+    pub(super) parked: Option<Trace>,
+    reader: TraceReader,
+    pub(super) memory: TraceMemory,
+    /// What the trace has been told is at an address, by lines.
+    told: HashMap<u64, [Told; LINE as usize]>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Told {
+    Nothing,
+    Byte(u8),
+    /// A byte of the program that the process ran before.
+    Outdated,
+}
+
+impl ThreadTrace {
+    pub(super) fn new(processor: &Processor, config: TraceConfig) -> Result<Self, Error> {
+        let (mut trace, memory) = processor.new_trace(config)?;
+        let reader = trace.take_reader().ok_or(Error::NotAStream)?;
+        Ok(Self { parked: Some(trace), reader, memory, told: HashMap::new() })
+    }
+
+    /// Takes the next bytes that the driver has handed over, and the loss before them.
+    pub(super) fn read(&mut self) -> Option<impl Iterator<Item = What> + use<>> {
+        let mut bytes = vec![0; self.reader.waiting() as usize];
+        let chunk = self.reader.read(&mut bytes)?;
+        let start = TracePlace::new(None, chunk.position);
+        let (loss, length) =
+            (chunk.follows_loss.then_some(What::TraceLoss(start)), chunk.bytes.len());
+        bytes.truncate(length);
+        Some(loss.into_iter().chain([What::Trace(TraceChunk::new(start, bytes))]))
+    }
+
+    /// Whether a decoder would find `code` at `address`. The mapped file has `in_file` there.
+    pub(super) fn has_code(&self, address: u64, code: &[u8], in_file: &[u8]) -> bool {
+        if self.told.is_empty() {
+            return code == in_file;
+        }
+        code.iter().enumerate().all(|(offset, byte)| {
+            let at = address.wrapping_add(offset as u64);
+            match self.told.get(&(at / LINE)).map_or(Told::Nothing, |it| it[(at % LINE) as usize]) {
+                Told::Nothing => in_file.get(offset) == Some(byte),
+                told => told == Told::Byte(*byte),
+            }
+        })
+    }
+
+    /// Tells the trace, which is on the processor, of code. Returns the records of its versions.
+    pub(super) fn load(
+        &mut self,
+        processor: &Processor,
+        address: u64,
+        code: &[u8],
+    ) -> Result<Vec<What>, Error> {
+        for (offset, &byte) in code.iter().enumerate() {
+            let at = address.wrapping_add(offset as u64);
+            let line = self.told.entry(at / LINE).or_insert([Told::Nothing; _]);
+            line[(at % LINE) as usize] = Told::Byte(byte);
+        }
+        let mut versions = Vec::new();
+        for (address, bytes) in (address..).step_by(LONGEST_PIECE).zip(code.chunks(LONGEST_PIECE)) {
+            processor.driver.with_trace(|trace| {
+                trace.before_code_change(CodeChange::Load { address, bytes });
+                versions.extend(trace.code_versions().map(record_of));
+                trace.forget_code_versions();
+            })?;
+        }
+        Ok(versions)
+    }
+
+    /// After an exec, whatever runs where the trace was told of code is told again.
+    pub(super) fn outdate_code(&mut self) {
+        let told = self.told.values_mut().flatten().filter(|told| **told != Told::Nothing);
+        told.for_each(|told| *told = Told::Outdated);
+    }
+}
+
+fn record_of(version: pmu_core::CodeVersion<'_>) -> What {
+    let bytes = match version.bytes {
+        Some(bytes) => CodeBytes::Kept(bytes.collect()),
+        None => CodeBytes::Lost(version.len),
+    };
+    What::Code(CodeVersion::new(None, version.positions, version.address, bytes))
+}

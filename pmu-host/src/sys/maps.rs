@@ -1,0 +1,71 @@
+//! What a process has mapped.
+
+use pmu_trace::Mapping;
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMPermissions, MemoryMaps};
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::{fs, io};
+
+/// The executable mappings of this process, to name the functions in samples from
+/// [`step`](crate::step).
+pub fn own_mappings() -> io::Result<Vec<Mapping>> {
+    mappings(std::process::id())
+}
+
+pub(crate) fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
+    Ok(fs::read(format!("/proc/{tid}/maps"))?
+        .split(|&byte| byte == b'\n')
+        .filter_map(executable)
+        .collect())
+}
+
+/// The mapping of any kind that holds an address.
+pub(crate) fn holding(tid: u32, address: u64) -> Option<Mapping> {
+    let maps = fs::read(format!("/proc/{tid}/maps")).ok()?;
+    let mut all = maps.split(|&byte| byte == b'\n').filter_map(parse).map(|(mapping, _)| mapping);
+    all.find(|mapping| mapping.addresses.contains(&address))
+}
+
+/// `addresses` must lie within the mapping.
+pub(crate) fn part_of(mapping: &Mapping, addresses: Range<u64>) -> Mapping {
+    let offset = mapping.offset.wrapping_add(addresses.start - mapping.addresses.start);
+    Mapping::new(addresses, mapping.path.clone(), offset)
+}
+
+fn executable(line: &[u8]) -> Option<Mapping> {
+    parse(line).and_then(|(mapping, is_executable)| is_executable.then_some(mapping))
+}
+
+/// Parses one line of `maps`, and says whether the mapping is executable.
+pub(crate) fn parse(line: &[u8]) -> Option<(Mapping, bool)> {
+    let (fields, path) = split_at_path(line);
+    let map = MemoryMaps::from_buf_read(&fields[..]).ok()?.0.pop()?;
+    let mapping = Mapping::new(map.address.0..map.address.1, OsStr::from_bytes(path), map.offset);
+    Some((mapping, map.perms.contains(MMPermissions::EXECUTE)))
+}
+
+/// A line of `maps` as it would be with no path, and its path. procfs-core is given only the former,
+/// since it refuses a path that is not UTF-8, and trims one that ends in a space.
+pub(crate) fn split_at_path(line: &[u8]) -> (Vec<u8>, &[u8]) {
+    const FIELDS_BEFORE_PATH: usize = 5;
+    let mut parts = line.splitn(FIELDS_BEFORE_PATH + 1, |&byte| byte == b' ');
+    let path = parts.nth(FIELDS_BEFORE_PATH).unwrap_or_default();
+    ([&line[..line.len() - path.len()], b" "].concat(), path.trim_ascii_start())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_code_is_kept_and_a_path_keeps_its_spaces_and_bytes() {
+        let mapping =
+            executable(b"400000-401000 r-xp 00002000 fe:00 77      /tmp/a b\xff").unwrap();
+        assert_eq!((mapping.addresses, mapping.offset), (0x400000..0x401000, 0x2000));
+        assert_eq!(mapping.path.as_os_str().as_bytes(), b"/tmp/a b\xff");
+        assert_eq!(executable(b"7000-8000 rwxp 00000000 00:00 0").unwrap().path.as_os_str(), "");
+        assert_eq!(executable(b"400000-401000 rw-p 00002000 fe:00 77 /bin/x"), None);
+    }
+}

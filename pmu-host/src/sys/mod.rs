@@ -1,0 +1,6 @@
+//! What this crate needs from the real Linux under it.
+
+pub(crate) mod launching;
+pub(crate) mod maps;
+pub(crate) mod process;
+pub(crate) mod signals;

@@ -1,0 +1,78 @@
+//! The bits of the registers that the simulator acts on, under Intel's names.
+//!
+//! These are deliberately not shared with the driver. A wrong constant on one side then shows as a
+//! failure against the other.
+
+/// IA32_PERFEVTSELx.
+pub(crate) mod evtsel {
+    pub(crate) const USR: u64 = 1 << 16;
+    pub(crate) const OS: u64 = 1 << 17;
+    pub(crate) const EDGE: u64 = 1 << 18;
+    pub(crate) const INT: u64 = 1 << 20;
+    pub(crate) const ANY: u64 = 1 << 21;
+    pub(crate) const EN: u64 = 1 << 22;
+    pub(crate) const INV: u64 = 1 << 23;
+    pub(crate) const CMASK: u64 = 0xFF << 24;
+    pub(crate) const IN_TX: u64 = 1 << 32;
+    pub(crate) const IN_TXCP: u64 = 1 << 33;
+    pub(crate) const ADAPTIVE_RECORD: u64 = 1 << 34;
+    pub(crate) const EN_LBR_LOG: u64 = 1 << 35;
+    pub(crate) const EQ: u64 = 1 << 36;
+    pub(crate) const UMASK2: u64 = 0xFF << 40;
+}
+
+/// IA32_FIXED_CTR_CTRL. These are the bits of fixed counter 0; those of counter `m` are 4`m` higher.
+pub(crate) mod fixed_ctrl {
+    pub(crate) const OS: u64 = 1 << 0;
+    pub(crate) const USR: u64 = 1 << 1;
+    pub(crate) const ANY: u64 = 1 << 2;
+    pub(crate) const PMI: u64 = 1 << 3;
+    pub(crate) const ADAPTIVE_RECORD: u64 = 1 << 32;
+}
+
+/// IA32_PERF_GLOBAL_CTRL and IA32_PERF_GLOBAL_STATUS, beyond the bits of the counters.
+pub(crate) mod global {
+    /// EN_PERF_METRICS in the control register, and OVF_PERF_METRICS in the status.
+    pub(crate) const PERF_METRICS: u64 = 1 << 48;
+    pub(crate) const TRACE_TOPA_PMI: u64 = 1 << 55;
+    pub(crate) const LBR_FRZ: u64 = 1 << 58;
+    pub(crate) const CTR_FRZ: u64 = 1 << 59;
+    pub(crate) const ASCI: u64 = 1 << 60;
+    pub(crate) const OVF_UNCORE: u64 = 1 << 61;
+    pub(crate) const OVF_BUFFER: u64 = 1 << 62;
+    pub(crate) const COND_CHGD: u64 = 1 << 63;
+}
+
+/// IA32_DEBUGCTL.
+pub(crate) mod debugctl {
+    pub(crate) const LBR: u64 = 1 << 0;
+    pub(crate) const BTF: u64 = 1 << 1;
+    pub(crate) const BLD: u64 = 1 << 2;
+    pub(crate) const TR: u64 = 1 << 6;
+    pub(crate) const BTS: u64 = 1 << 7;
+    pub(crate) const BTINT: u64 = 1 << 8;
+    pub(crate) const BTS_OFF_OS: u64 = 1 << 9;
+    pub(crate) const BTS_OFF_USR: u64 = 1 << 10;
+    pub(crate) const FREEZE_LBRS_ON_PMI: u64 = 1 << 11;
+    pub(crate) const FREEZE_PERFMON_ON_PMI: u64 = 1 << 12;
+    pub(crate) const ENABLE_UNCORE_PMI: u64 = 1 << 13;
+    pub(crate) const FREEZE_WHILE_SMM: u64 = 1 << 14;
+    pub(crate) const RTM_DEBUG: u64 = 1 << 15;
+}
+
+/// IA32_LBR_CTL.
+pub(crate) mod lbr_ctl {
+    pub(crate) const LBR_EN: u64 = 1 << 0;
+    pub(crate) const OS: u64 = 1 << 1;
+    pub(crate) const USR: u64 = 1 << 2;
+    pub(crate) const CALL_STACK: u64 = 1 << 3;
+}
+
+/// MSR_LBR_SELECT. A CPL bit that is set suppresses the branches that end at that level.
+pub(crate) mod lbr_select {
+    pub(crate) const CPL_EQ_0: u64 = 1 << 0;
+    pub(crate) const CPL_NEQ_0: u64 = 1 << 1;
+    pub(crate) const NEAR_IND_JMP: u64 = 1 << 6;
+    pub(crate) const NEAR_REL_JMP: u64 = 1 << 7;
+    pub(crate) const EN_CALLSTACK: u64 = 1 << 9;
+}

@@ -48,7 +48,8 @@ fn main() -> Result<()> {
         }
     }
     // `cargo test --all-targets` runs this too, without the flag.
-    for (name, prepare) in chosen.into_iter().filter(|_| is_bench) {
+    let chosen = if is_bench { chosen } else { Vec::new() };
+    for (name, prepare) in chosen {
         let directory = tempfile::tempdir()?;
         let program = prepare(directory.path(), scale)?;
         compare(name, directory.path(), program).context(name)?;

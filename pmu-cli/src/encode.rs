@@ -18,7 +18,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     cpu: cpu::Choice,
     #[command(flatten)]
-    source: events::Source,
+    event_files: events::EventFiles,
     /// Print one JSON object on each line. There, fixed counter m is 32 + m
     #[arg(long)]
     json: bool,
@@ -32,7 +32,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let cpu = arguments.cpu.resolve()?;
     let capabilities = Capabilities::expected(cpu.cpuid())
         .with_context(|| format!("{} has no usable PMU", cpu.name))?;
-    let catalogue = arguments.source.catalogue(&cpu)?;
+    let catalogue = arguments.event_files.catalogue(&cpu)?;
     let encode = |Chosen { name, event }| {
         let encoding = event.encoding(&capabilities).with_context(|| name.clone());
         (name, encoding)

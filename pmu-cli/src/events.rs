@@ -10,14 +10,14 @@ use std::ffi::OsString;
 use std::path::Path;
 
 #[derive(clap::Args)]
-pub(crate) struct Source {
+pub(crate) struct EventFiles {
     /// A copy of Intel's perfmon repository, for the events that are not built in
     #[arg(long = "events", value_name = "DIR", env = DIRECTORY_VARIABLE, hide_env_values = true)]
     #[arg(value_hint = clap::ValueHint::DirPath)]
     directory: Option<OsString>,
 }
 
-impl Source {
+impl EventFiles {
     pub(crate) fn directory(&self) -> Option<&Path> {
         self.directory.as_deref().filter(|directory| !directory.is_empty()).map(Path::new)
     }
@@ -57,8 +57,9 @@ pub(crate) fn parse(list: &str, catalogue: &Catalogue) -> Result<Vec<Vec<Chosen>
 
 /// The groups of all the `-e` flags.
 pub(crate) fn parse_all(lists: &[String], catalogue: &Catalogue) -> Result<Vec<Vec<Chosen>>> {
-    lists.iter().try_fold(Vec::new(), |mut groups, list| {
+    let mut groups = Vec::new();
+    for list in lists {
         groups.extend(parse(list, catalogue)?);
-        Ok(groups)
-    })
+    }
+    Ok(groups)
 }

@@ -39,7 +39,7 @@ pub(crate) fn metadata(path: &Path) -> io::Result<Metadata> {
 
 /// What tells a regular file from all others, whatever its name. `-` is standard input.
 pub(crate) fn regular(path: &Path) -> Option<Handle> {
-    // To open a pipe would be to wait for its writer.
+    // Opening a pipe would block until it has a writer, so the kind of file is checked first.
     if !metadata(path).ok()?.is_file() {
         return None;
     }

@@ -17,7 +17,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     cpu: cpu::Choice,
     #[command(flatten)]
-    source: events::Source,
+    event_files: events::EventFiles,
     /// Print the events as Rust constants, for a kernel to include
     #[arg(long)]
     emit_rust: bool,
@@ -32,13 +32,13 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let cpu = arguments.cpu.resolve()?;
-    let catalogue = arguments.source.catalogue(&cpu)?;
+    let catalogue = arguments.event_files.catalogue(&cpu)?;
     let everything = [String::new()];
     let patterns =
         if arguments.patterns.is_empty() { &everything[..] } else { &arguments.patterns };
     let mut out = BufWriter::new(output::stdout());
     if arguments.emit_rust {
-        let tables = match arguments.source.directory() {
+        let tables = match arguments.event_files.directory() {
             Some(directory) => Tables::new().directory(directory),
             None => Tables::new().builtins_only(),
         };

@@ -42,7 +42,7 @@ fn describe(command: &clap::Command, argument: &Arg) -> String {
     let mut add = |what: &str, words: Vec<String>| {
         facts.extend((!words.is_empty()).then(|| format!("{what} {}", words.join(", "))));
     };
-    let short = argument.get_short().filter(|_| argument.get_long().is_some());
+    let short = if argument.get_long().is_some() { argument.get_short() } else { None };
     let aliases = argument.get_all_aliases().into_iter().flatten().map(|it| format!("--{it}"));
     add("also", short.map(|it| format!("-{it}")).into_iter().chain(aliases).collect());
     if argument.get_action().takes_values() {

@@ -51,7 +51,7 @@ fn bytes_in_pipe() -> Option<u64> {
         unix => {
             use rustix::fs::{FileType, fstat};
             let kind = FileType::from_raw_mode(fstat(std::io::stdin()).ok()?.st_mode);
-            rustix::io::ioctl_fionread(std::io::stdin()).ok().filter(|_| kind == FileType::Fifo)
+            if kind == FileType::Fifo { rustix::io::ioctl_fionread(std::io::stdin()).ok() } else { None }
         }
         _ => { None }
     }

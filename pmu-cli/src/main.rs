@@ -82,7 +82,7 @@ enum Command {
 fn main() -> ExitCode {
     signals::survive_the_size_limit();
     let result = Command::try_parse().map_or_else(|answer| show(&answer), run);
-    // The flush at the exit would keep a failure to itself.
+    // The implicit flush at the exit would ignore an error, so it is done here.
     let result = result.and_then(|status| match output::stdout().flush() {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(status),

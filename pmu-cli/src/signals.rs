@@ -7,7 +7,9 @@ pub(crate) use unix::{defer, survive_the_size_limit};
 
 #[cfg(unix)]
 mod unix {
-    use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ, c_int};
+    use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
+    use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, raise, sigaction};
+    use std::ffi::c_int;
     use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
     /// Makes a write past `ulimit -f` an error like a full disk. A handler does that and, unlike
@@ -15,7 +17,7 @@ mod unix {
     pub(crate) fn survive_the_size_limit() {
         extern "C" fn nothing(_: c_int) {}
         let earlier = replace(SIGXFSZ, &handled_by(nothing));
-        if earlier.sa_sigaction == libc::SIG_IGN {
+        if matches!(earlier.handler(), SigHandler::SigIgn) {
             replace(SIGXFSZ, &earlier);
         }
     }
@@ -29,28 +31,24 @@ mod unix {
         let earlier = [SIGINT, SIGQUIT, SIGTERM, SIGHUP]
             .map(|signal| (signal, replace(signal, &handled_by(remember))));
         let result = work();
-        earlier.iter().for_each(|(signal, action)| _ = replace(*signal, action));
-        if let signal @ 1.. = WAITING.swap(0, SeqCst) {
-            // SAFETY: it takes no pointers.
-            unsafe { libc::raise(signal) };
+        for (signal, action) in &earlier {
+            replace(*signal, action);
+        }
+        if let Ok(signal) = Signal::try_from(WAITING.swap(0, SeqCst)) {
+            _ = raise(signal);
         }
         result
     }
 
-    fn handled_by(handler: extern "C" fn(c_int)) -> libc::sigaction {
-        // SAFETY: zeros are a valid `sigaction`.
-        let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
-        (action.sa_sigaction, action.sa_flags) = (handler as usize, libc::SA_RESTART);
-        action
+    fn handled_by(handler: extern "C" fn(c_int)) -> SigAction {
+        SigAction::new(SigHandler::Handler(handler), SaFlags::SA_RESTART, SigSet::empty())
     }
 
     /// Returns the action that the signal had.
-    fn replace(signal: c_int, action: &libc::sigaction) -> libc::sigaction {
-        let mut earlier = *action;
-        // SAFETY: both pointers are good for the call. The action is one that the signal had, or
-        // has a handler above, which does nothing that a handler may not.
-        unsafe { libc::sigaction(signal, action, &mut earlier) };
-        earlier
+    fn replace(signal: Signal, action: &SigAction) -> SigAction {
+        // SAFETY: the action is one that the signal had before, or has one of the handlers above. Those
+        // at most store to an atomic, which is async-signal-safe.
+        unsafe { sigaction(signal, action) }.unwrap_or(*action)
     }
 }
 

@@ -1,12 +1,12 @@
 //! The `pmu` command, run as its users run it. Each folder beside this file is a module of it.
 
 mod describing;
-mod desk;
+mod failures;
+mod fixture;
 mod guest;
 mod interface;
 mod kernels;
 mod manual;
-mod mishaps;
 mod pt;
 mod reading;
 mod running;

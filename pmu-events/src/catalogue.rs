@@ -10,6 +10,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 /// The built-in events of one processor, and those of Intel's files for it.
+#[doc(alias("perfmon", "pmu-events"))]
 pub struct Catalogue {
     cpuid: Enumeration,
     cores: Cores,

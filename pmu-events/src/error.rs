@@ -127,3 +127,8 @@ fn suggestion(near: &[String]) -> String {
         [others @ .., last] => format!("; did you mean {} or {last}?", others.join(", ")),
     }
 }
+
+/// What is wrong with the value of one of perf's options. It quotes the value as it was given.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct OptionError(pub(crate) String);

@@ -19,11 +19,13 @@
 
 #![forbid(unsafe_code)]
 
+mod branch_filter;
 mod catalogue;
 mod code_names;
 mod cores;
 mod error;
 mod event_file;
+mod intel_pt;
 mod mapfile;
 mod processor;
 mod rust;
@@ -35,3 +37,12 @@ pub use catalogue::{Catalogue, Entry};
 pub use error::Error;
 pub use processor::Processor;
 pub use tables::{DIRECTORY_VARIABLE, Tables};
+
+/// The parsers of perf's other options, for the `pmu` command. None of this is promised: any release
+/// may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::branch_filter::parse_branch_filter;
+    pub use crate::error::OptionError;
+    pub use crate::intel_pt::{TraceEvent, take_trace_event};
+}

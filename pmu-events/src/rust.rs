@@ -15,7 +15,7 @@ pub(crate) enum Value<'a> {
 }
 
 #[derive(Default)]
-pub(crate) struct Source {
+pub(crate) struct RustSource {
     constants: String,
     /// Each name as it was chosen, and its constant, by the name in capitals.
     names: BTreeMap<String, (String, String)>,
@@ -23,7 +23,7 @@ pub(crate) struct Source {
     owners: BTreeMap<String, (String, Vec<(Signature, Encoding)>)>,
 }
 
-impl Source {
+impl RustSource {
     /// Adds a constant that is called after `name`.
     pub(crate) fn add(&mut self, name: &str, value: Value<'_>) -> Result<(), Error> {
         let constant = identifier(name);

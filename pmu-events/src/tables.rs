@@ -1,7 +1,7 @@
 //! The build-script API.
 
 use crate::cores::{Cores, find_builtin};
-use crate::rust::{Source, Value};
+use crate::rust::{RustSource, Value};
 use crate::{Error, Processor};
 use pmu_core::builtin::Kind;
 use std::path::{Path, PathBuf};
@@ -28,6 +28,7 @@ pub const DIRECTORY_VARIABLE: &str = "PMU_EVENTS";
 /// - `find`, a lookup for [`syntax::parse`](pmu_core::syntax::parse).
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias = "jevents")]
 pub struct Tables {
     directory: Option<PathBuf>,
     processors: Vec<Processor>,
@@ -128,7 +129,7 @@ impl Tables {
     }
 
     fn source(&self, cores: &Cores) -> Result<String, Error> {
-        let mut source = Source::default();
+        let mut source = RustSource::default();
         for name in &self.events {
             let encodings = cores.encodings(name);
             let own_name = match (cores.definition(name), find_builtin(name)) {

@@ -39,7 +39,7 @@ pub(crate) fn hexadecimal(text: &str) -> Option<u64> {
     number(text).filter(|&value| value < 10 || hex_digits(text).is_some())
 }
 
-fn hex_digits(text: &str) -> Option<&str> {
+pub(crate) fn hex_digits(text: &str) -> Option<&str> {
     text.strip_prefix("0x").or(text.strip_prefix("0X"))
 }
 

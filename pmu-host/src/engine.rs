@@ -21,6 +21,7 @@ impl std::fmt::Debug for Engine {
 impl Engine {
     /// Single steps, with ptrace. It needs nothing installed and runs the program natively, at some
     /// tens of thousands of instructions a second.
+    #[doc(alias = "ptrace")]
     pub fn step() -> Self {
         Self { name: "step", source: Box::new(SingleSteps), program: None }
     }

@@ -11,10 +11,13 @@ use std::process::ExitStatus;
 #[non_exhaustive]
 pub struct Job {
     /// Groups of events. Records and totals number the events straight through.
+    #[doc(alias = "evlist")]
     pub groups: Vec<Vec<Event>>,
     /// Whether to analyse the issue slots too.
+    #[doc(alias("topdown", "TMA"))]
     pub top_down: bool,
     /// How to trace each thread with Intel PT. Its mode must be [`Stream`](pmu_core::TraceMode::Stream).
+    #[doc(alias = "intel_pt")]
     pub trace: Option<TraceConfig>,
 }
 

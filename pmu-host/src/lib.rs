@@ -13,8 +13,9 @@
 
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
-// Each of these uses only those after it: session, engine, source, os, and then cpu, job and sys.
+// From the top down, the layers are: description, session, engine, source, os, and then cpu, job and sys.
 mod cpu;
+mod description;
 mod engine;
 mod job;
 mod os;
@@ -33,6 +34,7 @@ pub use sys::maps::own_mappings;
 /// What the `pmu` command needs. None of it is promised: any release may change it.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::description::{DescribeError, Recorded, describe, fidelity};
     pub use crate::os::vm::GuestError;
     pub use crate::source::qemu_system::Guest;
     pub use crate::sys::launching::search_path;

@@ -24,6 +24,7 @@ use std::io;
 /// assert!(outcome.status.success() && outcome.totals[0].count.exact() > Some(100));
 /// # Ok::<(), pmu_host::Error>(())
 /// ```
+#[doc(alias("perf stat", "perf record"))]
 pub struct Session(Processor);
 
 impl std::fmt::Debug for Session {

@@ -24,13 +24,14 @@ const FRACTION: u32 = 24;
 /// assert_eq!(clock.now(), Some(5300));
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(alias("TSC", "MTC", "CYC"))]
 pub struct Clock {
     timing: Timing,
     loses_cycles_at_psb: bool,
     now: Option<u64>,
     crystal: Crystal,
     /// TSC ticks per cycle, and where that comes from.
-    rate: Option<(u64, Source)>,
+    rate: Option<(u64, RateQuality)>,
     /// A time, and the cycles from there to the last CYC. A CYC counts from the CYC before it,
     /// whatever came between them.
     anchor: Option<(u64, u64)>,
@@ -44,9 +45,9 @@ pub struct Clock {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Source {
+enum RateQuality {
     Fine,
-    /// Two TSC packets, which may have had a sleep between them.
+    /// The rate was measured between two TSC packets, which may have had a sleep between them.
     Coarse,
 }
 
@@ -102,7 +103,7 @@ impl Clock {
             Packet::Mtc(payload) => self.mtc(payload),
             Packet::Cyc(cycles) if !self.timing.ignore_cycles => self.cyc(cycles),
             Packet::Cbr(ratio) if self.timing.nominal_ratio != 0 => {
-                self.calibrate(self.timing.nominal_ratio.into(), ratio.into(), Source::Fine);
+                self.calibrate(self.timing.nominal_ratio.into(), ratio.into(), RateQuality::Fine);
             }
             Packet::Psb => {
                 self.in_psb = true;
@@ -129,9 +130,9 @@ impl Clock {
         if let Some((earlier, cycles)) = self.since_tsc
             && self.in_psb
             && tsc > earlier
-            && !matches!(self.rate, Some((_, Source::Fine)))
+            && !matches!(self.rate, Some((_, RateQuality::Fine)))
         {
-            self.calibrate(tsc - earlier, cycles, Source::Coarse);
+            self.calibrate(tsc - earlier, cycles, RateQuality::Coarse);
         }
         (self.now, self.anchor, self.has_fresh_cycles) = (Some(tsc), None, false);
         (self.since_tsc, self.since_mtc) = (Some((tsc, 0)), None);
@@ -158,7 +159,7 @@ impl Clock {
         let (span, cycles) = self.since_mtc.map_or((0, 0), |(span, n)| (span + passed, n));
         self.since_mtc = Some((span, cycles));
         if self.has_fresh_cycles {
-            self.calibrate(self.crystal_to_tsc(span).unwrap_or(0), cycles, Source::Fine);
+            self.calibrate(self.crystal_to_tsc(span).unwrap_or(0), cycles, RateQuality::Fine);
             (self.since_mtc, self.has_fresh_cycles) = (Some((0, 0)), false);
             self.anchor = self.now.map(|now| (now, 0));
         }
@@ -177,15 +178,18 @@ impl Clock {
         self.now = Some(now.max(from.wrapping_add(ticks as u64)));
     }
 
-    fn calibrate(&mut self, ticks: u64, cycles: u64, source: Source) {
+    fn calibrate(&mut self, ticks: u64, cycles: u64, quality: RateQuality) {
         if ticks != 0 && cycles != 0 && !self.timing.ignore_cycles {
             let rate = (u128::from(ticks) << FRACTION) / u128::from(cycles);
-            (self.rate, self.anchor) = (Some((rate as u64, source)), None);
+            (self.rate, self.anchor) = (Some((rate as u64, quality)), None);
         }
     }
 
     fn crystal_to_tsc(&self, ticks: u64) -> Option<u64> {
         let (tsc, crystal) = self.timing.tsc_to_crystal;
-        ticks.wrapping_mul(tsc.into()).checked_div(crystal.into()).filter(|_| tsc != 0)
+        if tsc == 0 {
+            return None;
+        }
+        ticks.wrapping_mul(tsc.into()).checked_div(crystal.into())
     }
 }

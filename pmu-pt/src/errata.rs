@@ -1,4 +1,4 @@
-//! Which processors bend the grammar of a trace, and how.
+//! The errata of Intel PT, and the processors that have each.
 
 use core::str::FromStr;
 
@@ -49,6 +49,7 @@ impl FromStr for Processor {
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "pt_errata")]
 pub struct Errata {
     /// The branch just before a transaction's abort may have a wrong target.
     pub bdm64: bool,

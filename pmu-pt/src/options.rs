@@ -6,6 +6,7 @@ use core::ops::RangeInclusive;
 /// How a trace was recorded, and how to decode it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "pt_config")]
 pub struct Options {
     /// The faults of the processor that wrote the trace.
     pub errata: Errata,

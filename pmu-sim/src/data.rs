@@ -3,6 +3,7 @@
 /// Where an access found its line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
+#[doc(alias("data_src", "mem_lvl"))]
 pub enum MemoryLevel {
     /// The level-1 cache.
     L1,
@@ -53,6 +54,7 @@ impl Data {
 /// The registers that PEBS records. By default, each has a value of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("pt_regs", "GPR"))]
 pub struct RegisterFile {
     /// In the processor's order: RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, and R8 to R15. By default,
     /// register `n` holds `0x1000 + n`.

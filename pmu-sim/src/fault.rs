@@ -1,10 +1,12 @@
-//! What silicon refuses at once, and what it accepts and punishes later.
+//! Faults, for accesses that raise #GP on real hardware, and warnings, for programming that real
+//! hardware accepts but that gives wrong results later.
 
 use crate::registers::{Bits, Decoded, FIXED, Reason, Register};
 use core::fmt;
 
 /// An access that faults on silicon. It shows as the register's name and the reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "GP")]
 pub struct Fault {
     pub(crate) register: Option<Register>,
     pub(crate) reason: Reason,

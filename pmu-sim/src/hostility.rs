@@ -1,4 +1,4 @@
-//! The ways in which the simulator can be unkind.
+//! Fault injection: skid, foreign NMIs and the other things that real hardware may do to a driver.
 
 use core::ops::RangeInclusive;
 
@@ -14,6 +14,7 @@ use core::ops::RangeInclusive;
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias("skid", "fault injection"))]
 pub struct Hostility {
     pub(crate) seed: u64,
     pub(crate) skid: RangeInclusive<u32>,
@@ -141,6 +142,7 @@ impl Default for Hostility {
 /// Something that a test makes happen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("SMI", "NMI"))]
 pub enum Surprise {
     /// An NMI from a watchdog, or from another CPU.
     ForeignNmi,

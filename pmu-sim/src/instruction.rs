@@ -28,6 +28,7 @@ pub enum Branch {
 /// What became of the issue slots of one cycle. Those not named are back-end bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("TMA", "topdown", "PERF_METRICS"))]
 pub struct Slots {
     /// Slots that retired work.
     pub retiring: u8,

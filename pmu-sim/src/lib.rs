@@ -2,7 +2,7 @@
 //!
 //! A [`Machine`] describes a processor, from a preset or a CPUID dump. A [`Simulator`] of it offers
 //! what that processor offers and no more: an absent register or a reserved bit gives a [`Fault`]
-//! with the reason, and what silicon accepts but punishes later gives a [`Warning`]. On request it
+//! with the reason, and programming that is accepted but harmful gives a [`Warning`]. On request it
 //! is [hostile](Hostility). It needs `alloc`, and no operating system.
 //!
 //! It shares no register number or bit layout with the driver in `pmu-core`, so that a mistake in

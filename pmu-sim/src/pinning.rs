@@ -19,6 +19,7 @@ impl Simulator {
     /// Its physical address is made up, and is aligned to its size rounded up to a power of two.
     ///
     /// Once the last handle to this processor is gone, another may be given the same memory.
+    #[doc(alias("debug store", "ToPA"))]
     pub fn pin(&self, bytes: usize) -> PinnedMemory {
         let (words, physical) = self.with(|cpu| cpu.memory.pinned.allocate(bytes));
         // SAFETY: this processor finds the words at both addresses, whatever its CR3, and nobody

@@ -178,16 +178,19 @@ impl Simulator {
     }
 
     /// RDMSR, with the reason for a fault. No time passes, and no interrupt is taken.
+    #[doc(alias = "rdmsr")]
     pub fn read_msr(&self, address: u32) -> Result<u64, Fault> {
         self.with(|cpu| cpu.rdmsr(address))
     }
 
     /// WRMSR, with the reason for a fault. No time passes, and no interrupt is taken.
+    #[doc(alias = "wrmsr")]
     pub fn write_msr(&self, address: u32, value: u64) -> Result<(), Fault> {
         self.with(|cpu| cpu.wrmsr(address, value))
     }
 
     /// RDPMC in `ring`, with the reason for a fault. No time passes, and no interrupt is taken.
+    #[doc(alias = "rdpmc")]
     pub fn read_pmc(&self, index: u32, ring: Ring) -> Result<u64, Fault> {
         self.with(|cpu| cpu.rdpmc(index, ring))
     }

@@ -3,6 +3,7 @@
 /// One taken branch. Linux leaves the unused entries of a stack in it, with both addresses 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("perf_branch_entry", "LBR", "brstack"))]
 pub struct BranchEntry {
     /// The address of the branch.
     pub from: u64,
@@ -33,6 +34,7 @@ impl BranchEntry {
 bitflags::bitflags! {
     /// Which branches an event's stacks hold, as in Linux's `branch_sample_type`.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[doc(alias = "branch_sample_type")]
     pub struct BranchFilter: u64 {
         /// Those to user code.
         const USER = 1;

@@ -18,24 +18,24 @@ const HIT: u64 = 2;
 const MISS: u64 = 4;
 const NO_NUMBER: u64 = 0xF;
 
-/// Each place's bit in the older part of the word, its number in the newer part, and its name.
+/// Each memory level's bit in the older part of the word, its number in the newer part, and its name.
 /// Linux sets either part, or both.
-type Place = (u64, u64, &'static str);
-const L1: Place = (0x8, 1, "L1");
-const FILL_BUFFER: Place = (0x10, 0xC, "LFB");
-const L2: Place = (0x20, 2, "L2");
-const L2_MISS_BUFFER: Place = (0, 5, "L2 MHB");
-const L3: Place = (0x40, 3, "L3");
-const L4: Place = (0, 4, "L4");
-const RAM: Place = (0x80, 0xD, "RAM");
-const REMOTE_RAM: Place = (0x100, 0xD, "RAM");
-const REMOTE_CACHE: Place = (0x400, 0xB, "cache");
-const PERSISTENT: Place = (0, 0xE, "PMEM");
-const IO: Place = (0x1000, 0xA, "I/O");
-const UNCACHED: Place = (0x2000, 8, "uncached");
-const NOWHERE: Place = (0, NO_NUMBER, "");
+type Level = (u64, u64, &'static str);
+const L1: Level = (0x8, 1, "L1");
+const FILL_BUFFER: Level = (0x10, 0xC, "LFB");
+const L2: Level = (0x20, 2, "L2");
+const L2_MISS_BUFFER: Level = (0, 5, "L2 MHB");
+const L3: Level = (0x40, 3, "L3");
+const L4: Level = (0, 4, "L4");
+const RAM: Level = (0x80, 0xD, "RAM");
+const REMOTE_RAM: Level = (0x100, 0xD, "RAM");
+const REMOTE_CACHE: Level = (0x400, 0xB, "cache");
+const PERSISTENT: Level = (0, 0xE, "PMEM");
+const IO: Level = (0x1000, 0xA, "I/O");
+const UNCACHED: Level = (0x2000, 8, "uncached");
+const NOWHERE: Level = (0, NO_NUMBER, "");
 #[rustfmt::skip]
-const PLACES: [Place; 17] = [
+const LEVELS: [Level; 17] = [
     L1, FILL_BUFFER, L2, L2_MISS_BUFFER, L3, L4, RAM, REMOTE_RAM, REMOTE_CACHE, PERSISTENT, IO, UNCACHED,
     (0x200, 0xD, "RAM"), (0x800, 0xB, "cache"), (0, 6, "memory-side cache"), (0, 7, "L0"), (0, 9, "CXL"),
 ];
@@ -44,6 +44,7 @@ const REMOTE_PLACES: u64 = 0xF00;
 
 /// Where the data of an access came from, as Linux's `perf_mem_data_src`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "perf_mem_data_src")]
 pub struct DataSource(pub u64);
 
 /// Nothing is known.
@@ -59,8 +60,8 @@ impl DataSource {
     pub fn level(self) -> Option<String> {
         let (bits, number) = (self.part(LEVEL, 14), self.part(LEVEL_NUMBER, 4));
         // The number for any cache says less than a bit for one of them.
-        let numbered = PLACES.iter().find(|place| place.1 == number && number != REMOTE_CACHE.1);
-        let flagged = || PLACES.iter().find(|place| place.0 & bits != 0);
+        let numbered = LEVELS.iter().find(|place| place.1 == number && number != REMOTE_CACHE.1);
+        let flagged = || LEVELS.iter().find(|place| place.0 & bits != 0);
         let (.., name) =
             numbered.or_else(flagged).or((number == REMOTE_CACHE.1).then_some(&REMOTE_CACHE))?;
         let is_remote = self.part(REMOTE, 1) != 0 || bits & REMOTE_PLACES != 0;
@@ -130,7 +131,7 @@ impl DataSource {
             (MemoryLevel::Uncacheable, _) => (UNCACHED, HIT),
             _ => (NOWHERE, NOT_KNOWN),
         };
-        // Older versions of perf know these places only by their bits.
+        // Older versions of perf know these levels only by their bits.
         let number = if bit & (IO.0 | UNCACHED.0) != 0 { NO_NUMBER } else { number };
         let snoop = match source.snoop {
             Snoop::NotNeeded => 2 << SNOOP,

@@ -75,6 +75,7 @@ impl Description {
 /// An event that was sampled or traced.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "perf_event_attr")]
 pub struct EventInfo {
     /// Its name, with any modifiers.
     pub name: String,
@@ -83,18 +84,24 @@ pub struct EventInfo {
     /// The value of its extra register.
     pub config1: u64,
     /// Its period, or its frequency in Hz.
+    #[doc(alias("sample_period", "sample_freq"))]
     pub rate: u64,
     /// Whether `rate` is a frequency.
+    #[doc(alias = "freq")]
     pub by_frequency: bool,
     /// Whether it ignored user code.
+    #[doc(alias = "exclude_user")]
     pub excludes_user: bool,
     /// Whether it ignored the kernel.
+    #[doc(alias = "exclude_kernel")]
     pub excludes_kernel: bool,
     /// Whether its count comes from the simulator's model.
     pub is_modelled: bool,
     /// The number of `p`s among its modifiers, from 0 to 3.
+    #[doc(alias = "precise_ip")]
     pub precision: u8,
     /// Whether its samples have call stacks.
+    #[doc(alias = "PERF_SAMPLE_CALLCHAIN")]
     pub has_stack: bool,
     /// Whether Linux copied the user stack for `--call-graph dwarf`. A sample keeps none of it.
     pub has_stack_copy: bool,
@@ -123,6 +130,7 @@ impl EventInfo {
 bitflags::bitflags! {
     /// Optional parts of a [`Sample`](crate::Sample), as in Linux's `sample_type`.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[doc(alias = "sample_type")]
     pub struct Fields: u64 {
         /// `address`.
         const ADDRESS = 1 << 3;

@@ -10,7 +10,7 @@ pub(crate) struct Identity {
     pub(crate) build_id: Option<Vec<u8>>,
     /// Our own recordings have these for a file with no build id.
     pub(crate) checksums: Option<Checksums>,
-    /// Linux's have this.
+    /// The recordings of Linux's perf have this.
     pub(crate) inode: Option<Inode>,
     /// When the recording was last written.
     pub(crate) recorded: Option<SystemTime>,
@@ -21,7 +21,7 @@ pub(crate) struct Identity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Checksums {
     pub(crate) code: u64,
-    /// Of the names and addresses of its functions.
+    /// The checksum of the names and addresses of its functions.
     pub(crate) symbols: u64,
 }
 

@@ -14,41 +14,70 @@
 //!
 //! A type with the name of one of the driver's, such as [`Sample`] or [`BranchEntry`], is the same
 //! thing as a file keeps it: owned, and in the terms of Linux's perf.
+//!
+//! All but the types of the records is behind the default feature `files`. A crate that only produces
+//! records can turn it off, and then builds no compressor, symbolizer or decoder.
 
 #![forbid(unsafe_code)]
+#![cfg_attr(
+    not(feature = "files"),
+    allow(dead_code, unreachable_pub, reason = "the records have parts that only files use")
+)]
 
 mod branch;
-mod build_id;
 mod data_source;
 mod description;
 mod driver;
-mod error;
-pub mod export;
 mod identity;
-mod input;
-#[doc(hidden)]
-pub mod internal;
-mod log;
-pub mod perf_data;
-mod perfetto;
-mod profile;
-pub mod pt;
 mod record;
-mod recording;
-mod report;
 mod sample;
-mod source;
-mod symbols;
-mod text;
 mod trace;
 
 pub use branch::{BranchEntry, BranchFilter};
 pub use data_source::DataSource;
 pub use description::{Description, EventCount, EventInfo, Fields, Panic};
-pub use error::{ReadError, WrongElf};
-pub use profile::{Profile, ProfileRow};
 pub use record::{Mapping, Record, Thread, What};
-pub use recording::{ReadOptions, Recording};
 pub use sample::Sample;
-pub use symbols::{Frame, Location, NameProblem, Symbolizer};
 pub use trace::{CodeBytes, CodeVersion, TimeBase, TraceChunk, TraceInfo, TracePlace};
+
+#[cfg(feature = "files")]
+mod baseline;
+#[cfg(feature = "files")]
+mod build_id;
+#[cfg(feature = "files")]
+mod error;
+#[cfg(feature = "files")]
+pub mod export;
+#[cfg(feature = "files")]
+mod format_reader;
+#[cfg(feature = "files")]
+mod input;
+#[cfg(feature = "files")]
+#[doc(hidden)]
+pub mod internal;
+#[cfg(feature = "files")]
+mod log;
+#[cfg(feature = "files")]
+pub mod perf_data;
+#[cfg(feature = "files")]
+mod perfetto;
+#[cfg(feature = "files")]
+mod profile;
+#[cfg(feature = "files")]
+pub mod pt;
+#[cfg(feature = "files")]
+mod recording;
+#[cfg(feature = "files")]
+mod report;
+#[cfg(feature = "files")]
+mod symbols;
+#[cfg(feature = "files")]
+mod text;
+
+#[cfg(feature = "files")]
+pub use {
+    error::{ReadError, WrongElf},
+    profile::{Profile, ProfileRow},
+    recording::{ReadOptions, Recording},
+    symbols::{Frame, Location, NameProblem, Symbolizer},
+};

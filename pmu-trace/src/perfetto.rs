@@ -103,20 +103,8 @@ impl<W: Write> PerfettoWriter<W> {
     }
 
     fn end_with_text(&mut self, before: &str, text: &str, after: &str) -> io::Result<()> {
-        write!(self.out, "{before}\"")?;
-        for piece in text.as_bytes().split_inclusive(|&byte| needs_escape(byte)) {
-            match piece.split_last() {
-                Some((&last, plain)) if needs_escape(last) => {
-                    self.out.write_all(plain)?;
-                    write!(self.out, "\\u{last:04x}")?;
-                }
-                _ => self.out.write_all(piece)?,
-            }
-        }
-        write!(self.out, "\"{after}")
+        self.out.write_all(before.as_bytes())?;
+        serde_json::to_writer(&mut self.out, text)?;
+        self.out.write_all(after.as_bytes())
     }
-}
-
-const fn needs_escape(byte: u8) -> bool {
-    matches!(byte, b'"' | b'\\') || byte.is_ascii_control()
 }

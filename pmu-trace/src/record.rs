@@ -39,6 +39,7 @@ impl Record {
 /// The kinds of [`Record`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "perf_event_type")]
 pub enum What {
     /// An event overflowed.
     Sample(Sample),
@@ -50,8 +51,10 @@ pub enum What {
         samples: u64,
     },
     /// So many records of any kind were lost, because their buffer was full.
+    #[doc(alias = "PERF_RECORD_LOST")]
     LostRecords(u64),
     /// The thread took this name.
+    #[doc(alias("comm", "PERF_RECORD_COMM"))]
     Name(OsString),
     /// The process began to run the program with this name, and has nothing mapped.
     Exec(OsString),
@@ -73,6 +76,7 @@ pub enum What {
     /// The thread ended.
     Exit,
     /// The thread began to run on this CPU. A trace that is kept for each CPU needs to know.
+    #[doc(alias = "PERF_RECORD_SWITCH")]
     RunsOn(u32),
     /// More bytes of an Intel PT stream.
     Trace(TraceChunk),
@@ -85,6 +89,7 @@ pub enum What {
 /// Memory that a process or the kernel has mapped.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(alias("mmap", "PERF_RECORD_MMAP2"))]
 pub struct Mapping {
     /// Its addresses.
     pub addresses: Range<u64>,

@@ -2,9 +2,9 @@
 
 use crate::description::Description;
 use crate::error::ReadError;
+use crate::format_reader::FormatReader;
 use crate::input::Input;
 use crate::record::Record;
-use crate::source::Source;
 use crate::{log, perf_data};
 use std::fmt;
 use std::fs::File;
@@ -75,7 +75,8 @@ impl fmt::Debug for ReadOptions<'_> {
 /// assert_eq!(profile.rows()[0].share, 0.75);
 /// # Ok::<(), pmu_trace::ReadError>(())
 /// ```
-pub struct Recording(Box<dyn Source>);
+#[doc(alias = "perf.data")]
+pub struct Recording(Box<dyn FormatReader>);
 
 impl Recording {
     /// Opens a file, or a directory such as `perf record --threads` makes.

@@ -6,6 +6,7 @@ use crate::data_source::DataSource;
 /// One overflow. A file keeps the parts that the event's [`EventInfo`](crate::EventInfo) lists.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "PERF_RECORD_SAMPLE")]
 pub struct Sample {
     /// The event's position in the recording's list.
     pub event: usize,
@@ -25,6 +26,7 @@ pub struct Sample {
     /// The CPU that it was taken on.
     pub cpu: Option<u32>,
     /// The return addresses, innermost first, if the event has call stacks.
+    #[doc(alias = "callchain")]
     pub stack: Vec<u64>,
     /// The last branches, newest first.
     pub branches: Vec<BranchEntry>,
@@ -38,6 +40,7 @@ pub struct Sample {
     /// The latency of the whole instruction in cycles, or 0.
     pub instruction_latency: u16,
     /// Where the data came from.
+    #[doc(alias = "data_src")]
     pub data_source: DataSource,
     /// Why a transaction aborted, in the bits of Linux's `PERF_TXN_*`.
     pub transaction: u64,

@@ -1,4 +1,4 @@
-//! Text that came from a file.
+//! Text for a user to read.
 
 /// The text with escapes for whatever would end a line, act on a terminal, or be illegal in XML.
 pub fn printable(text: &str) -> String {
@@ -11,4 +11,12 @@ pub fn printable(text: &str) -> String {
         }
     }
     printable
+}
+
+/// A number with a comma between its thousands, as perf prints counts.
+pub fn with_commas(value: u64) -> String {
+    match value / 1000 {
+        0 => value.to_string(),
+        thousands => format!("{},{:03}", with_commas(thousands), value % 1000),
+    }
 }

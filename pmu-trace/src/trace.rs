@@ -8,6 +8,7 @@ use std::ops::Range;
 /// How a trace was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "PERF_RECORD_AUXTRACE_INFO")]
 pub struct TraceInfo {
     /// The position of the trace's event in the recording's list. Its `config` has the bits of
     /// `IA32_RTIT_CTL`.
@@ -27,6 +28,7 @@ pub struct TraceInfo {
 /// Turns the time-stamp counter into nanoseconds: `zero + (ticks * multiplier >> shift)`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("time_mult", "time_shift", "time_zero"))]
 pub struct TimeBase {
     /// The time at tick 0, modulo 2⁶⁴.
     pub zero: u64,
@@ -78,6 +80,7 @@ impl TracePlace {
 /// Bytes of a stream. They may begin or end inside a packet.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("AUX", "PERF_RECORD_AUXTRACE"))]
 pub struct TraceChunk {
     /// The place of the first.
     pub start: TracePlace,
@@ -97,6 +100,7 @@ impl TraceChunk {
 /// A file keeps versions in the order in which they were written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "text_poke")]
 pub struct CodeVersion {
     /// The stream's CPU. With none, it is the stream of the record's thread.
     pub cpu: Option<u32>,

@@ -161,7 +161,7 @@ fn ptwrites_come_after_their_instructions_and_compression_saves_bytes() {
         (listing, trace.positions().end)
     };
     assert!(run(PLAIN).1 < run(PLAIN.return_compression(false)).1);
-    assert_eq!(ptwrites(&run(PLAIN).0), []);
+    assert_eq!(ptwrites(&run(PLAIN).0), [0u64; 0]);
     for (listing, _) in [run(PLAIN.ptwrite(true)), run(PLAIN.ptwrite(true).ptwrite_ip(true))] {
         let events = listing.events.iter().filter(|(_, event)| event.kind.name() == "ptwrite");
         assert_eq!(

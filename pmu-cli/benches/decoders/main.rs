@@ -206,9 +206,11 @@ fn flow_count(recording: &Path, processes: usize, threads: usize) -> Result<Time
     pmu.stdout(Stdio::piped()).stderr(Stdio::null());
     timed(|| {
         let children = (0..processes).map(|_| pmu.spawn()).collect::<Result<Vec<_>, _>>()?;
-        children.into_iter().try_fold(0, |_, child| {
-            Ok(String::from_utf8(child.wait_with_output()?.stdout)?.trim().parse()?)
-        })
+        let mut instructions = 0;
+        for child in children {
+            instructions = String::from_utf8(child.wait_with_output()?.stdout)?.trim().parse()?;
+        }
+        Ok(instructions)
     })
 }
 

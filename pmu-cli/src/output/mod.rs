@@ -23,7 +23,7 @@ pub(crate) type Draft<'a> = BufWriter<Labelled<'a, &'a File>>;
 /// An output that is drafted first. What was in its place stays until the draft is complete.
 pub(crate) struct Output {
     pub(crate) name: String,
-    place: Place,
+    destination: Destination,
     draft: File,
     /// What to blame if the draft cannot be written.
     draft_name: String,
@@ -32,7 +32,7 @@ pub(crate) struct Output {
     old_is_input: Cell<bool>,
 }
 
-enum Place {
+enum Destination {
     Stdout,
     /// A file that this process has open.
     Descriptor(File),
@@ -46,9 +46,9 @@ impl Output {
     /// standard output.
     pub(crate) fn new(path: &Path, permissions: Permissions) -> Result<Self> {
         let name = if path == "-" { STDOUT.into() } else { name_of(path) };
-        let place = Place::of(path).map_err(|cause| unwritable(&name, cause))?;
-        let (draft, draft_name) = match &place {
-            Place::File(path) => (replace::draft_beside(path, permissions), name.clone()),
+        let destination = Destination::of(path).map_err(|cause| unwritable(&name, cause))?;
+        let (draft, draft_name) = match &destination {
+            Destination::File(path) => (replace::draft_beside(path, permissions), name.clone()),
             _ => {
                 let directory = std::env::temp_dir();
                 let name = format!("a temporary file in {}", name_of(&directory));
@@ -56,16 +56,23 @@ impl Output {
             }
         };
         let draft = draft.map_err(|cause| unwritable(&draft_name, cause))?;
-        Ok(Self { name, place, draft, draft_name, permissions, old_is_input: Cell::new(false) })
+        Ok(Self {
+            name,
+            destination,
+            draft,
+            draft_name,
+            permissions,
+            old_is_input: Cell::new(false),
+        })
     }
 
     /// Checks that the output is none of these files, by any name. Some inputs are known only at the
     /// end, such as the files that a recording names, so call it again before the commit.
     pub(crate) fn protect(&self, inputs: impl IntoIterator<Item: AsRef<Path>>) -> Result<()> {
-        let output = match &self.place {
-            Place::Stdout => Handle::stdout().ok(),
-            Place::Descriptor(file) => file.try_clone().and_then(Handle::from_file).ok(),
-            Place::Stream(path) | Place::File(path) => files::regular(path),
+        let output = match &self.destination {
+            Destination::Stdout => Handle::stdout().ok(),
+            Destination::Descriptor(file) => file.try_clone().and_then(Handle::from_file).ok(),
+            Destination::Stream(path) | Destination::File(path) => files::regular(path),
         };
         let old = self.old().and_then(|old| files::regular(&old));
         for input in inputs.into_iter().filter_map(|input| files::regular(input.as_ref())) {
@@ -92,7 +99,8 @@ impl Output {
 
     /// The same, but an earlier file becomes NAME.old, as with perf. It says whether one did.
     pub(crate) fn commit_and_keep(&self) -> io::Result<bool> {
-        self.finish(self.old().filter(|_| !self.old_is_input.get()).as_deref())
+        let keep_as = if self.old_is_input.get() { None } else { self.old() };
+        self.finish(keep_as.as_deref())
     }
 
     /// Checks that an earlier file can be kept.
@@ -104,7 +112,7 @@ impl Output {
     }
 
     fn old(&self) -> Option<PathBuf> {
-        let Place::File(path) = &self.place else { return None };
+        let Destination::File(path) = &self.destination else { return None };
         path.exists().then(|| path.with_added_extension("old"))
     }
 
@@ -113,23 +121,25 @@ impl Output {
             (&self.draft).rewind()?;
             io::copy(&mut &self.draft, out).and_then(|_| out.flush()).map(|()| false)
         };
-        let finished = match &self.place {
-            Place::Stdout => copy(&mut io::stdout().lock()),
-            Place::Descriptor(file) => copy(&mut &*file),
-            Place::Stream(path) => {
+        let finished = match &self.destination {
+            Destination::Stdout => copy(&mut io::stdout().lock()),
+            Destination::Descriptor(file) => copy(&mut &*file),
+            Destination::Stream(path) => {
                 File::options().append(true).open(path).and_then(|mut out| copy(&mut out))
             }
-            Place::File(path) => replace::replace(path, &self.draft, keep_as, self.permissions),
+            Destination::File(path) => {
+                replace::replace(path, &self.draft, keep_as, self.permissions)
+            }
         };
         match finished {
-            // The reader has all that it wants, and the exit status may still have news.
+            // The reader has closed the pipe, which is no failure. The exit status may still matter.
             Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
             other => other.map_err(|cause| unwritable(&self.name, cause)),
         }
     }
 }
 
-impl Place {
+impl Destination {
     fn of(path: &Path) -> io::Result<Self> {
         if path == "-" {
             return Ok(Self::Stdout);

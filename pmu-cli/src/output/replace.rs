@@ -53,7 +53,7 @@ pub(super) fn replace(
         let earlier = path.metadata().ok();
         // Some file systems have no permissions to set.
         _ = permissions.apply(&new, earlier.as_ref());
-        let keep_as = keep_as.filter(|_| earlier.is_some_and(|it| it.len() > 0));
+        let keep_as = if earlier.is_some_and(|it| it.len() > 0) { keep_as } else { None };
         keep_as.iter().try_for_each(|old| fs::rename(path, old))?;
         new.persist(path).map_err(|failure| {
             _ = keep_as.map(|old| fs::rename(old, path));

@@ -66,8 +66,9 @@ impl Code {
             program.set_root(root).with_context(|| failure(root))?;
         }
         // A log has mapped them already, where they ran.
-        for argument in self.elf.iter().filter(|_| !file.is_log()) {
-            let placed = placed(argument).filter(|_| !argument.exists());
+        let unmapped = if file.is_log() { &[] } else { &self.elf[..] };
+        for argument in unmapped {
+            let placed = if argument.exists() { None } else { placed(argument) };
             let (path, bias) = placed.unwrap_or((argument, 0));
             program.add_elf(path, bias).with_context(|| failure(path))?;
         }

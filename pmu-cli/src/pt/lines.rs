@@ -79,6 +79,7 @@ impl Sink for Lines {
         self.make_room(run.instruction_count() as usize * LINE);
         let Self { buffer, upper, .. } = self;
         let buffer = &mut buffer[..];
+        // This is a fold and not a loop, since `addresses` is fastest when it drives the iteration.
         self.length = run.addresses().fold(self.length, |length, address| {
             let line = &mut buffer[length..][..LINE];
             if address >> 16 != upper.value {

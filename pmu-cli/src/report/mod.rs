@@ -57,7 +57,7 @@ pub(crate) struct Arguments {
     percent_limit: f64,
     #[command(flatten)]
     reading: Options,
-    // What these ask of perf is always so.
+    // These flags are accepted for perf's sake. What they ask for is always the case here.
     #[arg(long, hide = true)]
     stdio: bool,
     #[arg(long, hide = true, conflicts_with = "children")]

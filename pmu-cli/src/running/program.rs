@@ -4,9 +4,9 @@ use crate::cpu::Cpu;
 use crate::events::Chosen;
 use crate::messages::{note, printable};
 use anyhow::{Context, Result};
-use pmu_core::Event;
+
 use pmu_host::{Engine, Job, Outcome, Session};
-use pmu_sim::Fidelity;
+
 use pmu_trace::{Record, What};
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -95,7 +95,7 @@ pub(crate) fn explain(error: pmu_host::Error) -> anyhow::Error {
     use pmu_core::{Error, Refusal};
     let error = match error {
         pmu_host::Error::Driver(error) => error,
-        // It names the file already.
+        // The cause names the file already, so the outer message would add nothing.
         pmu_host::Error::Output(error) => return error.into(),
         other => return other.into(),
     };
@@ -107,15 +107,5 @@ pub(crate) fn explain(error: pmu_host::Error) -> anyhow::Error {
             anyhow::anyhow!("cannot open {event}: its frequency must be at least 1 Hz")
         }
         other => other.into(),
-    }
-}
-
-/// How far an event's count for a real program can be trusted. Linux's own code is not seen.
-pub(crate) fn fidelity(session: &Session, event: &Event) -> Fidelity {
-    match event.encoding(session.capabilities()) {
-        Ok(encoding) if event.counts_user() => {
-            session.simulator().fidelity_of(encoding.config, encoding.config1)
-        }
-        _ => Fidelity::NotModelled,
     }
 }

@@ -1,6 +1,6 @@
 //! The commands that run no program.
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_tests::shared;
 use serde_json::{Value, json};
 use std::fs;
@@ -9,8 +9,8 @@ fn objects(lines: &str) -> Vec<Value> {
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn info(desk: &Desk, arguments: &str) -> Value {
-    serde_json::from_str(&desk.succeed(&format!("pmu info --json {arguments}")).out).unwrap()
+fn info(fixture: &Fixture, arguments: &str) -> Value {
+    serde_json::from_str(&fixture.succeed(&format!("pmu info --json {arguments}")).out).unwrap()
 }
 
 const DUMP: &str = "CPU:
@@ -21,17 +21,19 @@ const DUMP: &str = "CPU:
 
 #[test]
 fn info_shows_what_cpuid_says_beside_what_the_driver_knows() {
-    let desk = Desk::new();
-    let found = info(&desk, "--cpu AlderLake-P");
+    let fixture = Fixture::new();
+    let found = info(&fixture, "--cpu AlderLake-P");
     assert_eq!(
         [&found["gp_mask"], &found["driver"]["gp_mask"], &found["no_pmu"]],
         [&json!(0x3F), &json!(0xFF), &Value::Null]
     );
-    assert!(desk.succeed("pmu info --cpu alderlake-p").out.contains("8 of 48 bits (CPUID says 6)"));
-    assert!(desk.succeed("pmu info --cpu firmware-owned").out.contains("gp0,fixed1"));
-    assert!(desk.succeed("pmu info --cpu no-pmu").out.contains("the hypervisor hides the PMU"));
-    assert!(info(&desk, "--cpu qemu-tcg")["driver"].is_null());
-    let this_machine = desk.succeed("pmu info --json").out;
+    assert!(
+        fixture.succeed("pmu info --cpu alderlake-p").out.contains("8 of 48 bits (CPUID says 6)")
+    );
+    assert!(fixture.succeed("pmu info --cpu firmware-owned").out.contains("gp0,fixed1"));
+    assert!(fixture.succeed("pmu info --cpu no-pmu").out.contains("the hypervisor hides the PMU"));
+    assert!(info(&fixture, "--cpu qemu-tcg")["driver"].is_null());
+    let this_machine = fixture.succeed("pmu info --json").out;
     let vendor = serde_json::from_str::<Value>(&this_machine).unwrap()["vendor"]
         .as_str()
         .unwrap()
@@ -41,38 +43,39 @@ fn info_shows_what_cpuid_says_beside_what_the_driver_knows() {
 
 #[test]
 fn a_dump_reads_the_same_as_windows_saves_it() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     let utf16: Vec<u8> = format!("\u{feff}{}", DUMP.replace('\n', "\r\n"))
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    fs::write(desk.path("plain"), DUMP).unwrap();
-    fs::write(desk.path("utf16"), utf16).unwrap();
-    let found = info(&desk, "--cpu plain");
+    fs::write(fixture.path("plain"), DUMP).unwrap();
+    fs::write(fixture.path("utf16"), utf16).unwrap();
+    let found = info(&fixture, "--cpu plain");
     assert_eq!([&found["fixed_count"], &found["driver"]["fixed_count"]], [&json!(0), &json!(3)]);
-    assert_eq!(info(&desk, "--cpu utf16"), found);
+    assert_eq!(info(&fixture, "--cpu utf16"), found);
 }
 
 #[test]
 fn a_bad_processor_is_an_error_that_names_the_place() {
-    let desk = Desk::new();
-    fs::write(desk.path("cut"), &DUMP[..DUMP.len() - 5]).unwrap();
-    desk.fail("pmu info --cpu cut", 1, "cut: line 4: expected");
-    desk.fail("pmu info --cpu skylak", 1, "the presets are nehalem, haswell");
-    desk.fail("pmu info --cpu /dev/zero", 1, "limit of 16 MiB");
-    desk.fail("pmu info --cpu skylake --cpu-index 1", 1, "has no processor 1");
+    let fixture = Fixture::new();
+    fs::write(fixture.path("cut"), &DUMP[..DUMP.len() - 5]).unwrap();
+    fixture.fail("pmu info --cpu cut", 1, "cut: line 4: expected");
+    fixture.fail("pmu info --cpu skylak", 1, "the presets are nehalem, haswell");
+    fixture.fail("pmu info --cpu /dev/zero", 1, "limit of 16 MiB");
+    fixture.fail("pmu info --cpu skylake --cpu-index 1", 1, "has no processor 1");
 }
 
 #[test]
 #[ignore = "needs ../shared/cpus"]
 fn info_agrees_with_every_row_of_the_table() {
-    let (desk, table) = (Desk::new(), fs::read_to_string(shared("cpus/expected.tsv")).unwrap());
+    let (fixture, table) =
+        (Fixture::new(), fs::read_to_string(shared("cpus/expected.tsv")).unwrap());
     let mut rows = table.lines().map(|line| line.split('\t').collect::<Vec<_>>());
     let columns = rows.next().unwrap();
     let mut checked = 0;
     for row in rows {
-        fs::copy(shared(&format!("cpus/{}", row[0])), desk.path(row[0])).unwrap();
-        let found = info(&desk, &format!("--cpu {}", row[0]));
+        fs::copy(shared(&format!("cpus/{}", row[0])), fixture.path(row[0])).unwrap();
+        let found = info(&fixture, &format!("--cpu {}", row[0]));
         for (column, cell) in
             columns.iter().zip(&row).skip(1).take_while(|(column, _)| **column != "source")
         {
@@ -93,21 +96,21 @@ fn info_agrees_with_every_row_of_the_table() {
 
 #[test]
 fn msr_answers_each_command_in_one_line() {
-    let (desk, script) = (
-        Desk::new(),
+    let (fixture, script) = (
+        Fixture::new(),
         b"# count\r\nwrmsr 0x186 0x4100c0\r\n\r\nrun 5\r\nrdpmc 0\r\nwrmsr 0x38f 0x10\r\n",
     );
-    let ran = desk.feed("pmu msr --cpu skylake", script);
+    let ran = fixture.feed("pmu msr --cpu skylake", script);
     let expected = "ok IA32_PERFEVTSEL0 event=0xc0 USR EN\nok 5 user instructions\n0x5 IA32_PMC0\n\
         #GP IA32_PERF_GLOBAL_CTRL: the value sets reserved bit 4; this processor does not allow PMC4 here\n";
     assert_eq!((ran.status, ran.out.as_str()), (0, expected));
-    fs::write(desk.path("script"), "rdmsr 0xc1\nrdmsr c1\n").unwrap();
-    desk.fail("pmu msr script", 1, "script: line 2: `c1` is not a number");
+    fs::write(fixture.path("script"), "rdmsr 0xc1\nrdmsr c1\n").unwrap();
+    fixture.fail("pmu msr script", 1, "script: line 2: `c1` is not a number");
 }
 
 #[test]
 fn encode_answers_every_name_and_fails_if_one_is_unknown() {
-    let ran = Desk::new().run("pmu encode --cpu skylake --json mem_load_retired.l3_miss NO.SUCH cycles:u cpu/event=0xb7,umask=1,offcore_rsp=5,cmask=2,inv/ slots");
+    let ran = Fixture::new().run("pmu encode --cpu skylake --json mem_load_retired.l3_miss NO.SUCH cycles:u cpu/event=0xb7,umask=1,offcore_rsp=5,cmask=2,inv/ slots");
     let found = objects(&ran.out);
     assert_eq!(
         found[0],
@@ -124,17 +127,17 @@ fn encode_answers_every_name_and_fails_if_one_is_unknown() {
 #[test]
 fn an_event_of_one_fixed_counter_is_offered_no_other() {
     let found =
-        objects(&Desk::new().succeed("pmu encode --json INST_RETIRED.PREC_DIST ref-cycles").out);
+        objects(&Fixture::new().succeed("pmu encode --json INST_RETIRED.PREC_DIST ref-cycles").out);
     assert_eq!([&found[0]["counters"], &found[1]["counters"]], [&json!([32]), &json!([34])]);
 }
 
 #[test]
 fn list_describes_the_events_that_fit_and_writes_them_as_rust() {
-    let desk = Desk::new();
-    let listed = desk.succeed("pmu list --cpu skylake mem_load*L3_MISS").out;
+    let fixture = Fixture::new();
+    let listed = fixture.succeed("pmu list --cpu skylake mem_load*L3_MISS").out;
     assert!(listed.starts_with("  MEM_LOAD_RETIRED.L3_MISS\n       ["), "{listed}");
-    desk.fail("pmu list brnaches", 1, "near it: branches");
-    let rust = desk
+    fixture.fail("pmu list brnaches", 1, "near it: branches");
+    let rust = fixture
         .succeed("pmu list --emit-rust --cpu skylake --also-for alderlake cycles mem_load*L3_MISS")
         .out;
     assert!(
@@ -143,21 +146,21 @@ fn list_describes_the_events_that_fit_and_writes_them_as_rust() {
             && !rust.contains("REF_CYCLES"),
         "{rust}"
     );
-    desk.fail("pmu list --emit-rust cylces", 1, "did you mean cycles");
+    fixture.fail("pmu list --emit-rust cylces", 1, "did you mean cycles");
 }
 
 #[test]
 #[ignore = "needs ../shared/events"]
 fn intels_files_are_found_by_flag_or_by_variable() {
-    let desk = Desk::new();
-    std::os::unix::fs::symlink(shared("events"), desk.path("intel")).unwrap();
+    let fixture = Fixture::new();
+    std::os::unix::fs::symlink(shared("events"), fixture.path("intel")).unwrap();
     let encode = "pmu encode --cpu sapphirerapids --json FRONTEND_RETIRED.LATENCY_GE_512";
-    let by_flag = desk.succeed(&format!("{encode} --events intel")).out;
+    let by_flag = fixture.succeed(&format!("{encode} --events intel")).out;
     assert_eq!(objects(&by_flag)[0]["config1"], json!(0x62_0006));
     assert_eq!(
-        desk.command(encode).env("PMU_EVENTS", "intel").output().unwrap().stdout,
+        fixture.command(encode).env("PMU_EVENTS", "intel").output().unwrap().stdout,
         by_flag.as_bytes()
     );
-    assert_eq!(desk.run(encode).status, 1);
-    assert!(desk.succeed("pmu list --events intel").out.lines().count() > 600);
+    assert_eq!(fixture.run(encode).status, 1);
+    assert!(fixture.succeed("pmu list --events intel").out.lines().count() > 600);
 }

@@ -1,7 +1,7 @@
 //! The conformance checks, as a kernel and as a disk image.
 
 use super::{DEBUG_EXIT, pmu};
-use crate::desk::{Desk, Ran, single_spaced};
+use crate::fixture::{Fixture, Ran, single_spaced};
 
 /// The exit status of a kernel that has found a difference.
 const DIFFERS: i32 = 35;
@@ -11,8 +11,9 @@ const WATCH: &str = "{ for _ in $(seq 1500); do grep -qs '^The report' report &&
                      sleep 1; echo screendump screen; echo quit; }";
 const WATCHED: &str = "-serial file:report -monitor stdio -vga std";
 
-fn desk() -> Desk {
-    Desk::with_cargo().with("BUILD", concat!(env!("CARGO_MANIFEST_DIR"), "/../conformance/build"))
+fn fixture() -> Fixture {
+    Fixture::with_cargo()
+        .with("BUILD", concat!(env!("CARGO_MANIFEST_DIR"), "/../conformance/build"))
 }
 
 /// Each difference, on one line.
@@ -30,8 +31,8 @@ const OF_A_GUEST: [&str; 2] = [
 ];
 
 /// How many pixels of the saved screen are a bright white, and how many a bright yellow.
-fn ink(desk: &Desk) -> [usize; 2] {
-    let screen = std::fs::read(desk.path("screen")).unwrap();
+fn ink(fixture: &Fixture) -> [usize; 2] {
+    let screen = std::fs::read(fixture.path("screen")).unwrap();
     let pixels = screen.splitn(4, |&byte| byte == b'\n').last().unwrap();
     let bright = || pixels.chunks_exact(3).filter(|pixel| pixel[0] > 200);
     [
@@ -43,11 +44,11 @@ fn ink(desk: &Desk) -> [usize; 2] {
 #[test]
 #[ignore = "needs qemu-system-x86"]
 fn the_virtual_pmu_differs_from_the_simulator_only_as_a_guests_should() {
-    let desk = desk();
-    desk.succeed("\"$BUILD\" --kernel conformance");
+    let fixture = fixture();
+    fixture.succeed("\"$BUILD\" --kernel conformance");
     let boot = |cpu: &str| {
         let mut command = pmu();
-        command.args(["qemu", "--cpu", cpu, "--kernel"]).arg(desk.path("conformance"));
+        command.args(["qemu", "--cpu", cpu, "--kernel"]).arg(fixture.path("conformance"));
         let ran = Ran::of(command.args(DEBUG_EXIT));
         assert!(ran.status == DIFFERS && ran.out.contains("The report is complete"), "{}", ran.out);
         ran.out
@@ -71,7 +72,7 @@ fn the_virtual_pmu_differs_from_the_simulator_only_as_a_guests_should() {
     let doubled =
         "DIFFERENT instructions in 100 turns, on fixed counter 0; silicon 600; simulator 300";
     assert!(differences(&report).iter().any(|line| line == doubled), "{report}");
-    let info = desk.write("report.txt", report).out("pmu info --cpu report.txt");
+    let info = fixture.write("report.txt", report).out("pmu info --cpu report.txt");
     assert!(info.contains("family 6, model 0x7e"), "{info}");
 }
 
@@ -79,18 +80,18 @@ fn the_virtual_pmu_differs_from_the_simulator_only_as_a_guests_should() {
 #[test]
 #[ignore = "needs qemu-system-x86, grub-pc-bin, grub-efi-amd64-bin, mtools and xorriso"]
 fn the_image_shows_its_differences_on_the_screen() {
-    let desk = desk();
-    desk.succeed(
+    let fixture = fixture();
+    fixture.succeed(
         "\"$BUILD\" && grub-mkimage -O i386-pc -p '(hd0)/boot/grub' -o grub biosdisk iso9660",
     );
     let disk = "-drive file=pmu-conformance.iso,format=raw";
-    desk.succeed(&format!(
+    fixture.succeed(&format!(
         "{WATCH} | pmu qemu --cpu sapphirerapids --kernel grub -- {WATCHED} {disk}"
     ));
-    let report = desk.out("cat report");
+    let report = fixture.out("cat report");
     assert_eq!(differences(&report), OF_A_GUEST, "{report}");
     assert!(report.contains("The report is complete"), "{report}");
-    let [plain, marked] = ink(&desk);
+    let [plain, marked] = ink(&fixture);
     assert!(plain > 5000 && marked > 300, "{plain} and {marked} pixels");
 }
 
@@ -98,22 +99,22 @@ fn the_image_shows_its_differences_on_the_screen() {
 #[test]
 #[ignore = "needs qemu-system-x86, grub-pc-bin, grub-efi-amd64-bin, mtools and xorriso"]
 fn the_image_boots_from_a_usb_stick_and_visits_other_cpus() {
-    let desk = desk();
-    desk.succeed("WORDS=every-cpu \"$BUILD\" image");
+    let fixture = fixture();
+    fixture.succeed("WORDS=every-cpu \"$BUILD\" image");
     let machine =
         "-nodefaults -no-reboot -display none -smp 3 ${PMU_FIRMWARE:+-bios \"$PMU_FIRMWARE\"}";
     let stick = "-drive file=image,format=raw,if=none,id=stick,readonly=on \
                  -device qemu-xhci -device usb-storage,drive=stick";
-    desk.succeed(&format!("{WATCH} | qemu-system-x86_64 {machine} {WATCHED} {stick}"));
-    let report = desk.out("cat report");
+    fixture.succeed(&format!("{WATCH} | qemu-system-x86_64 {machine} {WATCHED} {stick}"));
+    let report = fixture.out("cat report");
     assert!((0..3).all(|id| report.contains(&format!("CPU with APIC id {id}, by"))), "{report}");
     assert_eq!(report.matches("shows no Intel processor").count(), 3, "{report}");
     assert!(report.contains("The report is complete: nothing was checked"), "{report}");
-    let [plain, marked] = ink(&desk);
+    let [plain, marked] = ink(&fixture);
     assert!(plain > 5000 && marked == 0, "{plain} and {marked} pixels");
 }
 
 #[test]
 fn the_image_is_never_built_onto_a_device() {
-    desk().refuses("mkfifo stick && \"$BUILD\" stick", "stick is not a regular file");
+    fixture().refuses("mkfifo stick && \"$BUILD\" stick", "stick is not a regular file");
 }

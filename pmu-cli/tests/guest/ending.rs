@@ -2,7 +2,7 @@
 
 use super::distribution::output_of;
 use super::{FOR_EVER, TRIPLE_FAULT, Tiny, replay};
-use crate::desk::Ran;
+use crate::fixture::Ran;
 use std::io::{BufRead, BufReader, Lines};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};

@@ -2,7 +2,7 @@
 
 use super::distribution::{COMMAND_LINE, Linux};
 use super::{pmu, replay};
-use crate::desk::Ran;
+use crate::fixture::Ran;
 
 const LOOP: u64 = 20_000_000;
 /// As in `programs/init`.

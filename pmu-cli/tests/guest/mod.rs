@@ -8,7 +8,7 @@ mod refusing;
 mod tiny;
 mod unikernel;
 
-use crate::desk::{Desk, PMU};
+use crate::fixture::{Fixture, PMU};
 use distribution::output_of;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -29,7 +29,7 @@ fn pmu() -> Command {
 }
 
 /// `programs/tiny.S`, built in a directory of its own.
-pub(crate) struct Tiny(Desk);
+pub(crate) struct Tiny(Fixture);
 
 impl Tiny {
     pub(crate) const SOURCE: &str = "guest/programs/tiny.S";
@@ -38,9 +38,9 @@ impl Tiny {
         ["-m32", "-nostdlib", "-static", "-Wl,-Ttext-segment=0x100000,--build-id=none"];
 
     fn build(flags: &[&str]) -> Self {
-        let desk = Desk::new();
-        desk.compile(Self::SOURCE, &[&Self::FLAGS, flags].concat());
-        Self(desk)
+        let fixture = Fixture::new();
+        fixture.compile(Self::SOURCE, &[&Self::FLAGS, flags].concat());
+        Self(fixture)
     }
 
     fn path(&self, name: &str) -> PathBuf {

@@ -1,18 +1,18 @@
 //! What cannot work is refused, with the reason.
 
-use crate::desk::{Desk, Ran};
+use crate::fixture::{Fixture, Ran};
 use std::fs;
 
 /// Runs `pmu qemu` beside a file `kernel`, which starts as one does, and a file `text`.
 #[track_caller]
 fn refuses(qemu: Option<&str>, line: &str, reason: &str) -> Ran {
-    let desk = Desk::new();
-    desk.write("kernel", b"\x7FELF").write("text", "words\n".repeat(2000));
-    let mut command = desk.command(&format!("pmu qemu {line}"));
+    let fixture = Fixture::new();
+    fixture.write("kernel", b"\x7FELF").write("text", "words\n".repeat(2000));
+    let mut command = fixture.command(&format!("pmu qemu {line}"));
     let ran = Ran::of(command.envs(qemu.map(|qemu| ("PMU_QEMU_SYSTEM", qemu))));
     assert!(ran.status == 1 && ran.err.contains(reason), "{ran:?}");
-    assert_eq!(fs::read(desk.path("kernel")).unwrap(), b"\x7FELF");
-    assert_eq!(fs::read_dir(desk.path("")).unwrap().count(), 2);
+    assert_eq!(fs::read(fixture.path("kernel")).unwrap(), b"\x7FELF");
+    assert_eq!(fs::read_dir(fixture.path("")).unwrap().count(), 2);
     ran
 }
 

@@ -1,7 +1,7 @@
 //! A kernel whose every instruction is known.
 
 use super::{PASSED, Tiny, replay};
-use crate::desk::Ran;
+use crate::fixture::Ran;
 use std::collections::HashMap;
 
 /// As in `programs/tiny.S`.

@@ -2,7 +2,7 @@
 
 use super::distribution::output_of;
 use super::{DEBUG_EXIT, PASSED, pmu};
-use crate::desk::Ran;
+use crate::fixture::Ran;
 use std::path::Path;
 use std::process::Command;
 

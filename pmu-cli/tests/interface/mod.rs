@@ -1,13 +1,13 @@
 //! What all subcommands have: help, completion and colour.
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use crate::manual::{Inputs, Step};
 
 /// Each command from `pmu` down, with its help.
 fn helps() -> Vec<(String, String)> {
-    let (desk, mut waiting, mut found) = (Desk::new(), vec!["pmu".to_owned()], Vec::new());
+    let (fixture, mut waiting, mut found) = (Fixture::new(), vec!["pmu".to_owned()], Vec::new());
     while let Some(command) = waiting.pop() {
-        let help = desk.out(&format!("{command} --help"));
+        let help = fixture.out(&format!("{command} --help"));
         let below = section(&help, "Commands:").filter_map(|line| line.split(' ').next());
         let below = below.filter(|name| !["", "help"].contains(name));
         waiting.extend(below.map(|name| format!("{command} {name}")));
@@ -27,7 +27,7 @@ fn section<'a>(help: &'a str, heading: &'a str) -> impl Iterator<Item = &'a str>
 fn the_help_of_every_command_has_examples_of_it() {
     for (command, help) in helps() {
         assert!(section(&help, "Examples:").any(|line| line.contains(&command)), "{help}");
-        assert!(Desk::new().out(&format!("{command} -h")).contains("\nExamples:\n"));
+        assert!(Fixture::new().out(&format!("{command} -h")).contains("\nExamples:\n"));
     }
 }
 
@@ -43,24 +43,24 @@ fn the_examples_in_the_help_work() {
 
 #[test]
 fn a_mistake_in_the_arguments_has_a_status_of_2() {
-    let desk = Desk::new();
-    desk.fail("pmu", 2, "Usage: pmu <COMMAND>");
-    desk.fail("pmu stats", 2, "'stat'");
-    desk.fail("pmu report --percent-limit nan", 2, "a percentage of 0 or more");
-    desk.fail("pmu completions dos", 2, "bash");
+    let fixture = Fixture::new();
+    fixture.fail("pmu", 2, "Usage: pmu <COMMAND>");
+    fixture.fail("pmu stats", 2, "'stat'");
+    fixture.fail("pmu report --percent-limit nan", 2, "a percentage of 0 or more");
+    fixture.fail("pmu completions dos", 2, "bash");
 }
 
 #[test]
 fn a_message_passes_no_control_character_on() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     for line in ["stat ./\x1B[2J", "record -o \x1B[2J/x true", "list --events \x1B[2J"] {
-        desk.refuses(&format!("pmu {line}"), r"\u{1b}[2J");
+        fixture.refuses(&format!("pmu {line}"), r"\u{1b}[2J");
     }
 }
 
 #[test]
 fn bash_completes_subcommands_flags_and_values() {
-    let desk = Desk::with_shell();
+    let fixture = Fixture::with_shell();
     for (line, expected) in [
         ("re", "record report"),
         ("pt ca", "calls"),
@@ -69,7 +69,7 @@ fn bash_completes_subcommands_flags_and_values() {
         ("record --call-graph l", "lbr"),
         ("pt calls --format p", "perfetto path"),
     ] {
-        let offered = desk.out(&format!(
+        let offered = fixture.out(&format!(
             "source <(pmu completions bash); COMP_WORDS=(pmu {line})
              COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
              _pmu pmu \"${{COMP_WORDS[-1]}}\" \"${{COMP_WORDS[-2]}}\"; echo \"${{COMPREPLY[*]}}\""
@@ -77,28 +77,28 @@ fn bash_completes_subcommands_flags_and_values() {
         assert_eq!(offered.trim(), expected);
     }
     for shell in ["elvish", "fish", "powershell", "zsh"] {
-        assert!(desk.out(&format!("pmu completions {shell}")).contains("max-regression"));
+        assert!(fixture.out(&format!("pmu completions {shell}")).contains("max-regression"));
     }
 }
 
 #[test]
 #[ignore = "needs script, of util-linux"]
 fn the_tab_key_completes_a_command_and_a_file() {
-    let desk = Desk::with_shell().with("TERM", "dumb");
+    let fixture = Fixture::with_shell().with("TERM", "dumb");
     let typed = "source <(pmu completions bash)\npmu ms\t--cpu skyl\tregis\t\nexit\n";
-    desk.write("registers", "rdmsr 0xc1");
-    let shown = desk.feed("script -qe /dev/null -c 'bash --norc -i'", typed.as_bytes()).out;
+    fixture.write("registers", "rdmsr 0xc1");
+    let shown = fixture.feed("script -qe /dev/null -c 'bash --norc -i'", typed.as_bytes()).out;
     assert!(shown.contains("0x0 IA32_PMC0"), "{shown}");
 }
 
 #[test]
 #[ignore = "needs script, of util-linux"]
 fn a_terminal_gets_colour_unless_no_color_is_set() {
-    let desk = Desk::with_shell().with("TERM", "xterm");
-    desk.build_loop(500).out("pmu record --engine step -e intel_pt//u,instructions ./loop");
+    let fixture = Fixture::with_shell().with("TERM", "xterm");
+    fixture.build_loop(500).out("pmu record --engine step -e intel_pt//u,instructions ./loop");
     let shown = |variable: &str, line: &str| {
         let unset = "unset NO_COLOR CLICOLOR CLICOLOR_FORCE";
-        desk.run(&format!("{unset}; {variable} script -qe /dev/null -c 'pmu {line}'")).out
+        fixture.run(&format!("{unset}; {variable} script -qe /dev/null -c 'pmu {line}'")).out
     };
     let has_colour = |text: &str| {
         let is_number = |it: char| it.is_ascii_digit() || it == ';';

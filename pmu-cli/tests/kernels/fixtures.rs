@@ -6,7 +6,7 @@
 //! 0x100000 and then panics, while CPU 1 has no PMU. The second panics with no memory for a trace.
 
 use super::{assert_in_order, run_in};
-use crate::desk::single_spaced;
+use crate::fixture::single_spaced;
 use pmu_tests::workspace;
 
 /// What a command prints, with single spaces.

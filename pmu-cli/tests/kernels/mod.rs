@@ -5,7 +5,7 @@ mod guide;
 mod panics;
 mod profiles;
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_tests::workspace;
 use std::path::Path;
 
@@ -13,14 +13,15 @@ use std::path::Path;
 #[track_caller]
 fn run_in(folder: &Path, kernel: &str, line: &str) -> String {
     let examples = workspace().join("examples/kernel");
-    let desk = Desk::with_cargo().with("KERNEL", kernel).with("PMU", "pmu").with("FOLDER", folder);
-    let desk = desk.with("ELF", examples.join("target/profiling").join(kernel));
-    desk.with("EXAMPLES", examples).out(&format!("exec 2>&1; cd \"$FOLDER\" || exit; {line}"))
+    let fixture =
+        Fixture::with_cargo().with("KERNEL", kernel).with("PMU", "pmu").with("FOLDER", folder);
+    let fixture = fixture.with("ELF", examples.join("target/profiling").join(kernel));
+    fixture.with("EXAMPLES", examples).out(&format!("exec 2>&1; cd \"$FOLDER\" || exit; {line}"))
 }
 
 /// An example kernel that has run, and has left `serial.log` in a directory of its own.
 struct Booted {
-    desk: Desk,
+    fixture: Fixture,
     kernel: &'static str,
 }
 
@@ -30,14 +31,14 @@ impl Booted {
     }
 
     fn by(kernel: &'static str, line: &str) -> Self {
-        let booted = Self { desk: Desk::new(), kernel };
+        let booted = Self { fixture: Fixture::new(), kernel };
         booted.run(line);
         booted
     }
 
     #[track_caller]
     fn run(&self, line: &str) -> String {
-        run_in(&self.desk.path(""), self.kernel, line)
+        run_in(&self.fixture.path(""), self.kernel, line)
     }
 
     /// What `pmu` prints for the log.
@@ -68,7 +69,9 @@ fn share(folded: &str, frames: &str) -> f64 {
 
 #[track_caller]
 fn assert_in_order(text: &str, parts: &[impl AsRef<str>]) {
-    parts.iter().map(AsRef::as_ref).fold(text, |rest, part| {
-        rest.split_once(part).unwrap_or_else(|| panic!("no `{part}` in its place in:\n{text}")).1
-    });
+    let mut rest = text;
+    for part in parts.iter().map(AsRef::as_ref) {
+        let found = rest.split_once(part);
+        rest = found.unwrap_or_else(|| panic!("no `{part}` in its place in:\n{text}")).1;
+    }
 }

@@ -1,7 +1,7 @@
 //! What cannot run in a scratch folder, and what runs it instead.
 
 use super::pages::Block;
-use crate::desk::single_spaced;
+use crate::fixture::single_spaced;
 use pmu_tests::workspace;
 use std::fs;
 

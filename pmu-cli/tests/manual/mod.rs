@@ -16,7 +16,7 @@ mod running;
 pub(crate) use pages::Page;
 pub(crate) use running::{Inputs, Step};
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 
 #[test]
 #[ignore = "needs qemu-user, qemu-system-x86, gcc, clang, llvm, perf and cpuid"]
@@ -61,7 +61,7 @@ fn what_cannot_run_here_is_run_by_another_test_or_by_ci() {
 
 #[test]
 fn a_command_that_fails_or_prints_something_else_is_found_out() {
-    let inputs = Inputs(Desk::new());
+    let inputs = Inputs(Fixture::new());
     let run = |block: &str| inputs.carry_out(&Page::parse("page", &format!("```{block}")).steps());
     assert_eq!(run("sh\na=1\n# a comment\ntest $a = \\\n 1\n! false"), Ok(()));
     assert_eq!(run("console\n$ printf 'a 12%%\\nb\\nc'\na  3.5%\n...\nc"), Ok(()));

@@ -1,6 +1,6 @@
 //! Running commands as a reader would type them.
 
-use crate::desk::{Desk, single_spaced};
+use crate::fixture::{Fixture, single_spaced};
 use crate::guest::{TRIPLE_FAULT, Tiny};
 use pmu_tests::workspace;
 use std::fs;
@@ -48,30 +48,30 @@ fn shape(line: &str) -> String {
 }
 
 /// A folder of small inputs, under the names that the manual uses.
-pub(crate) struct Inputs(pub(super) Desk);
+pub(crate) struct Inputs(pub(super) Fixture);
 
 impl Inputs {
     pub(crate) fn make() -> Self {
-        let desk = Desk::with_cargo().with("WORKSPACE", workspace());
-        desk.compile(Tiny::SOURCE, &[&Tiny::FLAGS[..], &[TRIPLE_FAULT]].concat());
-        desk.write("trace.pt", [crate::pt::psb(), crate::pt::pass()].concat());
-        desk.write("code.bin", crate::pt::SHORT);
-        RECIPES.iter().for_each(|recipe| _ = desk.out(recipe));
-        Self(desk)
+        let fixture = Fixture::with_cargo().with("WORKSPACE", workspace());
+        fixture.compile(Tiny::SOURCE, &[&Tiny::FLAGS[..], &[TRIPLE_FAULT]].concat());
+        fixture.write("trace.pt", [crate::pt::psb(), crate::pt::pass()].concat());
+        fixture.write("code.bin", crate::pt::SHORT);
+        RECIPES.iter().for_each(|recipe| _ = fixture.out(recipe));
+        Self(fixture)
     }
 
     /// Runs the steps in one shell, in a copy of the folder.
     pub(crate) fn carry_out(&self, steps: &[Step]) -> Result<(), String> {
-        let outputs = Desk::new();
-        let desk = Desk::with_cargo().with("PMU", "pmu").with("INPUTS", self.0.path(""));
-        let desk = desk.with("OUTPUTS", outputs.path(""));
+        let outputs = Fixture::new();
+        let fixture = Fixture::with_cargo().with("PMU", "pmu").with("INPUTS", self.0.path(""));
+        let fixture = fixture.with("OUTPUTS", outputs.path(""));
         let mut script = "set -e; cp -a \"$INPUTS/.\" .\n".to_owned();
         for (number, Step { command, .. }) in steps.iter().enumerate() {
             // `set -e` alone lets the first half of `a && b` fail.
             script += &format!("{{ {command}\n}} >\"$OUTPUTS/{number}\" 2>&1; (($? == 0))\n");
             script += &format!("touch \"$OUTPUTS/{number}.passed\"\n");
         }
-        let ran = desk.run(&script);
+        let ran = fixture.run(&script);
         for (number, step) in steps.iter().enumerate() {
             let printed = fs::read(outputs.path(&number.to_string())).unwrap_or_default();
             let printed = String::from_utf8_lossy(&printed);

@@ -1,20 +1,20 @@
 //! `pmu pt calls`, and code from ELF files.
 
 use super::{FUP, PGD, PGE, TIP, packet, psb};
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use serde_json::Value;
 
 /// A trace of `nest.s`, moved up by `bias`, with an interrupt in the second call of `leaf`.
-fn desk(bias: u32, timing: [&[u8]; 2]) -> Desk {
+fn fixture(bias: u32, timing: [&[u8]; 2]) -> Fixture {
     let at = |opcode, offset: u32| packet(opcode, bias + 0x40_1000 + offset);
     let two_returns = vec![0b1110];
     let interrupt = [at(FUP, 0x201), at(TIP, 0x600), at(TIP, 0x201)].concat();
     let start = [psb(), timing[0].into(), at(PGE, 0), two_returns.clone(), interrupt];
     let end = [two_returns, timing[1].into(), at(TIP, 15), vec![PGD]];
-    let desk = Desk::with_shell();
-    desk.compile("pt/programs/nest.s", &["-g", "-Wl,-Ttext=0x401000"]);
-    desk.write("trace", [start.concat(), end.concat()].concat());
-    desk
+    let fixture = Fixture::with_shell();
+    fixture.compile("pt/programs/nest.s", &["-g", "-Wl,-Ttext=0x401000"]);
+    fixture.write("trace", [start.concat(), end.concat()].concat());
+    fixture
 }
 
 #[test]
@@ -28,8 +28,8 @@ fn the_tree_follows_calls_tail_calls_interrupts_and_long_jumps() {
              2              1           1    escape
              1              1           1      thrower
 ";
-    assert_eq!(desk(0, [&[], &[]]).out("pmu pt calls trace --elf nest"), expected);
-    let moved = desk(0x50_0000, [&[], &[]]);
+    assert_eq!(fixture(0, [&[], &[]]).out("pmu pt calls trace --elf nest"), expected);
+    let moved = fixture(0x50_0000, [&[], &[]]);
     assert_eq!(moved.out("pmu pt calls trace --elf nest@0x500000"), expected);
 
     let shallow = moved.run("pmu pt calls trace --elf nest@0x500000 --depth 2");
@@ -41,8 +41,8 @@ fn the_tree_follows_calls_tail_calls_interrupts_and_long_jumps() {
 
 #[test]
 fn the_path_to_the_end_has_the_last_transfers_and_the_stack_with_their_lines() {
-    let desk = desk(0, [&[], &[]]);
-    desk.write(
+    let fixture = fixture(0, [&[], &[]]);
+    fixture.write(
         "trace",
         [psb(), packet(PGE, 0x40_1000), vec![0b1110], packet(FUP, 0x40_1201), vec![PGD]].concat(),
     );
@@ -60,7 +60,7 @@ The stack at the end, as far as the trace shows it, innermost first:
   0x0000000000401100  outer (nest.s:17)
   0x0000000000401005  _start (nest.s:11)
 ";
-    assert_eq!(desk.out("pmu pt calls trace --elf nest --format path"), expected);
+    assert_eq!(fixture.out("pmu pt calls trace --elf nest --format path"), expected);
 }
 
 /// Each slice's name, start and end, in the order of their ends.
@@ -81,7 +81,7 @@ fn slices(json: &str) -> Vec<(String, u64, u64)> {
 
 #[test]
 fn a_timeline_without_timing_packets_counts_instructions() {
-    let json = desk(0, [&[], &[]]).out("pmu pt calls trace --elf nest --format perfetto");
+    let json = fixture(0, [&[], &[]]).out("pmu pt calls trace --elf nest --format perfetto");
     let slices = slices(&json);
     assert_eq!(
         (slices.len(), &slices[0], &slices[9]),
@@ -93,9 +93,9 @@ fn a_timeline_without_timing_packets_counts_instructions() {
 #[test]
 fn a_timeline_spreads_calls_between_the_times_that_the_trace_has() {
     let tsc = |ticks: u64| [&[0x19][..], &ticks.to_le_bytes()[..7]].concat();
-    let desk = desk(0, [&tsc(1000), &tsc(2600)]);
-    assert_eq!(desk.out("pmu pt calls trace --elf nest --format perfetto -o out.json"), "");
-    let slices = slices(&std::fs::read_to_string(desk.path("out.json")).unwrap());
+    let fixture = fixture(0, [&tsc(1000), &tsc(2600)]);
+    assert_eq!(fixture.out("pmu pt calls trace --elf nest --format perfetto -o out.json"), "");
+    let slices = slices(&std::fs::read_to_string(fixture.path("out.json")).unwrap());
     assert_eq!(
         (&slices[0], &slices[7]),
         (&("leaf".into(), 1200, 1400), &("thrower".into(), 2500, 2600))

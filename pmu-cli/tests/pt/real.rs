@@ -1,21 +1,21 @@
 //! Real programs, recorded by `pmu record` and decoded again.
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 
 #[test]
 #[ignore = "needs qemu-user"]
 fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
-    let desk = Desk::with_shell();
+    let fixture = Fixture::with_shell();
     for (name, turns) in [("first", 3), ("second", 5), ("third", 4)] {
         // QEMU reuses addresses only when it is asked to.
         let flags = "-shared -fPIC -Wl,-Ttext-segment=0x10000000";
         let source = "\"$TESTS/pt/programs/plugin.c\"";
-        desk.out(&format!("cc {flags} -DNAME={name} -DTURNS={turns} -o {name}.so {source}"));
+        fixture.out(&format!("cc {flags} -DNAME={name} -DTURNS={turns} -o {name}.so {source}"));
     }
-    desk.compile("pt/programs/loader.c", &[]);
+    fixture.compile("pt/programs/loader.c", &[]);
     for event in ["intel_pt//u", "intel_pt/tsc=0,mtc=0,noretcomp/u"] {
-        desk.out(&format!("pmu record --engine qemu -e {event} -- ./loader"));
-        let ran = desk.run("pmu pt calls perf.data");
+        fixture.out(&format!("pmu record --engine qemu -e {event} -- ./loader"));
+        let ran = fixture.run("pmu pt calls perf.data");
         // The C library's symbols need not be installed.
         assert!(ran.status == 0 && ran.err.lines().all(|it| it.contains("is stripped")), "{ran:?}");
         let calls = |name: &str| -> u64 {
@@ -30,13 +30,14 @@ fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
         );
     }
 
-    std::fs::rename(desk.path("first.so"), desk.path("elsewhere")).unwrap();
-    std::fs::rename(desk.path("third.so"), desk.path("first.so")).unwrap();
+    std::fs::rename(fixture.path("first.so"), fixture.path("elsewhere")).unwrap();
+    std::fs::rename(fixture.path("third.so"), fixture.path("first.so")).unwrap();
     assert!(
-        desk.run("pmu pt flow --count perf.data")
+        fixture
+            .run("pmu pt flow --count perf.data")
             .err
             .contains("first.so is missing, or has changed")
     );
-    assert_eq!(desk.run("pmu pt flow --count perf.data --elf elsewhere").err, "");
-    desk.refuses("pmu pt flow perf.data --elf first.so", "was recorded: its build id is");
+    assert_eq!(fixture.run("pmu pt flow --count perf.data --elf elsewhere").err, "");
+    fixture.refuses("pmu pt flow perf.data --elf first.so", "was recorded: its build id is");
 }

@@ -1,7 +1,7 @@
 //! Traces in a perf.data: their streams, and the code of each moment.
 
 use super::{LONG, SHORT, pass, psb};
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::perf_data::Writer;
 use pmu_trace::{
     CodeBytes, CodeVersion, Description, EventInfo, Mapping, Record, Thread, TimeBase, TraceChunk,
@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 
 struct Recording {
-    desk: Desk,
+    fixture: Fixture,
     writer: Writer<File>,
     time: u64,
     cpu: Option<u32>,
@@ -27,11 +27,11 @@ impl Recording {
         let cpu = trace.per_cpu.then_some(0);
         (description.events, description.trace) = (vec![event], Some(trace));
         description.cpuid = "GenuineIntel,6,92,9".into();
-        let desk = Desk::with_shell();
-        desk.write("short", SHORT).write("long", LONG);
+        let fixture = Fixture::with_shell();
+        fixture.write("short", SHORT).write("long", LONG);
         let writer =
-            Writer::new(File::create(desk.path("perf.data")).unwrap(), description).unwrap();
-        Self { desk, writer, time: 0, cpu, positions: HashMap::new() }
+            Writer::new(File::create(fixture.path("perf.data")).unwrap(), description).unwrap();
+        Self { fixture, writer, time: 0, cpu, positions: HashMap::new() }
     }
 
     /// Records are 100 ns apart.
@@ -42,7 +42,7 @@ impl Recording {
     }
 
     fn map(&mut self, pid: u32, name: &str) -> &mut Self {
-        self.add(pid, What::Map(Mapping::new(0x1000..0x2000, self.desk.path(name), 0)))
+        self.add(pid, What::Map(Mapping::new(0x1000..0x2000, self.fixture.path(name), 0)))
     }
 
     fn position(&mut self, pid: u32) -> &mut u64 {
@@ -55,15 +55,15 @@ impl Recording {
         self.add(pid, What::Trace(TraceChunk::new(start, bytes.into())))
     }
 
-    fn finish(self) -> Desk {
+    fn finish(self) -> Fixture {
         self.writer.finish().unwrap();
-        self.desk
+        self.fixture
     }
 }
 
 /// What `flow` prints, with a word for each pass through known code.
-fn story(desk: &Desk, flags: &str) -> String {
-    let out = desk.out(&format!("pmu pt flow perf.data {flags}"));
+fn story(fixture: &Fixture, flags: &str) -> String {
+    let out = fixture.out(&format!("pmu pt flow perf.data {flags}"));
     let is_told = |line: &&str| !line.starts_with("[enabled") && !line.starts_with("[disabled");
     let lines = out.lines().filter(is_told).map(|line| line.split(" offset").next().unwrap());
     let story = lines.collect::<Vec<_>>().join(" ").replace(['[', ']'], "");
@@ -80,12 +80,12 @@ fn a_mapping_holds_until_another_or_an_exec_replaces_it_and_a_child_inherits_it(
     file.map(1, "short").trace(1, &start()).map(1, "long").trace(1, &pass());
     file.add(2, What::Fork(Thread { pid: 1, tid: 1 })).trace(2, &start());
     file.add(1, What::Exec("new".into())).map(1, "short").trace(1, &pass()).trace(2, &pass());
-    let desk = file.finish();
-    assert_eq!(story(&desk, ""), "thread 1 short long short thread 2 long long");
-    assert_eq!(story(&desk, "--tid 2"), "thread 2 long long");
-    assert_eq!(desk.out("pmu pt flow perf.data --count"), "14\n");
+    let fixture = file.finish();
+    assert_eq!(story(&fixture, ""), "thread 1 short long short thread 2 long long");
+    assert_eq!(story(&fixture, "--tid 2"), "thread 2 long long");
+    assert_eq!(fixture.out("pmu pt flow perf.data --count"), "14\n");
     // The file's padding takes no positions, and is packets only at the end of a stream.
-    assert_eq!(desk.out("pmu pt dump perf.data --tid 1").matches("pad").count(), 2);
+    assert_eq!(fixture.out("pmu pt dump perf.data --tid 1").matches("pad").count(), 2);
 }
 
 #[test]
@@ -146,30 +146,30 @@ fn many_streams_come_out_one_after_another() {
 fn the_errata_are_those_of_the_recorded_processor_unless_another_is_named() {
     let mut file = Recording::new(|_| {});
     file.map(1, "long").trace(1, &[start(), vec![0x02, 0xF3, super::PGD], pass()].concat());
-    let desk = file.finish();
-    assert_eq!(story(&desk, ""), "long overflow long");
-    assert_eq!(story(&desk, "--model 6/61/0"), "long overflow error bad_context");
+    let fixture = file.finish();
+    assert_eq!(story(&fixture, ""), "long overflow long");
+    assert_eq!(story(&fixture, "--model 6/61/0"), "long overflow error bad_context");
 }
 
 #[test]
 fn a_file_that_has_moved_is_named_and_can_be_found_again() {
     let mut file = Recording::new(|_| {});
     file.map(1, "long").trace(1, &start());
-    let desk = file.finish();
-    let moved = desk.path("root").join(desk.path("long").strip_prefix("/").unwrap());
+    let fixture = file.finish();
+    let moved = fixture.path("root").join(fixture.path("long").strip_prefix("/").unwrap());
     fs::create_dir_all(moved.parent().unwrap()).unwrap();
-    fs::rename(desk.path("long"), moved).unwrap();
-    let ran = desk.run("pmu pt flow perf.data");
+    fs::rename(fixture.path("long"), moved).unwrap();
+    let ran = fixture.run("pmu pt flow perf.data");
     assert!(ran.out.contains("nomap") && ran.err.contains("/long is missing"), "{ran:?}");
-    assert_eq!(story(&desk, "--symfs root"), "long");
+    assert_eq!(story(&fixture, "--symfs root"), "long");
 }
 
 #[test]
 fn a_recording_that_is_cut_or_corrupt_never_panics() {
     let mut file = Recording::new(|_| {});
     file.map(1, "short").trace(1, &start().repeat(4)).map(1, "long").trace(1, &start());
-    let (desk, mut random) = (file.finish(), fastrand::Rng::with_seed(1));
-    let whole = fs::read(desk.path("perf.data")).unwrap();
+    let (fixture, mut random) = (file.finish(), fastrand::Rng::with_seed(1));
+    let whole = fs::read(fixture.path("perf.data")).unwrap();
     let mut decoded = 0;
     for round in 0..150 {
         let mut bytes = whole.clone();
@@ -180,7 +180,7 @@ fn a_recording_that_is_cut_or_corrupt_never_panics() {
             _ => bytes[at + random.usize(..8)] = random.u8(..),
         }
         let command = random.choice(["dump", "flow", "calls"]).unwrap();
-        let ran = desk.write("bad", bytes).run(&format!("pmu pt {command} bad"));
+        let ran = fixture.write("bad", bytes).run(&format!("pmu pt {command} bad"));
         assert!(
             ran.status == 0 || ran.err.starts_with("pmu: ") && !ran.err.contains("panicked"),
             "{ran:?}"

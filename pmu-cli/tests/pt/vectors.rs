@@ -1,6 +1,6 @@
 //! Intel's test vectors and real recordings, through the command.
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_tests::shared;
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -81,7 +81,7 @@ fn list(value: &Value) -> &[Value] {
 }
 
 /// The flags that both subcommands take, and those for `flow` alone.
-fn flags(desk: &Desk, vector: &Value) -> (String, String) {
+fn flags(fixture: &Fixture, vector: &Value) -> (String, String) {
     let (mut both, mut flow) = (String::new(), String::new());
     for (name, value) in vector["options"].as_object().unwrap() {
         let flag = format!(" --{}", name.replace('_', "-"));
@@ -104,29 +104,29 @@ fn flags(desk: &Desk, vector: &Value) -> (String, String) {
         }
     }
     for (index, section) in list(&vector["image"]).iter().enumerate() {
-        desk.write(&format!("code{index}"), bytes(&section["bytes"]));
+        fixture.write(&format!("code{index}"), bytes(&section["bytes"]));
         flow += &format!(" --raw code{index}@{}", section["address"].as_str().unwrap());
     }
     (both, flow)
 }
 
-fn check(desk: &Desk, vector: &Value, cpu: &Value) -> Result<(), String> {
-    desk.write("trace", bytes(&vector["trace"]));
-    let (mut both, flow) = flags(desk, vector);
+fn check(fixture: &Fixture, vector: &Value, cpu: &Value) -> Result<(), String> {
+    fixture.write("trace", bytes(&vector["trace"]));
+    let (mut both, flow) = flags(fixture, vector);
     if !cpu.is_null() {
         both += &format!(" --model {}/{}/{}", cpu["family"], cpu["model"], cpu["stepping"]);
     }
-    let count = |line: String, expected: u64| match desk.out(&(line + " --count")).trim() {
+    let count = |line: String, expected: u64| match fixture.out(&(line + " --count")).trim() {
         printed if printed == expected.to_string() => Ok(()),
         printed => Err(format!("counted {printed}, not {expected}")),
     };
 
     let (dump, packets) = (format!("pmu pt dump trace{both}"), list(&vector["packets"]));
-    compare(&desk.out(&dump), packets, true)?;
+    compare(&fixture.out(&dump), packets, true)?;
     count(dump, packets.iter().filter(|packet| packet["kind"] != "error").count() as u64)?;
     let flow = format!("pmu pt flow trace{both}{flow}");
     if let Some(expected) = vector["flow"].as_array() {
-        compare(&desk.out(&flow), expected, false)?;
+        compare(&fixture.out(&flow), expected, false)?;
     }
     vector["insn_count"].as_u64().map_or(Ok(()), |expected| count(flow, expected))
 }
@@ -134,13 +134,13 @@ fn check(desk: &Desk, vector: &Value, cpu: &Value) -> Result<(), String> {
 #[test]
 #[ignore = "needs ../shared/pt"]
 fn every_vector_gives_its_packets_times_instructions_events_and_errors_on_each_of_its_cpus() {
-    let (desk, text) =
-        (Desk::with_shell(), fs::read_to_string(shared("pt/vectors.jsonl")).unwrap());
+    let (fixture, text) =
+        (Fixture::with_shell(), fs::read_to_string(shared("pt/vectors.jsonl")).unwrap());
     let mut failures = Vec::new();
     for line in text.lines() {
         let vector: Value = serde_json::from_str(line).unwrap();
         let mut cpus = std::iter::once(&vector["cpu"]).chain(list(&vector["other_cpus"]));
-        if let Err(failure) = cpus.try_for_each(|cpu| check(&desk, &vector, cpu)) {
+        if let Err(failure) = cpus.try_for_each(|cpu| check(&fixture, &vector, cpu)) {
             failures.push(format!("{}: {failure}", vector["name"]));
         }
     }
@@ -158,8 +158,8 @@ fn kinds(dump: &str) -> BTreeMap<String, u64> {
 #[test]
 #[ignore = "needs ../shared/recordings"]
 fn real_traces_have_the_packets_that_libipt_finds() {
-    let (desk, table) =
-        (Desk::with_shell(), fs::read_to_string(shared("recordings/expected.tsv")).unwrap());
+    let (fixture, table) =
+        (Fixture::with_shell(), fs::read_to_string(shared("recordings/expected.tsv")).unwrap());
     let mut expected: BTreeMap<&str, BTreeMap<String, u64>> = BTreeMap::new();
     for line in table.lines() {
         if let [file, metric, value] = line.split('\t').collect::<Vec<_>>()[..]
@@ -169,11 +169,15 @@ fn real_traces_have_the_packets_that_libipt_finds() {
         }
     }
     let check = |file: &str, flags: &str, expected: &BTreeMap<String, u64>| {
-        fs::copy(shared("recordings").join(file), desk.path(file)).unwrap();
-        assert_eq!(kinds(&desk.out(&format!("pmu pt dump {file} {flags}"))), *expected, "{file}");
-        let count = desk.out(&format!("pmu pt dump {file} {flags} --count"));
+        fs::copy(shared("recordings").join(file), fixture.path(file)).unwrap();
+        assert_eq!(
+            kinds(&fixture.out(&format!("pmu pt dump {file} {flags}"))),
+            *expected,
+            "{file}"
+        );
+        let count = fixture.out(&format!("pmu pt dump {file} {flags} --count"));
         assert_eq!(count.trim(), expected.values().sum::<u64>().to_string(), "{file}");
-        fs::remove_file(desk.path(file)).unwrap();
+        fs::remove_file(fixture.path(file)).unwrap();
     };
     expected.iter().for_each(|(file, kinds)| check(file, "", kinds));
     // Two of them were cut out of this file.

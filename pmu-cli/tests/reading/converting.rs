@@ -3,20 +3,20 @@
 use super::files::everything;
 use super::places::Places;
 use super::{THREAD, described, event, in_turn, read, sample, written};
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::{BranchEntry, BranchFilter, Mapping, Record, What};
 use serde_json::Value;
 
 pub(crate) const AWKWARD: &str = "<script>a&b;\"c'\\]]>\u{1}é 12";
 
 /// Writes a recording whose processor, event, thread and function all have that name.
-pub(crate) fn with_awkward_names(desk: &Desk) {
+pub(crate) fn with_awkward_names(fixture: &Fixture) {
     let mut description = described([event(AWKWARD, |_| {})]);
     description.processor = AWKWARD.into();
     let map = What::Map(Mapping::new(0x1000..0x2000, "", 0));
     let records = in_turn([What::Exec(AWKWARD.into()), map, sample(0x1000, |_| {})]);
-    desk.write("perf.data", written(&description, &records)).out("mkdir tmp");
-    desk.write("tmp/perf-70.map", format!("1000 10 {AWKWARD}"));
+    fixture.write("perf.data", written(&description, &records)).out("mkdir tmp");
+    fixture.write("tmp/perf-70.map", format!("1000 10 {AWKWARD}"));
 }
 
 /// Each slice's depth, name, and microseconds at its ends, in the order of their beginnings.
@@ -39,7 +39,7 @@ fn slices(json: &str) -> Vec<(usize, String, f64, f64)> {
 #[test]
 fn the_name_of_the_output_gives_its_format() {
     let places = Places::new("");
-    let desk = places.record_stacks(&[]);
+    let fixture = places.record_stacks(&[]);
     for (name, start) in [
         ("a.SVG", &b"<?xml"[..]),
         ("a.folded", b"places;main;"),
@@ -47,11 +47,11 @@ fn the_name_of_the_output_gives_its_format() {
         ("a.json", b"{"),
         ("a.data", b"PERFILE2"),
     ] {
-        desk.out(&format!("pmu convert - -o {name} <perf.data"));
-        assert!(std::fs::read(desk.path(name)).unwrap().starts_with(start), "{name}");
+        fixture.out(&format!("pmu convert - -o {name} <perf.data"));
+        assert!(std::fs::read(fixture.path(name)).unwrap().starts_with(start), "{name}");
     }
-    desk.out("pmu convert perf.data --format perf | pmu convert - -f folded -o b.svg; cmp b.svg a.folded");
-    desk.refuses(
+    fixture.out("pmu convert perf.data --format perf | pmu convert - -f folded -o b.svg; cmp b.svg a.folded");
+    fixture.refuses(
         "pmu convert perf.data -o a.png",
         "cannot tell a format from the name of a.png; add --format",
     );
@@ -60,30 +60,32 @@ fn the_name_of_the_output_gives_its_format() {
 #[test]
 fn a_failure_leaves_the_earlier_output_and_the_input_as_they_were() {
     let places = Places::new("");
-    let desk = places.record_stacks(&[]);
-    desk.write("a.svg", "earlier").write("text", "text");
-    desk.write("none", written(&described([event("cycles", |_| {})]), &[]));
-    let before = desk.out("ls -A; cksum *");
-    desk.refuses("pmu convert text -o a.svg", "it is not a perf.data");
-    desk.refuses("pmu convert none -o a.svg", "none has no samples");
-    desk.refuses(
+    let fixture = places.record_stacks(&[]);
+    fixture.write("a.svg", "earlier").write("text", "text");
+    fixture.write("none", written(&described([event("cycles", |_| {})]), &[]));
+    let before = fixture.out("ls -A; cksum *");
+    fixture.refuses("pmu convert text -o a.svg", "it is not a perf.data");
+    fixture.refuses("pmu convert none -o a.svg", "none has no samples");
+    fixture.refuses(
         "pmu convert perf.data --elf /bin/sh -o a.svg",
         "is not the file that was recorded",
     );
-    desk.refuses("trap '' XFSZ; ulimit -f 1; pmu convert perf.data -o a.svg", "cannot write a.svg");
-    desk.refuses("pmu convert perf.data -o ./perf.data", "is also an input");
-    desk.refuses("pmu convert - -o perf.data <perf.data", "is also an input");
-    desk.refuses("pmu convert perf.data --elf places -f folded -o places", "is also an input");
-    desk.refuses("pmu convert perf.data -o no/a.svg", "cannot write no/a.svg");
-    desk.refuses("pmu convert perf.data -f folded >/dev/full", "No space left");
-    assert_eq!(desk.out("ls -A; cksum *"), before);
+    fixture
+        .refuses("trap '' XFSZ; ulimit -f 1; pmu convert perf.data -o a.svg", "cannot write a.svg");
+    fixture.refuses("pmu convert perf.data -o ./perf.data", "is also an input");
+    fixture.refuses("pmu convert - -o perf.data <perf.data", "is also an input");
+    fixture.refuses("pmu convert perf.data --elf places -f folded -o places", "is also an input");
+    fixture.refuses("pmu convert perf.data -o no/a.svg", "cannot write no/a.svg");
+    fixture.refuses("pmu convert perf.data -f folded >/dev/full", "No space left");
+    assert_eq!(fixture.out("ls -A; cksum *"), before);
 }
 
 #[test]
 fn names_are_text_in_every_format() {
-    let desk = Desk::with_shell();
-    with_awkward_names(&desk);
-    let convert = |format| desk.out(&format!("pmu convert perf.data --symfs . --format {format}"));
+    let fixture = Fixture::with_shell();
+    with_awkward_names(&fixture);
+    let convert =
+        |format| fixture.out(&format!("pmu convert perf.data --symfs . --format {format}"));
     let frame = r#"<script>a&b:"c'\]]>\u{1}é_12"#;
     assert_eq!(convert("folded"), format!("{frame};{frame} 100\n"));
     assert_eq!(slices(&convert("perfetto"))[0].1, AWKWARD);
@@ -100,7 +102,8 @@ fn a_frame_is_one_slice_until_the_samples_leave_it_or_pause() {
     let at = |time, ip, caller| Record::new(time, THREAD, sample(ip, |it| it.stack = vec![caller]));
     let records = [at(1000, 0xA, 2), at(2000, 0xA, 2), at(3000, 0xB, 2), at(90_000, 0xB, 2)];
     let file = written(&described([event("cycles", |it| it.has_stack = true)]), &records);
-    let json = Desk::with_shell().write("perf.data", file).out("pmu convert perf.data -f perfetto");
+    let json =
+        Fixture::with_shell().write("perf.data", file).out("pmu convert perf.data -f perfetto");
     let expected = [
         (0, "0x1", 1., 4.),
         (1, "0xa", 1., 3.),
@@ -120,10 +123,10 @@ fn a_call_stack_of_branches_folds_like_one_of_frames() {
     let calls = ["in_inlined", "in_main"].map(|at| BranchEntry::new(places.at(at) - 5, 1, 0));
     let description =
         described([event("cycles", |it| it.branches = Some(BranchFilter::CALL_STACK))]);
-    let desk =
+    let fixture =
         places.record(&description, [sample(places.at("leaf"), |it| it.branches = calls.into())]);
     assert_eq!(
-        desk.rows("pmu convert perf.data -f folded"),
+        fixture.rows("pmu convert perf.data -f folded"),
         ["places;main;outer;inlined;leaf 100"]
     );
 }
@@ -135,8 +138,8 @@ fn stacks_are_of_one_event_and_say_which() {
             .map(|name| event(name, |it| it.is_modelled = name == "cycles")),
     );
     let records = in_turn([sample(0xB, |it| it.event = 2), sample(0xA, |it| it.event = 1)]);
-    let desk = Desk::with_shell();
-    let ran = desk
+    let fixture = Fixture::with_shell();
+    let ran = fixture
         .write("perf.data", written(&description, &records))
         .run("pmu convert perf.data -f folded");
     assert!(
@@ -144,27 +147,32 @@ fn stacks_are_of_one_event_and_say_which() {
             && ran.err.contains("stacks of cycles;")
             && ran.err.contains("cycles is modelled")
     );
-    assert_eq!(desk.out("pmu convert perf.data -f folded -e branches"), ":70;0xb 100\n");
-    assert!(desk.out("pmu convert perf.data -f flamegraph").contains(">cycles (modelled)</text>"));
-    desk.refuses("pmu convert perf.data -f folded -e dummy", "has no samples of that event");
+    assert_eq!(fixture.out("pmu convert perf.data -f folded -e branches"), ":70;0xb 100\n");
+    assert!(
+        fixture.out("pmu convert perf.data -f flamegraph").contains(">cycles (modelled)</text>")
+    );
+    fixture.refuses("pmu convert perf.data -f folded -e dummy", "has no samples of that event");
 }
 
 #[test]
 fn a_recording_of_ours_converts_to_itself() {
     let (description, records) = everything();
-    let (desk, file) = (Desk::with_shell(), written(&description, &records));
-    desk.write("perf.data", &file).out("pmu convert perf.data -o copy.data");
-    assert_eq!(read(&std::fs::read(desk.path("copy.data")).unwrap()).records, read(&file).records);
+    let (fixture, file) = (Fixture::with_shell(), written(&description, &records));
+    fixture.write("perf.data", &file).out("pmu convert perf.data -o copy.data");
+    assert_eq!(
+        read(&std::fs::read(fixture.path("copy.data")).unwrap()).records,
+        read(&file).records
+    );
 }
 
 #[test]
 fn a_copy_points_to_the_given_file_and_makes_up_no_build_id() {
     let places = Places::new("");
-    let desk = places.record_stacks(&[]);
-    desk.out("mv places moved; pmu convert perf.data --elf moved -o copy.data");
-    assert_eq!(desk.rows("pmu report -i copy.data")[1], "100.00% 3 moved leaf");
+    let fixture = places.record_stacks(&[]);
+    fixture.out("mv places moved; pmu convert perf.data --elf moved -o copy.data");
+    assert_eq!(fixture.rows("pmu report -i copy.data")[1], "100.00% 3 moved leaf");
     places.record_stacks(&[]).out("mv moved places; pmu convert perf.data -o copy.data");
-    let records = read(&std::fs::read(desk.path("copy.data")).unwrap()).records;
+    let records = read(&std::fs::read(fixture.path("copy.data")).unwrap()).records;
     let is_its_id =
         |what: &What| matches!(what, What::BuildId { path, .. } if path.ends_with("places"));
     assert!(!records.iter().any(|record| is_its_id(&record.what)));

@@ -2,7 +2,7 @@
 
 use super::files::{everything, gzipped};
 use super::{described, event, in_turn, linux, read, sample, written};
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::export::{Detail, Stacks, Timeline};
 use pmu_trace::internal::{Table, Totals, View};
 use pmu_trace::perf_data::Writer;
@@ -24,7 +24,7 @@ fn a_file_that_is_cut_anywhere_gives_its_whole_records_and_says_so() {
         assert_eq!(read.samples().len(), (length.saturating_sub(RECORDS_AT) / SAMPLE_SIZE).min(10));
         assert!(matches!(read.error, Some(ReadError::Cut { offset }) if offset == length as u64));
     }
-    let ran = Desk::with_shell().write("cut", &file[..400]).run("pmu report --stats -i cut");
+    let ran = Fixture::with_shell().write("cut", &file[..400]).run("pmu report --stats -i cut");
     assert!(ran.status == 0 && ran.out.starts_with("samples: 3\n"), "{ran:?}");
     assert_eq!(ran.err, "pmu: cut: it is cut short at byte 400; whole samples: 3\n");
 }
@@ -61,11 +61,12 @@ fn a_compressed_file_that_is_cut_or_fails_its_checksum_says_so() {
 
 #[test]
 fn what_is_no_recording_is_refused_by_name() {
-    let desk = Desk::with_shell();
-    desk.write("text", "hello")
+    let fixture = Fixture::with_shell();
+    fixture
+        .write("text", "hello")
         .write("empty", "")
         .write("text.gz", gzipped(b"some words, and some more"));
-    desk.write("swapped", [&b"2ELIFREP"[..], &[0; 200]].concat());
+    fixture.write("swapped", [&b"2ELIFREP"[..], &[0; 200]].concat());
     for (file, message) in [
         ("text", "cannot read text: it is not a perf.data"),
         ("text.gz", "it is not a perf.data"),
@@ -76,7 +77,7 @@ fn what_is_no_recording_is_refused_by_name() {
         ("missing", "cannot read missing: No such file"),
         (".", "Is a directory"),
     ] {
-        desk.refuses(&format!("pmu report -i {file}"), message);
+        fixture.refuses(&format!("pmu report -i {file}"), message);
     }
 }
 
@@ -84,13 +85,13 @@ fn what_is_no_recording_is_refused_by_name() {
 fn a_file_that_would_fill_the_memory_is_given_up() {
     let deep = |first: u64| sample(1, |it| it.stack = (100 * first..100 * first + 100).collect());
     let description = described([event("cycles", |it| it.has_stack = true)]);
-    let desk = Desk::with_shell();
-    desk.write("deep", written(&description, &in_turn((0..2000).map(deep))));
-    desk.refuses(
+    let fixture = Fixture::with_shell();
+    fixture.write("deep", written(&description, &in_turn((0..2000).map(deep))));
+    fixture.refuses(
         "pmu convert deep -f folded --max-memory 20",
         "deep needs more than 20 MiB of memory",
     );
-    desk.out("pmu report deep --max-memory 20");
+    fixture.out("pmu report deep --max-memory 20");
 }
 
 /// Sends what a file gives through everything that takes records.

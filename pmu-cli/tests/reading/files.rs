@@ -1,7 +1,7 @@
 //! What is written is read back, in every wrapping.
 
 use super::{THREAD, described, event, in_turn, read, reader, sample, written};
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::{
     BranchEntry, BranchFilter, CodeBytes, CodeVersion, DataSource, Description, EventInfo, Fields,
     Mapping, Record, Thread, TimeBase, TraceChunk, TraceInfo, TracePlace, What,
@@ -171,10 +171,10 @@ pub(crate) fn gzipped(bytes: &[u8]) -> Vec<u8> {
 #[test]
 fn a_file_reads_the_same_compressed_and_through_a_pipe() {
     let (description, records) = everything();
-    let (desk, plain) = (Desk::with_shell(), written(&description, &records));
-    desk.write("perf.data", &plain).write("gz", gzipped(&plain));
-    desk.write("zst", zstd::encode_all(&plain[..], 3).unwrap());
-    let expected = desk.out("pmu report --stats");
+    let (fixture, plain) = (Fixture::with_shell(), written(&description, &records));
+    fixture.write("perf.data", &plain).write("gz", gzipped(&plain));
+    fixture.write("zst", zstd::encode_all(&plain[..], 3).unwrap());
+    let expected = fixture.out("pmu report --stats");
     assert!(expected.starts_with("samples: 2\nbranch entries: 1\nsamples with addr: 1\n"));
     assert!(expected.contains("\nsamples of mem-loads/upp (modelled): 1\n"));
     for file in ["perf.data", "gz", "zst"] {
@@ -184,12 +184,12 @@ fn a_file_reads_the_same_compressed_and_through_a_pipe() {
             "cat F | pmu report --stats -",
             "pmu report --stats <(cat F)",
         ] {
-            assert_eq!(desk.out(&line.replace('F', file)), expected, "{line} {file}");
+            assert_eq!(fixture.out(&line.replace('F', file)), expected, "{line} {file}");
         }
     }
-    let unread = desk.run("mkfifo pipe; exec <>pipe; echo more >pipe; pmu report --stats");
+    let unread = fixture.run("mkfifo pipe; exec <>pipe; echo more >pipe; pmu report --stats");
     assert!(unread.out == expected && unread.err.contains("add `-i -`"), "{unread:?}");
-    assert_eq!(desk.out("rm perf.data; cat gz | pmu report --stats"), expected);
+    assert_eq!(fixture.out("rm perf.data; cat gz | pmu report --stats"), expected);
 }
 
 #[test]

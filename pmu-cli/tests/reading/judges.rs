@@ -5,7 +5,7 @@ use super::damage::{mutate, rounds};
 use super::files::{chunk, everything, traced};
 use super::places::Places;
 use super::{described, event, in_turn, read, sample, written};
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use inferno::collapse::{Collapse, perf::Folder};
 use pmu_tests::shared;
 use pmu_trace::{BranchEntry, BranchFilter, CodeBytes, CodeVersion, Mapping, TimeBase, What};
@@ -25,10 +25,10 @@ fn real_recordings() -> Vec<String> {
 #[test]
 #[ignore = "needs ../shared"]
 fn the_totals_of_real_recordings_are_the_expected_ones() {
-    let (desk, expected) =
-        (Desk::with_shell(), fs::read_to_string(shared("recordings/expected.tsv")).unwrap());
+    let (fixture, expected) =
+        (Fixture::with_shell(), fs::read_to_string(shared("recordings/expected.tsv")).unwrap());
     for path in real_recordings() {
-        let ran = desk.run(&format!("pmu report --stats -i {path}"));
+        let ran = fixture.run(&format!("pmu report --stats -i {path}"));
         assert!(ran.status == 0 && ran.err.is_empty(), "{ran:?}");
         let name = path.rsplit('/').next().unwrap();
         let metrics =
@@ -66,17 +66,17 @@ fn no_damage_to_a_real_recording_makes_anything_panic() {
 #[test]
 #[ignore = "needs ../shared and perf"]
 fn perf_sees_the_same_samples_in_a_converted_real_recording() {
-    let desk = Desk::with_shell();
+    let fixture = Fixture::with_shell();
     for path in real_recordings() {
-        let stats =
-            desk.out(&format!("pmu convert {path} -o copy.data && pmu report --stats -i {path}"));
+        let stats = fixture
+            .out(&format!("pmu convert {path} -o copy.data && pmu report --stats -i {path}"));
         let has = |total: &str| !stats.contains(&format!("\n{total}: 0\n"));
         let branches = if has("branch entries") { ",brstack" } else { "" };
         let accesses = if has("samples with addr") { ",addr,weight,data_src" } else { "" };
         let fields = format!("comm,tid,time,event,ip,dso{branches}{accesses}");
         let [original, copy] = [&*path, "copy.data"].map(|file| {
             let mut rows =
-                desk.rows(&format!("perf script -f -G --no-itrace --ns -F {fields} -i {file}"));
+                fixture.rows(&format!("perf script -f -G --no-itrace --ns -F {fields} -i {file}"));
             rows.sort();
             rows
         });
@@ -89,9 +89,9 @@ fn perf_sees_the_same_samples_in_a_converted_real_recording() {
 #[ignore = "needs perf"]
 fn perf_reads_every_field_that_is_written() {
     let (description, records) = everything();
-    let desk = Desk::with_shell();
-    desk.write("perf.data", written(&description, &records));
-    let dump = desk.rows("perf report -D --no-itrace").join("\n");
+    let fixture = Fixture::with_shell();
+    fixture.write("perf.data", written(&description, &records));
+    let dump = fixture.rows("perf report -D --no-itrace").join("\n");
     for expected in [
         "PERF_RECORD_SAMPLE(IP, 0x4002): 70/70: 0x1100 period: 100 addr: 0x5008",
         "0000000000001010 -> 0000000000001020 7 cycles M 0 CALL",
@@ -108,12 +108,12 @@ fn perf_reads_every_field_that_is_written() {
     ] {
         assert!(dump.contains(expected), "{expected}: {dump}");
     }
-    let header = desk.out("perf report --header-only");
+    let header = fixture.out("perf report --header-only");
     assert!(
         header.contains("precise_ip = 2") && header.contains("where mem-loads:upp is modelled")
     );
-    assert!(desk.out("perf report --stdio --no-itrace --mem-mode").contains("L3 hit"));
-    assert!(desk.out("perf report --stdio --no-itrace -b").contains("Source Symbol"));
+    assert!(fixture.out("perf report --stdio --no-itrace --mem-mode").contains("L3 hit"));
+    assert!(fixture.out("perf report --stdio --no-itrace -b").contains("Source Symbol"));
 }
 
 #[test]
@@ -124,8 +124,10 @@ fn perf_follows_a_call_stack_of_branches() {
     let calls = vec![call("in_inlined", "leaf"), call("in_main", "in_inlined")];
     let filter = BranchFilter::CALL_STACK | BranchFilter::USER;
     let description = described([event("cycles", |it| it.branches = Some(filter))]);
-    let desk = places.record(&description, [sample(places.at("leaf"), |it| it.branches = calls)]);
-    let report = desk.rows("perf report --stdio --no-children --no-inline -g folded,caller -s sym");
+    let fixture =
+        places.record(&description, [sample(places.at("leaf"), |it| it.branches = calls)]);
+    let report =
+        fixture.rows("perf report --stdio --no-children --no-inline -g folded,caller -s sym");
     assert_eq!(report[1], "100.00% main;outer;leaf");
 }
 
@@ -146,8 +148,8 @@ fn samples_of_functions(rows: &[String]) -> BTreeMap<String, u64> {
 #[test]
 #[ignore = "needs perf, and the right to profile one's own programs"]
 fn what_perf_records_in_any_form_has_perfs_own_totals() {
-    let desk = Desk::with_shell();
-    desk.out(WORK);
+    let fixture = Fixture::with_shell();
+    fixture.out(WORK);
     for (flags, output) in [
         (
             "-e cpu-clock:u -e page-faults/period=1/u -d --data-page-size --sample-cpu",
@@ -160,9 +162,9 @@ fn what_perf_records_in_any_form_has_perfs_own_totals() {
         ("-e '{cpu-clock,page-faults}:u' -s --switch-events --no-timestamp", "-o perf.data"),
         ("-e cpu-clock:u -z --threads", "-o perf.data"),
     ] {
-        desk.out(&format!("rm -rf perf.data; perf record -N -F 10000 {flags} {output} ./work"));
-        let ran = desk.run("pmu report --stats");
-        let samples = desk.out("perf report -D -i perf.data | grep -c 'PERF_RECORD_SAMPLE('");
+        fixture.out(&format!("rm -rf perf.data; perf record -N -F 10000 {flags} {output} ./work"));
+        let ran = fixture.run("pmu report --stats");
+        let samples = fixture.out("perf report -D -i perf.data | grep -c 'PERF_RECORD_SAMPLE('");
         assert!(
             ran.err.is_empty() && ran.out.starts_with(&format!("samples: {samples}")),
             "{flags}: {samples} {ran:?}"
@@ -170,10 +172,10 @@ fn what_perf_records_in_any_form_has_perfs_own_totals() {
         let perf =
             "perf report -i perf.data --stdio --no-children --no-group -g none -F sample,dso,sym";
         let [ours, perfs] =
-            ["pmu report --top 0", perf].map(|it| samples_of_functions(&desk.rows(it)));
+            ["pmu report --top 0", perf].map(|it| samples_of_functions(&fixture.rows(it)));
         assert!(ours.contains_key("spin") && ours == perfs, "{flags}: {ours:?} {perfs:?}");
         if output.starts_with("-o -") {
-            assert_eq!(desk.out("cat perf.data | pmu report --stats -i -"), ran.out);
+            assert_eq!(fixture.out("cat perf.data | pmu report --stats -i -"), ran.out);
         }
     }
 }
@@ -181,10 +183,11 @@ fn what_perf_records_in_any_form_has_perfs_own_totals() {
 #[test]
 #[ignore = "needs perf, and the right to profile one's own programs"]
 fn folded_stacks_are_infernos() {
-    let desk = Desk::with_shell();
-    desk.out(&format!("{WORK} && perf record -o perf.data -N -g -F 10000 -e cpu-clock:u ./work"));
+    let fixture = Fixture::with_shell();
+    fixture
+        .out(&format!("{WORK} && perf record -o perf.data -N -g -F 10000 -e cpu-clock:u ./work"));
     let mut theirs = Vec::new();
-    Folder::default().collapse(desk.out("perf script").as_bytes(), &mut theirs).unwrap();
+    Folder::default().collapse(fixture.out("perf script").as_bytes(), &mut theirs).unwrap();
     // Outside the program, frames that have no name are called differently.
     let within_main = |folded: &str| {
         let mut sums = BTreeMap::<String, u64>::new();
@@ -197,7 +200,7 @@ fn folded_stacks_are_infernos() {
         }
         sums
     };
-    let ours = within_main(&desk.out("pmu convert perf.data -f folded"));
+    let ours = within_main(&fixture.out("pmu convert perf.data -f folded"));
     assert!(ours.contains_key("heavy;spin") && ours.contains_key("light;spin"), "{ours:?}");
     assert_eq!(ours, within_main(str::from_utf8(&theirs).unwrap()));
 }
@@ -206,9 +209,9 @@ fn folded_stacks_are_infernos() {
 #[ignore = "needs go"]
 fn pprof_reads_the_stacks_with_their_lines() {
     let places = Places::new("");
-    let desk = places.record_stacks(&["cxx"]);
-    desk.out("pmu convert perf.data -o a.pprof && rm places");
-    let top = desk.rows("go tool pprof -top a.pprof");
+    let fixture = places.record_stacks(&["cxx"]);
+    fixture.out("pmu convert perf.data -o a.pprof && rm places");
+    let top = fixture.rows("go tool pprof -top a.pprof");
     for row in [
         "Type: instructions:u",
         "300 75.00% 75.00% 300 75.00% leaf",
@@ -218,7 +221,7 @@ fn pprof_reads_the_stacks_with_their_lines() {
     ] {
         assert!(top.iter().any(|it| it == row), "{row}: {top:#?}");
     }
-    let lines = desk.rows("go tool pprof -top -lines -sample_index=0 a.pprof");
+    let lines = fixture.rows("go tool pprof -top -lines -sample_index=0 a.pprof");
     assert!(
         lines.iter().any(|it| it.contains(" 3 75.00% outer ") && it.ends_with("places.c:16")),
         "{lines:#?}"
@@ -228,11 +231,11 @@ fn pprof_reads_the_stacks_with_their_lines() {
 #[test]
 #[ignore = "needs xmllint"]
 fn a_flame_graph_of_awkward_names_is_well_formed() {
-    let desk = Desk::with_shell();
-    with_awkward_names(&desk);
-    desk.out("pmu convert perf.data --symfs . -o a.svg");
+    let fixture = Fixture::with_shell();
+    with_awkward_names(&fixture);
+    fixture.out("pmu convert perf.data --symfs . -o a.svg");
     assert_eq!(
-        desk.out("xmllint --nonet --xpath 'count(//*[name()=\"script\"])' a.svg").trim(),
+        fixture.out("xmllint --nonet --xpath 'count(//*[name()=\"script\"])' a.svg").trim(),
         "1"
     );
 }
@@ -244,8 +247,8 @@ fn perf_decodes_a_trace_with_or_without_time_beside_versions_of_code() {
     // PSB, TSC, PSBEND and MODE.Exec; and then TIP.PGE to 0x1000 and TIP.PGD, again and again.
     let start = [&[0x02, 0x82].repeat(8)[..], &[0x19, 0, 0, 1, 0, 0, 0, 0, 0x02, 0x23, 0x99, 1]];
     let stream = [start.concat(), [0x51, 0, 0x10, 0, 0, 0x01].repeat(500)].concat().repeat(20);
-    let desk = Desk::with_shell();
-    let path = desk.write("code", NOPS_AND_A_SYSCALL).path("code");
+    let fixture = Fixture::with_shell();
+    let path = fixture.write("code", NOPS_AND_A_SYSCALL).path("code");
     let bytes = CodeBytes::Kept(vec![0xCC; 5]);
     let early = [
         What::Exec("code".into()),
@@ -257,9 +260,9 @@ fn perf_decodes_a_trace_with_or_without_time_beside_versions_of_code() {
     for time_base in [None, Some(TimeBase::new(1_000_000_000, 1))] {
         let mut description = traced();
         description.trace.as_mut().unwrap().time_base = time_base;
-        desk.write("perf.data", written(&description, &records));
+        fixture.write("perf.data", written(&description, &records));
         assert_eq!(
-            desk.rows("perf script --itrace=i1ie -F ip"),
+            fixture.rows("perf script --itrace=i1ie -F ip"),
             ["1000", "1001", "1002"].repeat(10_000)
         );
     }

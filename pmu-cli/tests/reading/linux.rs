@@ -1,7 +1,7 @@
 //! The forms that only Linux's perf writes, put together here word by word.
 
 use super::read;
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::{ReadError, What};
 use std::io::Write;
 
@@ -116,7 +116,7 @@ fn a_counter_that_its_leader_reads_gets_the_difference() {
     let found = read.samples().into_iter().map(|it| (it.event, it.period, it.is_group_read));
     let expected = [(1, 3, true), (0, 10, false), (0, 15, false), (1, 4, true), (0, 5, false)];
     assert_eq!(found.collect::<Vec<_>>(), expected);
-    let stats = Desk::with_shell().write("perf.data", file).out("pmu report --stats");
+    let stats = Fixture::with_shell().write("perf.data", file).out("pmu report --stats");
     assert!(
         stats.starts_with("samples: 3\n")
             && stats.ends_with("cpu-clock: 3\nsamples of page-faults: 2\n")

@@ -45,8 +45,9 @@ impl Kernel {
 fn moved(places: &Places) -> (Image, u64) {
     let note =
         "objcopy -O binary -j .note.gnu.build-id places note; objdump -h places | grep build-id";
-    let linked = u64::from_str_radix(places.desk.out(note).split_whitespace().nth(3).unwrap(), 16);
-    let note = std::fs::read(places.desk.path("note")).unwrap().leak();
+    let linked =
+        u64::from_str_radix(places.fixture.out(note).split_whitespace().nth(3).unwrap(), 16);
+    let note = std::fs::read(places.fixture.path("note")).unwrap().leak();
     (Image::from_note(note).unwrap(), (note.as_ptr().addr() as u64).wrapping_sub(linked.unwrap()))
 }
 
@@ -96,10 +97,10 @@ fn a_log_as_people_have_it_reads_like_a_clean_one() {
         [b"booting\n", &binary[..], b"done\n"].concat(),
     ];
     for (index, form) in forms.iter().enumerate() {
-        let ran = places.desk.write("log", form).run(FOLD);
+        let ran = places.fixture.write("log", form).run(FOLD);
         assert!(ran.out == STACKS && !ran.err.contains("lost"), "{index}: {ran:?}");
     }
-    assert_eq!(places.desk.out("cat log | pmu convert - --elf places -f folded"), STACKS);
+    assert_eq!(places.fixture.out("cat log | pmu convert - --elf places -f folded"), STACKS);
 }
 
 #[test]
@@ -133,7 +134,7 @@ fn a_log_whose_lines_are_wrapped_and_prefixed_loses_no_record() {
             forms.extend([prefixed(&wrapped(&indented, 32)), wrapped(&prefixed(&log), 33)]);
         }
         for (form, text) in forms.iter().enumerate() {
-            let ran = places.desk.write("log", text).run(FOLD);
+            let ran = places.fixture.write("log", text).run(FOLD);
             assert!(ran.out == STACKS && !ran.err.contains("lost"), "{index}, {form}: {ran:?}");
         }
     }
@@ -153,16 +154,18 @@ fn hosting(places: &Places) -> Vec<u8> {
 #[test]
 fn a_guests_samples_stay_a_guests_and_take_no_names_from_the_host() {
     let places = Places::new("-no-pie");
-    let desk = places.desk.write("log", hosting(&places));
-    desk.out("pmu convert log --elf places -o perf.data");
-    let copy = read(&std::fs::read(desk.path("perf.data")).unwrap());
+    let fixture = places.fixture.write("log", hosting(&places));
+    fixture.out("pmu convert log --elf places -o perf.data");
+    let copy = read(&std::fs::read(fixture.path("perf.data")).unwrap());
     let modes = Vec::from_iter(copy.samples().iter().map(|it| (it.in_guest, it.in_kernel)));
     assert_eq!(modes, [(false, false), (true, true), (true, false)]);
     for file in ["log --elf places", "perf.data"] {
-        let rows = desk.rows(&format!("pmu report {file} --sort dso"));
+        let rows = fixture.rows(&format!("pmu report {file} --sort dso"));
         assert_eq!(rows[1..3], ["66.67% 2 [guest]", "33.33% 1 places"]);
         assert!(
-            desk.rows(&format!("pmu convert {file} -f folded")).contains(&"kernel;leaf 1".into())
+            fixture
+                .rows(&format!("pmu convert {file} -f folded"))
+                .contains(&"kernel;leaf 1".into())
         );
     }
 }
@@ -171,9 +174,10 @@ fn a_guests_samples_stay_a_guests_and_take_no_names_from_the_host() {
 #[ignore = "needs perf"]
 fn perf_takes_a_guests_samples_for_a_guests() {
     let places = Places::new("-no-pie");
-    let desk = places.desk.write("log", hosting(&places));
-    desk.out("pmu convert log --elf places -o perf.data");
-    let modes = desk.rows(r"perf report -D | sed -n 's/.*PERF_RECORD_SAMPLE(IP, \(0x.\)).*/\1/p'");
+    let fixture = places.fixture.write("log", hosting(&places));
+    fixture.out("pmu convert log --elf places -o perf.data");
+    let modes =
+        fixture.rows(r"perf report -D | sed -n 's/.*PERF_RECORD_SAMPLE(IP, \(0x.\)).*/\1/p'");
     assert_eq!(modes, ["0x2", "0x4", "0x5"]);
 }
 
@@ -182,17 +186,17 @@ fn a_log_with_no_build_id_says_that_its_elf_file_is_unchecked() {
     let places = Places::new("-no-pie");
     let kernel = Kernel::boot("no-pmu", ProfilerConfig::new());
     kernel.profiler.tick(0, Interrupted::at(places.at("leaf"), Ring::Kernel));
-    let ran = places.desk.write("log", kernel.finish()).succeed(FOLD);
+    let ran = places.fixture.write("log", kernel.finish()).succeed(FOLD);
     assert!(ran.out == "kernel;leaf 1\n" && ran.err.contains("right only if places is"), "{ran:?}");
 }
 
 #[test]
 fn a_timeline_says_so_if_its_kernel_did_not_know_the_rate_of_its_time_stamps() {
-    let desk = crate::desk::Desk::new();
+    let fixture = crate::fixture::Fixture::new();
     for (preset, is_in_ticks) in [("no-pmu", true), ("never-counts", false)] {
         let kernel = Kernel::boot(preset, ProfilerConfig::new());
         kernel.profiler.tick(0, Interrupted::at(0x1000, Ring::Kernel));
-        let timeline = desk.write("log", kernel.finish()).out("pmu convert log -f perfetto");
+        let timeline = fixture.write("log", kernel.finish()).out("pmu convert log -f perfetto");
         assert_eq!(timeline.contains("1 ns is 1 TSC tick"), is_in_ticks, "{preset}");
     }
 }
@@ -200,7 +204,7 @@ fn a_timeline_says_so_if_its_kernel_did_not_know_the_rate_of_its_time_stamps() {
 #[test]
 fn timer_samples_are_labelled_with_their_blind_spot() {
     let (places, log) = text_log();
-    let desk = places.desk.write("log", log);
+    let fixture = places.fixture.write("log", log);
     for line in [
         "pmu report log",
         "pmu convert log -f flamegraph",
@@ -208,11 +212,13 @@ fn timer_samples_are_labelled_with_their_blind_spot() {
         "pmu convert log -f perf | pmu report -",
     ] {
         assert!(
-            desk.out(line).contains("timer samples, which miss code that runs with interrupts off")
+            fixture
+                .out(line)
+                .contains("timer samples, which miss code that runs with interrupts off")
         );
     }
-    assert!(desk.run("pmu report log").err.contains("log: it was sampled by timer: "));
-    let rows = desk.rows("pmu report log --elf places --sort cpu,symbol");
+    assert!(fixture.run("pmu report log").err.contains("log: it was sampled by timer: "));
+    let rows = fixture.rows("pmu report log --elf places --sort cpu,symbol");
     assert_eq!(
         rows[1..],
         [
@@ -228,19 +234,22 @@ fn timer_samples_are_labelled_with_their_blind_spot() {
 #[test]
 fn a_wrong_file_and_a_newer_format_are_refused_and_no_file_gives_addresses() {
     let (places, log) = text_log();
-    let desk = places.desk.write("log", &log);
+    let fixture = places.fixture.write("log", &log);
     assert!(
-        desk.rows("pmu convert log -f folded").iter().all(|line| line.matches(";0x").count() == 2)
+        fixture
+            .rows("pmu convert log -f folded")
+            .iter()
+            .all(|line| line.matches(";0x").count() == 2)
     );
-    desk.refuses(
+    fixture.refuses(
         "pmu report log --elf /bin/sh",
         "/bin/sh is not the file that was recorded: its build id",
     );
-    desk.refuses("pmu report log --elf gone", "gone: No such file");
+    fixture.refuses("pmu report log --elf gone", "gone: No such file");
     for newer in [format!("{log}{}", frame(2, b"anything")), log.replace("@pmu1:", "@pmu2:")] {
-        desk.write("log", newer).refuses("pmu report log", "it is a log of format version 2");
+        fixture.write("log", newer).refuses("pmu report log", "it is a log of format version 2");
     }
-    desk.refuses("yes | pmu report -", "has no record of a kernel's log");
+    fixture.refuses("yes | pmu report -", "has no record of a kernel's log");
 }
 
 #[test]
@@ -269,7 +278,7 @@ fn boots_are_added_up_but_for_those_of_another_build() {
     let (places, log) = text_log();
     let other = String::from_utf8(ticking(&Places::new("-no-pie -O1"), LogFormat::Text)).unwrap();
     let moved_again = String::from_utf8(ticking(&places, LogFormat::Text)).unwrap();
-    let ran = places.desk.write("log", [log, other, moved_again].concat()).run(FOLD);
+    let ran = places.fixture.write("log", [log, other, moved_again].concat()).run(FOLD);
     assert_eq!(ran.out, "kernel;main;shape::area<int> 1000\nkernel;outer;inlined;leaf 3000\n");
     assert!(ran.err.contains("boot 2 is left out") && !ran.err.contains("lost"), "{ran:?}");
 }
@@ -331,14 +340,14 @@ fn panicking(places: &Places) -> Vec<u8> {
 #[test]
 fn a_panic_shows_its_message_and_its_path_from_branches_and_from_the_trace() {
     let places = Places::new("-no-pie");
-    let desk = places.desk.write("log", panicking(&places));
-    let report = desk.out("pmu report log --elf places");
+    let fixture = places.fixture.write("log", panicking(&places));
+    let report = fixture.out("pmu report log --elf places");
     assert!(report.contains("# Panic on CPU 1\nit went\nwrong \\u{1b}[2J\n"), "{report}");
     assert!(report.contains("(places.c:16, places.c:12) -> leaf+0x0 (places.c:9)\n"), "{report}");
     assert!(report.contains("  instructions on CPU 1\n"), "{report}");
-    let path = desk.out("pmu pt calls log --elf places --format path --resync-on-error");
+    let path = fixture.out("pmu pt calls log --elf places --format path --resync-on-error");
     assert!(path.contains("places.c:12") && path.contains("leaf"), "{path}");
-    desk.refuses("pmu pt flow log --elf /bin/sh", "is not the file that was recorded");
+    fixture.refuses("pmu pt flow log --elf /bin/sh", "is not the file that was recorded");
 }
 
 fn frame(version: u8, payload: &[u8]) -> String {
@@ -368,16 +377,19 @@ fn no_payload_with_a_right_checksum_makes_anything_panic() {
         };
         payloads.iter().cloned().map(&mut changed).collect()
     };
-    let noticed = (0..rounds(300)).filter(|_| consume(mutant().as_bytes()).unwrap().is_some());
-    assert!(noticed.count() > 0);
+    let mut noticed = 0;
+    for _ in 0..rounds(300) {
+        noticed += usize::from(consume(mutant().as_bytes()).unwrap().is_some());
+    }
+    assert!(noticed > 0);
 }
 
 #[test]
 #[ignore = "needs perf"]
 fn perf_agrees_with_the_report_of_a_converted_log() {
     let (places, log) = text_log();
-    let desk = places.desk.write("log", log);
-    desk.out("pmu convert log --elf places -o perf.data");
-    let rows = desk.rows("perf report --stdio --no-children -g none -F overhead,sym");
+    let fixture = places.fixture.write("log", log);
+    fixture.out("pmu convert log --elf places -o perf.data");
+    let rows = fixture.rows("perf report --stdio --no-children -g none -F overhead,sym");
     assert_eq!(rows, ["75.00% [.] leaf", "25.00% [.] shape::area<int>"]);
 }

@@ -1,12 +1,12 @@
 //! A real program that tells its own addresses, to make recordings of.
 
 use super::{described, event, in_turn, sample, written};
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::{Description, Mapping, What};
 use std::collections::HashMap;
 
 pub(crate) struct Places {
-    pub(crate) desk: Desk,
+    pub(crate) fixture: Fixture,
     addresses: HashMap<String, u64>,
     pub(crate) start: Vec<What>,
 }
@@ -14,8 +14,8 @@ pub(crate) struct Places {
 impl Places {
     /// Builds `places` with the C compiler that Rust links with, and runs it.
     pub(crate) fn new(flags: &str) -> Self {
-        let desk = Desk::with_shell();
-        let out = desk.out(&format!(
+        let fixture = Fixture::with_shell();
+        let out = fixture.out(&format!(
             "cc -g -Wl,--build-id {flags} -o places $TESTS/reading/programs/places.c && ./places"
         ));
         let (mut addresses, mut start) = (HashMap::new(), vec![What::Exec("places".into())]);
@@ -32,7 +32,7 @@ impl Places {
                 _ => panic!("{line}"),
             }
         }
-        Self { desk, addresses, start }
+        Self { fixture, addresses, start }
     }
 
     pub(crate) fn at(&self, name: &str) -> u64 {
@@ -44,13 +44,13 @@ impl Places {
         &self,
         description: &Description,
         rest: impl IntoIterator<Item = What>,
-    ) -> &Desk {
+    ) -> &Fixture {
         let records = in_turn(self.start.iter().cloned().chain(rest));
-        self.desk.write("perf.data", written(description, &records))
+        self.fixture.write("perf.data", written(description, &records))
     }
 
     /// Three samples in `leaf`, called through `inlined`, and then one in each of `others`.
-    pub(crate) fn record_stacks(&self, others: &[&str]) -> &Desk {
+    pub(crate) fn record_stacks(&self, others: &[&str]) -> &Fixture {
         let stack = vec![self.at("in_inlined"), self.at("in_main")];
         let deep = sample(self.at("leaf") + 1, |sample| sample.stack = stack);
         let others = others

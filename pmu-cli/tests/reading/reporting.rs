@@ -2,7 +2,7 @@
 
 use super::places::Places;
 use super::{described, event, in_turn, sample, written};
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::{BranchEntry, BranchFilter, DataSource, Fields, What};
 
 #[test]
@@ -15,7 +15,7 @@ fn functions_are_ranked_by_their_periods_for_each_event() {
     let samples = samples.map(|(at, event, period)| {
         sample(places.at(at), |it| (it.event, it.period) = (event, period))
     });
-    let desk = places.record(&description, samples);
+    let fixture = places.record(&description, samples);
     let expected = "\
 # Processor: simulated icelake
 # Event: instructions:u; samples: 3; count: about 800
@@ -29,16 +29,22 @@ Overhead  Samples  File    Function
 Overhead  Samples  File    Function
  100.00%        1  places  hidden
 ";
-    assert_eq!(desk.out("pmu report"), expected);
-    assert_eq!(desk.rows("pmu report -e cycles --sort comm,sym")[1..], ["100.00% 1 places hidden"]);
+    assert_eq!(fixture.out("pmu report"), expected);
+    assert_eq!(
+        fixture.rows("pmu report -e cycles --sort comm,sym")[1..],
+        ["100.00% 1 places hidden"]
+    );
     for limit in ["--top 1", "--percent-limit 30"] {
-        assert!(desk.out(&format!("pmu report {limit}")).contains("<int>\n# 1 more, with 25.00%"));
+        assert!(
+            fixture.out(&format!("pmu report {limit}")).contains("<int>\n# 1 more, with 25.00%")
+        );
     }
-    desk.refuses("pmu report -e branches", "no event branches; it has instructions:u, cycles:u");
-    desk.refuses("pmu report --sort colour", "there is no key \"colour\"; the keys are comm, pid");
-    desk.refuses("pmu report --sort symbol_to", "add -b");
-    desk.refuses("pmu report -b", "perf.data has no branch stacks; record with -b");
-    desk.refuses("pmu report --mem-mode", "perf.data has no memory accesses; record with -d");
+    fixture.refuses("pmu report -e branches", "no event branches; it has instructions:u, cycles:u");
+    fixture
+        .refuses("pmu report --sort colour", "there is no key \"colour\"; the keys are comm, pid");
+    fixture.refuses("pmu report --sort symbol_to", "add -b");
+    fixture.refuses("pmu report -b", "perf.data has no branch stacks; record with -b");
+    fixture.refuses("pmu report --mem-mode", "perf.data has no memory accesses; record with -d");
 }
 
 #[test]
@@ -50,15 +56,15 @@ fn a_caller_counts_each_sample_once_however_often_it_recurs() {
         sample(outer - 1, |it| (it.period, it.stack) = (200, vec![main])),
         sample(main, |_| {}),
     ];
-    let desk = places.record(&described([event("cycles", |it| it.has_stack = true)]), samples);
+    let fixture = places.record(&described([event("cycles", |it| it.has_stack = true)]), samples);
     let rows = [
         "100.00% 25.00% 1 places main",
         "75.00% 50.00% 1 places outer",
         "25.00% 25.00% 1 places leaf",
     ];
-    assert_eq!(desk.rows("pmu report --children")[1..], rows);
-    assert_eq!(desk.rows("pmu report --inline")[1], "50.00% 1 places inlined");
-    assert_eq!(desk.rows("pmu report --sort srcline")[1], "50.00% 1 places.c:12");
+    assert_eq!(fixture.rows("pmu report --children")[1..], rows);
+    assert_eq!(fixture.rows("pmu report --inline")[1], "50.00% 1 places inlined");
+    assert_eq!(fixture.rows("pmu report --sort srcline")[1], "50.00% 1 places.c:12");
 }
 
 #[test]
@@ -75,14 +81,14 @@ fn branches_have_their_counts_mispredictions_and_cycles() {
     let mut description =
         described([event("branches", |it| it.branches = Some(BranchFilter::ANY))]);
     description.processor = "simulated icelake".into();
-    let desk = places.record(&description, [sample(1, |it| it.branches = branches)]);
+    let fixture = places.record(&description, [sample(1, |it| it.branches = branches)]);
     let rows = [
         "Overhead Branches Mispredicted (modelled) Cycles (modelled) From file From To",
         "75.00% 3 33.33% 7.5 places leaf+0x4 shape::area<int>+0x0",
         "25.00% 1 - - places hidden+0x4 puts@plt+0x0",
     ];
-    assert_eq!(desk.rows("pmu report -b"), rows);
-    assert!(desk.out("pmu report --stats").contains("\nbranch entries: 5\n"));
+    assert_eq!(fixture.rows("pmu report -b"), rows);
+    assert!(fixture.out("pmu report --stats").contains("\nbranch entries: 5\n"));
 }
 
 #[test]
@@ -127,9 +133,9 @@ fn a_variable_is_named_though_only_its_files_code_was_recorded() {
     let mut places = Places::new("");
     places.start.retain(|what| !matches!(what, What::MapData(it) if it.path.ends_with("places")));
     let access = sample(places.at("leaf"), |it| it.address = places.at("zeros"));
-    let desk =
+    let fixture =
         places.record(&described([event("loads", |it| it.fields = Fields::ADDRESS)]), [access]);
-    assert_eq!(desk.rows("pmu report --mem-mode")[1], "100.00% 1 zeros places leaf");
+    assert_eq!(fixture.rows("pmu report --mem-mode")[1], "100.00% 1 zeros places leaf");
 }
 
 #[test]
@@ -137,9 +143,9 @@ fn a_files_text_does_nothing_to_the_terminal() {
     let mut description = described([event("e\x1B[2J\n", |_| {})]);
     description.processor = "p\x1B[2J".into();
     let records = in_turn([What::Exec("c\x1B[2J\r".into()), sample(1, |_| {})]);
-    let desk = Desk::with_shell();
-    desk.write("perf.data", written(&description, &records));
-    let ran = desk.run("pmu report --sort comm; pmu report --stats; pmu report -e other");
+    let fixture = Fixture::with_shell();
+    fixture.write("perf.data", written(&description, &records));
+    let ran = fixture.run("pmu report --sort comm; pmu report --stats; pmu report -e other");
     let all = ran.out + &ran.err;
     assert!(all.matches(r"\u{1b}[2J").count() == 5 && !all.contains(['\x1B', '\r']), "{all}");
 }

@@ -1,4 +1,4 @@
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use std::fs;
 
 const GATE: &str = "pmu stat --engine step --baseline base --max-regression";
@@ -8,32 +8,32 @@ fn entry(event: &str, count: &str) -> String {
 }
 
 /// Its `./loop` runs 1,004 instructions, of which 201 are branches.
-fn desk_with(baseline: impl AsRef<[u8]>) -> Desk {
-    let desk = Desk::new();
-    fs::write(desk.build_loop(200).path("base"), baseline).unwrap();
-    desk
+fn fixture_with(baseline: impl AsRef<[u8]>) -> Fixture {
+    let fixture = Fixture::new();
+    fs::write(fixture.build_loop(200).path("base"), baseline).unwrap();
+    fixture
 }
 
 #[test]
 fn only_growth_beyond_the_limit_fails_and_each_such_event_is_named() {
-    let desk = desk_with(entry("instructions:u", "1000") + &entry("branches:u", "200"));
-    desk.succeed(&format!("{GATE} 0.5% ./loop"));
-    let ran = desk.run(&format!("{GATE} 0.4 ./loop"));
+    let fixture = fixture_with(entry("instructions:u", "1000") + &entry("branches:u", "200"));
+    fixture.succeed(&format!("{GATE} 0.5% ./loop"));
+    let ran = fixture.run(&format!("{GATE} 0.4 ./loop"));
     let message = "pmu: branches:u grew by 0.50%, from 200 to 201; the limit is 0.4%\n";
     assert!(ran.status == 1 && ran.err.ends_with(message), "{ran:?}");
     assert!(!ran.err.contains("instructions:u grew") && !ran.err.contains("loads"), "{ran:?}");
-    assert_eq!(desk.run(&format!("{GATE} 0 ./loop")).err.matches(" grew ").count(), 2);
-    desk.build_loop(100).succeed(&format!("{GATE} 0 ./loop"));
-    desk_with(entry("branches", "0")).fail(&format!("{GATE} 900 ./loop"), 1, "from 0 to 201");
+    assert_eq!(fixture.run(&format!("{GATE} 0 ./loop")).err.matches(" grew ").count(), 2);
+    fixture.build_loop(100).succeed(&format!("{GATE} 0 ./loop"));
+    fixture_with(entry("branches", "0")).fail(&format!("{GATE} 900 ./loop"), 1, "from 0 to 201");
 }
 
 #[test]
 fn a_report_is_read_as_people_save_it() {
-    let desk = Desk::new();
-    let report = desk.build_loop(100).succeed("pmu stat --engine step --json ./loop").err;
+    let fixture = Fixture::new();
+    let report = fixture.build_loop(100).succeed("pmu stat --engine step --json ./loop").err;
     let rows: Vec<serde_json::Value> = report.lines().map(|line| line.parse().unwrap()).collect();
     let windows = format!("\u{FEFF}{}", report.replace('\n', "\r\n"));
-    desk.build_loop(200);
+    fixture.build_loop(200);
     for saved in [
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.into_bytes(),
@@ -43,8 +43,8 @@ fn a_report_is_read_as_people_save_it() {
         serde_json::to_vec(&serde_json::json!({ "results": rows })).unwrap(),
         report.repeat(2).into_bytes(),
     ] {
-        fs::write(desk.path("base"), saved).unwrap();
-        let ran = desk.run(&format!("{GATE} 5 ./loop"));
+        fs::write(fixture.path("base"), saved).unwrap();
+        let ran = fixture.run(&format!("{GATE} 5 ./loop"));
         assert!(ran.status == 1 && ran.err.contains("from 504 to 1,004"), "{ran:?}");
         assert_eq!(ran.err.matches(" grew ").count(), 4, "{ran:?}");
     }
@@ -52,8 +52,8 @@ fn a_report_is_read_as_people_save_it() {
 
 #[test]
 fn a_baseline_that_cannot_be_compared_is_refused_before_the_program_runs() {
-    let (desk, good) = (Desk::new(), entry("branches", "5"));
-    desk.fail(&format!("{GATE} 5 touch ran"), 1, "baseline base: No such file");
+    let (fixture, good) = (Fixture::new(), entry("branches", "5"));
+    fixture.fail(&format!("{GATE} 5 touch ran"), 1, "baseline base: No such file");
     for (baseline, flags, message) in [
         (String::new(), "", "it has no counts"),
         (good.clone() + r#"{"counter-value":"12"#, "", "line 2: the entry is cut short"),
@@ -68,22 +68,22 @@ fn a_baseline_that_cannot_be_compared_is_refused_before_the_program_runs() {
         (good.clone(), "-e instructions ", "no event in common"),
         (good.clone(), "-o ./base ", "add --json"),
     ] {
-        fs::write(desk.path("base"), baseline).unwrap();
-        desk.fail(&format!("{GATE} 5 {flags}touch ran"), 1, message);
+        fs::write(fixture.path("base"), baseline).unwrap();
+        fixture.fail(&format!("{GATE} 5 {flags}touch ran"), 1, message);
     }
     for limit in ["-1", "nan", "inf", "5%%"] {
-        desk.fail(&format!("{GATE} {limit} touch ran"), 2, "give a percentage");
+        fixture.fail(&format!("{GATE} {limit} touch ran"), 2, "give a percentage");
     }
-    desk.fail("pmu stat --baseline base touch ran", 2, "--max-regression");
-    desk.fail("pmu stat --max-regression 5 touch ran", 2, "--baseline");
-    assert!(!desk.path("ran").exists());
+    fixture.fail("pmu stat --baseline base touch ran", 2, "--max-regression");
+    fixture.fail("pmu stat --max-regression 5 touch ran", 2, "--baseline");
+    assert!(!fixture.path("ran").exists());
 }
 
 #[test]
 fn an_event_that_is_not_compared_is_named() {
-    let desk = desk_with(entry("branches", "201") + &entry("instructions:k", "5"));
-    desk.fail(&format!("{GATE} 5 ./loop"), 1, "instructions:k cannot be compared");
-    let ran = desk.succeed(&format!("{GATE} 5 -e branches,instructions ./loop"));
+    let fixture = fixture_with(entry("branches", "201") + &entry("instructions:k", "5"));
+    fixture.fail(&format!("{GATE} 5 ./loop"), 1, "instructions:k cannot be compared");
+    let ran = fixture.succeed(&format!("{GATE} 5 -e branches,instructions ./loop"));
     assert!(ran.err.contains("instructions is not in the baseline"), "{ran:?}");
     assert!(ran.err.contains("instructions:k is not in this run"), "{ran:?}");
 }
@@ -91,20 +91,24 @@ fn an_event_that_is_not_compared_is_named() {
 #[test]
 fn only_a_run_that_passes_replaces_its_baseline() {
     let earlier = entry("instructions", "10");
-    let desk = desk_with(&earlier);
-    let saved = || fs::read_to_string(desk.path("base")).unwrap();
-    desk.fail(&format!("{GATE} 5 -j -o ./base ./loop"), 1, r#""count":1004"#);
-    desk.build("echo.s", &[]).fail(&format!("{GATE} 900 -j -o base ./echo"), 7, "left as it was");
-    desk.fail(&format!("{GATE} 0 -j -o base ./echo"), 7, "instructions grew");
+    let fixture = fixture_with(&earlier);
+    let saved = || fs::read_to_string(fixture.path("base")).unwrap();
+    fixture.fail(&format!("{GATE} 5 -j -o ./base ./loop"), 1, r#""count":1004"#);
+    fixture.build("echo.s", &[]).fail(
+        &format!("{GATE} 900 -j -o base ./echo"),
+        7,
+        "left as it was",
+    );
+    fixture.fail(&format!("{GATE} 0 -j -o base ./echo"), 7, "instructions grew");
     assert_eq!(saved(), earlier);
-    desk.succeed(&format!("{GATE} 10000 -j -o base ./loop"));
+    fixture.succeed(&format!("{GATE} 10000 -j -o base ./loop"));
     assert!(saved().contains(r#""count":1004"#));
 }
 
 #[test]
 fn top_down_classes_are_compared_too() {
-    let desk = Desk::new();
-    desk.build_loop(100).succeed("pmu stat --engine step --topdown -j -o base ./loop");
-    desk.succeed(&format!("{GATE} 0 ./loop"));
-    desk.build_loop(1000).fail(&format!("{GATE} 5 ./loop"), 1, "tma_retiring (modelled) grew");
+    let fixture = Fixture::new();
+    fixture.build_loop(100).succeed("pmu stat --engine step --topdown -j -o base ./loop");
+    fixture.succeed(&format!("{GATE} 0 ./loop"));
+    fixture.build_loop(1000).fail(&format!("{GATE} 5 ./loop"), 1, "tma_retiring (modelled) grew");
 }

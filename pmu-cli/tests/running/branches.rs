@@ -1,6 +1,6 @@
 //! `pmu record` with the LBR, on programs whose branches are known.
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use std::collections::BTreeSet;
 
 /// The taken branches of one turn of `loads.s`, newest first.
@@ -13,11 +13,11 @@ const TURN: [(&str, &str); 5] = [
 ];
 
 /// Every sample has the `chosen` branches of the last turns, in order.
-fn check_branches(desk: &Desk, flags: &str, chosen: &[usize], at_least: usize) {
-    let at = desk.labels("loads");
+fn check_branches(fixture: &Fixture, flags: &str, chosen: &[usize], at_least: usize) {
+    let at = fixture.labels("loads");
     let turn: Vec<_> = chosen.iter().map(|&index| (at[TURN[index].0], at[TURN[index].1])).collect();
-    desk.succeed(&format!("pmu record {flags} -c 1009 ./loads"));
-    let samples = desk.samples();
+    fixture.succeed(&format!("pmu record {flags} -c 1009 ./loads"));
+    let samples = fixture.samples();
     assert_eq!(samples.len(), 10, "{flags}");
     for sample in samples {
         let found: Vec<_> = sample.branches.iter().map(|branch| (branch.from, branch.to)).collect();
@@ -29,14 +29,14 @@ fn check_branches(desk: &Desk, flags: &str, chosen: &[usize], at_least: usize) {
 
 #[test]
 fn stepped_samples_have_the_last_branches() {
-    check_branches(Desk::new().build("loads.s", &[]), "--engine step -b", &[0, 1, 2, 3, 4], 31);
+    check_branches(Fixture::new().build("loads.s", &[]), "--engine step -b", &[0, 1, 2, 3, 4], 31);
 }
 
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn each_filter_keeps_its_kinds_on_every_generation() {
-    let desk = Desk::new();
-    desk.build("loads.s", &[]);
+    let fixture = Fixture::new();
+    fixture.build("loads.s", &[]);
     for cpu in ["nehalem", "haswell", "icelake", "alderlake-p", "goldmont"] {
         for (filter, chosen, at_least) in [
             ("-b", &[0, 1, 2, 3, 4][..], 15),
@@ -44,7 +44,12 @@ fn each_filter_keeps_its_kinds_on_every_generation() {
             ("-j any_ret,save_type", &[1, 2], 6),
             ("-j cond", &[0], 3),
         ] {
-            check_branches(&desk, &format!("--engine qemu --cpu {cpu} {filter}"), chosen, at_least);
+            check_branches(
+                &fixture,
+                &format!("--engine qemu --cpu {cpu} {filter}"),
+                chosen,
+                at_least,
+            );
         }
     }
 }
@@ -52,12 +57,12 @@ fn each_filter_keeps_its_kinds_on_every_generation() {
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn the_engines_agree_on_mispredictions_and_cycles() {
-    let desk = Desk::new();
-    desk.build("loads.s", &[]);
+    let fixture = Fixture::new();
+    fixture.build("loads.s", &[]);
     for event in ["instructions:u", "instructions:upp", "MEM_LOAD_RETIRED.L1_HIT:u"] {
         let [step, qemu] = ["step", "qemu"].map(|engine| {
-            desk.succeed(&format!("pmu record --engine {engine} -b -e {event} -c 131 ./loads"));
-            desk.samples().into_iter().map(|sample| sample.branches).collect::<Vec<_>>()
+            fixture.succeed(&format!("pmu record --engine {engine} -b -e {event} -c 131 ./loads"));
+            fixture.samples().into_iter().map(|sample| sample.branches).collect::<Vec<_>>()
         });
         // The stacks lie elsewhere, and may miss otherwise at first.
         assert!(step.len() > 20 && step[10..] == qemu[10..], "{event}");
@@ -73,15 +78,15 @@ fn the_engines_agree_on_mispredictions_and_cycles() {
 #[test]
 #[ignore = "needs qemu-x86_64 and perf"]
 fn perf_reads_the_branches_and_the_call_stacks() {
-    let desk = Desk::new();
-    let at = desk.build("loads.s", &[]).labels("loads");
-    desk.succeed("pmu record --engine qemu -b -c 1009 ./loads");
-    let script = desk.succeed("perf script -i perf.data -F brstack").out;
+    let fixture = Fixture::new();
+    let at = fixture.build("loads.s", &[]).labels("loads");
+    fixture.succeed("pmu record --engine qemu -b -c 1009 ./loads");
+    let script = fixture.succeed("perf script -i perf.data -F brstack").out;
     let pair = |entry: &str| entry.split('/').take(2).collect::<Vec<_>>().join("/");
     let expected = TURN.map(|(from, to)| format!("{:#x}/{:#x}", at[from], at[to]));
     assert_eq!(script.split_whitespace().map(pair).collect::<BTreeSet<_>>(), expected.into());
 
-    let report = desk.succeed("perf report -i perf.data --stdio -b").out;
+    let report = fixture.succeed("perf report -i perf.data --stdio -b").out;
     for (from, to) in TURN {
         let has_both = |row: &str| {
             row.split("[.] ").skip(1).filter_map(|it| it.split(' ').next()).eq([from, to])
@@ -89,8 +94,8 @@ fn perf_reads_the_branches_and_the_call_stacks() {
         assert!(report.lines().any(has_both), "{from}: {report}");
     }
 
-    desk.succeed("pmu record --engine qemu --call-graph lbr -c 101 ./loads");
-    let script = desk.succeed("perf script -i perf.data -F ip,sym").out;
+    fixture.succeed("pmu record --engine qemu --call-graph lbr -c 101 ./loads");
+    let script = fixture.succeed("perf script -i perf.data -F ip,sym").out;
     let names =
         |sample: &str| sample.split_whitespace().skip(1).step_by(2).collect::<Vec<_>>().join(" ");
     let stacks: BTreeSet<_> = script.split("\n\n").map(names).collect();
@@ -101,22 +106,22 @@ fn perf_reads_the_branches_and_the_call_stacks() {
 #[test]
 #[ignore = "needs qemu-x86_64, perf, clang and llvm-profgen"]
 fn clang_optimises_by_a_profile_from_the_branches() {
-    let desk = Desk::new();
-    std::fs::write(desk.path("lopsided.c"), include_str!("programs/lopsided.c")).unwrap();
+    let fixture = Fixture::new();
+    std::fs::write(fixture.path("lopsided.c"), include_str!("programs/lopsided.c")).unwrap();
     let clang = "clang -O2 -gline-tables-only -fdebug-info-for-profiling lopsided.c";
-    desk.succeed(&format!("{clang} -o lopsided"));
-    desk.succeed("pmu record --engine qemu -b -e branches:u -c 1009 ./lopsided");
-    let profgen = desk.succeed("clang -print-prog-name=llvm-profgen").out;
+    fixture.succeed(&format!("{clang} -o lopsided"));
+    fixture.succeed("pmu record --engine qemu -b -e branches:u -c 1009 ./lopsided");
+    let profgen = fixture.succeed("clang -print-prog-name=llvm-profgen").out;
     let flags = "--binary=lopsided --perfdata=perf.data --format=text --output=profile";
-    desk.succeed(&format!("{} {flags}", profgen.trim()));
+    fixture.succeed(&format!("{} {flags}", profgen.trim()));
 
-    let profile = std::fs::read_to_string(desk.path("profile")).unwrap();
+    let profile = std::fs::read_to_string(fixture.path("profile")).unwrap();
     let calls = |name: &str| -> f64 {
         let head = profile.lines().find(|line| line.starts_with(name)).expect(&profile);
         head.rsplit(':').next().unwrap().parse().unwrap()
     };
     assert!((80.0..120.0).contains(&(calls("often:") / calls("seldom:"))), "{profile}");
-    let ran =
-        desk.succeed(&format!("{clang} -Werror -fprofile-sample-use=profile -S -emit-llvm -o -"));
+    let ran = fixture
+        .succeed(&format!("{clang} -Werror -fprofile-sample-use=profile -S -emit-llvm -o -"));
     assert!(ran.out.contains("branch_weights") && ran.out.contains("function_entry_count"));
 }

@@ -1,31 +1,31 @@
 //! The QEMU engine, against single steps, known programs and perf.
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use std::fs;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 
 /// The exit status, and each event's count.
-fn counts(desk: &Desk, engine: &str, arguments: &str) -> (i32, Vec<u64>) {
-    let ran = desk.run(&format!("pmu stat --engine {engine} -x ; -o counts {arguments}"));
-    let report = fs::read_to_string(desk.path("counts")).unwrap_or_else(|_| panic!("{ran:?}"));
+fn counts(fixture: &Fixture, engine: &str, arguments: &str) -> (i32, Vec<u64>) {
+    let ran = fixture.run(&format!("pmu stat --engine {engine} -x ; -o counts {arguments}"));
+    let report = fs::read_to_string(fixture.path("counts")).unwrap_or_else(|_| panic!("{ran:?}"));
     let rows = report.lines().filter(|line| !line.starts_with('#'));
     (ran.status, rows.map(|row| row.split(';').next().unwrap().parse().expect(row)).collect())
 }
 
-fn script(desk: &Desk, name: &str, text: &str) {
+fn script(fixture: &Fixture, name: &str, text: &str) {
     // A child of another test could hold a file that this process wrote, and make exec fail.
-    assert_eq!(desk.feed(&format!("tee {name}"), text.as_bytes()).status, 0);
-    fs::set_permissions(desk.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+    assert_eq!(fixture.feed(&format!("tee {name}"), text.as_bytes()).status, 0);
+    fs::set_permissions(fixture.path(name), fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 #[test]
 fn without_qemu_programs_are_stepped_and_the_user_is_told_what_to_install() {
-    let desk = Desk::new();
-    desk.build_loop(1);
+    let fixture = Fixture::new();
+    fixture.build_loop(1);
     for (qemu, why) in [("/missing", "not found"), ("/bin/false", "cannot load our plugin")] {
         for (flags, status) in [("", 0), ("--engine qemu ", 1)] {
-            let output = desk
+            let output = fixture
                 .command(&format!("pmu stat {flags}./loop"))
                 .env("PMU_QEMU", qemu)
                 .output()
@@ -44,8 +44,9 @@ fn without_qemu_programs_are_stepped_and_the_user_is_told_what_to_install() {
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn the_engines_agree_exactly() {
-    let desk = Desk::new();
-    desk.build_loop(1000)
+    let fixture = Fixture::new();
+    fixture
+        .build_loop(1000)
         .build("signals.s", &[])
         .build("faults.s", &[])
         .build("family.s", &[])
@@ -65,26 +66,27 @@ fn the_engines_agree_exactly() {
             [kinds, "instructions,branches,L1-dcache-loads,L1-dcache-stores,branches,cycles"]
         {
             let [step, qemu] = ["step", "qemu"]
-                .map(|engine| counts(&desk, engine, &format!("-e {events} {program}")));
+                .map(|engine| counts(&fixture, engine, &format!("-e {events} {program}")));
             let exact = |(status, counts): &(i32, Vec<u64>)| (*status, counts[..5].to_vec());
             assert_eq!(exact(&qemu), exact(&step), "{program}");
         }
     }
-    assert_eq!(counts(&desk, "qemu", "-e instructions ./faults").0, 128 + 11);
+    assert_eq!(counts(&fixture, "qemu", "-e instructions ./faults").0, 128 + 11);
 }
 
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn a_long_loop_is_counted_and_sampled_exactly() {
-    let desk = Desk::new();
-    desk.build_loop(20_000_000);
+    let fixture = Fixture::new();
+    fixture.build_loop(20_000_000);
     let events = "instructions,branches,L1-dcache-loads,L1-dcache-stores";
     assert_eq!(
-        counts(&desk, "qemu", &format!("-e {events} ./loop")),
+        counts(&fixture, "qemu", &format!("-e {events} ./loop")),
         (0, vec![100_000_004, 20_000_001, 40_000_000, 20_000_000])
     );
     assert!(
-        desk.succeed("pmu record --engine qemu -e instructions,branches -c 10000 ./loop")
+        fixture
+            .succeed("pmu record --engine qemu -e instructions,branches -c 10000 ./loop")
             .err
             .contains("(12000 samples)")
     );
@@ -93,37 +95,37 @@ fn a_long_loop_is_counted_and_sampled_exactly() {
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn scripts_and_what_they_exec_are_followed_or_named() {
-    let desk = Desk::new();
-    desk.build_loop(10_000_000);
-    script(&desk, "twice", "#!/bin/sh -e\n./missing 2>/dev/null || ./loop | ./loop\nexit $1\n");
-    script(&desk, "nested", "#!/bin/sh\nexec ./twice 3\n");
-    let (status, count) = counts(&desk, "qemu", "-e instructions ./nested");
+    let fixture = Fixture::new();
+    fixture.build_loop(10_000_000);
+    script(&fixture, "twice", "#!/bin/sh -e\n./missing 2>/dev/null || ./loop | ./loop\nexit $1\n");
+    script(&fixture, "nested", "#!/bin/sh\nexec ./twice 3\n");
+    let (status, count) = counts(&fixture, "qemu", "-e instructions ./nested");
     assert!(status == 3 && (100_000_000..103_000_000).contains(&count[0]), "{status} {count:?}");
 
-    fs::set_permissions(desk.path("loop"), fs::Permissions::from_mode(0o4755)).unwrap();
-    desk.fail("pmu stat --engine qemu ./nested", 3, "./loop could not be followed");
+    fs::set_permissions(fixture.path("loop"), fs::Permissions::from_mode(0o4755)).unwrap();
+    fixture.fail("pmu stat --engine qemu ./nested", 3, "./loop could not be followed");
 }
 
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn a_program_sees_its_own_name_arguments_and_environment() {
-    let desk = Desk::new();
-    script(&desk, "show", "#!/bin/sh\necho \"$0|$1|$2\"\nexec env -i A=1 B=2,3 /usr/bin/env\n");
+    let fixture = Fixture::new();
+    script(&fixture, "show", "#!/bin/sh\necho \"$0|$1|$2\"\nexec env -i A=1 B=2,3 /usr/bin/env\n");
     assert_eq!(
-        desk.succeed("pmu stat --engine qemu -- ./show -d a,b").out,
+        fixture.succeed("pmu stat --engine qemu -- ./show -d a,b").out,
         "./show|-d|a,b\nA=1\nB=2,3\n"
     );
-    desk.fail("pmu stat --engine qemu missing", 127, "cannot run missing");
-    desk.fail("pmu stat --engine qemu /dev/null", 126, "cannot run /dev/null");
+    fixture.fail("pmu stat --engine qemu missing", 127, "cannot run missing");
+    fixture.fail("pmu stat --engine qemu /dev/null", 126, "cannot run /dev/null");
 }
 
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn counts_are_the_same_on_every_run() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     let run = || {
         counts(
-            &desk,
+            &fixture,
             "qemu",
             "-e instructions,branches,cycles,branch-misses,L1-dcache-load-misses sort /etc/passwd",
         )
@@ -134,11 +136,11 @@ fn counts_are_the_same_on_every_run() {
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn a_pointer_chase_is_back_end_bound_and_random_bits_are_bad_speculation() {
-    let desk = Desk::new();
-    desk.build("chase.c", &["-O1"]);
+    let fixture = Fixture::new();
+    fixture.build("chase.c", &["-O1"]);
     for cpu in ["skylake", "icelake", "alderlake-e", "goldmont"] {
         for (argument, class) in [("chase", "back"), ("coin", "spec")] {
-            let report = desk
+            let report = fixture
                 .succeed(&format!(
                     "pmu stat --engine qemu --cpu {cpu} --topdown -x ; ./chase {argument}"
                 ))
@@ -157,12 +159,13 @@ fn a_pointer_chase_is_back_end_bound_and_random_bits_are_bad_speculation() {
 #[test]
 #[ignore = "needs qemu-x86_64 and perf"]
 fn threads_children_signals_libraries_and_written_code_have_their_samples_and_stacks() {
-    let desk = Desk::new();
-    desk.build("busy.c", &["-O2", "-shared", "-fPIC", "-DLIBRARY"]);
-    fs::rename(desk.path("busy"), desk.path("library.so")).unwrap();
-    desk.build("busy.c", &["-O2", "-fomit-frame-pointer", "-pthread"])
+    let fixture = Fixture::new();
+    fixture.build("busy.c", &["-O2", "-shared", "-fPIC", "-DLIBRARY"]);
+    fs::rename(fixture.path("busy"), fixture.path("library.so")).unwrap();
+    fixture
+        .build("busy.c", &["-O2", "-fomit-frame-pointer", "-pthread"])
         .succeed("pmu record --engine qemu -g -c 20000 ./busy");
-    let script = desk.succeed("perf script -i perf.data -F tid,ip,sym").out;
+    let script = fixture.succeed("perf script -i perf.data -F tid,ip,sym").out;
     let stacks: Vec<Vec<&str>> = script
         .split("\n\n")
         .map(|sample| sample.lines().filter_map(|line| line.split_whitespace().last()).collect())
@@ -199,34 +202,34 @@ fn threads_children_signals_libraries_and_written_code_have_their_samples_and_st
 #[test]
 #[ignore = "needs qemu-x86_64 and perf"]
 fn a_killed_or_crashed_program_leaves_a_whole_recording() {
-    let desk = Desk::new();
-    let samples = || desk.succeed("perf script -i perf.data -F ip").out.lines().count() as u64;
-    let mut pmu = desk
+    let fixture = Fixture::new();
+    let samples = || fixture.succeed("perf script -i perf.data -F ip").out.lines().count() as u64;
+    let mut pmu = fixture
         .build("forever.s", &[])
         .command("pmu record --engine qemu -c 100 ./forever")
         .spawn()
         .unwrap();
     pmu.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    desk.feed("sh", format!("kill -TERM {}", pmu.id()).as_bytes());
+    fixture.feed("sh", format!("kill -TERM {}", pmu.id()).as_bytes());
     assert_eq!((pmu.wait().unwrap().code(), samples()), (Some(128 + 15), 100));
 
-    desk.build("faults.s", &[]).fail(
+    fixture.build("faults.s", &[]).fail(
         "pmu record --engine qemu -c 2 ./faults",
         128 + 11,
         "killed by signal 11",
     );
-    assert_eq!(samples(), counts(&desk, "step", "-e instructions ./faults").1[0] / 2);
+    assert_eq!(samples(), counts(&fixture, "step", "-e instructions ./faults").1[0] / 2);
 }
 
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn a_child_that_outlives_the_program_runs_on_under_qemu_too() {
-    let desk = Desk::new();
-    script(&desk, "leave", "#!/bin/sh\n(sleep 1; ./loop; echo x) &\nsleep 0.2\n");
-    desk.build_loop(1_000_000).build("orphan.s", &[]);
+    let fixture = Fixture::new();
+    script(&fixture, "leave", "#!/bin/sh\n(sleep 1; ./loop; echo x) &\nsleep 0.2\n");
+    fixture.build_loop(1_000_000).build("orphan.s", &[]);
     // The second parent ends at once, often before its child has run at all.
     for program in ["./leave", "./orphan", "./orphan", "./orphan"] {
-        let ran = desk.succeed(&format!("pmu stat --engine qemu {program}"));
+        let ran = fixture.succeed(&format!("pmu stat --engine qemu {program}"));
         assert!(ran.out.trim() == "x" && ran.err.contains("outlive the program"), "{ran:?}");
     }
 }

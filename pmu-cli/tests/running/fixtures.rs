@@ -7,19 +7,20 @@
 //! | `trace.data` | `loop.s` of 100 turns, whose file was deleted, so that its code is in the recording | `-e intel_pt//u` |
 //! | `baseline.json` | The same program | `stat --json` |
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_tests::workspace;
 
-fn desk() -> Desk {
-    let desk = Desk::with_shell().with("FIXTURES", workspace().join("tests/fixtures/format-1"));
-    desk.out("cp \"$FIXTURES\"/* .");
-    desk
+fn fixture() -> Fixture {
+    let fixture =
+        Fixture::with_shell().with("FIXTURES", workspace().join("tests/fixtures/format-1"));
+    fixture.out("cp \"$FIXTURES\"/* .");
+    fixture
 }
 
 #[test]
 fn the_files_are_the_bytes_that_were_first_written() {
     assert_eq!(
-        desk().out("cksum perf.data pebs.data trace.data baseline.json"),
+        fixture().out("cksum perf.data pebs.data trace.data baseline.json"),
         "2485846190 4648 perf.data\n\
          3529735073 2052 pebs.data\n\
          2122197794 2684 trace.data\n\
@@ -29,7 +30,7 @@ fn the_files_are_the_bytes_that_were_first_written() {
 
 #[test]
 fn each_recording_opens_whole() {
-    let desk = desk();
+    let fixture = fixture();
     for (line, expected) in [
         ("report --stats", "samples: 4\nbranch entries: 128\n"),
         ("report -b", "0x40103e  0x40102b"),
@@ -39,7 +40,7 @@ fn each_recording_opens_whole() {
         ("pt dump --count trace.data", "87\n"),
         ("pt flow --count trace.data", "504\n"),
     ] {
-        let ran = desk.succeed(&format!("pmu {line}"));
+        let ran = fixture.succeed(&format!("pmu {line}"));
         // The programs that were recorded are not kept.
         let is_whole = ran.err.lines().all(|line| line.contains("/loads is missing"));
         assert!(ran.out.contains(expected) && is_whole, "{line}: {ran:?}");
@@ -48,8 +49,8 @@ fn each_recording_opens_whole() {
 
 #[test]
 fn the_baseline_passes_its_program_and_fails_one_more_turn() {
-    let (desk, line) =
-        (desk(), "pmu stat --engine step --baseline baseline.json --max-regression 0 ./loop");
-    desk.build_loop(100).out(line);
-    desk.build_loop(101).fail(line, 1, "instructions:u grew by 0.99%, from 504 to 509");
+    let (fixture, line) =
+        (fixture(), "pmu stat --engine step --baseline baseline.json --max-regression 0 ./loop");
+    fixture.build_loop(100).out(line);
+    fixture.build_loop(101).fail(line, 1, "instructions:u grew by 0.99%, from 504 to 509");
 }

@@ -10,11 +10,11 @@ mod record;
 mod stat;
 mod traces;
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::{ReadOptions, Record, Recording, Sample, What};
 use std::collections::HashMap;
 
-impl Desk {
+impl Fixture {
     /// Builds a file of `programs`.
     #[track_caller]
     pub(crate) fn build(&self, source: &str, flags: &[&str]) -> &Self {

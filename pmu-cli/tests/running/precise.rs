@@ -1,18 +1,18 @@
 //! `pmu record` with PEBS, on programs whose loads are known.
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::Sample;
 use std::collections::BTreeSet;
 
 /// Each of the program's 4,000 loads that is sampled has its own instruction, address and level.
 fn check_loads(engine: &str, cpu: &str) {
-    let desk = Desk::new();
-    let at = desk.build("loads.s", &[]).labels("loads");
+    let fixture = Fixture::new();
+    let at = fixture.build("loads.s", &[]).labels("loads");
     let flags = "-d -W --data-page-size --code-page-size -c 131";
     let said =
-        desk.succeed(&format!("pmu record --engine {engine} --cpu {cpu} {flags} ./loads")).err;
+        fixture.succeed(&format!("pmu record --engine {engine} --cpu {cpu} {flags} ./loads")).err;
     assert!(said.contains("modelled: data sources, latencies"), "{said}");
-    let samples = desk.samples();
+    let samples = fixture.samples();
     assert_eq!(samples.len(), 4000 / 131, "{cpu}");
     for (sample, load) in samples.iter().zip((130..).step_by(131)) {
         let (turn, place) = (load / 4, ["again", "misses", "returns", "leaves"][load as usize % 4]);
@@ -42,35 +42,38 @@ fn loads_under_qemu_have_their_addresses_latencies_and_pages() {
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn a_threshold_or_a_kind_of_access_picks_its_instruction() {
-    let desk = Desk::new();
-    let at = desk.build("loads.s", &[]).labels("loads");
+    let fixture = Fixture::new();
+    let at = fixture.build("loads.s", &[]).labels("loads");
     for (event, places) in [
         ("cpu/event=0xcd,umask=1,ldlat=30/upp", &["misses"][..]),
         ("MEM_LOAD_RETIRED.L1_MISS:upp", &["misses"]),
         ("mem-stores:upp", &["stores", "calls", "outer"]),
     ] {
-        desk.succeed(&format!("pmu record --engine qemu -d -c 10 -e {event} ./loads"));
-        let found: BTreeSet<_> = desk.samples().iter().map(|sample| sample.ip.unwrap()).collect();
+        fixture.succeed(&format!("pmu record --engine qemu -d -c 10 -e {event} ./loads"));
+        let found: BTreeSet<_> =
+            fixture.samples().iter().map(|sample| sample.ip.unwrap()).collect();
         assert_eq!(found, places.iter().map(|place| at[*place]).collect(), "{event}");
     }
-    let said = desk.succeed("pmu record --engine qemu -d -c 100 -e branches:u ./loads").err;
+    let said = fixture.succeed("pmu record --engine qemu -d -c 100 -e branches:u ./loads").err;
     assert!(said.contains("records no address for branches:u"), "{said}");
 }
 
 #[test]
 #[ignore = "needs qemu-x86_64 and perf"]
 fn perf_finds_the_load_that_misses_and_its_variable() {
-    let desk = Desk::new();
-    let at = desk.build("loads.s", &[]).labels("loads");
-    desk.succeed("pmu record --engine qemu -d -W --data-page-size --code-page-size -c 7 ./loads");
+    let fixture = Fixture::new();
+    let at = fixture.build("loads.s", &[]).labels("loads");
+    fixture
+        .succeed("pmu record --engine qemu -d -W --data-page-size --code-page-size -c 7 ./loads");
     let script =
-        desk.succeed("perf script -i perf.data -F ip,addr,data_page_size,code_page_size").out;
+        fixture.succeed("perf script -i perf.data -F ip,addr,data_page_size,code_page_size").out;
     let third: Vec<_> = script.lines().nth(1).unwrap().split_whitespace().collect();
     let [address, ip] = [at["cold"] + 3 * 320, at["misses"]].map(|it| format!("{it:x}"));
     assert_eq!((script.lines().count(), third), (571, vec![&*address, &ip, "4K", "4K"]));
 
-    let report =
-        desk.succeed("perf report -i perf.data --stdio --mem-mode --sort mem,sym,symbol_daddr").out;
+    let report = fixture
+        .succeed("perf report -i perf.data --stdio --mem-mode --sort mem,sym,symbol_daddr")
+        .out;
     let rows = || report.lines().filter(|row| !row.starts_with('#'));
     assert!(
         rows().any(|row| row.contains("L1 hit") && row.contains("again") && row.contains("warm")),
@@ -83,13 +86,13 @@ fn perf_finds_the_load_that_misses_and_its_variable() {
 #[test]
 #[ignore = "needs qemu-x86_64, and a static C library"]
 fn pages_that_are_gone_by_the_end_have_the_size_that_they_had() {
-    let desk = Desk::new();
-    desk.build("remap.c", &["-O1", "-static"]);
+    let fixture = Fixture::new();
+    fixture.build("remap.c", &["-O1", "-static"]);
     for engine in ["step", "qemu"] {
-        let ran =
-            desk.succeed(&format!("pmu record --engine {engine} --data-page-size -c 11 ./remap"));
+        let ran = fixture
+            .succeed(&format!("pmu record --engine {engine} --data-page-size -c 11 ./remap"));
         let sizes: BTreeSet<_> = (1..).zip(ran.out.lines().map(|it| it.parse().unwrap())).collect();
-        let samples = desk.samples();
+        let samples = fixture.samples();
         let ours = samples.iter().filter(|sample| sample.address >> 21 == 0x7000_0000 >> 21);
         let found: BTreeSet<_> = ours.map(|it| (it.address >> 16 & 3, it.data_page_size)).collect();
         assert_eq!(found, sizes, "{engine}");
@@ -101,12 +104,12 @@ fn pages_that_are_gone_by_the_end_have_the_size_that_they_had() {
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn every_load_of_a_program_with_threads_has_an_address_and_pages() {
-    let desk = Desk::new();
-    desk.build("written.c", &["-O1", "-pthread"]);
-    let said = desk
+    let fixture = Fixture::new();
+    fixture.build("written.c", &["-O1", "-pthread"]);
+    let said = fixture
         .succeed("pmu record --engine qemu --data-page-size --code-page-size -c 3 ./written")
         .err;
-    let samples = desk.samples();
+    let samples = fixture.samples();
     let is_whole =
         |it: &&Sample| it.address != 0 && it.data_page_size != 0 && it.code_page_size != 0;
     assert!(samples.len() > 5000, "{said}");
@@ -116,9 +119,9 @@ fn every_load_of_a_program_with_threads_has_an_address_and_pages() {
 #[test]
 fn stepped_samples_have_the_registers_after_their_instruction() {
     const BX: usize = 1;
-    let desk = Desk::new();
-    desk.build("loads.s", &[]).succeed("pmu record --engine step -I -d -c 7 ./loads");
-    let (samples, misses) = (desk.samples(), desk.labels("loads")["misses"]);
+    let fixture = Fixture::new();
+    fixture.build("loads.s", &[]).succeed("pmu record --engine step -I -d -c 7 ./loads");
+    let (samples, misses) = (fixture.samples(), fixture.labels("loads")["misses"]);
     let through_bx: Vec<_> = samples.iter().filter(|sample| sample.ip == Some(misses)).collect();
     assert!(through_bx.len() == 143 && through_bx.iter().all(|it| it.registers[BX] == it.address));
 }
@@ -126,29 +129,29 @@ fn stepped_samples_have_the_registers_after_their_instruction() {
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn what_qemu_cannot_supply_is_refused_by_name() {
-    let desk = Desk::new();
-    desk.fail(
+    let fixture = Fixture::new();
+    fixture.fail(
         "pmu record --engine qemu -I touch ran",
         1,
         "-I (--intr-regs) needs the program's registers",
     );
-    desk.fail(
+    fixture.fail(
         "pmu record --engine qemu --cpu alderlake-p -e intel_pt/ptw/u touch ran",
         1,
         "cannot supply PTWRITE",
     );
-    assert!(!desk.path("ran").exists() && !desk.path("perf.data").exists());
+    assert!(!fixture.path("ran").exists() && !fixture.path("perf.data").exists());
 }
 
 #[test]
 fn the_note_on_lost_samples_has_their_own_cause() {
-    let desk = Desk::new();
-    desk.build_loop(1000).build("turns.s", &[]);
+    let fixture = Fixture::new();
+    fixture.build_loop(1000).build("turns.s", &[]);
     for (flags, cause) in [
         ("-e mem-loads:upp -c 10 ./turns", "a thread that is switched out"),
         ("--cpu haswell -e branches:upp,branches:upp -c 50 ./loop", "make only one precise"),
     ] {
-        let said = desk.succeed(&format!("pmu record --engine step {flags}")).err;
+        let said = fixture.succeed(&format!("pmu record --engine step {flags}")).err;
         assert!(said.contains(cause) && !said.contains("raise -c"), "{said}");
     }
 }

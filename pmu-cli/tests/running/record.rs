@@ -1,4 +1,4 @@
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use linux_perf_data::linux_perf_event_reader::EventRecord;
 use linux_perf_data::{PerfFileReader, PerfFileRecord};
 use std::fs;
@@ -16,9 +16,9 @@ struct Found {
     forks: usize,
 }
 
-fn read(desk: &Desk, name: &str) -> Found {
+fn read(fixture: &Fixture, name: &str) -> Found {
     let PerfFileReader { mut perf_file, mut record_iter } =
-        PerfFileReader::parse_file(Cursor::new(fs::read(desk.path(name)).unwrap())).unwrap();
+        PerfFileReader::parse_file(Cursor::new(fs::read(fixture.path(name)).unwrap())).unwrap();
     let events =
         perf_file.event_attributes().iter().map(|event| event.name().unwrap().into()).collect();
     let (mut found, mut mappings) = (Found { events, ..Found::default() }, Vec::new());
@@ -53,13 +53,13 @@ fn read(desk: &Desk, name: &str) -> Found {
 
 #[test]
 fn each_event_has_its_samples_in_the_program_that_was_running() {
-    let desk = Desk::new();
-    desk.build("family.s", &[]).build_loop(1000);
-    let ran = desk.succeed(
+    let fixture = Fixture::new();
+    fixture.build("family.s", &[]).build_loop(1000);
+    let ran = fixture.succeed(
         "pmu record --engine step -e instructions:u,branches/period=500/u -c 100 ./family ./loop",
     );
     assert!(ran.err.contains("perf.data (74 samples), on a simulated icelake"), "{ran:?}");
-    let found = read(&desk, "perf.data");
+    let found = read(&fixture, "perf.data");
     assert_eq!(found.events, ["instructions:u", "branches/period=500/u"]);
     assert_eq!((found.programs.join(" ").as_str(), found.forks), ("family loop", 2));
     let count = |sample: (usize, u64, &str)| {
@@ -74,17 +74,17 @@ fn each_event_has_its_samples_in_the_program_that_was_running() {
 #[test]
 fn a_frequency_is_in_simulated_seconds() {
     // At Ice Lake's 1.4976 GHz, this is one sample in 1,000 instructions.
-    let desk = Desk::new();
-    desk.build_loop(4000).succeed("pmu record --engine step -F 1497600 ./loop");
+    let fixture = Fixture::new();
+    fixture.build_loop(4000).succeed("pmu record --engine step -F 1497600 ./loop");
     let periods: Vec<u64> =
-        read(&desk, "perf.data").samples.iter().map(|sample| sample.1).collect();
+        read(&fixture, "perf.data").samples.iter().map(|sample| sample.1).collect();
     assert_eq!(periods[1..], [1000; 19]);
 }
 
 #[test]
 fn an_interrupted_run_leaves_a_whole_recording() {
-    let desk = Desk::new();
-    let mut pmu = desk
+    let fixture = Fixture::new();
+    let mut pmu = fixture
         .build("forever.s", &[])
         .command("pmu record --engine step -c 100 ./forever")
         .spawn()
@@ -96,36 +96,37 @@ fn an_interrupted_run_leaves_a_whole_recording() {
         .status()
         .unwrap();
     assert_eq!(pmu.wait().unwrap().code(), Some(128 + 15));
-    assert_eq!(read(&desk, "perf.data").samples.len(), 100);
+    assert_eq!(read(&fixture, "perf.data").samples.len(), 100);
 }
 
 #[test]
 fn an_earlier_file_survives_a_failure_and_is_kept_after_a_success() {
-    let desk = Desk::new();
-    fs::write(desk.path("perf.data"), "earlier").unwrap();
-    desk.build_loop(10).fail("pmu record --engine step ./missing", 127, "cannot run");
-    desk.fail(
+    let fixture = Fixture::new();
+    fs::write(fixture.path("perf.data"), "earlier").unwrap();
+    fixture.build_loop(10).fail("pmu record --engine step ./missing", 127, "cannot run");
+    fixture.fail(
         "pmu record --engine step -e instructions:k ./loop",
         1,
         "instructions:k is not modelled",
     );
-    desk.fail("pmu record --engine step --cpu kvm-v2 -e cycles:pp ./loop", 1, "PEBS");
-    desk.fail("pmu record --engine step -c 0 ./loop", 1, "period must be at least 2");
-    desk.fail("pmu record --engine step -o /dev/full ./loop", 1, "cannot write /dev/full");
-    assert_eq!(fs::read(desk.path("perf.data")).unwrap(), b"earlier");
+    fixture.fail("pmu record --engine step --cpu kvm-v2 -e cycles:pp ./loop", 1, "PEBS");
+    fixture.fail("pmu record --engine step -c 0 ./loop", 1, "period must be at least 2");
+    fixture.fail("pmu record --engine step -o /dev/full ./loop", 1, "cannot write /dev/full");
+    assert_eq!(fs::read(fixture.path("perf.data")).unwrap(), b"earlier");
 
-    assert!(desk.succeed("pmu record --engine step ./loop").err.contains("has no samples"));
-    assert_eq!(fs::read(desk.path("perf.data.old")).unwrap(), b"earlier");
-    assert_eq!(fs::read_dir(desk.path("")).unwrap().count(), 3, "a temporary file was left");
+    assert!(fixture.succeed("pmu record --engine step ./loop").err.contains("has no samples"));
+    assert_eq!(fs::read(fixture.path("perf.data.old")).unwrap(), b"earlier");
+    assert_eq!(fs::read_dir(fixture.path("")).unwrap().count(), 3, "a temporary file was left");
 }
 
 #[test]
 #[ignore = "needs perf and a C compiler"]
 fn perf_reports_two_functions_at_75_and_25_percent() {
-    let desk = Desk::new();
-    desk.build("split.c", &["-O1", "-static"])
+    let fixture = Fixture::new();
+    fixture
+        .build("split.c", &["-O1", "-static"])
         .succeed("pmu record --engine step -e instructions:u -c 10007 -- ./split");
-    let report = desk.succeed("perf report -i perf.data --stdio --sort symbol");
+    let report = fixture.succeed("perf report -i perf.data --stdio --sort symbol");
     println!("{}", report.out);
     for (function, expected) in [("three_quarters", 75.0), ("one_quarter", 25.0)] {
         let line = report
@@ -144,9 +145,9 @@ fn perf_reports_two_functions_at_75_and_25_percent() {
 #[test]
 #[ignore = "needs perf"]
 fn perf_reads_the_header_and_finds_the_libraries() {
-    let desk = Desk::new();
-    desk.succeed("pmu record --engine step --cpu skylake -e cycles:u,r81d0:u -- /bin/true");
-    let report = desk.succeed("perf report -i perf.data --stdio --header --sort comm,dso");
+    let fixture = Fixture::new();
+    fixture.succeed("pmu record --engine step --cpu skylake -e cycles:u,r81d0:u -- /bin/true");
+    let report = fixture.succeed("perf report -i perf.data --stdio --header --sort comm,dso");
     for part in [
         "simulated skylake, where cycles:u is modelled",
         "GenuineIntel,6,94,3",
@@ -156,9 +157,10 @@ fn perf_reads_the_header_and_finds_the_libraries() {
         assert!(report.out.contains(part), "{part}: {report:?}");
     }
     assert!(report.err.is_empty() && !report.out.contains("[unknown]"), "{report:?}");
-    assert!(desk.succeed("perf buildid-list -i perf.data").out.contains("/true"));
+    assert!(fixture.succeed("perf buildid-list -i perf.data").out.contains("/true"));
     assert!(
-        desk.succeed("perf script -i perf.data -F comm,period,event,ip")
+        fixture
+            .succeed("perf script -i perf.data -F comm,period,event,ip")
             .out
             .lines()
             .all(|line| line.contains("true") && line.contains(" 1009 "))
@@ -166,11 +168,11 @@ fn perf_reads_the_header_and_finds_the_libraries() {
 }
 
 fn stacks_need_no_frame_pointers(engine: &str) {
-    let desk = Desk::new();
-    desk.build("calls.s", &["-Wl,-Ttext=0x500000"]);
+    let fixture = Fixture::new();
+    fixture.build("calls.s", &["-Wl,-Ttext=0x500000"]);
     for (flag, samples) in [(" -g", 6), (" --call-graph fp", 6), ("", 0)] {
-        desk.succeed(&format!("pmu record --engine {engine}{flag} -c 301 ./calls"));
-        let chains = read(&desk, "perf.data").chains;
+        fixture.succeed(&format!("pmu record --engine {engine}{flag} -c 301 ./calls"));
+        let chains = read(&fixture, "perf.data").chains;
         assert_eq!(chains.len(), samples);
         for chain in chains {
             assert!(chain[0] == -512i64 as u64 && chain[1] > 0x50_0040, "{chain:x?}");
@@ -193,9 +195,9 @@ fn qemus_stacks_need_no_frame_pointers() {
 #[test]
 #[ignore = "needs perf"]
 fn perf_names_the_callers() {
-    let desk = Desk::new();
-    desk.build("calls.s", &[]).succeed("pmu record --engine step -g ./calls");
-    let script = desk.succeed("perf script -i perf.data -F ip,sym").out;
+    let fixture = Fixture::new();
+    fixture.build("calls.s", &[]).succeed("pmu record --engine step -g ./calls");
+    let script = fixture.succeed("perf script -i perf.data -F ip,sym").out;
     let names: Vec<_> = script.split_whitespace().skip(1).step_by(2).collect();
     assert_eq!(names, ["inner", "outer", "_start"], "{script}");
 }
@@ -203,15 +205,15 @@ fn perf_names_the_callers() {
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn the_usual_period_is_longer_under_qemu() {
-    let desk = Desk::new();
-    let ran = desk.build_loop(50_000).succeed("pmu record ./loop");
+    let fixture = Fixture::new();
+    let ran = fixture.build_loop(50_000).succeed("pmu record ./loop");
     assert!(ran.err.contains("engine: qemu"), "{ran:?}");
-    assert_eq!(read(&desk, "perf.data").samples, vec![(0, 100_003, "loop".into()); 2]);
+    assert_eq!(read(&fixture, "perf.data").samples, vec![(0, 100_003, "loop".into()); 2]);
 }
 
 #[test]
 fn what_needs_registers_is_refused_by_name() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     for (flags, message) in [
         ("--call-graph dwarf,4096", "--call-graph dwarf needs the program's registers"),
         ("--call-graph sp", "--call-graph sp is not available"),
@@ -222,7 +224,7 @@ fn what_needs_registers_is_refused_by_name() {
         ("--cpu nehalem -e instructions:pp", "use one `p`"),
         ("--user-regs", "--user-regs needs the program's registers"),
     ] {
-        desk.fail(&format!("pmu record {flags} touch ran"), 1, message);
+        fixture.fail(&format!("pmu record {flags} touch ran"), 1, message);
     }
-    assert!(!desk.path("ran").exists());
+    assert!(!fixture.path("ran").exists());
 }

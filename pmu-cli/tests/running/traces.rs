@@ -1,6 +1,6 @@
 //! `pmu record -e intel_pt//u`, against libipt, perf and what is known to have run.
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use pmu_trace::{Mapping, What};
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,9 +18,9 @@ fn sorted(paths: impl IntoIterator<Item = Vec<u64>>) -> Paths {
     paths
 }
 
-fn by_perf(desk: &Desk) -> Paths {
+fn by_perf(fixture: &Fixture) -> Paths {
     let mut paths = BTreeMap::<_, Vec<_>>::new();
-    for line in desk.succeed("perf script -i perf.data --itrace=i1ie -F tid,ip").out.lines() {
+    for line in fixture.succeed("perf script -i perf.data --itrace=i1ie -F tid,ip").out.lines() {
         let [tid, ip] = line.split_whitespace().collect::<Vec<_>>()[..] else {
             panic!("perf: {line}")
         };
@@ -30,9 +30,9 @@ fn by_perf(desk: &Desk) -> Paths {
 }
 
 /// Each thread's stream, and all the mappings.
-fn streams(desk: &Desk) -> (BTreeMap<u32, Vec<u8>>, Vec<Mapping>) {
+fn streams(fixture: &Fixture) -> (BTreeMap<u32, Vec<u8>>, Vec<Mapping>) {
     let (mut streams, mut mappings) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
-    for record in desk.records() {
+    for record in fixture.records() {
         match record.what {
             What::Trace(chunk) => streams.entry(record.thread.tid).or_default().extend(chunk.bytes),
             What::Map(mapping) if mapping.path.is_file() => mappings.push(mapping),
@@ -42,44 +42,44 @@ fn streams(desk: &Desk) -> (BTreeMap<u32, Vec<u8>>, Vec<Mapping>) {
     (streams, mappings)
 }
 
-fn by_pmu(desk: &Desk) -> Paths {
-    sorted(streams(desk).0.keys().map(|tid| {
-        let flow = desk.succeed(&format!("pmu pt flow --tid {tid} perf.data")).out;
+fn by_pmu(fixture: &Fixture) -> Paths {
+    sorted(streams(fixture).0.keys().map(|tid| {
+        let flow = fixture.succeed(&format!("pmu pt flow --tid {tid} perf.data")).out;
         let instructions = flow.lines().filter(|line| !line.starts_with('['));
         instructions.map(|line| hex(line.split_whitespace().next().unwrap())).collect()
     }))
 }
 
 /// No two programs may be at the same addresses.
-fn by_libipt(desk: &Desk) -> Paths {
-    if !desk.path("flow").exists() {
-        fs::copy(pmu_tests::workspace().join("tests/recorders/flow.c"), desk.path("flow.c"))
+fn by_libipt(fixture: &Fixture) -> Paths {
+    if !fixture.path("flow").exists() {
+        fs::copy(pmu_tests::workspace().join("tests/recorders/flow.c"), fixture.path("flow.c"))
             .unwrap();
-        desk.succeed("cc flow.c -o flow -lipt");
+        fixture.succeed("cc flow.c -o flow -lipt");
     }
-    let (streams, mappings) = streams(desk);
+    let (streams, mappings) = streams(fixture);
     let mut line = String::from("./flow trace 0 3 1 1 0");
     for Mapping { addresses, path, offset, .. } in mappings {
         let code = fs::read(path).unwrap().split_off(offset as usize);
         let length = code.len().min((addresses.end - addresses.start) as usize);
-        fs::write(desk.path(&addresses.start.to_string()), &code[..length]).unwrap();
+        fs::write(fixture.path(&addresses.start.to_string()), &code[..length]).unwrap();
         line += &format!(" {0} {0}", addresses.start);
     }
     sorted(streams.values().map(|stream| {
-        fs::write(desk.path("trace"), stream).unwrap();
+        fs::write(fixture.path("trace"), stream).unwrap();
         let address =
             |line: &str| hex(line.strip_prefix("i ").expect(line).split(' ').next().unwrap());
-        desk.succeed(&line).out.lines().map(address).collect()
+        fixture.succeed(&line).out.lines().map(address).collect()
     }))
 }
 
 /// What ran, with no part of Intel PT in it: a precise event has every other instruction.
-fn by_samples(desk: &Desk, engine: &str, program: &str) -> Vec<Vec<u64>> {
-    desk.run(&format!(
+fn by_samples(fixture: &Fixture, engine: &str, program: &str) -> Vec<Vec<u64>> {
+    fixture.run(&format!(
         "pmu record --engine {engine} --cpu skylake -e instructions:upp -c 2 {program}"
     ));
     let mut paths = BTreeMap::<_, Vec<_>>::new();
-    for record in desk.records() {
+    for record in fixture.records() {
         if let What::Sample(sample) = record.what {
             paths.entry(record.thread.tid).or_default().push(sample.ip.unwrap());
         }
@@ -96,13 +96,13 @@ fn assert_same(decoded: &Paths, ran: &Paths, case: &str) {
 }
 
 /// Returns the trace's paths, once they have been held against the count and the samples.
-fn record(desk: &Desk, engine: &str, event: &str, program: &str) -> Paths {
-    let sampled = by_samples(desk, engine, program);
+fn record(fixture: &Fixture, engine: &str, event: &str, program: &str) -> Paths {
+    let sampled = by_samples(fixture, engine, program);
     let report =
-        desk.run(&format!("pmu stat --engine {engine} -x ; -e instructions {program}")).err;
+        fixture.run(&format!("pmu stat --engine {engine} -x ; -e instructions {program}")).err;
     let count = report.lines().find_map(|line| line.split(';').next()?.parse::<usize>().ok());
-    desk.run(&format!("pmu record --engine {engine} -e {event} {program}"));
-    let (paths, case) = (by_pmu(desk), format!("{engine} {event} {program}"));
+    fixture.run(&format!("pmu record --engine {engine} -e {event} {program}"));
+    let (paths, case) = (by_pmu(fixture), format!("{engine} {event} {program}"));
     assert_eq!(Some(paths.iter().flatten().count()), count, "{case}");
     let every_other = paths.iter().map(|path| path.iter().skip(1).step_by(2).copied().collect());
     // So short a period can lose a sample where threads take turns.
@@ -112,16 +112,16 @@ fn record(desk: &Desk, engine: &str, event: &str, program: &str) -> Paths {
     paths
 }
 
-fn build_all(desk: &Desk) -> &Desk {
-    desk.build_loop(100).build("faults.s", &[]).build("signals.s", &[]).build("pages.s", &[]);
-    desk.build("family.s", &[]).build("loads.s", &[])
+fn build_all(fixture: &Fixture) -> &Fixture {
+    fixture.build_loop(100).build("faults.s", &[]).build("signals.s", &[]).build("pages.s", &[]);
+    fixture.build("family.s", &[]).build("loads.s", &[])
 }
 
 #[test]
 fn a_stepped_trace_has_exactly_the_instructions_of_the_source() {
-    let desk = Desk::new();
-    let at = desk.build("loads.s", &[]).labels("loads");
-    desk.succeed("pmu record --engine step -e intel_pt//u ./loads");
+    let fixture = Fixture::new();
+    let at = fixture.build("loads.s", &[]).labels("loads");
+    fixture.succeed("pmu record --engine step -e intel_pt//u ./loads");
     let turn = [
         at["again"],
         at["misses"],
@@ -137,21 +137,21 @@ fn a_stepped_trace_has_exactly_the_instructions_of_the_source() {
     ];
     let mut ran = vec![at["_start"], at["_start"] + 8];
     ran.extend(turn.repeat(1000).into_iter().chain([2, 7, 9].map(|bytes| at["loops"] + bytes)));
-    assert_same(&by_pmu(&desk), &vec![ran], "loads");
+    assert_same(&by_pmu(&fixture), &vec![ran], "loads");
 }
 
 #[test]
 #[ignore = "needs qemu-x86_64, perf and libipt-dev"]
 fn libipt_and_perf_find_exactly_the_instructions_that_ran() {
-    let desk = Desk::new();
-    build_all(&desk);
+    let fixture = Fixture::new();
+    build_all(&fixture);
     for program in ["./faults", "./signals", "./pages", "./family ./loop"] {
         let [step, qemu] = ["step", "qemu"].map(|engine| {
             let (ran, case) =
-                (record(&desk, engine, "intel_pt//u", program), format!("{engine} {program}"));
-            assert_same(&by_perf(&desk), &ran, &case);
+                (record(&fixture, engine, "intel_pt//u", program), format!("{engine} {program}"));
+            assert_same(&by_perf(&fixture), &ran, &case);
             if !program.contains("family") {
-                assert_same(&by_libipt(&desk), &ran, &case);
+                assert_same(&by_libipt(&fixture), &ran, &case);
             }
             ran
         });
@@ -162,50 +162,55 @@ fn libipt_and_perf_find_exactly_the_instructions_that_ran() {
 #[test]
 #[ignore = "needs qemu-x86_64, perf and libipt-dev"]
 fn a_real_program_decodes_with_every_term_and_beside_samples() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     let program = "sort /etc/passwd";
-    let ran = record(&desk, "qemu", "intel_pt//u", program);
+    let ran = record(&fixture, "qemu", "intel_pt//u", program);
     for flags in [
         "-e intel_pt//u",
         "-e intel_pt/cyc,mtc,noretcomp,psb_period=0/u",
         "-e intel_pt/tsc=0/u --cpu alderlake-p",
         "-e intel_pt//u --cpu broadwell",
     ] {
-        desk.succeed(&format!("pmu record --engine qemu {flags} {program}"));
-        assert_same(&by_libipt(&desk), &ran, flags);
-        assert_same(&by_perf(&desk), &ran, flags);
+        fixture.succeed(&format!("pmu record --engine qemu {flags} {program}"));
+        assert_same(&by_libipt(&fixture), &ran, flags);
+        assert_same(&by_perf(&fixture), &ran, flags);
     }
-    desk.succeed(&format!("pmu record --engine qemu -e cycles:u,intel_pt//u -b -c 1000 {program}"));
-    assert!(desk.samples().len() > 100);
-    assert_same(&by_libipt(&desk), &ran, "beside samples");
+    fixture
+        .succeed(&format!("pmu record --engine qemu -e cycles:u,intel_pt//u -b -c 1000 {program}"));
+    assert!(fixture.samples().len() > 100);
+    assert_same(&by_libipt(&fixture), &ran, "beside samples");
 
-    desk.succeed("pmu record --engine step -e intel_pt//u /bin/true");
-    assert_same(&by_libipt(&desk), &by_perf(&desk), "stepped");
-    assert_same(&by_pmu(&desk), &by_perf(&desk), "stepped");
+    fixture.succeed("pmu record --engine step -e intel_pt//u /bin/true");
+    assert_same(&by_libipt(&fixture), &by_perf(&fixture), "stepped");
+    assert_same(&by_pmu(&fixture), &by_perf(&fixture), "stepped");
 }
 
 #[test]
 #[ignore = "needs qemu-x86_64"]
 fn a_trace_longer_than_its_buffer_loses_nothing() {
-    let desk = Desk::new();
-    desk.build_loop(8_000_000);
+    let fixture = Fixture::new();
+    fixture.build_loop(8_000_000);
     for cpu in ["icelake", "broadwell"] {
-        desk.succeed(&format!("pmu record --engine qemu --cpu {cpu} -e intel_pt//u ./loop"));
-        assert!(streams(&desk).0.values().all(|stream| stream.len() > 1 << 20));
-        assert_eq!(desk.succeed("pmu pt flow --count perf.data").out.trim(), "40000004", "{cpu}");
+        fixture.succeed(&format!("pmu record --engine qemu --cpu {cpu} -e intel_pt//u ./loop"));
+        assert!(streams(&fixture).0.values().all(|stream| stream.len() > 1 << 20));
+        assert_eq!(
+            fixture.succeed("pmu pt flow --count perf.data").out.trim(),
+            "40000004",
+            "{cpu}"
+        );
     }
 }
 
 #[test]
 #[ignore = "needs qemu-x86_64, and a static C library"]
 fn code_that_is_in_no_file_decodes_in_each_version() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     let patched =
-        desk.build("written.c", &["-O1", "-pthread", "-static"]).labels("written")["patched"];
+        fixture.build("written.c", &["-O1", "-pthread", "-static"]).labels("written")["patched"];
     for engine in ["step", "qemu"] {
         let flags = "-e intel_pt//u,instructions:u -c 1000000000";
-        let said = desk.succeed(&format!("pmu record --engine {engine} {flags} ./written")).err;
-        let paths = by_pmu(&desk);
+        let said = fixture.succeed(&format!("pmu record --engine {engine} {flags} ./written")).err;
+        let paths = by_pmu(&fixture);
         let ran = paths.iter().flatten().count();
         assert!(paths.len() == 3 && said.contains(&format!("only {ran} times")), "{ran}: {said}");
         let times = |offset| paths.iter().flatten().filter(|ip| **ip == patched + offset).count();
@@ -216,35 +221,36 @@ fn code_that_is_in_no_file_decodes_in_each_version() {
 #[test]
 #[ignore = "needs qemu-x86_64, perf and libipt-dev"]
 fn signals_that_come_between_any_two_blocks_leave_the_trace_exact() {
-    let desk = Desk::new();
-    let handler = desk.build("alarms.c", &["-O1", "-no-pie"]).labels("alarms")["handler"];
+    let fixture = Fixture::new();
+    let handler = fixture.build("alarms.c", &["-O1", "-no-pie"]).labels("alarms")["handler"];
     let flags = "-e intel_pt/psb_period=0/u,instructions:u -c 1000000000";
-    let said = desk.succeed(&format!("pmu record --engine qemu {flags} ./alarms")).err;
-    let paths = by_libipt(&desk);
+    let said = fixture.succeed(&format!("pmu record --engine qemu {flags} ./alarms")).err;
+    let paths = by_libipt(&fixture);
     assert!(said.contains(&format!("only {} times", paths[0].len())), "{said}");
     assert!(paths[0].iter().filter(|ip| **ip == handler).count() >= 20);
-    assert_same(&by_pmu(&desk), &paths, "alarms");
-    assert_same(&by_perf(&desk), &paths, "alarms");
+    assert_same(&by_pmu(&fixture), &paths, "alarms");
+    assert_same(&by_perf(&fixture), &paths, "alarms");
 }
 
 #[test]
 fn ptwrite_and_an_address_filter_work_when_stepping() {
-    let desk = Desk::new();
-    desk.build("ptwrite.s", &[])
+    let fixture = Fixture::new();
+    fixture
+        .build("ptwrite.s", &[])
         .succeed("pmu record --engine step --cpu alderlake-p -e intel_pt/ptw/u ./ptwrite");
-    let flow = desk.succeed("pmu pt flow perf.data").out;
+    let flow = fixture.succeed("pmu pt flow perf.data").out;
     assert!(flow.contains("1122334455667788") && flow.contains("4d2"), "{flow}");
 
-    let at = desk.build("loads.s", &[]).labels("loads");
-    let mut pmu = desk.command("pmu record --engine step -e intel_pt//u --filter");
+    let at = fixture.build("loads.s", &[]).labels("loads");
+    let mut pmu = fixture.command("pmu record --engine step -e intel_pt//u --filter");
     let output = pmu.arg(format!("filter {:#x} / 2", at["inner"])).arg("./loads").output().unwrap();
     assert!(output.status.success(), "{output:?}");
-    assert_same(&by_pmu(&desk), &vec![[at["inner"], at["returns"]].repeat(1000)], "filtered");
+    assert_same(&by_pmu(&fixture), &vec![[at["inner"], at["returns"]].repeat(1000)], "filtered");
 }
 
 #[test]
 fn what_a_trace_cannot_be_is_refused_before_the_program_runs() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     for (flags, message) in [
         ("-e intel_pt/cycles/u", "there is no term `cycles`"),
         ("-e intel_pt/psb_period=16/u", "psb_period takes a number from 0 to 15"),
@@ -257,20 +263,20 @@ fn what_a_trace_cannot_be_is_refused_before_the_program_runs() {
         ("-e intel_pt//u --cpu haswell", "does not offer Intel PT"),
         ("-e intel_pt/ptw/u --cpu skylake", "has no PTWRITE"),
     ] {
-        desk.fail(&format!("pmu record --engine step {flags} touch ran"), 1, message);
+        fixture.fail(&format!("pmu record --engine step {flags} touch ran"), 1, message);
     }
-    assert!(!desk.path("ran").exists());
+    assert!(!fixture.path("ran").exists());
 }
 
 #[test]
 fn a_trace_without_branches_has_the_bit_that_tells_perf_so() {
     const PASS_THROUGH: u64 = 1;
     const BRANCH: u64 = 1 << 13;
-    let desk = Desk::new();
-    desk.build_loop(10);
+    let fixture = Fixture::new();
+    fixture.build_loop(10);
     for (terms, bits) in [("branch=0", PASS_THROUGH), ("", BRANCH)] {
-        desk.succeed(&format!("pmu record --engine step -e intel_pt/{terms}/u ./loop"));
-        let recording = pmu_trace::Recording::open(desk.path("perf.data")).unwrap();
+        fixture.succeed(&format!("pmu record --engine step -e intel_pt/{terms}/u ./loop"));
+        let recording = pmu_trace::Recording::open(fixture.path("perf.data")).unwrap();
         assert_eq!(recording.description().events[0].config & (PASS_THROUGH | BRANCH), bits);
     }
 }
@@ -278,12 +284,13 @@ fn a_trace_without_branches_has_the_bit_that_tells_perf_so() {
 #[test]
 #[ignore = "needs perf"]
 fn perf_shows_the_ptwrites_of_a_trace_without_branches() {
-    let desk = Desk::new();
-    desk.build("ptwrite.s", &[]);
+    let fixture = Fixture::new();
+    fixture.build("ptwrite.s", &[]);
     let written = |terms: &str| {
         let event = format!("intel_pt/{terms}ptw,fup_on_ptw/u");
-        desk.succeed(&format!("pmu record --engine step --cpu alderlake-p -e {event} ./ptwrite"));
-        desk.rows("perf script -i perf.data --itrace=we -F synth")
+        fixture
+            .succeed(&format!("pmu record --engine step --cpu alderlake-p -e {event} ./ptwrite"));
+        fixture.rows("perf script -i perf.data --itrace=we -F synth")
     };
     let with_branches = written("");
     assert!(!with_branches.is_empty());

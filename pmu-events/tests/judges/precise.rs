@@ -113,7 +113,10 @@ fn the_least_skid_is_had_on_the_pdist_counters_of_precise_events() {
 #[ignore = "needs Intel's files and the CPUID dumps in ../shared"]
 fn an_event_that_is_taken_alone_shares_neither_its_register_nor_the_counters_that_it_needs() {
     each_event(|subject, record, pmu| {
-        let event = Some(named(subject, record)).filter(|_| record.is_taken_alone)?;
+        if !record.is_taken_alone {
+            return None;
+        }
+        let event = named(subject, record);
         // For most, the column only says that their extra register holds one value at a time.
         let is_rival =
             |other: &&Record| other.msrs == record.msrs && other.msr_value != record.msr_value;

@@ -139,7 +139,8 @@ fn classify(instruction: &Instruction) -> Decoded {
         (Ptwrite, _) => Class::PtWrite,
         _ => Class::Plain,
     };
-    Decoded { length, class, displacement: relative.filter(|_| class != Class::Plain).unwrap_or(0) }
+    let displacement = if class == Class::Plain { 0 } else { relative.unwrap_or(0) };
+    Decoded { length, class, displacement }
 }
 
 /// Decodes the encodings of APX, which iced-x86 lacks, by way of an older instruction of the same

@@ -7,7 +7,7 @@
 //!
 //! Most rows see only one or two different packets, and the table must stay in the processor's
 //! caches. So a row starts with one slot, and moves to a larger place when two routes collide. The
-//! old place stays right but incomplete, and a link to it is mended when that first matters.
+//! old place stays right but incomplete, and a link to it is updated when that first matters.
 
 use super::Blocks;
 use super::blocks::Id;

@@ -1,8 +1,8 @@
-//! What each packet does, and which of the events in hand a FUP belongs to.
+//! What each packet does, and which of the pending events a FUP belongs to.
 
 use super::pending::{Execution, MOST_WAITING, Status, follows_instruction, is_transaction};
 use super::senders::Sender;
-use super::walk::{Failure, Goal, Place};
+use super::walk::{Failure, Goal, IpState};
 use super::{Engine, EventKind, Sink};
 use crate::Error;
 use crate::packet::Packet;
@@ -25,7 +25,7 @@ impl<S: Sink> Engine<'_, '_, S> {
             self.restate(status, packet);
         } else if packet == Packet::Psb {
             self.flow.pending.status = Some(Status::default());
-        } else if self.flow.place != Place::Unsynced {
+        } else if self.flow.ip_state != IpState::Unsynced {
             self.dispatch(packet).unwrap_or_else(|failure| self.fail(failure));
         }
     }
@@ -112,7 +112,7 @@ impl<S: Sink> Engine<'_, '_, S> {
     fn fup(&mut self, address: Option<u64>) -> Result<(), Failure> {
         let pending = &mut self.flow.pending;
         let is_abort = pending.waiting.contains(&EventKind::TsxAbort);
-        let is_undecided = self.flow.place == Place::Undecided;
+        let is_undecided = self.flow.ip_state == IpState::Undecided;
         let is_owned = pending.expects_fup() || is_undecided;
         if pending.from.is_some() && !pending.owns_fup {
             pending.from = None;
@@ -134,8 +134,9 @@ impl<S: Sink> Engine<'_, '_, S> {
                 is_transaction(kind) || (self.options.errata.skd010 && follows_instruction(kind))
             };
             let is_on = self.flow.pending.waiting.iter().all(may_stand_in);
-            self.flow.place = if is_on { Place::Adrift } else { Place::Off { resume: None } };
-        } else if is_astray && self.flow.place.is_on() {
+            self.flow.ip_state =
+                if is_on { IpState::Adrift } else { IpState::Off { resume: None } };
+        } else if is_astray && self.flow.ip_state.is_on() {
             self.anchor(address);
         }
         if !self.reach(address) {
@@ -148,7 +149,7 @@ impl<S: Sink> Engine<'_, '_, S> {
             self.walk(Goal::Count(1)).unwrap_or_else(|failure| self.fail(failure));
         }
         self.report_waiting(Some(address));
-        if is_abort && self.flow.place.is_on() {
+        if is_abort && self.flow.ip_state.is_on() {
             self.flow.pending.from = Some(address);
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The packets that say where branches go: TNT, TIP, TIP.PGE and TIP.PGD.
 
-use super::walk::{Failure, Place};
+use super::walk::{Failure, IpState};
 use super::{Engine, EventKind, Gap, Sink};
 use crate::Error;
 use crate::code::{Class, Ending};
@@ -8,7 +8,7 @@ use crate::packet::Tnt;
 
 impl<S: Sink> Engine<'_, '_, S> {
     pub(super) fn tnt(&mut self, outcomes: Tnt) -> Result<(), Failure> {
-        if !self.flow.place.is_on() || self.flow.pending.from.take().is_some() {
+        if !self.flow.ip_state.is_on() || self.flow.pending.from.take().is_some() {
             return Err(Error::BadContext.into());
         }
         self.expect_no_outcomes()?;
@@ -18,8 +18,8 @@ impl<S: Sink> Engine<'_, '_, S> {
 
     /// A TIP is deferred past one TNT packet at the most.
     fn expect_no_outcomes(&self) -> Result<(), Failure> {
-        match self.flow.place {
-            Place::After { last, .. } if self.flow.outcomes != Tnt::NONE => {
+        match self.flow.ip_state {
+            IpState::After { last, .. } if self.flow.outcomes != Tnt::NONE => {
                 Err(Failure::at(Error::BadQuery, last.address))
             }
             _ => Ok(()),
@@ -52,19 +52,19 @@ impl<S: Sink> Engine<'_, '_, S> {
     fn take_branch(&mut self, last: Ending, target: u64) {
         self.leave(last, target);
         self.anchor(target);
-        if self.owes_tick() {
+        if self.is_tick_due() {
             self.report(EventKind::Tick, Some(last.address));
         }
     }
 
     #[inline]
-    pub(super) fn owes_tick(&self) -> bool {
+    pub(super) fn is_tick_due(&self) -> bool {
         self.options.ticks && self.flow.clock.now() != self.flow.reported_time
     }
 
     pub(super) fn tip(&mut self, target: Option<u64>) -> Result<(), Failure> {
         let from = self.flow.pending.from.take();
-        if !self.flow.place.is_on() {
+        if !self.flow.ip_state.is_on() {
             return Err(Error::BadContext.into());
         }
         let target = target.ok_or(Error::BadPacket)?;
@@ -80,7 +80,7 @@ impl<S: Sink> Engine<'_, '_, S> {
             let last = self.branch_for_packet(|last, _| takes_tip(last.class));
             match last {
                 Some(last) => self.take_branch(last, target),
-                None if self.flow.place == Place::Unsynced => return Ok(()),
+                None if self.flow.ip_state == IpState::Unsynced => return Ok(()),
                 // This TIP may be a deferred one, whose outcomes have gone by. The processors that
                 // have SKD010 send each TIP at once.
                 None if self.options.resync || self.flow.returns.unseen == Some(Gap::Call) => {
@@ -111,15 +111,15 @@ impl<S: Sink> Engine<'_, '_, S> {
         let target = target.ok_or(Error::BadPacket)?;
         self.flow.pending.from = None;
         self.flush_waiting();
-        if self.flow.place.is_known() {
-            self.fail(Failure(EventKind::Error(Error::BadContext), self.flow.place.next()));
+        if self.flow.ip_state.is_known() {
+            self.fail(Failure(EventKind::Error(Error::BadContext), self.flow.ip_state.next()));
         }
-        match self.flow.place {
-            Place::Unsynced => return Ok(()),
-            Place::Adrift => self.report(EventKind::Disabled { at: None }, None),
+        match self.flow.ip_state {
+            IpState::Unsynced => return Ok(()),
+            IpState::Adrift => self.report(EventKind::Disabled { at: None }, None),
             _ => {}
         }
-        let resumed = self.flow.place == Place::Off { resume: Some(target) };
+        let resumed = self.flow.ip_state == IpState::Off { resume: Some(target) };
         self.report(EventKind::Enabled { resumed }, Some(target));
         self.anchor(target);
         self.arrive(Some(target));
@@ -128,7 +128,7 @@ impl<S: Sink> Engine<'_, '_, S> {
 
     pub(super) fn disable(&mut self, target: Option<u64>) -> Result<(), Failure> {
         let mut at = self.flow.pending.from.take();
-        if !self.flow.place.is_on() {
+        if !self.flow.ip_state.is_on() {
             return Err(Error::BadContext.into());
         }
         self.expect_no_outcomes()?;
@@ -156,12 +156,12 @@ impl<S: Sink> Engine<'_, '_, S> {
             });
             last.and_then(|last| match last.class {
                 Class::IndirectCall | Class::FarCall => Some(last.next),
-                _ => Place::After { last, bound: 0 }.next(),
+                _ => IpState::After { last, bound: 0 }.next(),
             })
         };
-        if self.flow.place != Place::Unsynced {
+        if self.flow.ip_state != IpState::Unsynced {
             self.report(EventKind::Disabled { at }, target);
-            (self.flow.place, self.flow.since_anchor) = (Place::Off { resume }, 0);
+            (self.flow.ip_state, self.flow.since_anchor) = (IpState::Off { resume }, 0);
             self.arrive(target);
         }
         Ok(())

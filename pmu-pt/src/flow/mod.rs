@@ -1,23 +1,24 @@
 //! From packets to the instructions that ran.
 //!
-//! The packets drive. Each one moves the flow on exactly as far as it proves, so decoding can pause
-//! between any two, and nothing is reported that the trace does not show. A packet passes through:
+//! Each packet advances the flow exactly as far as it proves that execution went. So decoding can pause
+//! between any two packets, and nothing is reported that the trace does not show. A packet passes
+//! through these modules:
 //!
-//! - `mend`, which undoes the errata that add or drop packets;
-//! - `bind`, which keeps the packets of one event `pending` until it is whole, and `branch`,
-//!   `senders` and `status`, which act on them;
-//! - `walk`, which follows the code to the instruction that they are about.
+//! - `workarounds` undoes the errata that add or drop packets.
+//! - `bind` keeps the packets of a compound event in `pending` until the event is complete. Then
+//!   `branch`, `senders` or `status` acts on it.
+//! - `walk` follows the code to the instruction that the event is about.
 //!
-//! While none of these has anything in hand, `express` takes TNT and TIP packets along cached routes.
+//! While none of these is waiting for a packet, `fast_path` decodes TNT and TIP packets along cached
+//! routes. A route is the list of blocks that one TNT packet selects from a given address.
 
 mod batch;
 mod bind;
 mod branch;
 mod display;
 mod event;
-mod express;
-mod lane;
-mod mend;
+mod fast_path;
+mod hot_loop;
 mod pending;
 mod piece;
 mod returns;
@@ -26,6 +27,7 @@ mod sink;
 mod status;
 mod threads;
 mod walk;
+mod workarounds;
 
 pub use batch::Batch;
 pub use event::{Event, EventKind, Gap};
@@ -36,10 +38,10 @@ pub use threads::decode_pieces;
 use crate::code::{Cache, Mode};
 use crate::packet::{Packet, Reader, Tnt, Visitor};
 use crate::{Clock, Error, Image, Options};
-use mend::Mender;
 use pending::Pending;
 use returns::Returns;
-use walk::Place;
+use walk::IpState;
+use workarounds::Workarounds;
 
 /// Decodes one stream of packets, whole or in pieces. Its memory does not grow with the stream.
 ///
@@ -56,6 +58,7 @@ use walk::Place;
 /// decoder.finish(&mut tally);
 /// assert_eq!((tally.instructions, tally.failures), (5, 0));
 /// ```
+#[doc(alias("pt_insn_decoder", "pt_block_decoder"))]
 pub struct Decoder<'a> {
     options: Options,
     cache: Cache<'a>,
@@ -79,9 +82,9 @@ struct State {
 #[derive(Clone, Debug, PartialEq)]
 struct Flow {
     clock: Clock,
-    mender: Mender,
+    workarounds: Workarounds,
     pending: Pending,
-    place: Place,
+    ip_state: IpState,
     returns: Returns,
     /// Outcomes that wait for a deferred TIP.
     outcomes: Tnt,
@@ -100,9 +103,9 @@ impl State {
     fn new(options: &Options) -> Self {
         let flow = Flow {
             clock: Clock::new(options),
-            mender: Mender::default(),
+            workarounds: Workarounds::default(),
             pending: Pending::default(),
-            place: if options.no_sync { Place::Undecided } else { Place::Unsynced },
+            ip_state: if options.no_sync { IpState::Undecided } else { IpState::Unsynced },
             returns: Returns::new(),
             outcomes: Tnt::NONE,
             mode: Mode::Bits64,
@@ -132,7 +135,7 @@ impl<'a> Decoder<'a> {
     /// anywhere. If the last bytes did not end at this position, that is a gap.
     pub fn feed(&mut self, position: u64, bytes: &[u8], sink: &mut impl Sink) {
         let (reader, mut engine) = self.engine(sink);
-        reader.feed_skimming(position, bytes, &mut engine);
+        reader.feed_with_fast_path(position, bytes, &mut engine);
     }
 
     /// Marks a gap that the positions do not show, before the bytes at `position`.
@@ -147,7 +150,7 @@ impl<'a> Decoder<'a> {
         let end = reader.end();
         reader.finish(&mut engine);
         engine.drain(end);
-        if engine.flow.place.is_on() {
+        if engine.flow.ip_state.is_on() {
             engine.report(EventKind::EndOfTrace, None);
         }
         self.state = State::new(&self.options);
@@ -159,27 +162,28 @@ impl<'a> Decoder<'a> {
     }
 }
 
-/// A decoder at work for one sink.
+/// The parts of a decoder, borrowed together with the sink of one call.
 struct Engine<'e, 'a, S> {
     options: &'e Options,
     cache: &'e mut Cache<'a>,
     flow: &'e mut Flow,
     sink: &'e mut S,
-    /// That of the packet in hand.
+    /// The position of the packet that is being decoded.
     position: u64,
 }
 
 impl<S: Sink> Engine<'_, '_, S> {
     fn report(&mut self, kind: EventKind, ip: Option<u64>) {
         let time = self.flow.clock.now();
-        self.flow.reported_time = time.filter(|_| self.options.ticks);
+        self.flow.reported_time = if self.options.ticks { time } else { None };
         self.sink.event(&Event { kind, position: self.position, ip, time });
     }
 
     /// Reports what still waits for a packet, since none will come.
     fn drain(&mut self, position: u64) {
-        // Nothing will settle a doubtful FUP now. No packet has turned tracing on, if it was off.
-        self.release_held(!matches!(self.flow.place, Place::Off { .. }));
+        // No packet will come to confirm a held FUP. It is believed unless tracing was off, since no
+        // packet has shown that tracing was turned on.
+        self.release_held(!matches!(self.flow.ip_state, IpState::Off { .. }));
         self.position = position;
         self.end_overflow(None);
         self.flush_waiting();
@@ -190,13 +194,13 @@ impl<S: Sink> Engine<'_, '_, S> {
         self.drain(position);
         self.report(why, None);
         self.flow.clock.interrupt();
-        self.forget(Place::Unsynced);
+        self.forget(IpState::Unsynced);
     }
 
     /// Drops all that depends on an unbroken flow.
-    fn forget(&mut self, place: Place) {
+    fn forget(&mut self, ip_state: IpState) {
         self.flow.returns.clear();
-        (self.flow.place, self.flow.outcomes) = (place, Tnt::NONE);
+        (self.flow.ip_state, self.flow.outcomes) = (ip_state, Tnt::NONE);
         self.flow.pending = Pending::default();
     }
 }
@@ -212,7 +216,7 @@ impl<S: Sink> Visitor for Engine<'_, '_, S> {
             }
             Ok(packet) => {
                 self.flow.clock.advance(&packet);
-                self.mend(position, packet);
+                self.apply_workarounds(position, packet);
             }
             Err(error) => self.break_off(position, EventKind::Error(error)),
         }

@@ -1,7 +1,7 @@
 //! Events whose packet names no address, and the instruction that each belongs to.
 
 use super::pending::follows_instruction;
-use super::walk::{Failure, Goal, Place};
+use super::walk::{Failure, Goal, IpState};
 use super::{Engine, EventKind, Sink};
 use crate::code::Class;
 
@@ -33,11 +33,11 @@ impl<S: Sink> Engine<'_, '_, S> {
             (false, false) => EventKind::TsxCommit,
         };
         // A FUP follows only while tracing is on, which after an overflow is not yet known.
-        if self.flow.place == Place::Undecided {
+        if self.flow.ip_state == IpState::Undecided {
             self.flush_waiting();
         }
         self.wait(kind, true);
-        if matches!(self.flow.place, Place::Off { .. }) {
+        if matches!(self.flow.ip_state, IpState::Off { .. }) {
             self.flush_waiting();
         }
     }
@@ -76,7 +76,7 @@ impl<S: Sink> Engine<'_, '_, S> {
         if cr2.or(qualification).or(reason).is_some() {
             return Err(crate::Error::BadContext.into());
         }
-        if fup || (self.flow.place.is_on() && !follows_instruction(&kind)) {
+        if fup || (self.flow.ip_state.is_on() && !follows_instruction(&kind)) {
             self.wait(kind, fup);
         } else {
             self.after(Sender::Transfer, kind);
@@ -92,8 +92,8 @@ impl<S: Sink> Engine<'_, '_, S> {
             self.walk(Goal::Count(count.into())).unwrap_or_else(|failure| self.fail(failure));
             self.flow.since_anchor = 0;
         }
-        if self.flow.place != Place::Unsynced {
-            self.report(kind, instructions.and(self.flow.place.next()));
+        if self.flow.ip_state != IpState::Unsynced {
+            self.report(kind, instructions.and(self.flow.ip_state.next()));
         }
     }
 
@@ -102,14 +102,14 @@ impl<S: Sink> Engine<'_, '_, S> {
         let bit = sender as u8;
         match self.walk_to(|last, bound| sender.fits(last.class) && bound & bit == 0) {
             Ok(last) => {
-                if let Place::After { bound, .. } = &mut self.flow.place {
+                if let IpState::After { bound, .. } = &mut self.flow.ip_state {
                     *bound |= bit;
                 }
                 self.report(kind, last.map(|last| last.address));
             }
             Err(failure) => {
                 self.fail(failure);
-                if self.flow.place != Place::Unsynced {
+                if self.flow.ip_state != IpState::Unsynced {
                     self.report(kind, None);
                 }
             }

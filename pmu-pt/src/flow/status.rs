@@ -1,7 +1,7 @@
 //! The processor's state: PSB+, which restates it, overflows, which lose it, and the mode.
 
 use super::pending::{Execution, Status};
-use super::walk::{Failure, Goal, Place};
+use super::walk::{Failure, Goal, IpState};
 use super::{Engine, EventKind, Sink};
 use crate::Error;
 use crate::packet::Packet;
@@ -24,7 +24,7 @@ impl<S: Sink> Engine<'_, '_, S> {
             }
             _ => {
                 self.report(EventKind::Error(Error::BadContext), None);
-                self.forget(Place::Unsynced);
+                self.forget(IpState::Unsynced);
                 if packet != Packet::Psb {
                     return;
                 }
@@ -37,28 +37,28 @@ impl<S: Sink> Engine<'_, '_, S> {
     /// Walks to the place of a PSB+, and compares the state there with it.
     fn check(&mut self, status: Status) -> Result<(), Failure> {
         let agrees = match status.address {
-            Some(address) if self.flow.place.is_known() => {
+            Some(address) if self.flow.ip_state.is_known() => {
                 self.walk(Goal::Address(address))?;
                 !self.flow.is_mode_known
                     || status.execution.is_none_or(|it| it.mode == self.flow.mode)
             }
-            Some(_) => !matches!(self.flow.place, Place::Off { .. }),
-            None => !self.flow.place.is_known(),
+            Some(_) => !matches!(self.flow.ip_state, IpState::Off { .. }),
+            None => !self.flow.ip_state.is_known(),
         };
         if agrees {
             Ok(())
         } else {
-            Err(Failure(EventKind::Error(Error::BadStatus), self.flow.place.next()))
+            Err(Failure(EventKind::Error(Error::BadStatus), self.flow.ip_state.next()))
         }
     }
 
     fn adopt(&mut self, status: Status) {
         // Whatever went wrong before it, this PSB is a place to start from.
         self.check(status).unwrap_or_else(|failure| self.fail(failure));
-        match (status.address, self.flow.place) {
+        match (status.address, self.flow.ip_state) {
             (Some(address), _) => self.anchor(address),
-            (None, Place::Off { .. }) => {}
-            (None, _) => self.flow.place = Place::Off { resume: None },
+            (None, IpState::Off { .. }) => {}
+            (None, _) => self.flow.ip_state = IpState::Off { resume: None },
         }
         if let Some(Execution { mode, interrupts }) = status.execution {
             (self.flow.mode, self.flow.is_mode_known) = (mode, true);
@@ -68,13 +68,13 @@ impl<S: Sink> Engine<'_, '_, S> {
         self.flow.is_speculative = status.is_speculative.unwrap_or(self.flow.is_speculative);
         // No return is compressed whose call came before a PSB.
         self.flow.returns.clear();
-        self.flow.reported_time = self.flow.clock.now().filter(|_| self.options.ticks);
+        self.flow.reported_time = if self.options.ticks { self.flow.clock.now() } else { None };
     }
 
     pub(super) fn overflow(&mut self) {
         self.flow.pending.drop_transactions();
         self.flush_waiting();
-        self.forget(Place::Undecided);
+        self.forget(IpState::Undecided);
         self.flow.pending.overflow = Some(Vec::new());
         (self.flow.is_mode_known, self.flow.interrupts) = (false, None);
         self.flow.is_speculative = false;
@@ -86,7 +86,7 @@ impl<S: Sink> Engine<'_, '_, S> {
         let Some(mut events) = self.flow.pending.overflow.take() else { return };
         events.insert(if address.is_some() { events.len() } else { 0 }, EventKind::Overflow);
         for kind in events {
-            self.report(kind, address.filter(|_| kind == EventKind::Overflow));
+            self.report(kind, if kind == EventKind::Overflow { address } else { None });
         }
     }
 

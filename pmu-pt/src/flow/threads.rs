@@ -16,7 +16,7 @@ use std::thread;
 
 /// So many full batches of one piece can wait for their turn. Then its worker waits too.
 const BACKLOG: usize = 24;
-/// A worker starts at least this many bytes before its piece, for the state to settle.
+/// A worker starts at least this many bytes before its piece, so that its state has converged there.
 const RUN_UP: usize = 4 << 10;
 /// It looks about this far back for a PSB.
 const HISTORY: usize = 256 << 10;

@@ -6,9 +6,9 @@ use crate::image::Missing;
 use crate::packet::Tnt;
 use crate::{Error, Run};
 
-/// Where execution is.
+/// What the decoder knows of the instruction pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum IpState {
     /// Nothing counts until the next PSB.
     Unsynced,
     /// No packets are generated. It is likely to go on at `resume`.
@@ -24,7 +24,7 @@ pub(super) enum Place {
     After { last: Ending, bound: u8 },
 }
 
-impl Place {
+impl IpState {
     pub(super) fn is_known(self) -> bool {
         matches!(self, Self::Before(_) | Self::After { .. })
     }
@@ -92,20 +92,20 @@ impl<S: Sink> Engine<'_, '_, S> {
         self.cache.move_to(self.position, self.flow.mode);
         let mut circling = Circling::default();
         loop {
-            let address = match (self.flow.place, goal) {
+            let address = match (self.flow.ip_state, goal) {
                 (_, Goal::Count(count)) if self.flow.since_anchor >= count => return Ok(()),
-                (Place::After { last, bound }, Goal::Ending(fits)) if fits(last, bound) => {
+                (IpState::After { last, bound }, Goal::Ending(fits)) if fits(last, bound) => {
                     return Ok(());
                 }
-                (Place::After { last, .. }, _) if last.class.needs_packet() => {
+                (IpState::After { last, .. }, _) if last.class.needs_packet() => {
                     return Err(Failure::at(Error::BadQuery, last.address));
                 }
-                (Place::After { last, .. }, _) => {
+                (IpState::After { last, .. }, _) => {
                     self.leave(last, last.target);
                     continue;
                 }
-                (Place::Before(address), Goal::Address(goal)) if address == goal => return Ok(()),
-                (Place::Before(address), _) => address,
+                (IpState::Before(address), Goal::Address(goal)) if address == goal => return Ok(()),
+                (IpState::Before(address), _) => address,
                 _ => return Ok(()),
             };
             // A count ends the walk by itself, even in a loop.
@@ -130,12 +130,12 @@ impl<S: Sink> Engine<'_, '_, S> {
             Goal::Count(count) => Some((count - self.flow.since_anchor) as usize),
             Goal::Ending(_) => None,
         };
-        self.flow.place = match stop.filter(|&index| index < own.len()) {
+        self.flow.ip_state = match stop.filter(|&index| index < own.len()) {
             Some(index) => {
                 span = Span { instructions: index as u16, class: Class::Plain, ..span };
-                Place::Before(own[index])
+                IpState::Before(own[index])
             }
-            None => Place::After { last, bound: 0 },
+            None => IpState::After { last, bound: 0 },
         };
         self.flow.since_anchor += u64::from(span.instructions);
         let Flow { mode, is_speculative, .. } = *self.flow;
@@ -150,8 +150,8 @@ impl<S: Sink> Engine<'_, '_, S> {
         fits: impl Fn(Ending, u8) -> bool,
     ) -> Result<Option<Ending>, Failure> {
         self.walk(Goal::Ending(&fits))?;
-        Ok(match self.flow.place {
-            Place::After { last, .. } => Some(last),
+        Ok(match self.flow.ip_state {
+            IpState::After { last, .. } => Some(last),
             _ => None,
         })
     }
@@ -161,12 +161,12 @@ impl<S: Sink> Engine<'_, '_, S> {
         if matches!(last.class, Class::Call | Class::IndirectCall) {
             self.flow.returns.push(last.next);
         }
-        self.flow.place = Place::Before(target);
+        self.flow.ip_state = IpState::Before(target);
     }
 
     /// Goes on at an address that a packet gave.
     pub(super) fn anchor(&mut self, address: u64) {
-        (self.flow.place, self.flow.since_anchor) = (Place::Before(address), 0);
+        (self.flow.ip_state, self.flow.since_anchor) = (IpState::Before(address), 0);
     }
 
     /// Walks to the address of a FUP, if tracing is on. It says whether the FUP still counts.
@@ -174,16 +174,16 @@ impl<S: Sink> Engine<'_, '_, S> {
         if let Err(failure) = self.walk(Goal::Address(address)) {
             self.fail(failure);
         }
-        if self.flow.place.is_on() {
+        if self.flow.ip_state.is_on() {
             self.anchor(address);
         }
-        self.flow.place != Place::Unsynced
+        self.flow.ip_state != IpState::Unsynced
     }
 
     /// Whether the code leads from here to an address without a packet. It reports nothing.
     pub(super) fn leads_to(&mut self, goal: u64) -> bool {
         self.cache.move_to(self.position, self.flow.mode);
-        let (mut next, mut circling) = (self.flow.place.next(), Circling::default());
+        let (mut next, mut circling) = (self.flow.ip_state.next(), Circling::default());
         while let Some(address) = next.filter(|&address| !circling.is_back_at(address)) {
             self.cache.trim();
             let Ok((span, last)) = self.cache.blocks.at(address) else {
@@ -192,7 +192,7 @@ impl<S: Sink> Engine<'_, '_, S> {
             if span.of(self.cache.blocks.addresses()).contains(&goal) {
                 return true;
             }
-            next = Place::After { last, bound: 0 }.next();
+            next = IpState::After { last, bound: 0 }.next();
         }
         false
     }
@@ -200,14 +200,14 @@ impl<S: Sink> Engine<'_, '_, S> {
     /// Whether the first packet that the code from here would send is a TNT. It reports nothing.
     pub(super) fn needs_tnt_first(&mut self) -> bool {
         self.cache.move_to(self.position, self.flow.mode);
-        let (mut next, mut circling) = (self.flow.place.next(), Circling::default());
+        let (mut next, mut circling) = (self.flow.ip_state.next(), Circling::default());
         while let Some(address) = next.filter(|&address| !circling.is_back_at(address)) {
             self.cache.trim();
             let Ok((_, last)) = self.cache.blocks.at(address) else { return false };
             if matches!(last.class, Class::Conditional | Class::WriteCr3) {
                 return last.class == Class::Conditional;
             }
-            next = Place::After { last, bound: 0 }.next();
+            next = IpState::After { last, bound: 0 }.next();
         }
         false
     }
@@ -224,9 +224,9 @@ impl<S: Sink> Engine<'_, '_, S> {
         if gap.is_some() || self.options.resync {
             self.flow.returns.clear();
             self.flow.returns.unseen = gap;
-            (self.flow.place, self.flow.outcomes) = (Place::Adrift, Tnt::NONE);
+            (self.flow.ip_state, self.flow.outcomes) = (IpState::Adrift, Tnt::NONE);
         } else {
-            self.forget(Place::Unsynced);
+            self.forget(IpState::Unsynced);
         }
     }
 }

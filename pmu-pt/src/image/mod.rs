@@ -96,6 +96,7 @@ impl fmt::Debug for Code {
 /// assert_eq!(listing.addresses, [0x1000, 0x1000, 0x1001]);
 /// ```
 #[derive(Clone, Debug, Default)]
+#[doc(alias = "pt_image")]
 pub struct Image {
     code: Vec<Code>,
     /// By position.

@@ -5,7 +5,7 @@
 //! byte's transitions fit in one word, and a step is one shift.
 
 use super::parse::{self, Context, EXTENDED};
-use super::reader::Skimmer;
+use super::reader::FastPath;
 use super::{Packet, Reader, Visitor};
 use crate::{Error, Options};
 
@@ -72,7 +72,7 @@ impl PacketCounter {
 
     /// As [`Reader::feed`].
     pub fn feed(&mut self, position: u64, bytes: &[u8]) {
-        self.reader.feed_skimming(position, bytes, &mut self.totals);
+        self.reader.feed_with_fast_path(position, bytes, &mut self.totals);
     }
 
     /// As [`Reader::finish`].
@@ -125,8 +125,8 @@ fn are_single(bytes: [u8; 8]) -> bool {
     word & ONES | other.wrapping_sub(ONES) & !other & (ONES << 7) == 0
 }
 
-impl Skimmer for Totals {
-    fn skim(&mut self, _: u64, bytes: &[u8], _: &mut Context) -> usize {
+impl FastPath for Totals {
+    fn fast_path(&mut self, _: u64, bytes: &[u8], _: &mut Context) -> usize {
         let (mut at, mut state, mut ended) = (0, BETWEEN, 0);
         // The last group is left to the loop below, so that the packet in hand ends in `bytes`.
         for group in bytes[..bytes.len().saturating_sub(8)].as_chunks::<16>().0 {

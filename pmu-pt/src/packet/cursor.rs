@@ -75,6 +75,7 @@ fn find_psb(bytes: &[u8], from: usize, is_final: bool) -> (usize, bool) {
 
 /// The packets of a whole trace, each with its offset.
 #[derive(Clone, Debug)]
+#[doc(alias = "pt_packet_decoder")]
 pub struct Packets<'a> {
     bytes: &'a [u8],
     cursor: Cursor,

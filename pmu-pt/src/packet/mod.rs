@@ -23,7 +23,7 @@ mod reader;
 pub use count::PacketCounter;
 pub use cursor::Packets;
 #[cfg(feature = "flow")]
-pub(crate) use reader::Skimmer;
+pub(crate) use reader::FastPath;
 pub use reader::{Reader, Visitor};
 
 /// One packet.
@@ -37,6 +37,7 @@ pub enum Packet {
     /// The end of that restatement.
     PsbEnd,
     /// OVF: the processor dropped packets.
+    #[doc(alias = "OVF")]
     Overflow,
     /// TraceStop: execution entered a stop range.
     Stop,
@@ -191,6 +192,7 @@ pub enum Packet {
 
 /// Outcomes of branches. As an iterator it gives the oldest first, and `true` for taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "taken not-taken")]
 pub struct Tnt(
     /// The highest set bit is a marker, and the outcomes are below it.
     pub(crate) u64,

@@ -7,7 +7,7 @@ use crate::{Error, Options};
 
 /// Room for what one piece leaves undecided, and for the bytes before that.
 const TAIL: usize = 48;
-/// So much of the next piece always settles that, and takes parsing well into the piece.
+/// So much of the next piece always decides that, and takes parsing well into the piece.
 const OVERLAP: usize = 64;
 
 /// Takes what a [`Reader`] finds. Positions count bytes from the start of tracing.
@@ -20,14 +20,14 @@ pub trait Visitor {
 }
 
 /// A visitor with a shortcut through the commonest packets.
-pub(crate) trait Skimmer: Visitor {
+pub(crate) trait FastPath: Visitor {
     /// Deals with as many whole packets at the start of `bytes` as it likes, and gives their length.
-    fn skim(&mut self, position: u64, bytes: &[u8], context: &mut Context) -> usize;
+    fn fast_path(&mut self, position: u64, bytes: &[u8], context: &mut Context) -> usize;
 }
 
-struct Thorough<'a, V>(&'a mut V);
+struct NoFastPath<'a, V>(&'a mut V);
 
-impl<V: Visitor> Visitor for Thorough<'_, V> {
+impl<V: Visitor> Visitor for NoFastPath<'_, V> {
     #[inline(always)]
     fn packet(&mut self, position: u64, packet: Result<Packet, Error>) {
         self.0.packet(position, packet);
@@ -38,9 +38,9 @@ impl<V: Visitor> Visitor for Thorough<'_, V> {
     }
 }
 
-impl<V: Visitor> Skimmer for Thorough<'_, V> {
+impl<V: Visitor> FastPath for NoFastPath<'_, V> {
     #[inline(always)]
-    fn skim(&mut self, _: u64, _: &[u8], _: &mut Context) -> usize {
+    fn fast_path(&mut self, _: u64, _: &[u8], _: &mut Context) -> usize {
         0
     }
 }
@@ -64,7 +64,7 @@ impl Reader {
 
     /// Takes the bytes at a position. If the last ones did not end there, that is a loss.
     pub fn feed(&mut self, position: u64, bytes: &[u8], visitor: &mut impl Visitor) {
-        self.feed_skimming(position, bytes, &mut Thorough(visitor));
+        self.feed_with_fast_path(position, bytes, &mut NoFastPath(visitor));
     }
 
     /// Marks a loss that the positions do not show, before the bytes at `position`.
@@ -76,17 +76,17 @@ impl Reader {
     /// Ends the stream. Whatever is fed after this is read from its first PSB.
     pub fn finish(&mut self, visitor: &mut impl Visitor) {
         let tail = self.tail;
-        self.scan(&tail[..self.tail_length], self.tail_position(), true, &mut Thorough(visitor));
+        self.scan(&tail[..self.tail_length], self.tail_position(), true, &mut NoFastPath(visitor));
         (self.cursor.at, self.cursor.is_synced) = (0, false);
         self.cursor.context = Context::default();
         (self.tail, self.tail_length, self.end) = ([0; TAIL], 0, None);
     }
 
-    pub(crate) fn feed_skimming(
+    pub(crate) fn feed_with_fast_path(
         &mut self,
         position: u64,
         bytes: &[u8],
-        visitor: &mut impl Skimmer,
+        visitor: &mut impl FastPath,
     ) {
         if self.end.is_some_and(|end| end != position) {
             self.lose(position, visitor);
@@ -122,12 +122,12 @@ impl Reader {
         self.end.unwrap_or(0).wrapping_sub(self.tail_length as u64)
     }
 
-    fn scan(&mut self, bytes: &[u8], base: u64, is_final: bool, visitor: &mut impl Skimmer) {
+    fn scan(&mut self, bytes: &[u8], base: u64, is_final: bool, visitor: &mut impl FastPath) {
         let mut cursor = self.cursor;
         loop {
             if cursor.is_synced && cursor.context.item_bytes == 0 {
                 let position = base.wrapping_add(cursor.at as u64);
-                cursor.at += visitor.skim(position, &bytes[cursor.at..], &mut cursor.context);
+                cursor.at += visitor.fast_path(position, &bytes[cursor.at..], &mut cursor.context);
             }
             let Some((index, packet)) = cursor.step(bytes, is_final) else { break };
             visitor.packet(base.wrapping_add(index as u64), packet);

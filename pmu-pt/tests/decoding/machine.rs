@@ -82,7 +82,10 @@ struct Tracer {
 impl Tracer {
     fn flush(&mut self) -> &mut Stream {
         self.trace.tnt(&std::mem::take(&mut self.outcomes));
-        self.deferred.drain(..).fold(&mut self.trace, Stream::tip)
+        for target in self.deferred.drain(..) {
+            self.trace.tip(target);
+        }
+        &mut self.trace
     }
 
     fn outcome(&mut self, taken: bool) {
@@ -178,16 +181,18 @@ pub(crate) fn record(seed: u64, instructions: usize) -> Recording {
                 anywhere
             }
             // Some returns go elsewhere than after their calls.
-            Kind::Return => match tracer.calls.pop().filter(|_| random.u8(..16) > 0) {
-                Some(target) if compresses => {
-                    tracer.outcome(true);
-                    target
+            Kind::Return => {
+                match tracer.calls.pop().and_then(|to| (random.u8(..16) > 0).then_some(to)) {
+                    Some(target) if compresses => {
+                        tracer.outcome(true);
+                        target
+                    }
+                    target => {
+                        tracer.flush().tip(program.0[target.unwrap_or(anywhere)].0);
+                        target.unwrap_or(anywhere)
+                    }
                 }
-                target => {
-                    tracer.flush().tip(program.0[target.unwrap_or(anywhere)].0);
-                    target.unwrap_or(anywhere)
-                }
-            },
+            }
             Kind::Syscall => {
                 tracer.flush().disable().enable(program.0[index + 1].0);
                 index + 1

@@ -37,7 +37,10 @@ impl Stream {
     /// A whole PSB+, with a FUP if tracing is on.
     pub(crate) fn status(&mut self, address: Option<u64>) -> &mut Self {
         self.psb().mode(64);
-        address.into_iter().fold(self, Self::fup).raw(&[0x02, 0x23])
+        if let Some(address) = address {
+            self.fup(address);
+        }
+        self.raw(&[0x02, 0x23])
     }
 
     pub(crate) fn mode(&mut self, bits: u8) -> &mut Self {

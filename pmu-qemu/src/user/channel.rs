@@ -114,10 +114,10 @@ impl Channel {
         let address = unsafe {
             mmap(ptr::null_mut(), size_of::<Shared>(), READ_WRITE, SHARED, file.as_raw_fd(), 0)
         };
-        NonNull::new(address.cast())
-            .filter(|_| address as isize != -1)
-            .map(Self)
-            .ok_or_else(io::Error::last_os_error)
+        match NonNull::new(address.cast()) {
+            Some(shared) if address as isize != -1 => Ok(Self(shared)),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 
     pub(crate) fn shared(&self) -> &Shared {

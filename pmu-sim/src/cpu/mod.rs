@@ -73,6 +73,7 @@ impl Retired {
 /// What really happened, for a test to hold a driver's numbers against.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ground truth")]
 pub struct Truth {
     /// What ran in rings 1 to 3.
     pub user: Retired,

@@ -47,6 +47,7 @@ pub(crate) enum Platform {
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias("CPUID", "model"))]
 pub struct Machine {
     pub(crate) cpuid: CpuidTable,
     pub(crate) platform: Platform,

@@ -69,7 +69,8 @@ impl Predictor {
                     block.branch().is_some_and(|kind| self.misses_target(transfer(kind)))
                 }
             };
-            // What is hard to guess for the model is as hard for the host, so no jump depends on it.
+            // A branch that the model mispredicts is as hard for the host to predict, so this code does not
+            // branch on its outcome.
             mispredicted[count % BATCH] = number as u16;
             count += usize::from(is_wrong);
         }

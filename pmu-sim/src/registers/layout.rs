@@ -3,7 +3,8 @@
 //! These are deliberately not shared with the driver. A wrong constant on one side then shows as a
 //! failure against the other.
 
-/// IA32_PERFEVTSELx.
+/// IA32_PERFEVTSELx. Intel's SDM, volume 3B, introduces it under "Architectural Performance Monitoring
+/// Version 1".
 pub(crate) mod evtsel {
     pub(crate) const USR: u64 = 1 << 16;
     pub(crate) const OS: u64 = 1 << 17;

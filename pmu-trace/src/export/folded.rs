@@ -43,7 +43,8 @@ impl Stacks {
         out: impl Write,
     ) -> io::Result<()> {
         let folded = self.folded(symbolizer, event);
-        // inferno's sums are not checked. Only a damaged file needs them scaled.
+        // inferno does not check its sums for overflow, so huge weights are scaled down. Only a damaged
+        // file has such weights.
         let total: u128 = folded.lines.iter().map(|&(_, periods)| u128::from(periods)).sum();
         let lines: Vec<_> = folded.text(1 + (total >> 62) as u64).collect();
         let mut options = flamegraph::Options::default();

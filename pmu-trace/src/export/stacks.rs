@@ -53,6 +53,7 @@ impl Detail {
 /// assert!(svg.starts_with(b"<?xml"));
 /// # Ok::<(), pmu_trace::ReadError>(())
 /// ```
+#[doc(alias("flamegraph", "folded", "pprof"))]
 pub struct Stacks {
     pub(super) detail: Detail,
     /// By the event, the position in `threads`, and the locations, innermost first.

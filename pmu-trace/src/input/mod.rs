@@ -73,7 +73,7 @@ pub(crate) struct Input {
     is_compressed: bool,
     /// Whether the decompressor has found fault with the stream.
     pub(crate) is_corrupt: bool,
-    /// Of the next byte, uncompressed.
+    /// The offset of the next byte in the uncompressed data.
     pub(crate) offset: u64,
 }
 

@@ -3,9 +3,10 @@
 
 mod example;
 
+pub use crate::baseline::{Baseline, BaselineEntry, BaselineError, Gate, Measurement, Verdict};
 pub use crate::description::TIMER_REMARK;
 pub use crate::perfetto::PerfettoWriter;
 pub use crate::pt::calls::{CallPath, CallTimeline, CallTree, Calls, Names, Transfers};
 pub use crate::report::{Column, Row, Table, Totals, UnknownColumn, View};
-pub use crate::text::printable;
+pub use crate::text::{printable, with_commas};
 pub use example::example;

@@ -86,7 +86,7 @@ pub(super) fn pieces(before: &[u8], bytes: &[u8], prefix: Prefix) -> Option<Vec<
             Prefix::AsOnFirstLine => after_columns(line, width)?,
             Prefix::UpToLastWord => last_word(line, has_colon),
         };
-        // To go past the start of another frame would be to read those bytes many times.
+        // The search stops at the start of another frame, so that no byte is read many times.
         if !is_last && memchr::memchr_iter(b'@', line).any(|at| may_start_frame(&line[at..])) {
             return None;
         }

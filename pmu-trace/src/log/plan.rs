@@ -85,8 +85,10 @@ pub(super) fn plan(
 
 /// The kernel's file, where the boot had it.
 fn mappings(elf: &Elf, machine: &Machine) -> impl Iterator<Item = What> {
-    let by_note = elf.note_address.filter(|_| machine.note_address != 0);
-    let slide = by_note.map_or(machine.offset, |linked| machine.note_address.wrapping_sub(linked));
+    let slide = match elf.note_address {
+        Some(linked) if machine.note_address != 0 => machine.note_address.wrapping_sub(linked),
+        _ => machine.offset,
+    };
     let path = std::path::absolute(&elf.path).unwrap_or(elf.path.clone());
     let id = elf.build_id.clone().map(|id| What::BuildId { path: path.clone(), id });
     let identity = elf.identity();

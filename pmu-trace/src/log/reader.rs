@@ -7,9 +7,9 @@ use super::sequence::Sequence;
 use super::survey::survey;
 use crate::description::Description;
 use crate::error::ReadError;
+use crate::format_reader::FormatReader;
 use crate::input::Input;
 use crate::record::{Record, Thread, What};
-use crate::source::Source;
 use crate::symbols::Elf;
 use crate::trace::{CodeBytes, CodeVersion, TraceChunk, TracePlace};
 use foldhash::HashMap;
@@ -164,12 +164,12 @@ impl Iterator for Reader {
     }
 }
 
-impl Source for Reader {
+impl FormatReader for Reader {
     fn description(&self) -> &Description {
         &self.description
     }
 
-    fn keep_order(self: Box<Self>) -> Box<dyn Source> {
+    fn keep_order(self: Box<Self>) -> Box<dyn FormatReader> {
         self
     }
 

@@ -1,13 +1,13 @@
 //! A file with traces in it: a raw stream, a perf.data or a kernel's log.
 
-use super::pieces::{self, Extent, Mending};
+use super::pieces::{self, Extent, Reassembler};
 use super::sideband::Sideband;
 use super::{Errata, Options, Piece, Processor};
+use crate::format_reader::FormatReader;
 use crate::input::{Input, first_bytes, pipe, recognises};
 use crate::log;
 use crate::perf_data::Reader;
 use crate::recording::ReadOptions;
-use crate::source::Source;
 use crate::{Description, ReadError, Record, What};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -55,6 +55,7 @@ enum Store {
 }
 
 /// A raw stream of Intel PT, or a perf.data or a kernel's log with some. The streams stay on disk.
+#[doc(alias = "intel_pt")]
 pub struct TraceFile {
     store: Store,
     description: Option<Description>,
@@ -138,7 +139,7 @@ impl TraceFile {
 
     /// Reads a log once, and keeps its streams in a temporary file. Its records
     /// find their places in the streams by their order.
-    fn log(recording: &mut dyn Source) -> Result<Self, ReadError> {
+    fn log(recording: &mut dyn FormatReader) -> Result<Self, ReadError> {
         let mut spool = Spool::new()?;
         let (sideband, damage) = survey(recording, false, |record| match &record.what {
             What::Trace(chunk) => {
@@ -224,7 +225,7 @@ impl TraceFile {
             },
         };
         let losses = self.sideband.streams.get(&stream).map(|stream| stream.losses.clone());
-        Mending::new(chunks, losses.unwrap_or_default(), size)
+        Reassembler::new(chunks, losses.unwrap_or_default(), size)
     }
 }
 
@@ -257,7 +258,7 @@ fn chunks(reader: Reader) -> impl Iterator<Item = Result<(Stream, Piece), ReadEr
 
 /// Reads all records, and gives any damage that ended them.
 fn survey(
-    recording: &mut dyn Source,
+    recording: &mut dyn FormatReader,
     is_timed: bool,
     mut see: impl FnMut(&Record) -> io::Result<()>,
 ) -> Result<(Sideband, Option<ReadError>), ReadError> {

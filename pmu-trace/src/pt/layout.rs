@@ -210,7 +210,8 @@ impl Program {
             image.switch_space(if index == 0 { 0 } else { position(moment) }, space);
         }
         for (&space, segments) in &mut spaces {
-            // Of two that are no versions the later one wins, and here that must be the older.
+            // Where code that is not a version overlaps, the image uses what was added last. Here that has
+            // to be the older mapping.
             image.extend(segments.iter().rev().map(|(segment, _)| segment.code().in_space(space)));
             for (segment, from) in segments {
                 *from = from.map(position);

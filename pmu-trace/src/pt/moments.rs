@@ -1,4 +1,4 @@
-//! Where in a stream the moments of records fall.
+//! Finding the positions in a trace that correspond to the time stamps of sideband records.
 
 use super::packet::{Packet, Reader, Visitor};
 use super::sideband::Moment;

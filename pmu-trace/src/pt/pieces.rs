@@ -57,8 +57,8 @@ fn possible_padding(piece: &Piece) -> usize {
     piece.bytes.iter().rev().take(PADDING).take_while(|&&byte| byte == 0).count()
 }
 
-/// An iterator of pieces, over one of chunks.
-pub(super) struct Mending<I> {
+/// Joins a file's chunks into pieces of one stream, leaving out padding and bytes that are repeated.
+pub(super) struct Reassembler<I> {
     chunks: std::iter::Fuse<I>,
     losses: BTreeSet<u64>,
     size: usize,
@@ -67,7 +67,7 @@ pub(super) struct Mending<I> {
     ready: VecDeque<Piece>,
 }
 
-impl<I: Iterator<Item = Result<Piece, ReadError>>> Mending<I> {
+impl<I: Iterator<Item = Result<Piece, ReadError>>> Reassembler<I> {
     pub(super) fn new(chunks: I, losses: BTreeSet<u64>, size: usize) -> Self {
         Self {
             chunks: chunks.fuse(),
@@ -100,7 +100,7 @@ impl<I: Iterator<Item = Result<Piece, ReadError>>> Mending<I> {
     /// Makes a chunk that starts too early continue the open one, if it can.
     fn drop_repeat(open: &mut Piece, chunk: &mut Piece) {
         let overlap = usize::try_from(end_of(open) - chunk.position).unwrap_or(usize::MAX);
-        // Snapshots of a ring overlap. The last zeros may be padding, so the newer chunk has the say.
+        // Snapshots of a ring overlap. The last zeros may be padding, so the newer chunk's bytes are used.
         let dropped = possible_padding(open).min(overlap);
         let (kept, repeated) = (open.bytes.len() - dropped, overlap - dropped);
         let compared = repeated.min(kept).min(WITNESS);
@@ -139,7 +139,7 @@ impl<I: Iterator<Item = Result<Piece, ReadError>>> Mending<I> {
     }
 }
 
-impl<I: Iterator<Item = Result<Piece, ReadError>>> Iterator for Mending<I> {
+impl<I: Iterator<Item = Result<Piece, ReadError>>> Iterator for Reassembler<I> {
     type Item = Result<Piece, ReadError>;
 
     fn next(&mut self) -> Option<Self::Item> {

@@ -162,7 +162,7 @@ impl Elf {
         }
         let rest = with_parsed(&self.path, |elf| (stubs(elf), unwindable(elf, file_name)));
         let (stubs, nameless) = rest.unwrap_or_default();
-        // A label has no size. The next function ends it, or it would lend that function its name.
+        // A label has no size. It must end at the next function, or that function's code would get its name.
         labels.extend(nameless);
         Table::new(sized).fill(stubs).fill(labels)
     }

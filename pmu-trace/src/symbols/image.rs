@@ -82,7 +82,10 @@ impl Mapped {
     fn slide(&self, address_of: impl FnOnce(&str) -> Option<u64>) -> Option<u64> {
         let mapping = self.code.as_ref()?;
         let anchor = mapping.path.to_str()?.strip_prefix(KERNEL)?;
-        Some(mapping.offset.wrapping_sub(address_of(anchor)?)).filter(|_| mapping.offset != 0)
+        if mapping.offset == 0 {
+            return None;
+        }
+        Some(mapping.offset.wrapping_sub(address_of(anchor)?))
     }
 }
 

@@ -3,7 +3,7 @@
 use super::functions::Key;
 use super::image::{Image, Kind, Layout};
 use super::spaces::Region;
-use super::{Elf, Frame, Location, NameProblem, Source, Symbolizer};
+use super::{Elf, Frame, ImageKey, Location, NameProblem, Symbolizer};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -114,7 +114,7 @@ impl Symbolizer {
             let given = loader.given.iter().position(|elf| is_there(elf) && elf.contains(address));
             let given = given.ok_or(NameProblem::Unmapped)?;
             let image = images
-                .entry(Source::Given(given))
+                .entry(ImageKey::Given(given))
                 .or_insert_with(|| Ok(loader.at_linked_addresses(given)));
             return Ok((image.as_ref().map_err(|problem| *problem)?, Some(address)));
         };
@@ -126,7 +126,7 @@ impl Symbolizer {
             region.mapped
         };
         let mapped = &spaces.mapped[index as usize];
-        let image = images.entry(Source::Mapped(index)).or_insert_with(|| loader.load(mapped));
+        let image = images.entry(ImageKey::Mapped(index)).or_insert_with(|| loader.load(mapped));
         let image = image.as_ref().map_err(|problem| *problem)?;
         let code_offset = mapped.code.as_ref().map_or(0, |code| code.offset);
         let linked = match &image.layout {

@@ -55,11 +55,12 @@ use std::sync::Arc;
 /// # Ok::<(), pmu_trace::ReadError>(())
 /// ```
 #[derive(Default)]
+#[doc(alias("addr2line", "kallsyms"))]
 pub struct Symbolizer {
     spaces: Spaces,
     loader: Loader,
     /// What has been looked for, whether or not it was found.
-    images: HashMap<Source, Result<Image, NameProblem>>,
+    images: HashMap<ImageKey, Result<Image, NameProblem>>,
     problems: BTreeSet<(NameProblem, PathBuf)>,
     functions: Functions,
     locations: Vec<Location>,
@@ -73,7 +74,7 @@ type Question = ((u64, u64), u64);
 
 /// A position among the things that were mapped, or among the files that were given.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Source {
+enum ImageKey {
     Mapped(u32),
     Given(usize),
 }

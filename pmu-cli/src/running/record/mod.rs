@@ -2,19 +2,18 @@
 
 mod sampling;
 mod summary;
-mod trace;
 
 use super::ending;
 use super::engine::{self, Kind};
 use super::program::{self, Program};
-use crate::cpu::{self, Cpu};
+use crate::cpu;
 use crate::events::{self, Chosen};
 use crate::location;
-use crate::messages::{note, say};
+use crate::messages::{note, printable, say};
 use crate::output::{Output, Permissions};
-use anyhow::{Result, ensure};
-use pmu_host::Session;
-use pmu_sim::Fidelity;
+use anyhow::{Result, anyhow, ensure};
+use pmu_events::internal::take_trace_event;
+use pmu_host::internal::{Recorded, describe};
 use pmu_trace::perf_data::Writer;
 use pmu_trace::{Description, EventInfo, Fields};
 use std::io::Write;
@@ -39,7 +38,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     engine: engine::Choice,
     #[command(flatten)]
-    source: events::Source,
+    event_files: events::EventFiles,
     #[arg(short = 'e', long = "event", value_name = "EVENTS", help = format!(
         "Events in perf's syntax (see `pmu list`), or intel_pt//u for a trace [default: \
          {USUAL_EVENT}, and with -d, -W or --data-page-size {USUAL_MEMORY_EVENT}]"
@@ -61,14 +60,15 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     ensure!(arguments.output != *"-", "a recording cannot go to standard output; name a file");
     arguments.sampling.check()?;
-    let (traced, lists) = trace::take_from(&arguments.lists(), &arguments.filters)?;
+    let (traced, lists) = take_trace_event(&arguments.lists(), &arguments.filters)
+        .map_err(|error| anyhow!(printable(&error.to_string())))?;
     ensure!(
         !(lists.is_empty() && arguments.sampling.any()),
         "a trace has no samples for flags such as -c, -g and -b to act on; add an event with -e"
     );
     let cpu = arguments.cpu.resolve()?;
     let session = program::session(&cpu)?;
-    let catalogue = arguments.source.catalogue(&cpu)?;
+    let catalogue = arguments.event_files.catalogue(&cpu)?;
     let mut groups = events::parse_all(&lists, &catalogue)?;
     let found = arguments.engine.resolve()?;
     found.fallback.iter().for_each(note);
@@ -83,7 +83,16 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     job.trace = traced.as_ref().map(|traced| traced.config);
     session.check(&job).map_err(program::explain)?;
     let chosen: Vec<&Chosen> = groups.iter().flatten().collect();
-    let description = describe(&cpu, &session, &chosen, &arguments.sampling, traced)?;
+    let named: Vec<_> = chosen.iter().map(|chosen| (&*chosen.name, chosen.event)).collect();
+    let trace_name = traced.map(|traced| printable(&traced.name));
+    let recorded = Recorded {
+        processor: &cpu.name,
+        events: &named,
+        fields: arguments.sampling.fields(),
+        registers: arguments.sampling.wants_registers(),
+        trace: trace_name.as_deref().zip(job.trace),
+    };
+    let description = describe(&session, recorded)?;
     let modelled = modelled_parts(&description);
     let output = Output::new(&arguments.output, Permissions::PRIVATE)?;
     output.protect(arguments.program.inputs(&found.engine))?;
@@ -127,43 +136,6 @@ impl Arguments {
             _ => self.lists.clone(),
         }
     }
-}
-
-/// The trace comes after the sampled events, which so keep the numbers that the job gives them.
-fn describe(
-    cpu: &Cpu,
-    session: &Session,
-    events: &[&Chosen],
-    flags: &sampling::Flags,
-    traced: Option<trace::Chosen>,
-) -> Result<Description> {
-    let cpuid = cpu.cpuid();
-    let mut description = Description::default();
-    description.processor = format!("simulated {}", cpu.name);
-    description.cpuid =
-        format!("{},{},{},{}", cpu.vendor(), cpuid.family, cpuid.model, cpuid.stepping);
-    description.command_line =
-        std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
-    for Chosen { name, event } in events {
-        let fidelity = program::fidelity(session, event);
-        ensure!(
-            fidelity != Fidelity::NotModelled,
-            "{name} is not modelled, so it would give no samples; the simulator counts user code's \
-             instructions, cycles, branches, loads, stores, and common cache and TLB events"
-        );
-        let mut info =
-            EventInfo::from_driver(name, event, &event.encoding(session.capabilities())?);
-        info.is_modelled = fidelity != Fidelity::Exact;
-        flags.describe(&mut info);
-        description.events.push(info);
-    }
-    if let Some(trace::Chosen { name, config }) = traced {
-        let (mut info, mut trace) = session.describe_trace(config)?;
-        (info.name, trace.event) = (name, description.events.len());
-        description.events.push(info);
-        description.trace = Some(trace);
-    }
-    Ok(description)
 }
 
 /// The end of a sentence about the processor, which names what does not follow from the program.

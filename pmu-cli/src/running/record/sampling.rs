@@ -3,30 +3,16 @@
 use crate::messages::printable;
 use crate::running::engine::Kind;
 use crate::values::Suggesting;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::StringValueParser;
 use pmu_core::{BranchFilter, Event, Sampling};
-use pmu_trace::{EventInfo, Fields};
+use pmu_events::internal::parse_branch_filter;
+use pmu_trace::Fields;
 
 /// The usual periods are prime, so that they do not keep time with a loop.
 const QEMU_PERIOD: u64 = 100_003;
 /// Short, since stepped programs are.
 const STEP_PERIOD: u64 = 1009;
-
-/// perf's names.
-const BRANCH_FILTERS: [(&str, BranchFilter); 11] = [
-    ("any", BranchFilter::ANY),
-    ("any_call", BranchFilter::ANY_CALL),
-    ("any_ret", BranchFilter::RETURN),
-    ("ind_call", BranchFilter::INDIRECT_CALL),
-    ("call", BranchFilter::CALL),
-    ("cond", BranchFilter::CONDITIONAL),
-    ("ind_jmp", BranchFilter::INDIRECT_JUMP),
-    ("stack", BranchFilter::CALL_STACK),
-    ("save_type", BranchFilter::WITH_KINDS),
-    ("u", BranchFilter::USER),
-    ("k", BranchFilter::KERNEL),
-];
 
 #[derive(clap::Args)]
 pub(super) struct Flags {
@@ -132,12 +118,6 @@ impl Flags {
         })
     }
 
-    /// Adds what the driver's event does not tell.
-    pub(super) fn describe(&self, info: &mut EventInfo) {
-        info.fields = self.fields();
-        info.registers = if self.wants_registers() { EventInfo::GENERAL_REGISTERS } else { 0 };
-    }
-
     pub(super) fn fields(&self) -> Fields {
         let all = [
             (self.data, Fields::ADDRESS | Fields::DATA_SOURCE),
@@ -168,24 +148,12 @@ impl Flags {
 }
 
 fn parse_filter(names: &str) -> Result<BranchFilter> {
-    let mut filter = BranchFilter::empty();
-    for name in names.split(',').map(str::trim) {
-        let found = BRANCH_FILTERS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
-        let Some((_, bits)) = found else {
-            let known: Vec<_> = BRANCH_FILTERS.iter().map(|(known, _)| *known).collect();
-            bail!("-j has no filter `{}`; it has {}", printable(name), known.join(", "));
-        };
-        filter |= *bits;
-    }
+    let filter =
+        parse_branch_filter(names).map_err(|error| anyhow!(printable(&error.to_string())))?;
     ensure!(
         !filter.contains(BranchFilter::KERNEL),
         "-j k asks for the kernel's branches, and Linux's own code is not seen"
     );
-    if filter.contains(BranchFilter::CALL_STACK) {
-        // perf wants `call` beside `stack`.
-        filter.set(BranchFilter::ANY_CALL, false);
-    } else if !filter.intersects(BranchFilter::ANY) {
-        filter |= BranchFilter::ANY;
-    }
+
     Ok(filter)
 }

@@ -84,7 +84,7 @@ impl Summary {
     }
 }
 
-/// With the remedy, where a flag has one.
+/// Where a flag would avoid the loss, the text names it.
 fn why_lost(samples: &SampleTotals, precision: Precision) -> &'static str {
     if samples.collisions > 0 {
         "before Skylake, two events' PEBS records cannot always be told apart; make only one precise"

@@ -1,22 +1,19 @@
 //! `pmu stat`: choosing the events, and deciding what becomes of the report.
 
-mod baseline;
-mod gate;
 mod report;
 mod rows;
 
 use super::program::{self, Program};
 use super::{ending, engine};
 use crate::events::{self, Chosen};
-use crate::messages::note;
+use crate::messages::{name_of, note};
 use crate::output::{self, Output, Permissions};
 use crate::{cpu, files, values};
 use anyhow::{Context, Result, ensure};
-use baseline::Baseline;
-use gate::Gate;
 use pmu_core::{Error, Refusal};
 use pmu_events::Catalogue;
 use pmu_host::Session;
+use pmu_trace::internal::{Baseline, Gate};
 use report::Report;
 use rows::Row;
 use std::io::{self, Write};
@@ -41,7 +38,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     engine: engine::Choice,
     #[command(flatten)]
-    source: events::Source,
+    event_files: events::EventFiles,
     #[arg(short = 'e', long = "event", value_name = "EVENTS", help = format!(
         "Events in perf's syntax; see `pmu list` [default: {USUAL_EVENTS}]"
     ))]
@@ -77,8 +74,8 @@ type Groups = Vec<Vec<Chosen>>;
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let cpu = arguments.cpu.resolve()?;
     let session = program::session(&cpu)?;
-    let baseline = arguments.baseline.as_deref().map(Baseline::read).transpose()?;
-    let catalogue = arguments.source.catalogue(&cpu)?;
+    let baseline = arguments.baseline.as_deref().map(read_baseline).transpose()?;
+    let catalogue = arguments.event_files.catalogue(&cpu)?;
     let (groups, top_down) = arguments.events(&session, &catalogue, baseline.as_ref())?;
     let supported: Vec<_> = groups.iter().map(|group| is_supported(&session, group)).collect();
     let mut job = program::job(groups.iter().zip(&supported).filter(|it| *it.1).map(|it| it.0));
@@ -111,9 +108,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let gate =
         baseline.zip(arguments.max_regression).map(|(baseline, limit)| Gate { baseline, limit });
     if let Some(gate) = &gate {
-        let classes = rows::classes().filter(|_| top_down);
-        let names = groups.iter().flatten().map(|chosen| &*chosen.name);
-        gate.check(&cpu, engine, names.chain(classes.map(|name| -> &str { name })))
+        let mut names: Vec<&str> = groups.iter().flatten().map(|chosen| &*chosen.name).collect();
+        if top_down {
+            names.extend(rows::classes().map(|name| -> &str { name }));
+        }
+        gate.check(&cpu, engine, names.into_iter())
             .inspect_err(|_| found.fallback.iter().for_each(note))?;
     }
 
@@ -138,8 +137,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         None => report.table(&arguments.program.command_line()),
     };
 
+    let results: Vec<_> = rows.iter().map(Row::measurement).collect();
     let verdict = gate
-        .map(|gate| gate.judge(&rows, pmu_host::internal::was_interrupted()))
+        .map(|gate| gate.judge(&results, pmu_host::internal::was_interrupted()))
         .unwrap_or_default();
     let status = match ending::passed_on(outcome.status) {
         0 => u8::from(!verdict.failures.is_empty()),
@@ -147,7 +147,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     };
     let spares_baseline = replaces_baseline && status != 0;
     let is_no_input = output.iter().try_for_each(|output| output.protect(&mapped));
-    let delivered = deliver(&text, output.filter(|_| !spares_baseline && is_no_input.is_ok()));
+    let may_write = !spares_baseline && is_no_input.is_ok();
+    let delivered = deliver(&text, if may_write { output } else { None });
     verdict.warnings.iter().chain(&verdict.failures).for_each(note);
     if spares_baseline {
         note("the run failed, so the baseline is left as it was");
@@ -157,12 +158,18 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     Ok(status.into())
 }
 
+fn read_baseline(path: &Path) -> Result<Baseline> {
+    let name = name_of(path);
+    let text = files::read_text(path).with_context(|| format!("baseline {name}"))?;
+    Ok(Baseline::parse(&name, &text)?)
+}
+
 /// A report that its file cannot take goes to standard error, so that the run was not for nothing.
 fn deliver(report: &str, output: Option<Output>) -> io::Result<()> {
     let show = || io::stderr().write_all(report.as_bytes());
     let Some(output) = output else {
         return match show() {
-            // With nobody to tell, the status is all that is left to pass on.
+            // Nobody reads standard error any more, so this must not replace the program's status.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             shown => shown.map_err(|cause| output::unwritable("standard error", cause)),
         };
@@ -185,12 +192,12 @@ impl Arguments {
         match baseline {
             _ if !groups.is_empty() => {}
             Some(baseline) => {
-                for entry in &baseline.entries {
+                for entry in baseline.entries() {
                     if rows::classes().any(|class| class == entry.event) {
                         top_down = true;
                     } else {
                         let parsed = events::parse(&entry.event, catalogue);
-                        groups.extend(parsed.with_context(|| baseline.place(entry))?);
+                        groups.extend(parsed.with_context(|| baseline.location(entry))?);
                     }
                 }
             }

@@ -1,6 +1,7 @@
 //! The three forms of the report.
 
 use super::rows::{Kind, Row};
+use pmu_trace::internal::with_commas;
 use serde_json::json;
 
 pub(super) struct Report<'a> {
@@ -56,13 +57,12 @@ impl Report<'_> {
             }
         };
         let line = |row: &Row| {
-            let (share, unit) = match row.metric.filter(|_| matches!(row.kind, Kind::Class { .. }))
-            {
-                Some((share, unit)) => {
+            let (share, unit) = match row.metric {
+                Some((share, unit)) if matches!(row.kind, Kind::Class { .. }) => {
                     let estimated = if is_estimated(row) { " and estimated" } else { "" };
                     (format!("{share:.2}"), quoted(&format!("{unit} (modelled{estimated})")))
                 }
-                None => (String::new(), if row.is_modelled { "modelled" } else { "" }.into()),
+                _ => (String::new(), if row.is_modelled { "modelled" } else { "" }.into()),
             };
             let fields = [
                 row.value.map_or_else(String::from, |value| value.to_string()),
@@ -120,11 +120,4 @@ impl Report<'_> {
 
 fn is_estimated(row: &Row) -> bool {
     matches!(row.kind, Kind::Class { estimated: true, .. })
-}
-
-pub(super) fn with_commas(value: u64) -> String {
-    match value / 1000 {
-        0 => value.to_string(),
-        thousands => format!("{},{:03}", with_commas(thousands), value % 1000),
-    }
 }

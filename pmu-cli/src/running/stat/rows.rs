@@ -1,10 +1,11 @@
 //! The results, as every form of the report has them.
 
 use crate::events::Chosen;
-use crate::running::program;
+
 use pmu_core::{Breakdown, Totals};
 use pmu_host::Session;
 use pmu_sim::Fidelity;
+use pmu_trace::internal::Measurement;
 
 /// perf's names for the top-down classes, each with its two parts at level 2.
 const CLASSES: [[&str; 3]; 4] = [
@@ -47,9 +48,13 @@ pub(super) enum Kind {
 }
 
 impl Row {
+    pub(super) fn measurement(&self) -> Measurement<'_> {
+        Measurement { name: &self.name, value: self.value, is_modelled: self.is_modelled }
+    }
+
     /// There is no `total` if the processor lacks the event.
     pub(super) fn of_event(session: &Session, chosen: &Chosen, total: Option<&Totals>) -> Self {
-        let fidelity = program::fidelity(session, &chosen.event);
+        let fidelity = pmu_host::internal::fidelity(session, &chosen.event);
         let value = match total {
             None => Err("<not supported>"),
             Some(_) if fidelity == Fidelity::NotModelled => Err("<not modelled>"),
@@ -59,7 +64,7 @@ impl Row {
         let is_plain = !chosen.name.contains('/');
         Self {
             name: chosen.name.clone(),
-            kind: Kind::Event(chosen.event.name().filter(|_| is_plain)),
+            kind: Kind::Event(if is_plain { chosen.event.name() } else { None }),
             value,
             is_modelled: value.is_ok() && fidelity != Fidelity::Exact,
             nanoseconds: session.nanoseconds(total.map_or(0, |total| total.count.time_running())),

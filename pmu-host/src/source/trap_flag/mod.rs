@@ -47,6 +47,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 /// assert!(instructions.exact().unwrap() > 1000);
 /// # Ok::<(), pmu_core::Error>(())
 /// ```
+#[doc(alias("single-step", "trap flag"))]
 pub fn step<R>(simulator: &Simulator, ring: Ring, code: impl FnOnce() -> R) -> R {
     within(simulator, |mode| (mode.counts_in, mode.is_modelled) = (Some(ring), false), code).0
 }
@@ -97,6 +98,7 @@ pub unsafe fn with_handlers_in_place<R>(simulator: &Simulator, code: impl FnOnce
 /// assert!(fault.to_string().starts_with("IA32_PERF_GLOBAL_CTRL: the value sets reserved bits 4-7"));
 /// # Ok::<(), pmu_sim::Fault>(())
 /// ```
+#[doc(alias("rdmsr", "wrmsr", "rdpmc"))]
 pub fn trap<R>(
     simulator: &Simulator,
     recover: fn(u64) -> Option<u64>,

@@ -1,4 +1,4 @@
-//! What is on its way: a PMI in its skid, and the surprises that are planned or drawn.
+//! What will arrive after some more instructions: a PMI that is skidding, and injected surprises.
 
 use crate::cpu::Cpu;
 use crate::hostility::{Moment, Surprise};

@@ -19,6 +19,7 @@ const HANDLER: Interrupted = Interrupted::at(DRIVER_IP, Ring::Kernel);
 /// An interrupt that the processor takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "PMI")]
 pub struct Interrupt {
     /// The state of the code that it stopped.
     pub state: Interrupted,

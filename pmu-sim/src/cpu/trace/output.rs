@@ -59,7 +59,7 @@ impl Output {
         }
     }
 
-    /// Those two registers, as it leaves them.
+    /// The values of those two registers for the present position.
     pub(super) fn registers(&self) -> [u64; 2] {
         let (base, low) = self
             .topa_entry

@@ -61,7 +61,9 @@ impl Events {
 
     pub(super) fn rename(&mut self, event: usize, mut name: String) {
         name.truncate(name.floor_char_boundary(LONGEST_EVENT_NAME));
-        if let Some(event) = self.description.events.get_mut(event).filter(|_| !name.is_empty()) {
+        if !name.is_empty()
+            && let Some(event) = self.description.events.get_mut(event)
+        {
             event.name = name;
         }
     }

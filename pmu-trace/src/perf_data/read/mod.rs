@@ -1,5 +1,9 @@
-//! Reading a perf.data. No size or count in a file is trusted: memory is taken only for bytes that
-//! have been read, and only up to fixed limits.
+//! Reading a perf.data.
+//!
+//! This is our own reader, and not the `linux-perf-data` crate, because a recording may be damaged or
+//! come from a stranger. No size or count in a file is trusted: memory is taken only for bytes that have
+//! been read, and only up to fixed limits. That crate also judges our writer in the tests, which it can
+//! do only while it shares no code with us.
 
 mod attr;
 mod cursor;
@@ -13,9 +17,9 @@ mod sample;
 
 use crate::description::Description;
 use crate::error::ReadError;
+use crate::format_reader::FormatReader;
 use crate::input::Input;
 use crate::record::Record;
-use crate::source::Source;
 use framing::Framer;
 use parser::Parser;
 use std::fs::File;
@@ -152,12 +156,12 @@ impl Iterator for Reader {
     }
 }
 
-impl Source for Reader {
+impl FormatReader for Reader {
     fn description(&self) -> &Description {
         &self.parser.events.description
     }
 
-    fn keep_order(self: Box<Self>) -> Box<dyn Source> {
+    fn keep_order(self: Box<Self>) -> Box<dyn FormatReader> {
         Box::new(self.in_file_order())
     }
 

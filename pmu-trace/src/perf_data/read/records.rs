@@ -43,8 +43,13 @@ pub(super) fn parse(
         kind::LOST_SAMPLES => Some(What::Lost { event, samples: at.u64()? }),
         kind::AUX => {
             let (position, flags) = (at.u64()?.wrapping_add(at.u64()?), at.u64()?);
-            let place = trace.map(|it| TracePlace { cpu: cpu.filter(|_| it.per_cpu), position });
-            place.filter(|_| flags & TRUNCATED != 0).map(What::TraceLoss)
+            match trace {
+                Some(trace) if flags & TRUNCATED != 0 => {
+                    let cpu = if trace.per_cpu { cpu } else { None };
+                    Some(What::TraceLoss(TracePlace { cpu, position }))
+                }
+                _ => None,
+            }
         }
         kind::SWITCH if has(misc::SWITCH_OUT) => None,
         kind::SWITCH | kind::SWITCH_CPU_WIDE | kind::ITRACE_START => {

@@ -117,9 +117,12 @@ impl Bytes {
         };
         let stack = &sample.stack[..sample.stack.len().min(DEEPEST_STACK)];
         // A stack that starts in an upper-half kernel may go on in the user code that entered it.
-        let to_user = (stack.iter().position(|frame| ip >> 63 > frame >> 63))
-            .or(branches_go_on.then_some(stack.len()))
-            .filter(|_| sample.in_kernel);
+        let to_user = if sample.in_kernel {
+            let first_user_frame = stack.iter().position(|frame| ip >> 63 > frame >> 63);
+            first_user_frame.or(branches_go_on.then_some(stack.len()))
+        } else {
+            None
+        };
         let (inner, outer) = stack.split_at(to_user.unwrap_or(stack.len()));
         self.u64(2 + stack.len() as u64 + u64::from(to_user.is_some()));
         let (kernel, user) = match sample.in_guest {

@@ -48,7 +48,7 @@ impl Files {
         if !self.is_copy && !file.is_given && mapping.path.has_root() {
             file.read(&mapping.path);
         }
-        let build_id = file.latest.build_id.clone().filter(|_| file.was_rebuilt);
+        let build_id = if file.was_rebuilt { file.latest.build_id.clone() } else { None };
         Identity { build_id, checksums: file.latest.checksums, ..mapping.identity.clone() }
     }
 

@@ -102,8 +102,8 @@ impl<W: Write + Seek> Writer<W> {
         let info = self.description.events.get(event);
         let info = info.ok_or_else(|| undescribed(format_args!("event {event}")))?;
         self.features.note(&record.what);
-        if let Some(time_base) =
-            trace.and_then(|trace| trace.time_base).filter(|_| record.time != 0)
+        if record.time != 0
+            && let Some(time_base) = trace.and_then(|trace| trace.time_base)
         {
             self.streams.ticks = time_base.ticks(record.time);
         }

@@ -125,8 +125,13 @@ impl Streams {
         let new =
             (length - bytes.len()).saturating_sub(PSB_AND_MORE).max(SHORTEST_CHUNK).min(length);
         let cut = last_psb(&stream.waiting[new..]).map(|at| new + at);
-        let cut = cut.or((length > LONGEST_CHUNK).then_some(length)).filter(|_| !whole);
-        stream.write(data, cut.unwrap_or(0), &mut self.index)
+        let cut = match cut {
+            _ if whole => 0,
+            Some(psb) => psb,
+            None if length > LONGEST_CHUNK => length,
+            None => 0,
+        };
+        stream.write(data, cut, &mut self.index)
     }
 
     /// Before a record that changes what the trace means, writes what waits of the streams that it

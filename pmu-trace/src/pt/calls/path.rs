@@ -6,14 +6,14 @@ use crate::text::printable;
 use std::fmt;
 
 /// An address, and what is known of it.
-pub(super) type Place = (u64, Option<Location>);
+pub(super) type CodePoint = (u64, Option<Location>);
 
 /// The last transfers of a stream and the stack at its end, with source lines. It shows as text.
 pub struct CallPath {
     /// Oldest first: how each left which place, and where it led.
-    pub(super) transfers: Vec<(Option<Exit>, Place, Place)>,
+    pub(super) transfers: Vec<(Option<Exit>, CodePoint, CodePoint)>,
     /// The last instruction of each frame, innermost first.
-    pub(super) stack: Vec<Place>,
+    pub(super) stack: Vec<CodePoint>,
 }
 
 fn describe(frame: &Frame) -> String {
@@ -22,7 +22,7 @@ fn describe(frame: &Frame) -> String {
 }
 
 /// The functions at a place: those that were inlined, innermost first, and then the real one.
-fn frames((address, location): &Place) -> Vec<String> {
+fn frames((address, location): &CodePoint) -> Vec<String> {
     match location {
         Some(location) => location.frames.iter().map(describe).collect(),
         None => vec![format!("{address:#x}")],

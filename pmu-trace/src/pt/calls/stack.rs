@@ -163,8 +163,9 @@ impl<'a, O: CallObserver> Calls<'a, O> {
         let (from, to) =
             (self.last.replace((Exit::None, (position, address))), (position, address));
         let goes_on = matches!(arrival, Arrival::Resumption { expected } if expected == address);
-        if let Some((exit, from)) =
-            from.filter(|_| !goes_on && !matches!(arrival, Arrival::Straight))
+        if !goes_on
+            && !matches!(arrival, Arrival::Straight)
+            && let Some((exit, from)) = from
         {
             self.recent.drain(..self.recent.len().saturating_sub(RECENT - 1));
             let is_branch = !matches!(exit, Exit::None | Exit::Conditional);

@@ -5,7 +5,7 @@ mod outputs;
 mod pipes;
 mod signals;
 
-use crate::desk::Desk;
+use crate::fixture::Fixture;
 use crate::guest::Tiny;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -62,33 +62,35 @@ fn printers() -> impl Iterator<Item = String> {
 }
 
 /// With the commands' inputs, and earlier outputs.
-fn desk() -> Desk {
-    let desk = Desk::with_shell();
-    desk.build_loop(100).out("pmu record --engine step -e intel_pt//u,instructions -c 10 ./loop");
-    desk.write("script", "rdmsr 0xc1");
-    restore(&desk);
-    desk
+fn fixture() -> Fixture {
+    let fixture = Fixture::with_shell();
+    fixture
+        .build_loop(100)
+        .out("pmu record --engine step -e intel_pt//u,instructions -c 10 ./loop");
+    fixture.write("script", "rdmsr 0xc1");
+    restore(&fixture);
+    fixture
 }
 
-fn restore(desk: &Desk) {
-    desk.write("out", "earlier").write("out.old", "earliest");
+fn restore(fixture: &Fixture) {
+    fixture.write("out", "earlier").write("out.old", "earliest");
 }
 
-fn with_guest(ending: &str) -> Desk {
-    let desk = desk();
-    desk.compile(Tiny::SOURCE, &[&Tiny::FLAGS[..], &[ending]].concat());
-    desk
+fn with_guest(ending: &str) -> Fixture {
+    let fixture = fixture();
+    fixture.compile(Tiny::SOURCE, &[&Tiny::FLAGS[..], &[ending]].concat());
+    fixture
 }
 
-fn files(desk: &Desk) -> BTreeMap<OsString, Vec<u8>> {
-    let entries = fs::read_dir(desk.path("")).unwrap().map(Result::unwrap);
+fn files(fixture: &Fixture) -> BTreeMap<OsString, Vec<u8>> {
+    let entries = fs::read_dir(fixture.path("")).unwrap().map(Result::unwrap);
     entries.map(|it| (it.file_name(), fs::read(it.path()).unwrap_or_default())).collect()
 }
 
 /// Waits for every process that works in the folder to go. One that stays is an orphan.
 #[track_caller]
-fn assert_no_process(desk: &Desk, after: &str) {
-    let (folder, start) = (desk.path("").canonicalize().unwrap(), Instant::now());
+fn assert_no_process(fixture: &Fixture, after: &str) {
+    let (folder, start) = (fixture.path("").canonicalize().unwrap(), Instant::now());
     let is_here =
         |it: &fs::DirEntry| fs::read_link(it.path().join("cwd")).is_ok_and(|it| it == folder);
     while let Some(process) = fs::read_dir("/proc").unwrap().flatten().find(is_here) {

@@ -3,12 +3,12 @@
 //! It reports exactly the blocks that the walk would. At anything unusual, errors included, it
 //! stops before the route in question and leaves that to the walk.
 
-use super::lane::{Halt, Lane, NONE};
-use super::walk::Place;
+use super::hot_loop::{Halt, LoopState, NONE};
+use super::walk::IpState;
 use super::{Engine, Sink};
 use crate::code::Setting;
 use crate::packet::parse::{self, Context, EXTENDED, MTC};
-use crate::packet::{Packet, Skimmer, Tnt};
+use crate::packet::{FastPath, Packet, Tnt};
 
 /// Splits the oldest six outcomes, or all if there are fewer, from the rest.
 fn split_oldest(Tnt(outcomes): Tnt) -> (u8, Tnt) {
@@ -22,11 +22,11 @@ fn join(oldest: u8, Tnt(later): Tnt) -> Tnt {
     Tnt(u64::from(oldest) << count | later ^ 1 << count)
 }
 
-impl<S: Sink> Skimmer for Engine<'_, '_, S> {
+impl<S: Sink> FastPath for Engine<'_, '_, S> {
     #[inline]
-    fn skim(&mut self, position: u64, bytes: &[u8], context: &mut Context) -> usize {
-        let Place::Before(address) = self.flow.place else { return 0 };
-        if !self.flow.mender.is_idle() || !self.flow.pending.is_empty() || self.owes_tick() {
+    fn fast_path(&mut self, position: u64, bytes: &[u8], context: &mut Context) -> usize {
+        let IpState::Before(address) = self.flow.ip_state else { return 0 };
+        if !self.flow.workarounds.is_idle() || !self.flow.pending.is_empty() || self.is_tick_due() {
             return 0;
         }
         let steady = self.cache.move_to(position, self.flow.mode).saturating_sub(position);
@@ -34,49 +34,51 @@ impl<S: Sink> Skimmer for Engine<'_, '_, S> {
         self.cache.trim();
         self.cache.routes.select(&self.cache.blocks, S::READS_ADDRESSES);
 
-        let mut lane =
-            Lane::new(self.cache.routes.row_at(address, &mut self.cache.blocks), context.last_ip);
-        let later = self.express(&mut lane, position, bytes);
-        context.last_ip = lane.last_ip;
-        if let Some(last_at) = lane.last_at() {
+        let mut state = LoopState::new(
+            self.cache.routes.row_at(address, &mut self.cache.blocks),
+            context.last_ip,
+        );
+        let later = self.run_hot_loop(&mut state, position, bytes);
+        context.last_ip = state.last_ip;
+        if let Some(last_at) = state.last_at() {
             self.position = position.wrapping_add(last_at as u64);
-            self.anchor(self.cache.routes.address_of(lane.row, &self.cache.blocks));
-            self.flow.outcomes = join(lane.outcomes, later);
+            self.anchor(self.cache.routes.address_of(state.row, &self.cache.blocks));
+            self.flow.outcomes = join(state.outcomes, later);
             self.follow_outcomes().unwrap_or_else(|failure| self.fail(failure));
         }
-        lane.at
+        state.at
     }
 }
 
 impl<S: Sink> Engine<'_, '_, S> {
-    /// Serves the lane whenever it halts, for as long as that is simple. It gives the outcomes of a
-    /// long TNT that the lane has not had yet.
-    fn express(&mut self, lane: &mut Lane, position: u64, bytes: &[u8]) -> Tnt {
+    /// Runs the hot loop, and restarts it after each halt that is simple to deal with. It returns the
+    /// outcomes of a long TNT that the loop has not used yet.
+    fn run_hot_loop(&mut self, state: &mut LoopState, position: u64, bytes: &[u8]) -> Tnt {
         let Self { options, cache, flow, sink, .. } = self;
         let setting = Setting { position, mode: flow.mode, is_speculative: flow.is_speculative };
         let mut later = Tnt::NONE;
         loop {
             // The rest of a long TNT comes before the next packet.
             let visible = if later == Tnt::NONE { bytes } else { &[] };
-            match lane.run(visible, cache, &setting, &mut flow.returns, *sink) {
-                Halt::NoRow(address) => lane.row = cache.routes.row_at(address, &mut cache.blocks),
+            match state.run(visible, cache, &setting, &mut flow.returns, *sink) {
+                Halt::NoRow(address) => state.row = cache.routes.row_at(address, &mut cache.blocks),
                 Halt::NoRoute if !cache.is_full() => {
-                    let Lane { row, outcomes, previous, .. } = *lane;
-                    lane.row = cache.routes.provide(row, outcomes, previous, &mut cache.blocks);
+                    let LoopState { row, outcomes, previous, .. } = *state;
+                    state.row = cache.routes.provide(row, outcomes, previous, &mut cache.blocks);
                 }
                 Halt::NoRoute | Halt::Unusual => return later,
                 Halt::OtherPacket if later != Tnt::NONE => {
-                    (lane.outcomes, later) = split_oldest(later)
+                    (state.outcomes, later) = split_oldest(later)
                 }
                 Halt::OtherPacket => {
-                    debug_assert_eq!(lane.outcomes, NONE);
-                    let rest = &bytes[lane.at..];
+                    debug_assert_eq!(state.outcomes, NONE);
+                    let rest = &bytes[state.at..];
                     let (packet, size) = match *rest {
                         [EXTENDED, 0xA3, a, b, c, d, e, f, ..] => {
                             let outcomes = u64::from_le_bytes([a, b, c, d, e, f, 0, 0]);
                             if outcomes > Tnt::NONE.0 {
                                 later = Tnt(outcomes);
-                                lane.take_packet(8);
+                                state.take_packet(8);
                                 continue;
                             }
                             return later;
@@ -92,7 +94,7 @@ impl<S: Sink> Engine<'_, '_, S> {
                         _ => return later,
                     };
                     flow.clock.advance(&packet);
-                    lane.at += size;
+                    state.at += size;
                 }
             }
         }

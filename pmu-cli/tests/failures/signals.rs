@@ -1,7 +1,7 @@
 //! Signals, at any moment.
 
-use super::{CONVERTERS, GUEST, RUNNERS, assert_no_process, desk, files, restore, with_guest};
-use crate::desk::Desk;
+use super::{CONVERTERS, GUEST, RUNNERS, assert_no_process, files, fixture, restore, with_guest};
+use crate::fixture::Fixture;
 use crate::guest::FOR_EVER;
 use libc::{SIGHUP, SIGINT, SIGTERM, c_int};
 use std::io::Read;
@@ -19,34 +19,35 @@ fn send(signal: c_int, child: &Child, to_group: bool) {
     assert_eq!(unsafe { libc::kill(if to_group { -pid } else { pid }, signal) }, 0);
 }
 
-fn start(desk: &Desk, line: &str) -> Child {
-    restore(desk);
+fn start(fixture: &Fixture, line: &str) -> Child {
+    restore(fixture);
     let line = format!("exec env {line}");
-    desk.command(&line).stdin(Stdio::null()).process_group(0).spawn().unwrap()
+    fixture.command(&line).stdin(Stdio::null()).process_group(0).spawn().unwrap()
 }
 
 /// Waits for the end of `line`, and returns whether it has replaced `out`, with a whole file.
 #[track_caller]
-fn check_end(desk: &Desk, child: Child, line: &str) -> bool {
+fn check_end(fixture: &Fixture, child: Child, line: &str) -> bool {
     let output = child.wait_with_output().unwrap();
     let said = String::from_utf8_lossy(&output.stderr);
     assert!(!said.contains("panicked") && output.status.code() != Some(1), "{line}: {said}");
-    assert_no_process(desk, line);
-    let strays = files(desk).into_keys().filter(|name| name.as_encoded_bytes().starts_with(b"."));
+    assert_no_process(fixture, line);
+    let strays =
+        files(fixture).into_keys().filter(|name| name.as_encoded_bytes().starts_with(b"."));
     assert_eq!(strays.count(), 0, "{line}");
 
-    let [out, old] = ["out", "out.old"].map(|name| fs::read(desk.path(name)).unwrap());
+    let [out, old] = ["out", "out.old"].map(|name| fs::read(fixture.path(name)).unwrap());
     if out == b"earlier" {
         assert_eq!(old, b"earliest", "{line}");
         return false;
     }
     let is_whole = match line.split(' ').find(|it| ["stat", "record", "qemu"].contains(it)) {
         Some("stat") => out.ends_with(b"\n") && String::from_utf8_lossy(&out).contains("icelake"),
-        Some("record") => desk.succeed("pmu report --stats out").err.is_empty(),
-        Some(_) => out.ends_with(b"\n") && desk.run("pmu msr out").status == 0,
+        Some("record") => fixture.succeed("pmu report --stats out").err.is_empty(),
+        Some(_) => out.ends_with(b"\n") && fixture.run("pmu msr out").status == 0,
         None => {
-            desk.out(&line.replace("-o out", "-o whole"));
-            out == fs::read(desk.path("whole")).unwrap()
+            fixture.out(&line.replace("-o out", "-o whole"));
+            out == fs::read(fixture.path("whole")).unwrap()
         }
     };
     assert!(is_whole, "{line}");
@@ -54,13 +55,18 @@ fn check_end(desk: &Desk, child: Child, line: &str) -> bool {
 }
 
 /// Sends each signal in turn, to the process or to its group.
-fn signal_after(desk: &Desk, line: &str, delays: impl IntoIterator<Item = Duration>, runs: Runs) {
+fn signal_after(
+    fixture: &Fixture,
+    line: &str,
+    delays: impl IntoIterator<Item = Duration>,
+    runs: Runs,
+) {
     for (turn, delay) in delays.into_iter().enumerate() {
-        let child = start(desk, line);
+        let child = start(fixture, line);
         thread::sleep(delay);
         send(SIGNALS[turn % 3], &child, turn % 2 == 1);
-        if check_end(desk, child, line) && runs == Runs::ForEver {
-            assert_eq!(fs::read(desk.path("out.old")).unwrap(), b"earlier", "{line}");
+        if check_end(fixture, child, line) && runs == Runs::ForEver {
+            assert_eq!(fs::read(fixture.path("out.old")).unwrap(), b"earlier", "{line}");
         }
     }
 }
@@ -78,21 +84,21 @@ fn early_and_late() -> impl Iterator<Item = Duration> {
 
 #[test]
 fn a_conversion_leaves_the_earlier_output_or_a_whole_one() {
-    let desk = desk();
+    let fixture = fixture();
     for line in CONVERTERS {
         let began = Instant::now();
-        desk.out(line);
+        fixture.out(line);
         let length = began.elapsed();
-        signal_after(&desk, line, (1..=6).map(|sixths| length * sixths / 6), Runs::Briefly);
+        signal_after(&fixture, line, (1..=6).map(|sixths| length * sixths / 6), Runs::Briefly);
     }
 }
 
 fn a_run_keeps_the_earlier_output_and_leaves_no_orphan(engine: &str) {
-    let desk = desk();
-    desk.build("forever.s", &[]);
+    let fixture = fixture();
+    fixture.build("forever.s", &[]);
     for command in ["stat --json", "record"] {
         let line = format!("pmu {command} --engine {engine} -o out ./forever");
-        signal_after(&desk, &line, early_and_late(), Runs::ForEver);
+        signal_after(&fixture, &line, early_and_late(), Runs::ForEver);
     }
 }
 
@@ -115,55 +121,55 @@ fn so_does_a_guest() {
 }
 
 /// `line` gets SIGTERM just after it forks, and before the child has done anything.
-fn a_signal_at_the_fork_leaves_no_orphan(desk: &Desk, line: &str) {
-    desk.compile("mishaps/programs/late_child.c", &["-shared", "-fPIC"]);
-    let mut child = start(desk, &format!("LD_PRELOAD=./late_child {line}"));
+fn a_signal_at_the_fork_leaves_no_orphan(fixture: &Fixture, line: &str) {
+    fixture.compile("failures/programs/late_child.c", &["-shared", "-fPIC"]);
+    let mut child = start(fixture, &format!("LD_PRELOAD=./late_child {line}"));
     assert!(!child.wait().unwrap().success(), "{line}");
-    assert_no_process(desk, line);
+    assert_no_process(fixture, line);
 }
 
 #[test]
 fn a_signal_as_a_stepped_program_starts_leaves_no_orphan() {
     let line = "pmu record --engine step -o out ./forever";
-    a_signal_at_the_fork_leaves_no_orphan(desk().build("forever.s", &[]), line);
+    a_signal_at_the_fork_leaves_no_orphan(fixture().build("forever.s", &[]), line);
 }
 
 #[test]
 #[ignore = "needs qemu-user, qemu-system-x86 and gcc"]
 fn nor_does_one_as_qemu_starts() {
     let line = "pmu record --engine qemu -o out ./forever";
-    a_signal_at_the_fork_leaves_no_orphan(desk().build("forever.s", &[]), line);
+    a_signal_at_the_fork_leaves_no_orphan(fixture().build("forever.s", &[]), line);
     a_signal_at_the_fork_leaves_no_orphan(&with_guest(FOR_EVER), GUEST);
 }
 
 #[test]
 fn a_signal_waits_for_as_long_as_the_new_file_has_a_name_of_its_own() {
-    let desk = desk();
+    let fixture = fixture();
     // The first comes just before that, and the others within it.
     let moments = [("fsync", false), ("chmod", true), ("rename", true)];
     for ((function, is_replaced), signal) in moments.into_iter().zip(SIGNALS) {
         let (at, number) = (format!("-DAT={function}"), format!("-DSIGNAL={signal}"));
-        desk.compile("mishaps/programs/signal.c", &["-shared", "-fPIC", &at, &number]);
+        fixture.compile("failures/programs/signal.c", &["-shared", "-fPIC", &at, &number]);
         let renames = |line: &&str| function != "rename" || line.contains("record");
         for line in RUNNERS.into_iter().chain(CONVERTERS).filter(renames) {
-            let mut child = start(&desk, &format!("LD_PRELOAD=./signal {line}"));
+            let mut child = start(&fixture, &format!("LD_PRELOAD=./signal {line}"));
             assert_eq!(child.wait().unwrap().signal(), Some(signal), "{function}: {line}");
-            assert_eq!(check_end(&desk, child, line), is_replaced, "{function}: {line}");
+            assert_eq!(check_end(&fixture, child, line), is_replaced, "{function}: {line}");
         }
     }
 }
 
 #[test]
 fn an_interrupted_run_neither_passes_a_baseline_nor_replaces_it() {
-    let desk = desk();
+    let fixture = fixture();
     let stat = "pmu stat --engine step --json -o base";
-    desk.compile("mishaps/programs/calm.s", &[]).out(&format!("{stat} ./loop"));
-    let before = files(&desk);
-    let mut child = start(&desk, &format!("{stat} --baseline base --max-regression 0 ./calm"));
+    fixture.compile("failures/programs/calm.s", &[]).out(&format!("{stat} ./loop"));
+    let before = files(&fixture);
+    let mut child = start(&fixture, &format!("{stat} --baseline base --max-regression 0 ./calm"));
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     send(SIGINT, &child, false);
     let output = child.wait_with_output().unwrap();
     let said = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(1) && said.contains("was interrupted"), "{said}");
-    assert!(files(&desk) == before);
+    assert!(files(&fixture) == before);
 }

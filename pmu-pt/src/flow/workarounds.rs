@@ -1,4 +1,7 @@
-//! Undoing the errata that add or drop packets, so that the rest sees the architecture's grammar.
+//! Workarounds for the errata that add or drop packets: BDM70, SKD010, APL11 and APL12.
+//!
+//! They repair the stream, so that the rest of the decoder sees only sequences that the architecture
+//! allows.
 
 use super::{Engine, Gap, Sink};
 use crate::packet::{Ip, Packet};
@@ -7,9 +10,9 @@ use crate::packet::{Ip, Packet};
 const MOST_HELD: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Mender {
+pub(super) struct Workarounds {
     phase: Phase,
-    /// A FUP that says that tracing is on but may be lying, and the packets since.
+    /// A FUP that implies that tracing is on, but may be an erratum's, and the packets since.
     held: Vec<(u64, Packet)>,
 }
 
@@ -32,7 +35,7 @@ enum Phase {
     },
 }
 
-impl Mender {
+impl Workarounds {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.phase == Phase::Ordinary
@@ -40,13 +43,13 @@ impl Mender {
 }
 
 impl<S: Sink> Engine<'_, '_, S> {
-    pub(super) fn mend(&mut self, position: u64, packet: Packet) {
+    pub(super) fn apply_workarounds(&mut self, position: u64, packet: Packet) {
         use Packet::*;
-        if !self.flow.mender.held.is_empty() {
-            return self.weigh(position, packet);
+        if !self.flow.workarounds.held.is_empty() {
+            return self.resolve_held(position, packet);
         }
         let errata = self.options.errata;
-        let phase = self.flow.mender.phase;
+        let phase = self.flow.workarounds.phase;
         let is_overflowed = matches!(phase, Phase::Overflowed | Phase::WithoutFup);
         let mut has_lost_fup = is_overflowed
             && errata.skd010
@@ -92,28 +95,29 @@ impl<S: Sink> Engine<'_, '_, S> {
             }
             _ => (phase, Some(packet)),
         };
-        // With the FUP go the calls up to the next address, whose returns are compressed all the same.
+        // Without the FUP, the calls up to the next address are unknown. The processor still compresses
+        // their returns, so those cannot be followed.
         if has_lost_fup {
             self.flow.returns.unseen = Some(Gap::Call);
         }
-        self.flow.mender.phase = phase;
+        self.flow.workarounds.phase = phase;
         if let Some(packet) = packet {
             self.bind(position, packet);
         }
     }
 
     fn hold(&mut self, phase: Phase, position: u64, packet: Packet) {
-        self.flow.mender.phase = phase;
-        self.flow.mender.held.push((position, packet));
+        self.flow.workarounds.phase = phase;
+        self.flow.workarounds.held.push((position, packet));
     }
 
     /// Sees whether a packet shows that tracing was on, or off, at the held FUP.
-    fn weigh(&mut self, position: u64, packet: Packet) {
+    fn resolve_held(&mut self, position: u64, packet: Packet) {
         use Packet::*;
-        let mut phase = self.flow.mender.phase;
+        let mut phase = self.flow.workarounds.phase;
         let was_on = match (phase, packet) {
             (_, TipPge(_)) | (Phase::DoubtingOverflow { in_psb: true }, PsbEnd) => Some(false),
-            _ if self.flow.mender.held.len() == MOST_HELD => Some(true),
+            _ if self.flow.workarounds.held.len() == MOST_HELD => Some(true),
             (Phase::DoubtingOverflow { .. }, Psb) => {
                 phase = Phase::DoubtingOverflow { in_psb: true };
                 None
@@ -127,9 +131,9 @@ impl<S: Sink> Engine<'_, '_, S> {
                 _,
                 Pwre { .. } | Pwrx { .. } | Mwait { .. } | ExStop { .. } | Cfe { .. } | Evd { .. },
             ) => None,
-            // That of a sleep, which has one even while branches are not traced.
+            // This FUP belongs to an EXSTOP, which has one even while branches are not traced.
             (_, Fup(_))
-                if matches!(self.flow.mender.held.last(), Some((_, ExStop { fup: true }))) =>
+                if matches!(self.flow.workarounds.held.last(), Some((_, ExStop { fup: true }))) =>
             {
                 None
             }
@@ -137,14 +141,14 @@ impl<S: Sink> Engine<'_, '_, S> {
         };
         let Some(was_on) = was_on else { return self.hold(phase, position, packet) };
         self.release_held(was_on);
-        self.mend(position, packet);
+        self.apply_workarounds(position, packet);
     }
 
     /// Passes on the held packets, and the doubtful FUP if it is believed.
     pub(super) fn release_held(&mut self, believe: bool) {
-        let Mender { phase, held } = std::mem::take(&mut self.flow.mender);
+        let Workarounds { phase, held } = std::mem::take(&mut self.flow.workarounds);
         if phase == (Phase::DoubtingOverflow { in_psb: true }) {
-            self.flow.mender.phase = Phase::InPsb;
+            self.flow.workarounds.phase = Phase::InPsb;
         }
         for (position, packet) in held.into_iter().skip(usize::from(!believe)) {
             self.bind(position, packet);

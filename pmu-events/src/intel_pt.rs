@@ -1,8 +1,6 @@
 //! `-e intel_pt/TERMS/u` and `--filter`, as perf spells them.
 
-use crate::messages::printable;
-use crate::values::number;
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use crate::error::OptionError;
 use pmu_core::{TraceConfig, TraceMode};
 
 const NAME: &str = "intel_pt";
@@ -10,33 +8,51 @@ const TERMS: &str =
     "tsc, mtc, mtc_period, cyc, cyc_thresh, psb_period, noretcomp, branch, ptw and fup_on_ptw";
 const USUAL_MTC_PERIOD: u8 = 3;
 
-/// The trace that was asked for, and what the user calls it.
-pub(super) struct Chosen {
-    pub(super) name: String,
-    pub(super) config: TraceConfig,
+/// An `intel_pt` event: a stream of the trace of user code.
+#[derive(Debug)]
+pub struct TraceEvent {
+    /// The event as it was written.
+    pub name: String,
+    /// What its terms and the filters ask for.
+    pub config: TraceConfig,
 }
 
-/// Takes the trace out of the `-e` lists, and returns the lists of the other events.
-pub(super) fn take_from(
+/// Takes the `intel_pt` event out of the `-e` lists, and applies the values of `--filter` to it. It also
+/// returns the lists of the other events.
+pub fn take_trace_event(
     lists: &[String],
     filters: &[String],
-) -> Result<(Option<Chosen>, Vec<String>)> {
-    let (mut chosen, mut others) = (None, Vec::new());
+) -> Result<(Option<TraceEvent>, Vec<String>), OptionError> {
+    let (mut event, mut others) = (None, Vec::new());
     for list in lists {
         let (traces, rest): (Vec<_>, Vec<_>) = items(list).partition(|item| is_trace(item));
-        for text in traces.into_iter().map(str::trim) {
-            let name = printable(text);
-            let config = parse(text).with_context(|| format!("in `{name}`"))?;
-            ensure!(chosen.replace(Chosen { name, config }).is_none(), "{NAME} is given twice");
+        for name in traces.into_iter().map(str::trim) {
+            let config = parse(name).map_err(|why| OptionError(format!("in `{name}`: {why}")))?;
+            if event.replace(TraceEvent { name: name.into(), config }).is_some() {
+                return Err(OptionError(format!("{NAME} is given twice")));
+            }
         }
-        others.extend((!rest.is_empty()).then(|| rest.join(",")));
+        if !rest.is_empty() {
+            others.push(rest.join(","));
+        }
     }
-    for filter in filters.iter().flat_map(|filters| filters.split(',')) {
-        let chosen = chosen.as_mut().with_context(|| format!("--filter needs -e {NAME}//u"))?;
-        let context = || format!("in --filter `{}`", printable(filter.trim()));
-        chosen.config = add_filter(chosen.config, filter).with_context(context)?;
+    for filter in filters.iter().flat_map(|filters| filters.split(',')).map(str::trim) {
+        let Some(TraceEvent { config, .. }) = &mut event else {
+            return Err(OptionError(format!("--filter needs -e {NAME}//u")));
+        };
+        *config = add_filter(*config, filter)
+            .map_err(|why| OptionError(format!("in --filter `{filter}`: {why}")))?;
     }
-    Ok((chosen, others))
+    Ok((event, others))
+}
+
+/// Decimal, or hexadecimal after `0x`, where underscores may group the digits.
+fn number(text: &str) -> Option<u64> {
+    let text = text.trim();
+    match crate::text::hex_digits(text) {
+        Some(digits) => u64::from_str_radix(&digits.replace('_', ""), 16).ok(),
+        None => text.parse().ok(),
+    }
 }
 
 /// Splits at the commas that are neither between slashes nor in braces.
@@ -53,16 +69,15 @@ fn is_trace(item: &str) -> bool {
     item.split(['/', ':']).next().is_some_and(|name| name.trim().eq_ignore_ascii_case(NAME))
 }
 
-fn parse(text: &str) -> Result<TraceConfig> {
+fn parse(text: &str) -> Result<TraceConfig, String> {
     let (terms, modifiers) = match text[NAME.len()..].trim_start().strip_prefix('/') {
-        Some(rest) => rest.split_once('/').context("the closing `/` is missing")?,
+        Some(rest) => rest.split_once('/').ok_or("the closing `/` is missing")?,
         None => ("", &text[NAME.len()..]),
     };
     let modifiers = modifiers.trim().trim_start_matches(':');
-    ensure!(
-        matches!(modifiers, "" | "u"),
-        "its only modifier is `u`, since Linux's own code is not seen"
-    );
+    if !matches!(modifiers, "" | "u") {
+        return Err("its only modifier is `u`, since Linux's own code is not seen".into());
+    }
     let mut config = TraceConfig::new(TraceMode::Stream).user_only();
     let (mut mtc, mut mtc_period, mut cyc, mut cyc_threshold) = (None, None, None, None);
     let (mut ptwrite, mut ptwrite_ip) = (None, false);
@@ -71,7 +86,7 @@ fn parse(text: &str) -> Result<TraceConfig> {
         let up_to = |most: u8| {
             let fitting =
                 number(value).and_then(|it| u8::try_from(it).ok()).filter(|it| *it <= most);
-            fitting.with_context(|| format!("{} takes a number from 0 to {most}", printable(name)))
+            fitting.ok_or_else(|| format!("{name} takes a number from 0 to {most}"))
         };
         let flag = || up_to(1).map(|value| value == 1);
         match name.trim().to_ascii_lowercase().as_str() {
@@ -85,12 +100,12 @@ fn parse(text: &str) -> Result<TraceConfig> {
             "cyc_thresh" => cyc_threshold = Some(up_to(15)?),
             "ptw" => ptwrite = Some(flag()?),
             "fup_on_ptw" => ptwrite_ip = flag()?,
-            // It only tells Linux that `branch` is meant as it stands.
+            // This term only tells Linux not to override `branch`, which nothing here does.
             "pt" => _ = flag()?,
-            _ => bail!("there is no term `{}`; there are {TERMS}", printable(name)),
+            _ => return Err(format!("there is no term `{name}`; there are {TERMS}")),
         }
     }
-    // A setting turns on what it is for, unless that is turned off.
+    // A period or a threshold enables its packets, unless another term disables them.
     if mtc.unwrap_or(mtc_period.is_some()) {
         config = config.mtc(mtc_period.unwrap_or(USUAL_MTC_PERIOD));
     }
@@ -100,20 +115,17 @@ fn parse(text: &str) -> Result<TraceConfig> {
     Ok(config.ptwrite_ip(ptwrite_ip).ptwrite(ptwrite.unwrap_or(ptwrite_ip)))
 }
 
-fn add_filter(config: TraceConfig, filter: &str) -> Result<TraceConfig> {
-    let malformed = || {
-        anyhow!(
-            "write `filter START/SIZE` or `tracestop START/SIZE`, with the addresses at which the code runs; names of functions and files are not looked up"
-        )
-    };
-    let (kind, range) = filter.trim().split_once(' ').ok_or_else(malformed)?;
-    let (start, size) = range.split_once('/').ok_or_else(malformed)?;
-    let (start, size) = number(start).zip(number(size)).ok_or_else(malformed)?;
+fn add_filter(config: TraceConfig, filter: &str) -> Result<TraceConfig, &'static str> {
+    const MALFORMED: &str = "write `filter START/SIZE` or `tracestop START/SIZE`, with the addresses \
+                             at which the code runs; names of functions and files are not looked up";
+    let (kind, range) = filter.split_once(' ').ok_or(MALFORMED)?;
+    let (start, size) = range.split_once('/').ok_or(MALFORMED)?;
+    let (start, size) = number(start).zip(number(size)).ok_or(MALFORMED)?;
     let last = size.checked_sub(1).and_then(|rest| start.checked_add(rest));
-    let addresses = start..=last.context("the range is empty, or reaches past the last address")?;
+    let addresses = start..=last.ok_or("the range is empty, or reaches past the last address")?;
     match kind {
         "filter" => Ok(config.only_in(addresses)),
         "tracestop" => Ok(config.stop_in(addresses)),
-        _ => Err(malformed()),
+        _ => Err(MALFORMED),
     }
 }

@@ -1,68 +1,84 @@
-//! Comparing a run with its baseline. What cannot be compared never passes in silence.
+//! Comparing a run with its baseline. An event that cannot be compared is always reported.
 
-use super::baseline::Baseline;
-use super::report::with_commas;
-use super::rows::Row;
-use anyhow::{Result, ensure};
+use super::{Baseline, BaselineError};
+use crate::text::with_commas;
 
-pub(super) struct Gate {
-    pub(super) baseline: Baseline,
+/// Fails a run in which an event has grown too much.
+#[derive(Debug)]
+pub struct Gate {
+    /// The earlier counts.
+    pub baseline: Baseline,
     /// The growth that is allowed, in per cent.
-    pub(super) limit: f64,
+    pub limit: f64,
 }
 
-#[derive(Default)]
-pub(super) struct Verdict {
-    pub(super) failures: Vec<String>,
-    pub(super) warnings: Vec<String>,
+/// One event's result in the run that is judged.
+#[derive(Clone, Copy, Debug)]
+pub struct Measurement<'a> {
+    /// The event, as it was written.
+    pub name: &'a str,
+    /// Its count, or why there is none.
+    pub value: Result<u64, &'a str>,
+    /// Whether the count comes from the simulator's model.
+    pub is_modelled: bool,
+}
+
+/// What a [`Gate`] has found, as messages for the user.
+#[derive(Debug, Default)]
+pub struct Verdict {
+    /// The run has passed if there are none.
+    pub failures: Vec<String>,
+    /// The events that only one of the two runs has.
+    pub warnings: Vec<String>,
 }
 
 impl Gate {
     /// Refuses, before the program runs, a comparison that would mean nothing.
-    pub(super) fn check<'a>(
+    pub fn check<'a>(
         &self,
         cpu: &str,
         engine: &str,
         events: impl Iterator<Item = &'a str>,
-    ) -> Result<()> {
+    ) -> Result<(), BaselineError> {
         let baseline = &self.baseline;
         for entry in &baseline.entries {
             for (flag, then, now) in [("cpu", &entry.cpu, cpu), ("engine", &entry.engine, engine)] {
-                ensure!(
-                    then.eq_ignore_ascii_case(now),
-                    "{}: it was counted with --{flag} {then}, and this run has {now}; use the \
-                     same, or make a new baseline",
-                    baseline.place(entry)
-                );
+                if !then.eq_ignore_ascii_case(now) {
+                    return Err(BaselineError(format!(
+                        "{}: it was counted with --{flag} {then}, and this run has {now}; use the \
+                         same, or make a new baseline",
+                        baseline.location(entry)
+                    )));
+                }
             }
         }
         let common: Vec<_> = events.filter_map(|event| baseline.find(event)).collect();
-        ensure!(
-            !common.is_empty(),
-            "baseline {} has no event in common with this run; leave out -e to count its events, \
-             such as {}",
-            baseline.name,
-            baseline.entries[0].event
-        );
-        for entry in common {
-            ensure!(
-                entry.count.is_some(),
-                "{}: {} has no count to compare with; name the other events with -e",
-                baseline.place(entry),
-                entry.event
-            );
+        if common.is_empty() {
+            return Err(BaselineError(format!(
+                "baseline {} has no event in common with this run; leave out -e to count its \
+                 events, such as {}",
+                baseline.name, baseline.entries[0].event
+            )));
         }
-        Ok(())
+        match common.into_iter().find(|entry| entry.count.is_none()) {
+            Some(entry) => Err(BaselineError(format!(
+                "{}: {} has no count to compare with; name the other events with -e",
+                baseline.location(entry),
+                entry.event
+            ))),
+            None => Ok(()),
+        }
     }
 
-    pub(super) fn judge(&self, rows: &[Row], was_interrupted: bool) -> Verdict {
+    /// Compares the results of a run with the baseline.
+    pub fn judge(&self, results: &[Measurement<'_>], was_interrupted: bool) -> Verdict {
         let (mut verdict, limit) = (Verdict::default(), self.limit);
         // A program may answer Ctrl-C with a status of 0, and its counts would then look good.
         if was_interrupted {
             verdict.failures.push("the run was interrupted, so it cannot be compared".into());
             return verdict;
         }
-        for Row { name, value, is_modelled, .. } in rows {
+        for Measurement { name, value, is_modelled } in results {
             let Some(before) = self.baseline.find(name).and_then(|entry| entry.count) else {
                 verdict
                     .warnings
@@ -90,7 +106,7 @@ impl Gate {
             }
         }
         for event in self.baseline.entries.iter().map(|entry| &entry.event) {
-            if !rows.iter().any(|row| row.name.eq_ignore_ascii_case(event)) {
+            if !results.iter().any(|it| it.name.eq_ignore_ascii_case(event)) {
                 verdict.warnings.push(format!("{event} is not in this run, so it is not compared"));
             }
         }

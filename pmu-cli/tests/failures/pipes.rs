@@ -1,6 +1,6 @@
 //! Outputs that nobody reads.
 
-use super::{CONVERTERS, GUEST, RUNNERS, assert_no_process, desk, printers, with_guest};
+use super::{CONVERTERS, GUEST, RUNNERS, assert_no_process, fixture, printers, with_guest};
 use crate::guest::TRIPLE_FAULT;
 use std::io::PipeWriter;
 use std::process::Stdio;
@@ -11,27 +11,27 @@ fn closed_pipe() -> PipeWriter {
 
 #[test]
 fn a_reader_that_has_gone_ends_every_command_quietly() {
-    let desk = desk();
+    let fixture = fixture();
     let by_name = CONVERTERS.map(|line| line.replace("-o out", "-o /dev/stdout"));
     for line in printers().chain(by_name) {
-        let output = desk.command(&line).stdout(closed_pipe()).output().unwrap();
+        let output = fixture.command(&line).stdout(closed_pipe()).output().unwrap();
         assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
     }
 }
 
 #[test]
 fn closed_descriptors_are_no_failure() {
-    let desk = desk();
+    let fixture = fixture();
     for line in printers().chain(RUNNERS.map(String::from)) {
-        desk.out(&format!("{line} <&- >&- 2>&-"));
+        fixture.out(&format!("{line} <&- >&- 2>&-"));
     }
 }
 
 #[test]
 fn a_closed_pipe_hides_no_failure() {
-    let desk = desk();
-    desk.build("echo.s", &[]).out(RUNNERS[1]);
-    desk.build_loop(200);
+    let fixture = fixture();
+    fixture.build("echo.s", &[]).out(RUNNERS[1]);
+    fixture.build_loop(200);
     for (line, status) in [
         ("pmu stat --engine step -o /dev/stdout --baseline out --max-regression 1 ./loop", 1),
         ("pmu stat --engine step --baseline out --max-regression 1 ./loop", 1),
@@ -41,7 +41,7 @@ fn a_closed_pipe_hides_no_failure() {
         ("pmu report absent", 1),
         ("pmu nonsense", 2),
     ] {
-        let mut command = desk.command(line);
+        let mut command = fixture.command(line);
         command.stdin(Stdio::null()).stdout(closed_pipe()).stderr(closed_pipe());
         assert_eq!(command.status().unwrap().code(), Some(status), "{line}");
     }
@@ -50,10 +50,10 @@ fn a_closed_pipe_hides_no_failure() {
 #[test]
 #[ignore = "needs qemu-system-x86 and gcc"]
 fn a_guest_whose_console_has_no_reader_runs_to_its_end() {
-    let desk = with_guest(TRIPLE_FAULT);
-    let mut command = desk.command(GUEST);
+    let fixture = with_guest(TRIPLE_FAULT);
+    let mut command = fixture.command(GUEST);
     command.stdin(Stdio::null()).stdout(closed_pipe()).stderr(closed_pipe());
     assert_eq!(command.status().unwrap().code(), Some(0));
-    assert!(desk.out("pmu msr --cpu skylake out").contains("#GP"));
-    assert_no_process(&desk, GUEST);
+    assert!(fixture.out("pmu msr --cpu skylake out").contains("#GP"));
+    assert_no_process(&fixture, GUEST);
 }

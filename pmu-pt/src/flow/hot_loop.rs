@@ -6,7 +6,7 @@ use crate::code::{Cache, Finish, Route, Row, Run, Setting};
 use crate::packet::parse::{self, EXTENDED, TIP};
 use std::hint::cold_path;
 
-/// Outcomes that are only their marker.
+/// No outcomes: only the stop bit of a TNT is left.
 pub(super) const NONE: u8 = 1;
 
 /// The longest packet that is read here: a TIP with a whole address.
@@ -20,14 +20,14 @@ pub(super) enum Halt {
     NoRow(u64),
     /// The row has no route for the outcomes.
     NoRoute,
-    /// The next route is one for the walk.
+    /// The next route needs the general code in `walk`.
     Unusual,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Lane {
+pub(super) struct LoopState {
     pub(super) row: Row,
-    /// Those of a TNT that have not been used, with their marker.
+    /// The outcomes of a TNT that have not been used, with their stop bit.
     pub(super) outcomes: u8,
     /// The slot of the last route.
     pub(super) previous: usize,
@@ -47,7 +47,7 @@ static TIP_SIZES: [u8; 256] = {
     sizes
 };
 
-impl Lane {
+impl LoopState {
     pub(super) fn new(row: Row, last_ip: u64) -> Self {
         Self { row, outcomes: NONE, previous: usize::MAX, last_ip, at: 0, last_at: usize::MAX }
     }
@@ -71,15 +71,15 @@ impl Lane {
         sink: &mut impl Sink,
     ) -> Halt {
         let (table, depth) = (cache.routes.table(), returns.depth);
-        let mut local = Loop { lane: *self, depth, bytes, table, cache, setting, returns, sink };
+        let mut local = Loop { state: *self, depth, bytes, table, cache, setting, returns, sink };
         let Err(halt) = local.run();
-        (*self, returns.depth) = (local.lane, local.depth);
+        (*self, returns.depth) = (local.state, local.depth);
         halt
     }
 }
 
 struct Loop<'a, S> {
-    lane: Lane,
+    state: LoopState,
     depth: usize,
     bytes: &'a [u8],
     table: &'a [Route],
@@ -98,11 +98,11 @@ fn halt<T>(halt: Halt) -> Result<T, Halt> {
 impl<'a, S: Sink> Loop<'a, S> {
     #[inline(always)]
     fn run(&mut self) -> Result<std::convert::Infallible, Halt> {
-        if self.lane.outcomes != NONE {
+        if self.state.outcomes != NONE {
             self.use_outcomes()?;
         }
         loop {
-            // This branch depends only on the trace, so a wrong guess at it is put right early.
+            // This branch depends only on the trace's bytes, so the host resolves a misprediction early.
             let Some(window) = self.window() else { return halt(Halt::OtherPacket) };
             let header = window[0];
             if header & 1 != 0 {
@@ -115,11 +115,11 @@ impl<'a, S: Sink> Loop<'a, S> {
                 }
                 self.take_tip(route, window)?;
             } else if header > EXTENDED {
-                self.lane.outcomes = header >> 1;
-                self.lane.take_packet(1);
+                self.state.outcomes = header >> 1;
+                self.state.take_packet(1);
                 self.use_outcomes()?;
             } else if header == 0 {
-                self.lane.at += 1;
+                self.state.at += 1;
             } else {
                 return halt(Halt::OtherPacket);
             }
@@ -128,16 +128,16 @@ impl<'a, S: Sink> Loop<'a, S> {
 
     #[inline(always)]
     fn window(&self) -> Option<&'a Window> {
-        self.bytes.get(self.lane.at..)?.first_chunk()
+        self.bytes.get(self.state.at..)?.first_chunk()
     }
 
     #[inline(always)]
     fn route(&mut self, outcomes: u8) -> Result<&'a Route, Halt> {
-        let slot = self.lane.row.slot(outcomes);
+        let slot = self.state.row.slot(outcomes);
         match self.table.get(slot) {
             _ if self.depth > Returns::ROOMY => halt(Halt::Unusual),
             Some(route) if route.outcomes == outcomes => {
-                self.lane.previous = slot;
+                self.state.previous = slot;
                 Ok(route)
             }
             _ => halt(Halt::NoRoute),
@@ -147,15 +147,15 @@ impl<'a, S: Sink> Loop<'a, S> {
     #[inline(always)]
     fn use_outcomes(&mut self) -> Result<(), Halt> {
         loop {
-            let route = self.route(self.lane.outcomes)?;
+            let route = self.route(self.state.outcomes)?;
             if route.finish == Finish::Linked {
                 self.travel(route);
-                (self.lane.row, self.lane.outcomes) = (route.next(), NONE);
+                (self.state.row, self.state.outcomes) = (route.next(), NONE);
                 return Ok(());
             } else if route.finish == Finish::Return && self.depth > 0 {
                 self.report(route);
                 self.depth -= 1;
-                self.lane.outcomes = route.rest;
+                self.state.outcomes = route.rest;
                 self.jump(self.returns.addresses[self.depth])?;
             } else {
                 // The TIP was deferred past these outcomes.
@@ -163,10 +163,10 @@ impl<'a, S: Sink> Loop<'a, S> {
                 let (Finish::Tip, Some(window)) = (route.finish, tip) else {
                     return halt(Halt::Unusual);
                 };
-                self.lane.outcomes = route.rest;
+                self.state.outcomes = route.rest;
                 self.take_tip(route, window)?;
             }
-            if self.lane.outcomes == NONE {
+            if self.state.outcomes == NONE {
                 return Ok(());
             }
         }
@@ -179,10 +179,10 @@ impl<'a, S: Sink> Loop<'a, S> {
         &[header, ref payload @ ..]: &Window,
     ) -> Result<(), Halt> {
         self.travel(route);
-        self.lane.take_packet(TIP_SIZES[usize::from(header)].into());
-        self.lane.last_ip =
-            parse::expand_ip(header >> 5, u64::from_le_bytes(*payload), self.lane.last_ip);
-        self.jump(self.lane.last_ip)
+        self.state.take_packet(TIP_SIZES[usize::from(header)].into());
+        self.state.last_ip =
+            parse::expand_ip(header >> 5, u64::from_le_bytes(*payload), self.state.last_ip);
+        self.jump(self.state.last_ip)
     }
 
     /// Reports a route, and does what it does to the return stack.
@@ -208,7 +208,7 @@ impl<'a, S: Sink> Loop<'a, S> {
         let Some(row) = self.cache.routes.recent_row_at(address) else {
             return halt(Halt::NoRow(address));
         };
-        self.lane.row = row;
+        self.state.row = row;
         Ok(())
     }
 }

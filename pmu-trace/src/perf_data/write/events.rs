@@ -155,7 +155,7 @@ mod tests {
     fn a_call_chain_marks_each_mode_and_fits_its_record() {
         let user = Sample { stack: vec![2, 3], ..Sample::new(0, 1, Some(1)) };
         assert_eq!(chain(true, user.clone()), [4, -512, 1, 2, 3]);
-        assert_eq!(chain(false, user.clone()), []);
+        assert_eq!(chain(false, user.clone()), [0i64; 0]);
         assert_eq!(chain(true, Sample::new(0, 1, None)), [0]);
         assert_eq!(chain(true, Sample { stack: vec![2; 70_000], ..user })[0], 7002);
         let kernel = Sample::new(0, 1, Some(-9000i64 as u64));

@@ -74,7 +74,7 @@ pub struct Errata {
 }
 
 impl Errata {
-    /// Those of a processor. One that is not known has none.
+    /// The errata of a processor. A processor that is not known has none.
     pub fn of(processor: Processor) -> Self {
         let Processor { family, model, .. } = processor;
         let among = |models: &[u8]| family == 6 && models.contains(&model);

@@ -6,7 +6,7 @@ use pmu_core::Ring;
 
 /// A basic block: up to 512 instructions that run in one ring, of which only the last may branch.
 ///
-/// A repeated string instruction is taken to make at least one turn.
+/// A repeated string instruction is taken to make at least one iteration.
 #[derive(Clone, Debug)]
 #[repr(C)] // The fields that every run reads come first, to share a cache line.
 pub struct Block {

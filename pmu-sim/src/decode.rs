@@ -6,7 +6,7 @@ use iced_x86::{
 };
 use pmu_core::Ring;
 
-/// The instruction as it would retire if it fell through, and made at least one turn.
+/// The instruction as it would retire if it fell through, and made at least one iteration.
 pub(crate) fn classify(
     factory: &mut InstructionInfoFactory,
     decoded: &iced_x86::Instruction,

@@ -33,7 +33,7 @@ impl fmt::Debug for Stepper {
 struct Pending {
     /// As it would retire if it fell through.
     instruction: Instruction,
-    /// A repeated string instruction stops at each turn, and retires once.
+    /// A repeated string instruction stops at each iteration, and retires once.
     repeats: bool,
     decoded: iced_x86::Instruction,
     bytes: [u8; LONGEST_INSTRUCTION],
@@ -94,7 +94,7 @@ impl Stepper {
         self.pending = Some(Pending { instruction, repeats, decoded, bytes });
     }
 
-    /// The accesses that the pending instruction, or this turn of it, is about to make. `general`
+    /// The accesses that the pending instruction, or this iteration of it, is about to make. `general`
     /// is in the processor's order: RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, and R8 to R15. Gathers
     /// and scatters are left out.
     #[doc(hidden)]
@@ -117,7 +117,7 @@ impl Stepper {
         for is_store in [false, true] {
             let applies = if is_store { decode::writes } else { decode::reads };
             for memory in used.iter().filter(|memory| applies(memory)) {
-                // The decoder gives no size to all the turns together.
+                // The decoder gives no size to all the iterations together.
                 let size = if *repeats { decoded.memory_size() } else { memory.memory_size() };
                 if let Some(address) = memory.virtual_address(0, value)
                     && let Some(access) = self.accesses.get_mut(made)

@@ -97,7 +97,8 @@ impl Tally {
         tally
     }
 
-    /// Of at most [`Counts::MOST_BLOCKS`] runs; `None` if one of them branches early.
+    /// The tally of at most [`Counts::MOST_BLOCKS`] runs, or `None` if one of them has a branch before
+    /// its last instruction.
     pub(crate) fn of_runs(runs: &[Run<'_>]) -> Option<Self> {
         let (counts, kinds) = runs.iter().fold(Default::default(), |(counts, kinds), run| {
             (Counts::plus(counts, run.block.counts), ByKind::plus(kinds, run.branch))

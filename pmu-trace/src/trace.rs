@@ -39,7 +39,7 @@ pub struct TimeBase {
 }
 
 impl TimeBase {
-    /// That of a counter that ticks `hz` times a second, and was 0 at the time `zero`.
+    /// The time base of a counter that ticks `hz` times a second, and was 0 at the time `zero`.
     pub fn new(hz: u64, zero: u64) -> Self {
         let fits = |shift: u8| {
             let multiplier = (1_000_000_000u128 << shift) / u128::from(hz.max(1));

@@ -1,4 +1,4 @@
-//! Blocks that a pipeline runs quietly, against the same instructions one at a time.
+//! Blocks that a pipeline retires in bulk, against the same instructions one at a time.
 
 use crate::blocks::*;
 use pmu_core::{BranchEntry, BranchFilter, Details, Event, MemoryAccess, builtin, syntax};
@@ -15,7 +15,7 @@ fn singly(pipeline: &mut Pipeline, block: &Block, next_ip: u64, accesses: &[Acce
     }
 }
 
-/// Counts the blocks that run quietly.
+/// Counts the blocks that run in bulk.
 #[derive(Default)]
 struct Quiet(usize);
 
@@ -41,14 +41,14 @@ impl RetireObserver for Quiet {
     }
 }
 
-/// Returns how many blocks ran quietly.
+/// Returns how many blocks ran in bulk.
 fn run_all(pipeline: &mut Pipeline, runs: &[Run<'_>], accesses: &[Access]) -> usize {
     let mut quiet = Quiet::default();
     let Ok(()) = pipeline.run(runs, accesses, &mut quiet);
     quiet.0
 }
 
-/// Returns whether the block ran quietly.
+/// Returns whether the block ran in bulk.
 fn run(pipeline: &mut Pipeline, block: &Block, next_ip: u64, accesses: &[Access]) -> bool {
     run_all(pipeline, &[Run::new(block, next_ip, accesses.len() as u32)], accesses) == 1
 }

@@ -36,7 +36,7 @@ pub(crate) struct Route {
     next_mask: u8,
     /// The outcomes that it is for, with their marker. With none, it leads to the next TIP.
     pub(crate) outcomes: u8,
-    /// Those that are left after it.
+    /// The outcomes that are left after it.
     pub(crate) rest: u8,
     /// How it changes the depth of the return stack: by the calls that it leaves open, or by -1 for
     /// a return whose call came before it.

@@ -46,7 +46,7 @@ pub(crate) struct Routes {
     pub(crate) lists: Lists,
     /// The present place of the row at each block that has one.
     rows: Vec<Option<Row>>,
-    /// Those blocks.
+    /// The blocks that have a row.
     with_rows: Vec<Id>,
     /// A direct-mapped cache of the rows by address.
     recent: Box<[Recent; RECENT]>,

@@ -26,7 +26,7 @@ impl<S: Sink> Engine<'_, '_, S> {
         }
     }
 
-    /// Uses up the outcomes in hand, or those before a branch whose TIP is still to come.
+    /// Uses up the pending outcomes, or those before a branch whose TIP is still to come.
     pub(super) fn follow_outcomes(&mut self) -> Result<(), Failure> {
         while self.flow.outcomes != Tnt::NONE {
             let Some(last) = self.walk_to(|last, _| last.class.needs_packet())? else {
@@ -148,7 +148,7 @@ impl<S: Sink> Engine<'_, '_, S> {
             let last = self.branch_for_packet(|last, bound| match (last.class, target) {
                 (class, _) if class.needs_packet() => true,
                 (class, Some(target)) => class.is_direct() && last.target == target,
-                // One that sent a PIP stayed in the traced address space.
+                // An instruction that sent a PIP stayed in the traced address space.
                 (Class::WriteCr3, None) => bound == 0,
                 (class, None) => {
                     class.is_direct() && options.errata.skl014 && options.filters_out(last.target)

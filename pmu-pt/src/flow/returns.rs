@@ -4,7 +4,8 @@ use super::Gap;
 use crate::code::LONGEST_ROUTE;
 use std::fmt;
 
-/// The processor remembers 64 calls. Having more does no harm, and makes it rare to drop any.
+/// The processor remembers 64 calls. A deeper stack here is harmless, and has to drop old
+/// entries less often.
 const CAPACITY: usize = 512;
 
 #[derive(Clone)]

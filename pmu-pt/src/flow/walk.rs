@@ -212,9 +212,10 @@ impl<S: Sink> Engine<'_, '_, S> {
         false
     }
 
-    /// Reports a failure, and gives up the place.
+    /// Reports a failure, and forgets the instruction pointer.
     pub(super) fn fail(&mut self, Failure(kind, address): Failure) {
-        // A gap in the code or the calls is no damage: the packets after it are as good as ever.
+        // Missing code or a missing call does not mean that the trace is damaged, so the packets after
+        // it can still be used.
         let gap = match kind {
             EventKind::Gap(Gap::Code) => Some(Gap::Code),
             EventKind::Error(Error::NoCall) => self.flow.returns.unseen,

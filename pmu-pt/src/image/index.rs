@@ -8,7 +8,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 
-/// How strong the claim of some code is. The least wins. Each has the index of its code.
+/// The priority of some code where several cover a byte. The least value wins. Each variant holds the
+/// index of its code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     /// It was put there at this position.

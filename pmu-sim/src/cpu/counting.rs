@@ -16,7 +16,7 @@ use pmu_core::Ring;
 const OS: u8 = fixed_ctrl::OS as u8;
 const USR: u8 = fixed_ctrl::USR as u8;
 
-/// A counter that is enabled, with its settings decoded.
+/// A counter that is enabled both by its own EN, OS and USR bits and globally, with its settings decoded.
 #[derive(Clone, Copy)]
 pub(super) struct Running {
     pub(super) bit: u32,

@@ -28,7 +28,8 @@ const CALLS_AND_RETURNS: u8 =
     1 << Branch::Call as u8 | 1 << Branch::IndirectCall as u8 | 1 << Branch::Return as u8;
 
 pub(super) struct Lbr {
-    /// As the registers show them, by [`LbrPart`]. The architectural stack is a ring here too.
+    /// The entries as the registers show them, indexed by [`LbrPart`].
+    /// The architectural stack is a ring here too.
     entries: [[u64; 3]; MOST_ENTRIES],
     pub(super) top: usize,
     pub(super) depth: usize,

@@ -39,7 +39,7 @@ use trace::Trace;
 
 /// Everything is allocated up front, since the simulator also runs inside signal handlers.
 const MOST_WARNINGS: usize = 64;
-/// Every register that only holds a value.
+/// There is room for every register that only holds a value.
 const MOST_STORED: usize = 32;
 const COUNTER_BITS: usize = (FIXED + MOST_FIXED) as usize;
 
@@ -118,7 +118,7 @@ impl Truth {
 #[derive(Clone, Copy, Default)]
 struct Counter {
     value: u64,
-    /// For a fixed counter, unused.
+    /// IA32_PERFEVTSELx. A fixed counter does not use it.
     evtsel: u64,
     /// Whether its condition held in the last cycle, for edge detection.
     was_true: bool,
@@ -134,7 +134,7 @@ struct Counter {
 
 /// What a reset clears.
 struct Registers {
-    /// By their bits in the global registers.
+    /// The counters, indexed by their bits in the global registers.
     counters: [Counter; COUNTER_BITS],
     fixed_ctr_ctrl: u64,
     global_ctrl: u64,

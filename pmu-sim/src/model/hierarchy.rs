@@ -195,8 +195,8 @@ impl Hierarchy {
         }
     }
 
-    /// Also says whether most of the wait is hidden. An access that straddles lines is one, and as
-    /// bad as its worst.
+    /// Makes one access, and also says whether most of its wait is hidden. An access that straddles
+    /// lines counts once, as the slowest of them.
     #[inline(always)]
     fn access(&mut self, access: Access) -> (TlbLevel, CacheLevel, bool) {
         let (mut line, last) = (access.address() >> LINE_BITS, access.last_address() >> LINE_BITS);

@@ -28,12 +28,12 @@ pub(super) struct Timing {
     pub(super) width: u64,
     /// 2⁶⁴ / `width`, rounded up. Intel PT asks for the time after every block, and to divide is slow.
     reciprocal: u64,
-    /// In slots: any instruction, and what each of these adds.
+    /// The cost in slots of any instruction. The next three fields are added to that where they apply.
     pub(super) instruction: u64,
     pub(super) heavy: u64,
     pub(super) taken_branch: u64,
     pub(super) misprediction: u64,
-    /// The slots that have not yet made up a cycle: of all, and of the front end's.
+    /// The remainder of slots that do not make a whole cycle yet: of all slots, and of the front end's.
     spare: u64,
     spare_frontend: u64,
 }

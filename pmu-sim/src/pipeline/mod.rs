@@ -227,7 +227,7 @@ impl Pipeline {
         }
         self.model.complete_tally(&mut tally, positions.clone());
         self.model.commit(&mut tally);
-        // A repeated instruction may have made all of its accesses in its turns.
+        // A repeated instruction may have made all of its accesses in its iterations.
         let has_iterations = instruction.is_heavy && accesses.is_empty();
         let accesses = if has_iterations { &self.last_iteration[..] } else { accesses };
         let mut instruction = recording::with_data(

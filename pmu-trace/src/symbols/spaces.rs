@@ -164,7 +164,7 @@ impl Spaces {
                 self.by_identity.entry((path, kind, identity)).or_insert(newest);
                 return newest;
             }
-            // An id that came after the first mapping, as in a pipe, is in no key.
+            // A build id that came after the first mapping, as it does in a pipe, is not part of any key.
             let has_same_id =
                 identity.build_id.is_some() && identity.build_id == mapped.identity.build_id;
             if !is_of_code || has_same_id {

@@ -55,7 +55,7 @@ impl Threads {
         self.ended.push_back(tid);
         let is_full = self.ended.len() > ENDED_THREADS;
         let oldest = self.ended.pop_front_if(|_| is_full)?;
-        // Its number may have gone to a new thread since.
+        // Linux may have reused its id for a new thread since.
         self.by_tid.get(&oldest).filter(|known| known.has_ended)?;
         let known = self.by_tid.remove(&oldest)?;
         self.forget(&known)

@@ -5,7 +5,7 @@ static volatile int counter;
 void pad(void) { counter = 1; }
 #endif
 
-/* A global label with no size, which must not lend its name to the code after it. */
+/* A global label with no size, which must not give its name to the code after it. */
 __asm__(".text\n.globl label\nlabel: nop");
 
 static void SPIN(void) {

@@ -18,7 +18,7 @@ _start: catch 11
         mov ecx, 1000
         rep stosb                       # 21
         xor ebx, ebx
-        mov eax, [rbx]                  # 23, and 6 in the handler, which mends RBX
+        mov eax, [rbx]                  # 23, and 6 in the handler, which fixes RBX
         int3                            # 30, and 6
         mov eax, 39
         syscall

@@ -35,8 +35,8 @@ impl Kernel<'_> {
         Ok(())
     }
 
-    /// The thread is about to run `code` at `address`. Its trace is told, unless that is the code of
-    /// the mapped file or it has been told already.
+    /// The thread is about to run `code` at `address`. The code is added to its trace, unless the
+    /// mapped file has the same bytes or the trace has them already.
     pub(crate) fn before_code(&mut self, address: u64, code: &[u8]) -> Result<(), Error> {
         let trace = self.running.as_mut().and_then(|running| running.trace.as_mut());
         let (Some(trace), Some(context)) = (trace, &self.context) else { return Ok(()) };
@@ -57,8 +57,8 @@ impl Kernel<'_> {
         self.drain()
     }
 
-    /// Takes all of the trace so far, which then goes on with a time stamp. So both its place in the
-    /// file and its time show a decoder where the next record lies.
+    /// Writes out all of the trace so far. The trace then resumes with a time stamp, so a decoder can
+    /// place the next record both by its position in the file and by its time.
     pub(super) fn pause_trace(&mut self) -> Result<(), Error> {
         if self.needs.trace {
             self.processor.driver.with_trace(|_| ())?;

@@ -45,7 +45,7 @@ impl<'a> System<'a> {
 
 /// A thread's events and its trace.
 struct Counted {
-    /// With room for the deepest LBR call stack.
+    /// The task has room for the deepest LBR call stack.
     task: Task<64, 32>,
     ids: Vec<EventId>,
     top_down: Option<TopDown>,
@@ -60,9 +60,11 @@ pub(crate) struct Kernel<'a> {
     pub(crate) needs: Needs,
     job: &'a Job,
     on_record: &'a mut (dyn FnMut(Record) -> io::Result<()> + Send),
-    /// The thread on the processor, in two parts since the hooks borrow one; and the others.
+    /// The running thread is kept in two parts, since the hooks borrow its `context` while the driver has
+    /// its task.
     running: Option<Box<Counted>>,
     context: Option<Box<Context>>,
+    /// The other threads, by their ids.
     waiting: HashMap<u32, Parked>,
     timer: Timer,
     /// A buffer for the details of the sample that is being read.
@@ -159,7 +161,7 @@ impl<'a> Kernel<'a> {
         self.record(context.thread, What::Exit)
     }
 
-    /// Adds the threads that are left to the totals, and those to `outcome`.
+    /// Adds the counts of the remaining threads to the totals, and puts the totals in `outcome`.
     pub(crate) fn finish(mut self, outcome: Outcome) -> Result<Outcome, Error> {
         let running = self.switch_task(None)?;
         for (counted, context) in

@@ -18,7 +18,7 @@ pub(super) fn around(address: u64) -> Range<u64> {
     start..start.saturating_add(SMALL)
 }
 
-/// For a page that has been used and not unmapped since, in the process of thread `tid`.
+/// The size of a page that has been used and not unmapped since, in the process of thread `tid`.
 pub(super) fn size_at(tid: u32, address: u64) -> Option<u64> {
     let is_huge = is_huge(tid, address);
     if is_huge == Some(false) {

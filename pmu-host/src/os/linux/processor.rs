@@ -8,7 +8,7 @@ use pmu_sim::{Machine, Simulator};
 use pmu_trace::{Record, Sample, Thread, TimeBase, What};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-/// For processors whose CPUID does not give their rate.
+/// The rate of the TSC on processors whose CPUID does not give it.
 const USUAL_TSC_HZ: u64 = 3_000_000_000;
 const DEBUG_STORE_BYTES: usize = 64 << 10;
 /// The trace buffer of each live thread. It is large because instructions have to retire one by one
@@ -89,7 +89,7 @@ impl Processor {
         Ok((self.driver.new_trace(config, again)?, memory))
     }
 
-    /// Its trace must not be used again.
+    /// Keeps a trace's memory for the next trace. The one that had it must not be used again.
     pub(crate) fn recycle(&self, memory: TraceMemory) {
         self.spare_trace_memory.lock().unwrap_or_else(PoisonError::into_inner).push(memory);
     }

@@ -19,8 +19,9 @@ pub(super) struct Space {
     /// The mappings that have been reported, none of which overlap.
     code: Vec<Mapping>,
     data: Vec<Mapping>,
-    /// What has been looked up since the last unmapping: data, and page sizes by their huge page.
+    /// The ranges of data that have been looked up since the last unmapping.
     known_data: Vec<Range<u64>>,
+    /// The page sizes that have been looked up since then, by the number of the 2 MiB region.
     page_sizes: HashMap<u64, Option<u64>>,
     files: HashMap<PathBuf, Option<File>>,
 }

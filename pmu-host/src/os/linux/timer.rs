@@ -7,9 +7,9 @@ use crate::job::Error;
 use pmu_sim::Instruction;
 use pmu_sim::internal::{Access, RetireObserver, Run};
 
-/// The instructions from one turn of multiplexed events to the next grow with the run: a short
-/// program needs short turns, and a long one cannot afford them. Both limits are prime, so as not
-/// to keep time with a loop.
+/// The interval between two rotations of multiplexed events, in instructions, grows as the program runs.
+/// A short program needs short intervals for every event to get a counter, and they would slow a long one
+/// down. Both limits are prime, so that the ticks do not fall in step with a loop.
 const SHORTEST_TICK: u64 = 251;
 const LONGEST_TICK: u64 = 100_003;
 const TICKS_IN_A_RUN: u64 = 1024;
@@ -73,7 +73,7 @@ impl RetireObserver for Kernel<'_> {
         as_current(&mut self.context, retire);
         if self.timer.advance() {
             as_current(&mut self.context, || self.processor.driver.tick())?;
-            // A program that is killed gives no warning before its pages go.
+            // A program can be killed at any time, and then its pages cannot be looked up any more.
             if self.needs.lookups {
                 self.flush_samples()?;
             }

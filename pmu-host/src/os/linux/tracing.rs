@@ -15,12 +15,12 @@ pub(super) struct ThreadTrace {
     pub(super) parked: Option<Trace>,
     reader: TraceReader,
     pub(super) memory: TraceMemory,
-    /// What the trace has been told is at an address, by lines.
-    told: HashMap<u64, [Told; LINE as usize]>,
+    /// The code that has been added to the trace, in lines of 64 bytes, by the number of the line.
+    known: HashMap<u64, [Known; LINE as usize]>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Told {
+enum Known {
     Nothing,
     Byte(u8),
     /// A byte of the program that the process ran before.
@@ -31,7 +31,7 @@ impl ThreadTrace {
     pub(super) fn new(processor: &Processor, config: TraceConfig) -> Result<Self, Error> {
         let (mut trace, memory) = processor.new_trace(config)?;
         let reader = trace.take_reader().ok_or(Error::NotAStream)?;
-        Ok(Self { parked: Some(trace), reader, memory, told: HashMap::new() })
+        Ok(Self { parked: Some(trace), reader, memory, known: HashMap::new() })
     }
 
     /// Takes the next bytes that the driver has handed over, and the loss before them.
@@ -47,14 +47,15 @@ impl ThreadTrace {
 
     /// Whether a decoder would find `code` at `address`. The mapped file has `in_file` there.
     pub(super) fn has_code(&self, address: u64, code: &[u8], in_file: &[u8]) -> bool {
-        if self.told.is_empty() {
+        if self.known.is_empty() {
             return code == in_file;
         }
         code.iter().enumerate().all(|(offset, byte)| {
             let at = address.wrapping_add(offset as u64);
-            match self.told.get(&(at / LINE)).map_or(Told::Nothing, |it| it[(at % LINE) as usize]) {
-                Told::Nothing => in_file.get(offset) == Some(byte),
-                told => told == Told::Byte(*byte),
+            match self.known.get(&(at / LINE)).map_or(Known::Nothing, |it| it[(at % LINE) as usize])
+            {
+                Known::Nothing => in_file.get(offset) == Some(byte),
+                known => known == Known::Byte(*byte),
             }
         })
     }
@@ -68,8 +69,8 @@ impl ThreadTrace {
     ) -> Result<Vec<What>, Error> {
         for (offset, &byte) in code.iter().enumerate() {
             let at = address.wrapping_add(offset as u64);
-            let line = self.told.entry(at / LINE).or_insert([Told::Nothing; _]);
-            line[(at % LINE) as usize] = Told::Byte(byte);
+            let line = self.known.entry(at / LINE).or_insert([Known::Nothing; _]);
+            line[(at % LINE) as usize] = Known::Byte(byte);
         }
         let mut versions = Vec::new();
         for (address, bytes) in (address..).step_by(LONGEST_PIECE).zip(code.chunks(LONGEST_PIECE)) {
@@ -82,10 +83,11 @@ impl ThreadTrace {
         Ok(versions)
     }
 
-    /// After an exec, whatever runs where the trace was told of code is told again.
+    /// After an exec, the code that was added to the trace is stale, but a decoder would still use it. So
+    /// whatever runs at those addresses has to be added again, even if it comes from a file.
     pub(super) fn outdate_code(&mut self) {
-        let told = self.told.values_mut().flatten().filter(|told| **told != Told::Nothing);
-        told.for_each(|told| *told = Told::Outdated);
+        let known = self.known.values_mut().flatten().filter(|known| **known != Known::Nothing);
+        known.for_each(|known| *known = Known::Outdated);
     }
 }
 

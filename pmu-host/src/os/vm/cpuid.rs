@@ -20,7 +20,7 @@ pub(crate) fn qemu_cpu(machine: &Machine) -> String {
     format!("max,vendor=GenuineIntel,level={level},x2apic=off,la57=off")
 }
 
-/// What the guest is told in place of `qemu`, before the virtual PMU has had its say.
+/// The answer that replaces `qemu`'s. The virtual PMU then changes the leaves that describe it.
 pub(super) fn cpuid(machine: &Machine, leaf: u32, subleaf: u32, qemu: Cpuid) -> Cpuid {
     let chosen = match leaf <= machine.cpuid(0, 0).eax {
         true => machine.cpuid(leaf, subleaf),

@@ -19,7 +19,8 @@ const LBR_CTL: u32 = 0x14CE;
 const TSX: u32 = 1 << 4 | 1 << 11;
 /// MISC_ENABLE as QEMU resets it.
 const FAST_STRINGS: u64 = 1;
-/// The guest's LVT entry is in QEMU's APIC. This one lets each PMI through to that.
+/// An unmasked LVT entry for the virtual PMU. The guest's real entry is in QEMU's APIC, and the caller
+/// applies that one.
 const OPEN_LVT: u32 = 0x400;
 
 type HostDriver = Pmu<Simulator, 16, 16>;
@@ -133,7 +134,7 @@ impl Vcpu {
         Ok(std::mem::take(&mut self.has_pmi))
     }
 
-    /// An exit, `work`, and an entry.
+    /// Makes a VM exit, does `work` in the host, and enters the guest again.
     fn outside_guest<T>(
         &mut self,
         state: Interrupted,
@@ -158,7 +159,7 @@ impl Vcpu {
         self.load_controls(guest_global_control, debugctl, lbr_control);
     }
 
-    /// What VMX does by itself, from the VMCS.
+    /// Loads the registers that VMX would load from the VMCS at an entry or an exit.
     fn load_controls(&self, global_control: u64, debugctl: u64, lbr_control: Option<u64>) {
         let lbr_control = lbr_control.map(|value| (LBR_CTL, value));
         for (msr, value) in

@@ -22,7 +22,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 use tracee::Tracee;
 
-/// How long to wait for threads that outlive the program to be ready to go.
+/// How long to wait for the threads that outlive the program to stop, so that they can be detached.
 const DETACH_TIMEOUT: Duration = Duration::from_secs(2);
 /// The cause that Linux gives for the stop at the first instruction of a signal handler.
 const ENTERED_HANDLER: c_int = libc::SIGTRAP;
@@ -106,7 +106,7 @@ impl Tracer<'_, '_> {
                 Stop::Signal(signal) => self.on_signal(tid, signal),
             };
             match signal.and_then(|signal| requests::step(tid, signal).map_err(Error::Engine)) {
-                // It was killed meanwhile, and its end comes next.
+                // The thread was killed while it was stopped. The next wait reports its end.
                 Err(Error::Engine(error)) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(Error::Not64Bit) => {
                     self.not_followed

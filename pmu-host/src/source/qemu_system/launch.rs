@@ -59,7 +59,7 @@ pub(super) fn arguments_for(guest: &Guest, machine: &Machine) -> Result<Vec<OsSt
     let mut add = |option: &str, value: &OsStr| {
         arguments.extend([format!("-{option}").into(), value.into()]);
     };
-    // SVM has no part in the way into system management mode.
+    // An SMI would enter system-management mode without an exit to the monitor.
     add("machine", "smm=off".as_ref());
     add("cpu", vm::qemu_cpu(machine).as_ref());
     for (option, value) in DEFAULTS.into_iter().filter(|(option, _)| !is_given(option)) {
@@ -112,7 +112,7 @@ impl Launcher {
         self.spawn(Command::new(&self.program).args(arguments))
     }
 
-    /// Finds out whether a QEMU that ended without a word from the plugin could have loaded it.
+    /// Checks whether this QEMU can load the plugin at all, after a run in which the plugin never spoke.
     pub(super) fn check_plugin(&self) -> Result<(), GuestError> {
         let mut command = Command::new(&self.program);
         command.args(["-nodefaults", "-display", "none"]);

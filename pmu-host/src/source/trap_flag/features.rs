@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 
 const XSAVE_LEAF: u32 = 0xD;
 
-/// The leaves with feature flags. For each of EAX, EBX, ECX and EDX, these bits are the simulator's
-/// to say: they are numbers, or tell of the PMU, the APIC, VMX and TSX.
+/// The leaves with feature flags. For each of EAX, EBX, ECX and EDX, the simulator's value of
+/// these bits is passed on unchanged. They are numbers, or describe the PMU, the APIC, VMX and TSX.
 const SIMULATED: [(u32, u32, [u32; 4]); 4] = [
     (1, 0, [!0, !0, 1 << 2 | 1 << 4 | 1 << 5 | 1 << 15 | 1 << 21 | 1 << 31, 1 << 21 | 1 << 28]),
     (

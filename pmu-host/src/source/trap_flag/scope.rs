@@ -30,7 +30,7 @@ pub(super) struct Mode {
 }
 
 impl Mode {
-    /// `is_after_cli` is that of the scope.
+    /// Makes the calling thread trap as this mode needs. It also steps while the scope `is_after_cli`.
     pub(super) fn enter(self, is_after_cli: bool) {
         fault_on_cpuid(self.cpuid_faults);
         fault_on_rdtsc(self.recover.is_some());

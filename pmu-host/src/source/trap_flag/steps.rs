@@ -19,7 +19,7 @@ impl Accesses {
 #[derive(Default)]
 pub(super) struct Steps {
     pub(super) stepper: Stepper,
-    /// Those of the instruction that is about to run.
+    /// The accesses of the instruction that is about to run.
     accesses: Accesses,
 }
 

@@ -31,7 +31,7 @@ pub(super) struct Pebs {
     pub(super) triggered: u64,
     /// A record that was triggered, and has yet to be written.
     late: Option<Record>,
-    /// A word to spoil in the next record: its offset in bytes, and its value.
+    /// A word to corrupt in the next record: its offset in bytes, and its value.
     pub(super) damage: Option<(u16, u64)>,
 }
 
@@ -104,7 +104,7 @@ impl Cpu {
         false
     }
 
-    /// Follows a PEBS counter to which events were just added.
+    /// Arms or triggers a PEBS counter to which events were just added.
     pub(super) fn follow_precise(&mut self, running: &Running, overflowed: bool) {
         let (counter, bit) = (running.bit, 1 << running.bit);
         let beyond = self.registers.counters[counter as usize].value;

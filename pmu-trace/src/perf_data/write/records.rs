@@ -18,7 +18,7 @@ pub(super) struct Stamper<'a> {
     /// The event that the records belong to, and its fields.
     pub(super) event: usize,
     pub(super) fields: Fields,
-    /// That of the file whose code the record maps.
+    /// The identity of the file whose code the record maps.
     pub(super) identity: Identity,
 }
 

@@ -12,7 +12,7 @@ const MOST_NODES: usize = 1 << 19;
 struct Node {
     function: Arc<str>,
     calls: u64,
-    /// Those of its callees included.
+    /// This includes the instructions of its callees.
     instructions: u64,
     /// In the order of their first calls.
     callees: Vec<u32>,

@@ -68,7 +68,7 @@ pub(crate) struct Tally {
     pub(crate) stores: u64,
     pub(crate) loads_or_stores: u64,
     pub(crate) heavy: u64,
-    /// By [`Branch`](crate::Branch).
+    /// By [`Branch`].
     pub(crate) branches: [u64; 8],
     pub(crate) mispredicted: [u64; 8],
     /// By [`Requester`], and then by [`MissLevel`].

@@ -1,13 +1,12 @@
 //! Stands in for the build id of an ELF file that has none. Recordings store the result, so the way
 //! in which it is computed must not change.
 
-use super::elf::Parsed;
 use crate::identity::Checksums;
 use flate2::Crc;
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
 /// It is `None` for a file with neither sections of code nor symbols.
-pub(super) fn of(elf: &Parsed<'_>) -> Option<Checksums> {
+pub(super) fn of<'a>(elf: &impl Object<'a>) -> Option<Checksums> {
     // Tools reorder symbols, so these are sums over the parts, in any order.
     let mut sums = Checksums { code: 0, symbols: 0 };
     for section in elf.sections().filter(|section| section.kind() == SectionKind::Text) {

@@ -110,7 +110,7 @@ impl Elf {
     }
 
     fn checksums(&self) -> Option<Checksums> {
-        *self.checksums.get_or_init(|| with_parsed(&self.path, checksums::of).ok()?)
+        *self.checksums.get_or_init(|| with_parsed(&self.path, |elf| checksums::of(elf)).ok()?)
     }
 
     /// Each segment's addresses, its offset in the file, and whether it is code.

@@ -108,6 +108,19 @@ fn the_time_that_a_guests_counter_is_not_backed_is_reported() {
 }
 
 #[test]
+fn a_guest_is_kept_off_a_counter_that_failed_the_self_test() {
+    for mode in MODES {
+        let rig = Rig::on(pmu_tests::machine("skylake").with_dead_counter(1));
+        assert!(rig.pmu.self_test().is_err());
+        let mut vm = Vm::new(&rig, mode);
+        vm.write(SELECT0 + 1, BRANCHES);
+        vm.branches(GUEST_IP, 500);
+        assert_eq!(vm.read(PMC0 + 1), 500, "{mode:?}");
+        assert!(vm.vcpu.vpmu.totals().unbacked.is_empty());
+    }
+}
+
+#[test]
 fn a_guests_off_core_event_gets_an_extra_register_beside_the_hosts() {
     for mode in MODES {
         let rig = Rig::new("skylake");

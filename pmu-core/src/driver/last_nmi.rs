@@ -16,8 +16,8 @@ pub(super) struct LastNmi {
 }
 
 impl LastNmi {
-    /// The time-stamp ticks that the NMI's other users may take. An idle loop is at the same
-    /// instruction for far longer.
+    /// How soon the second NMI must come, in time-stamp ticks. It allows for the kernel's other NMI
+    /// handlers. Without a limit, any NMI in an idle loop, which stays at one instruction, would be claimed.
     const WINDOW: u64 = 1 << 22;
 
     pub(super) const fn new() -> Self {

@@ -171,7 +171,8 @@ impl<'a, H: Hardware> DriverRef<'a, H> {
         SampleRing { positions: &self.cpu.ring, cells: self.storage.ring }
     }
 
-    /// What start-up has made, for a call that must come from the driver's own CPU.
+    /// What start-up has made, for a call that must come from the driver's own CPU. Such a call also shows
+    /// that the code which the last NMI interrupted has gone on, so no NMI can be latched behind that one.
     pub(super) fn installed(&self) -> Result<&'a Installed<H>, Error> {
         let installed = self.cpu.installed.get().ok_or(Error::NotInitialised)?;
         if cfg!(debug_assertions) && !installed.is_on_its_cpu() {
@@ -309,7 +310,9 @@ impl<'a, H: Hardware> DriverRef<'a, H> {
         handled
     }
 
-    /// Tells a PMI from another NMI under a hypervisor whose LVT entry does not mask itself.
+    /// Some hypervisors do not mask the LVT entry at a PMI, so the status is asked too. Without the lock
+    /// this cannot leave out the bits of PEBS counters, so it may also claim a foreign NMI that comes just
+    /// before a record. The deferred PMI then finds nothing to do.
     fn has_overflow(&self, installed: &Installed<H>) -> bool {
         let on = &installed.config.capabilities;
         let buffers =

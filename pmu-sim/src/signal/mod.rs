@@ -165,7 +165,9 @@ impl Signal {
             0xF9 if atom => CALLS,
             0xF7 if atom => RETURNS,
             0xC0 if on(Gracemont, Skymont) => NEAR_TAKEN,
-            0x80 if atom => ALL_TAKEN,
+            // Intel lists no such event for those two designs.
+            0x80 if atom && !matches!(design, KnightsLanding | Tremont) => ALL_TAKEN,
+            0x0C if design == Bonnell => ALL_TAKEN,
             0xBF if atom => FAR,
             0xEB if atom => INDIRECT,
 

@@ -26,7 +26,10 @@ pub(super) fn assign<H: Hardware>(cx: &mut Context<'_, H>, guest: &mut GuestCont
     if guest.counters.is_empty() {
         return;
     }
-    guest.is_pass_through &= !cx.events.iter().any(EventState::should_count);
+    // Pass-through needs the real counter with each number. So the guest is emulated instead if the host
+    // uses any counter meanwhile, or if one of them has failed the self-test.
+    guest.is_pass_through &= !cx.events.iter().any(EventState::should_count)
+        && !guest.counters.iter().any(|it| cx.cpu.failed_counters.contains(it.name));
     let busy = cx.events.counters_in_use();
     let mut scheduler = Scheduler::without(cx.cpu.failed_counters, 0);
     for (number, event) in (0..MOST_EVENTS as u8).zip(cx.events.iter()) {

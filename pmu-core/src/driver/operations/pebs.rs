@@ -18,8 +18,8 @@ use crate::hw::hardware::{Hardware, Interrupted};
 use crate::unit::pebs::{Groups, Pebs, PebsMemory, Precise};
 use core::sync::atomic::Ordering::Relaxed;
 
-/// The most events that any core wants between the writing of a counter and its overflow.
-const LONGEST_DELAY: u64 = 128;
+/// The longest of the minimum periods of all cores, in events.
+const LONGEST_MINIMUM_PERIOD: u64 = 128;
 
 pub(crate) fn enable<H: Hardware>(
     cx: &mut Context<'_, H>,
@@ -117,7 +117,7 @@ fn stop<H: Hardware>(cx: &mut Context<'_, H>, index: usize) {
         cx.units.counters.clear_status(counter.global_bit());
     }
     // A record comes a little late if the counter was written close to it. That one is still to come.
-    let is_missed = event.period.overdue_by(&event.count) > LONGEST_DELAY;
+    let is_missed = event.period.overdue_by(&event.count) > LONGEST_MINIMUM_PERIOD;
     if is_missed || cx.units.pebs.has_lost_records || event.period.is_throttled() {
         event.period.lose_overdue(event.attr.sampling, &event.count, cx.config);
     }

@@ -94,8 +94,8 @@ fn serve<H: Hardware>(cx: &mut Context<'_, H>, interrupted: Interrupted, is_firs
     };
 
     unmask_at(cx, Unmask::Early);
-    let smi_can_start = !is_frozen && cx.units.counters.smm().is_freeze_used();
-    if smi_can_start {
+    let smi_can_restart_counters = !is_frozen && cx.units.counters.smm().is_freeze_used();
+    if smi_can_restart_counters {
         // After an SMI a counter may overflow as soon as its period is set, and that status bit must
         // stay. So the counters' bits are cleared before, and any that has overflowed since is served.
         let of_counters = status & cx.config.capabilities.usable_counters().global_bits();
@@ -124,7 +124,11 @@ fn serve<H: Hardware>(cx: &mut Context<'_, H>, interrupted: Interrupted, is_firs
         cx.units.counters.enable_all();
         unmask_at(cx, Unmask::Late);
     }
-    Pass { is_ours, causes, ran_masked: must_unmask && (moment == Unmask::Late || smi_can_start) }
+    Pass {
+        is_ours,
+        causes,
+        ran_masked: must_unmask && (moment == Unmask::Late || smi_can_restart_counters),
+    }
 }
 
 /// Stops the counters, unless a streamlined freeze has. Returns the status, and whether one has.

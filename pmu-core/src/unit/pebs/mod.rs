@@ -1,4 +1,4 @@
-//! Precise event-based sampling (PEBS): what a core offers, and the memory that it writes.
+//! Processor event-based sampling (PEBS): what a core offers, and the memory that it writes.
 //!
 //! An overflow arms the counter. The next event makes the processor append a record to a buffer and
 //! reload the counter, with no interrupt. One comes only when the buffer reaches a threshold.

@@ -3,7 +3,7 @@
 use super::Pebs;
 use super::record::{Groups, Memory};
 use crate::cpu::discovery::Capabilities;
-use crate::cpu::model::Microarch::{self, *};
+use crate::cpu::model::Microarch::*;
 use crate::cpu::model::constraints;
 use crate::event::constraint::Constraint;
 use crate::event::refusal::Refusal;
@@ -67,7 +67,7 @@ impl Precise {
         }
         // A cycle has no cause but the instruction that is retiring, which the record does name.
         let is_cycles = constraint.config == CYCLES;
-        let takes_any_event = pebs.format >= 4 || is(on, Goldmont, GoldmontPlus);
+        let takes_any_event = pebs.format >= 4 || on.microarch.is_in(Goldmont, GoldmontPlus);
         if !takes_any_event {
             use_precise_form(constraint, on)?;
         }
@@ -147,18 +147,14 @@ impl Precise {
     }
 }
 
-fn is(on: &Capabilities, first: Microarch, last: Microarch) -> bool {
-    on.microarch.is_in(first, last)
-}
-
 /// On older cores only events at retirement are precise, and some only under another code.
 fn use_precise_form(constraint: &mut Constraint, on: &Capabilities) -> Result<(), Refusal> {
     let config = match constraint.config {
-        0x003C if is(on, SandyBridge, Broadwell) => 0x01C2 | EVERY_CYCLE,
-        0x003C if is(on, Nehalem, Westmere) => 0x01C0 | EVERY_CYCLE,
+        0x003C if on.microarch.is_in(SandyBridge, Broadwell) => 0x01C2 | EVERY_CYCLE,
+        0x003C if on.microarch.is_in(Nehalem, Westmere) => 0x01C0 | EVERY_CYCLE,
         0x003C => 0x00C0 | EVERY_CYCLE,
-        0x00C0 if is(on, Nehalem, Skylake) => 0x01C0,
-        code @ (0x00C4 | 0x00C5) if is(on, Westmere, Skylake) => code | 0x0400,
+        0x00C0 if on.microarch.is_in(Nehalem, Skylake) => 0x01C0,
+        code @ (0x00C4 | 0x00C5) if on.microarch.is_in(Westmere, Skylake) => code | 0x0400,
         0x00C4 if on.microarch == Nehalem => 0x04C4,
         config if on.microarch.makes_records(config) => {
             return Ok(());
@@ -216,7 +212,7 @@ fn memory_of(code: u16, pebs: &Pebs, on: &Capabilities) -> Option<Memory> {
         LionCove | CougarCove => Dialect::LionCove,
         Gracemont => Dialect::Gracemont,
         Crestmont | Skymont | Darkmont => Dialect::Crestmont,
-        _ if is(on, SandyBridge, Broadwell) => Dialect::SandyBridge,
+        _ if on.microarch.is_in(SandyBridge, Broadwell) => Dialect::SandyBridge,
         _ => Dialect::None,
     };
     let timed = |is_store| Memory { is_store, has_latency: true, dialect };
@@ -225,12 +221,16 @@ fn memory_of(code: u16, pebs: &Pebs, on: &Capabilities) -> Option<Memory> {
     let [number, umask] = code.to_le_bytes();
     Some(match (number, umask) {
         _ if pebs.format == 0 => return None,
-        (0x0B, 0x10) if is(on, Nehalem, Westmere) => timed(false),
+        (0x0B, 0x10) if on.microarch.is_in(Nehalem, Westmere) => timed(false),
         (0xCD, 1) if on.microarch.is_from(SandyBridge) => timed(false),
-        (0xCD, 2) if is(on, SandyBridge, IvyBridge) => untimed(true, Dialect::PreciseStore),
+        (0xCD, 2) if on.microarch.is_in(SandyBridge, IvyBridge) => {
+            untimed(true, Dialect::PreciseStore)
+        }
         (0xCD, 2) if on.microarch.is_from(GoldenCove) => timed(true),
         (0xD0, 5 | 6) if on.microarch.is_from(Gracemont) => timed(umask == 6),
-        (0xD0, 0x12 | 0x42 | 0x82) if is(on, Haswell, IceLake) => untimed(true, Dialect::StoreHit),
+        (0xD0, 0x12 | 0x42 | 0x82) if on.microarch.is_in(Haswell, IceLake) => {
+            untimed(true, Dialect::StoreHit)
+        }
         (0xD0..=0xD4, _) if has_addresses => {
             untimed(number == 0xD0 && umask & 3 == 2, Dialect::None)
         }

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 const USUAL: &str = "icelake";
 pub(crate) const THIS_MACHINE: &str = "host";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Choice {
     #[arg(long, default_value = USUAL, hide_possible_values = true, help = format!(
         "The processor: the file of a CPUID dump (`cpuid -1 -r`, or an AIDA64 report), \
@@ -40,6 +40,12 @@ pub(crate) struct Cpu {
 }
 
 impl Choice {
+    /// The choice that `--cpu` and `--cpu-index` would make.
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    pub(crate) fn new(cpu: PathBuf, cpu_index: usize) -> Self {
+        Self { cpu, cpu_index }
+    }
+
     pub(crate) fn index(&self) -> usize {
         self.cpu_index
     }

@@ -35,7 +35,7 @@ pub use sys::maps::own_mappings;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::description::{DescribeError, Recorded, describe, fidelity};
-    pub use crate::os::vm::GuestError;
+    pub use crate::os::vm::{GuestError, Observer, Processors};
     pub use crate::source::qemu_system::Guest;
     pub use crate::sys::launching::search_path;
     pub use crate::sys::signals::{outlive_programs, was_interrupted};

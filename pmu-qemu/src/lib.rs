@@ -9,6 +9,7 @@
     allow(dead_code, reason = "outside the plugins, their halves are compiled only to be checked")
 )]
 
+mod mapping;
 #[cfg(any(plugin, clippy, test))]
 mod qemu;
 #[cfg(not(plugin = "user"))]

@@ -18,7 +18,8 @@ pub(crate) const ADD: c_int = 0;
 #[repr(C)]
 pub(crate) struct Info {
     _target: *const c_char,
-    _versions: [c_int; 2],
+    _oldest_version: c_int,
+    pub(crate) version: c_int,
     _is_system: bool,
     _cpus: c_int,
     pub(crate) most_cpus: c_int,
@@ -29,17 +30,20 @@ type OnSyscall = extern "C" fn(Id, c_uint, i64, u64, u64, u64, u64, u64, u64, u6
 unsafe extern "C" {
     pub(crate) safe fn _exit(status: c_int) -> !;
 
+    // From version 7 of the interface on, the registrations with `data` pass that to their callback,
+    // after its other arguments, and no longer pass the id first. Older versions ignore `data`.
     pub(crate) safe fn qemu_plugin_register_vcpu_tb_trans_cb(
         id: Id,
         callback: extern "C" fn(Id, Block),
+        data: usize,
     );
     pub(crate) safe fn qemu_plugin_register_vcpu_syscall_cb(id: Id, callback: OnSyscall);
     pub(crate) safe fn qemu_plugin_register_vcpu_syscall_ret_cb(
         id: Id,
         callback: extern "C" fn(Id, c_uint, i64, i64),
     );
-    pub(crate) safe fn qemu_plugin_register_flush_cb(id: Id, callback: extern "C" fn(Id));
-    pub(crate) safe fn qemu_plugin_reset(id: Id, when_done: extern "C" fn(Id));
+    pub(crate) safe fn qemu_plugin_register_flush_cb(id: Id, callback: extern "C" fn(Id), data: usize);
+    pub(crate) safe fn qemu_plugin_reset(id: Id, when_done: extern "C" fn(Id), data: usize);
     pub(crate) safe fn qemu_plugin_mem_size_shift(info: u32) -> c_uint;
     pub(crate) safe fn qemu_plugin_mem_is_store(info: u32) -> bool;
     pub(crate) fn qemu_plugin_path_to_binary() -> *const c_char;

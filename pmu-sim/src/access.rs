@@ -37,6 +37,11 @@ impl Access {
         self.0 & ADDRESS
     }
 
+    /// The whole address, which in a kernel has its upper bits set.
+    pub(crate) const fn canonical_address(self) -> u64 {
+        ((self.0 << 16) as i64 >> 16) as u64
+    }
+
     /// The index, in its block, of the instruction that made it.
     #[inline]
     pub const fn instruction(self) -> usize {

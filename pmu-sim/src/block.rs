@@ -124,20 +124,21 @@ impl Block {
         Self::new(ip, Ring::User, code.len(), entries, &last)
     }
 
-    /// Decodes a block at `ip` whose instructions an emulator has told apart, in a mode that it does
-    /// not tell. Each is read in the widest of the 64-bit, 32-bit and 16-bit modes that gives it that
-    /// length, and is a plain instruction if none does. Only the last is taken for a branch.
+    /// Decodes a block at `ip` whose instructions an emulator has told apart, as code of 16, 32 or 64
+    /// `bits`. One to which the decoder gives another length is a plain instruction. Only the last is
+    /// taken for a branch.
     ///
     /// # Panics
     ///
     /// If there is no instruction, or there are more than 512.
     #[cfg(feature = "decode")]
-    pub fn decode_in_any_mode<'a>(
+    pub fn decode_in_mode<'a>(
         ip: u64,
         ring: Ring,
+        bits: u32,
         instructions: impl Iterator<Item = &'a [u8]>,
     ) -> Self {
-        use crate::decode::{classify, in_any_mode};
+        use crate::decode::{classify, in_mode};
         let mut factory = iced_x86::InstructionInfoFactory::new();
         let (mut entries, mut last) = (alloc::vec::Vec::new(), iced_x86::Instruction::new());
         let mut length = 0;
@@ -146,7 +147,7 @@ impl Block {
                 *branch = None;
             }
             let address = ip.wrapping_add(length as u64);
-            last = in_any_mode(address, bytes).unwrap_or_default();
+            last = in_mode(bits, address, bytes).unwrap_or_default();
             let instruction = if last.is_invalid() {
                 Instruction::at(address, ring).of_length(bytes.len() as u8)
             } else {

@@ -61,9 +61,9 @@ fn branch(decoded: &iced_x86::Instruction) -> Option<Branch> {
     })
 }
 
-/// The instruction that is all of `code`, in the widest mode in which it has that length.
-pub(crate) fn in_any_mode(ip: u64, code: &[u8]) -> Option<iced_x86::Instruction> {
+/// The instruction that is all of `code`, in the mode with so many `bits`.
+pub(crate) fn in_mode(bits: u32, ip: u64, code: &[u8]) -> Option<iced_x86::Instruction> {
     use iced_x86::{Decoder, DecoderOptions};
-    let in_mode = |bits| Decoder::with_ip(bits, code, ip, DecoderOptions::NONE).decode();
-    [64, 32, 16].into_iter().map(in_mode).find(|it| !it.is_invalid() && it.len() == code.len())
+    let decoded = Decoder::with_ip(bits, code, ip, DecoderOptions::NONE).decode();
+    (!decoded.is_invalid() && decoded.len() == code.len()).then_some(decoded)
 }

@@ -51,7 +51,7 @@ mod model;
 mod pinning;
 mod pipeline;
 mod registers;
-mod run_ahead;
+
 mod script;
 mod signal;
 mod simulator;
@@ -62,6 +62,7 @@ mod text;
 pub mod trap;
 mod vmcs;
 pub mod vmx;
+mod whole_machine;
 
 pub use cpu::{Interrupt, Retired, Truth};
 pub use data::{MemoryLevel, RegisterFile};
@@ -84,7 +85,7 @@ pub mod internal {
 
     pub use crate::model::Modelling;
     pub use crate::pipeline::{Pipeline, RetireObserver};
-    pub use crate::run_ahead::RunAhead;
+    pub use crate::cpu::{Distance, RegisterSource, RunAhead};
 
     /// Scripts of register accesses.
     pub mod script {

@@ -25,7 +25,6 @@ use pmu_sim::{Instruction, RegisterFile, Simulator};
 
 /// A simulator, and the pipeline that retires code on it.
 pub(crate) struct Cpu {
-    number: u32,
     supplies: Supplies,
     simulator: Simulator,
     pipeline: Pipeline,
@@ -35,24 +34,20 @@ impl Cpu {
     /// The most runs that [`retire_blocks`](Self::retire_blocks) takes at once.
     pub(crate) const MOST_RUNS: usize = Pipeline::MOST_RUNS;
 
-    /// The CPU with this `number` in its machine, for a source that `supplies` so much. It models as
-    /// much as is `wanted`, except that the caches need the addresses of data.
-    pub(crate) fn new(
-        number: u32,
-        simulator: &Simulator,
-        supplies: Supplies,
-        wanted: Modelling,
-    ) -> Self {
-        let modelling = match supplies.data_addresses {
-            Supply::Available => wanted,
-            Supply::Missing(_) => wanted.min(Modelling::Branches),
-        };
-        let pipeline = Pipeline::new(simulator, modelling);
-        Self { number, supplies, simulator: simulator.clone(), pipeline }
+    /// The CPU for a source that `supplies` so much. It models as much as is `wanted`.
+    pub(crate) fn new(simulator: &Simulator, supplies: Supplies, wanted: Modelling) -> Self {
+        let pipeline = Pipeline::new(simulator, Modelling::Nothing);
+        let mut cpu = Self { supplies, simulator: simulator.clone(), pipeline };
+        cpu.set_modelling(wanted);
+        cpu
     }
 
-    pub(crate) fn number(&self) -> u32 {
-        self.number
+    /// Models as much as is `wanted` from now on, except that the caches need the addresses of data.
+    pub(crate) fn set_modelling(&mut self, wanted: Modelling) {
+        self.pipeline.set_modelling(match self.supplies.data_addresses {
+            Supply::Available => wanted,
+            Supply::Missing(_) => wanted.min(Modelling::Branches),
+        });
     }
 
     /// Retires whole blocks, which made `accesses`. They must all be of one ring, and stay in it.
@@ -104,6 +99,11 @@ impl Cpu {
     /// Reports an interrupt or an exception that the source has delivered. No instruction retires.
     pub(crate) fn interrupt(&mut self, from: Interrupted, to: Interrupted) {
         self.simulator.record_interrupt(from, to);
+    }
+
+    /// The code after the next far branch or interrupt is code of 16, 32 or 64 `bits`.
+    pub(crate) fn set_code_size(&mut self, bits: u32) {
+        self.simulator.set_code_size(bits);
     }
 
     /// How far the source may let code run before it reports again, if a PMI is to come on time.
@@ -161,9 +161,9 @@ mod tests {
             (0x1D9, 1),
         ];
         let (in_bulk, scripted) = (skylake(&writes), skylake(&writes));
-        let mut cpu = Cpu::new(0, &in_bulk, Supplies::EVERYTHING, Modelling::Nothing);
+        let mut cpu = Cpu::new( &in_bulk, Supplies::EVERYTHING, Modelling::Nothing);
         for (ring, turns) in [(Ring::Kernel, 100), (Ring::User, 41)] {
-            let block = Block::decode_in_any_mode(START, ring, LOOP.into_iter());
+            let block = Block::decode_in_mode(START, ring, 64, LOOP.into_iter());
             let Ok(()) = cpu.retire_blocks(&vec![Run::new(&block, START, 0); turns], &[], &mut ());
             for index in 0..turns * LOOP.len() {
                 scripted.execute(block.instruction(index % LOOP.len(), START));
@@ -183,7 +183,7 @@ mod tests {
         let cycles = |data_addresses| {
             let simulator = skylake(&[]);
             let supplies = Supplies { data_addresses, ..Supplies::EVERYTHING };
-            let mut cpu = Cpu::new(0, &simulator, supplies, Modelling::Everything);
+            let mut cpu = Cpu::new( &simulator, supplies, Modelling::Everything);
             let load = Instruction::at(START, Ring::User).load();
             let Ok(()) = cpu.retire(load, 0, &[Access::new(0x8000, 8, false)], &mut ());
             pmu_core::Hardware::timestamp(&simulator)
@@ -196,11 +196,11 @@ mod tests {
     fn a_source_may_run_ahead_until_a_counter_would_interrupt() {
         const INT: u64 = 1 << 20;
         let simulator = skylake(&[]);
-        let cpu = Cpu::new(0, &simulator, Supplies::EVERYTHING, Modelling::Nothing);
-        assert!(!cpu.run_ahead().is_observed());
+        let cpu = Cpu::new( &simulator, Supplies::EVERYTHING, Modelling::Nothing);
+        assert!(!cpu.run_ahead().is_observed);
         simulator.write_msr(0xC1, 500u64.wrapping_neg()).unwrap();
         simulator.write_msr(0x186, 0xC0 | USR | INT | EN).unwrap();
-        assert!(cpu.run_ahead().is_observed());
-        assert_eq!(cpu.run_ahead().instructions_to_pmi, 500);
+        let RunAhead { is_observed, kernel, user, .. } = cpu.run_ahead();
+        assert_eq!((is_observed, kernel.instructions, user.instructions), (true, u64::MAX, 500));
     }
 }

@@ -1,22 +1,24 @@
 //! The part of `pmu qemu` that runs inside QEMU's system emulator.
 //!
-//! QEMU cannot trap CPUID or an MSR, but it emulates AMD's SVM, which can. So the *monitor*, an
-//! option ROM, makes the running machine its own guest just before the firmware boots the kernel.
-//! It only enters the guest and reports each exit. The *plugin* sees that report, and passes it
-//! over a socket to the *host*, the process with the simulator. While a counter or the LBRs are on,
-//! it also sends a word for each block of code that the guest runs.
+//! QEMU cannot trap CPUID or an MSR, but it emulates AMD's SVM, which can. So the [`monitor`] makes each
+//! CPU its own SVM guest, from the first block of code that the CPU runs. It only enters the guest, and
+//! saves the state at each exit. The *plugin* sees those exits, and tells the *host*, the process with
+//! the simulator, which handles them. While the PMU observes a CPU, the plugin also reports each block
+//! of code that the CPU runs.
 
-mod layout;
+mod link;
+pub mod monitor;
 #[cfg(any(plugin, clippy, test))]
 mod plugin;
-#[cfg(not(plugin))]
-mod rom;
 mod wire;
 
-#[cfg(not(plugin))]
-pub use rom::option_rom;
-pub use wire::{Answer, Cause, CodeAddress, Inbox, Message, Reply, Stop, Watch};
+pub use link::Reader;
+pub use wire::{Allowance, Definition, Message, Question, Reply, Watch, Word};
 
-/// The plugin, as a shared library. Its argument is `socket=DESCRIPTOR`.
+/// The environment variable that gives the plugin the version of QEMU's interface to ask for.
+pub const VERSION_VARIABLE: &str = "PMU_PLUGIN_VERSION";
+
+/// The plugin, as a shared library. Its arguments are `socket=DESCRIPTOR` and `link=FILE`, the two
+/// that its [`Reader`] has.
 #[cfg(not(plugin))]
 pub const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/system.so"));

@@ -3,12 +3,10 @@
 //! It is one sparse file, so only the rings in use take memory. No descriptor stays open in QEMU,
 //! where the program could see it or close it.
 
+use crate::mapping::{Apart, Mapping};
 use crate::user::message::{Mark, Word};
-use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
-use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
 
@@ -18,18 +16,6 @@ pub(crate) const RINGS: usize = 1024;
 pub(crate) const RING_WORDS: usize = 1 << 16;
 /// As many as a [`Mark`] can tell apart.
 pub(crate) const RING_ACCESSES: usize = 1 << 16;
-
-unsafe extern "C" {
-    pub(crate) fn mmap(
-        address: *mut c_void,
-        length: usize,
-        protection: c_int,
-        flags: c_int,
-        fd: c_int,
-        offset: i64,
-    ) -> *mut c_void;
-    fn munmap(address: *mut c_void, length: usize) -> c_int;
-}
 
 /// What the plugin reports besides blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,10 +40,6 @@ pub(crate) struct Control {
     /// No ring from this one on has ever been used.
     pub(crate) rings_used: AtomicU32,
 }
-
-/// Keeps what one side writes off the cache lines of the other's.
-#[repr(align(128))]
-pub(crate) struct Apart<T>(pub(crate) T);
 
 /// It fills a page, so that the plugin can map one ring a second time.
 #[repr(C, align(4096))]
@@ -93,13 +75,12 @@ pub(crate) struct Shared {
 }
 
 /// A mapping of the shared memory.
-pub struct Channel(NonNull<Shared>);
+pub struct Channel(Mapping<Shared>);
 
 impl Channel {
     /// Lays the channel out in an empty file, as its reader.
     pub fn create(file: &File, detail: Detail) -> io::Result<Self> {
-        file.set_len(size_of::<Shared>() as u64)?;
-        let channel = Self::map(file)?;
+        let channel = Self(Mapping::create(file)?);
         channel.shared().control.reports_calls.store(detail.calls, Relaxed);
         channel.shared().control.reports_all.store(detail.all, Relaxed);
         channel.shared().control.reports_unmappings.store(detail.unmappings, Relaxed);
@@ -108,22 +89,13 @@ impl Channel {
     }
 
     pub(crate) fn map(file: &File) -> io::Result<Self> {
-        const READ_WRITE: c_int = 3;
-        const SHARED: c_int = 1;
-        // SAFETY: this makes a new mapping, at an address of the kernel's choice.
-        let address = unsafe {
-            mmap(ptr::null_mut(), size_of::<Shared>(), READ_WRITE, SHARED, file.as_raw_fd(), 0)
-        };
-        match NonNull::new(address.cast()) {
-            Some(shared) if address as isize != -1 => Ok(Self(shared)),
-            _ => Err(io::Error::last_os_error()),
-        }
+        Mapping::open(file).map(Self)
     }
 
     pub(crate) fn shared(&self) -> &Shared {
         // SAFETY: the mapping lasts as long as `self`, is aligned to a page, and holds only
         // atomics, for which zeros are valid.
-        unsafe { self.0.as_ref() }
+        unsafe { &*self.0.as_ptr() }
     }
 
     /// The rings that a thread has taken, with their numbers.
@@ -144,8 +116,7 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         self.shared().control.closed.store(true, Release);
-        // SAFETY: every reference into the mapping borrows `self`.
-        unsafe { munmap(self.0.as_ptr().cast(), size_of::<Shared>()) };
+        
     }
 }
 

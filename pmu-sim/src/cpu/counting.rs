@@ -15,13 +15,15 @@ use pmu_core::Ring;
 /// The rings in which a counter counts are kept in the form that a fixed counter has.
 const OS: u8 = fixed_ctrl::OS as u8;
 const USR: u8 = fixed_ctrl::USR as u8;
+/// The unit mask and the number of the architectural event for reference cycles.
+const BUS_CYCLES: u16 = 0x013C;
 
 /// A counter that is enabled both by its own EN, OS and USR bits and globally, with its settings decoded.
 #[derive(Clone, Copy)]
 pub(super) struct Running {
     pub(super) bit: u32,
     rings: u8,
-    interrupts: bool,
+    pub(super) interrupts: bool,
     /// Whether it does PEBS.
     pub(super) is_precise: bool,
     pub(super) signal: Option<Signal>,
@@ -155,6 +157,10 @@ impl Cpu {
             let filter_value = filter.and_then(|address| self.stored(address)).unwrap_or(0);
             let signal = match bit.checked_sub(FIXED) {
                 Some(m) => Signal::of_fixed_counter(m),
+                // The bus cycles of these cores are the crystal's, whose rate is unknown unless CPUID gives it.
+                None if evtsel as u16 == BUS_CYCLES && self.profile.trace.crystal == (1, 1) => {
+                    Some(Signal::Cycles)
+                }
                 None => Signal::of_selector(design, evtsel, filter_value),
             };
             let is_precise = self.audit_precise(bit, signal);
@@ -206,7 +212,7 @@ impl Cpu {
         )
     }
 
-    fn occurrences(&self, signal: Signal, instruction: &Instruction) -> u8 {
+    pub(super) fn occurrences(&self, signal: Signal, instruction: &Instruction) -> u8 {
         signal.occurrences(instruction, self.profile.design.width(), self.last_level)
     }
 

@@ -17,7 +17,9 @@ mod trace;
 mod vmx;
 
 pub use interrupts::Interrupt;
+pub use pebs::RegisterSource;
 pub(crate) use recording::Run;
+pub use run_ahead::{Distance, RunAhead};
 
 use crate::bits::ones;
 use crate::data::{MemoryLevel, RegisterFile};
@@ -29,6 +31,7 @@ use crate::machine::profile::{MOST_FIXED, Profile};
 use crate::memory::Memories;
 use crate::registers::FIXED;
 use crate::registers::layout::global;
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 use counting::Running;
 use interrupts::Lines;
@@ -169,6 +172,8 @@ pub(crate) struct Cpu {
     last_level: MemoryLevel,
     pub(crate) memory: Memories,
     pub(crate) register_file: RegisterFile,
+    /// The emulator of a whole machine, if the processor is part of one.
+    pub(crate) emulator: Option<Box<dyn RegisterSource>>,
     pub(crate) time_stamp: u64,
     pub(crate) truth: Truth,
     pub(crate) warnings: Vec<Warning>,
@@ -205,6 +210,7 @@ impl Cpu {
             },
             memory: Memories::default(),
             register_file: RegisterFile::default(),
+            emulator: None,
             machine,
             profile,
             hostility,
@@ -248,6 +254,12 @@ impl Cpu {
     pub(crate) fn set_hostility(&mut self, hostility: Hostility) {
         self.random.seed(hostility.seed);
         self.hostility = hostility;
+    }
+
+    /// Whether an emulator reports all the code that runs, in every ring. The time stamp is then the
+    /// emulator's, which advances by one for each instruction whatever the model says.
+    pub(crate) fn is_in_whole_machine(&self) -> bool {
+        self.emulator.is_some()
     }
 
     /// The bit of each counter in the global registers.

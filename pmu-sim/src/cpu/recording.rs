@@ -59,7 +59,7 @@ impl Cpu {
             if has_lbr {
                 self.record_branch(&run, ring, ring);
             }
-            self.trace_run(&run);
+            self.trace_run(&run, ring);
         }
     }
 
@@ -94,6 +94,9 @@ impl Cpu {
         self.find_lbr_filter_again();
         let far = Instruction::at(from.ip, from.ring).branch(Branch::Far, to.ip);
         self.record_branch(&Run::of(&far, self.time_stamp), from.ring, to.ring);
+        if self.is_in_whole_machine() {
+            self.trace_interrupt(from, to);
+        }
     }
 
     pub(super) fn find_lbr_filter_again(&mut self) {

@@ -16,8 +16,8 @@ impl Cpu {
         if self.has_interrupt()
             || self.hostility.surprises_one_in != 0
             || self.pebs.has_late_record()
-            // Intel PT takes whole blocks of user code only.
-            || ring == Ring::Kernel && self.trace_is_live()
+            // Intel PT has to look at each address of a kernel, some of whose code it may not see.
+            || ring == Ring::Kernel && self.trace_is_live() && !self.is_in_whole_machine()
         {
             return None;
         }
@@ -112,13 +112,14 @@ impl Cpu {
             let added = added * self.machine.gain;
             requesting |= self.add(&running, added.into(), |class| tally.slots[class]);
         }
+        let ticks = if self.is_in_whole_machine() { tally.instructions } else { tally.cycles };
         let retired = self.truth.ring(ring);
         for (total, added) in [
             (&mut retired.instructions, tally.instructions),
             (&mut retired.branches, tally.branches.iter().sum()),
             (&mut retired.loads, tally.loads),
             (&mut retired.stores, tally.stores),
-            (&mut self.time_stamp, tally.cycles),
+            (&mut self.time_stamp, ticks),
         ] {
             *total = total.wrapping_add(added);
         }

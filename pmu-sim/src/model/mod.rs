@@ -26,6 +26,7 @@ use hierarchy::Hierarchy;
 use miss::MissTotals;
 use predictor::{Predictor, Transfer};
 use timing::Timing;
+pub(crate) use timing::{MOST_CYCLES_OF_AN_ACCESS, MOST_CYCLES_OF_AN_INSTRUCTION};
 
 /// The most runs in a batch. With many more, the batch's data would not fit the host's L1 cache.
 pub(crate) const BATCH: usize = 1024;
@@ -44,6 +45,11 @@ pub enum Modelling {
 }
 
 pub(crate) struct Model {
+    design: Design,
+    caches: Caches,
+    /// The parts that are turned off, and have run before.
+    idle_predictor: Option<Box<Predictor>>,
+    idle_memory: Option<Hierarchy>,
     predictor: Option<Box<Predictor>>,
     memory: Option<Hierarchy>,
     timing: Timing,
@@ -62,14 +68,33 @@ pub(crate) struct Cost {
 }
 
 impl Model {
-    pub(crate) fn new(design: Design, caches: &Caches, modelling: Modelling) -> Self {
-        Self {
-            predictor: (modelling >= Modelling::Branches).then(|| Predictor::new(design)),
-            memory: (modelling == Modelling::Everything).then(|| Hierarchy::new(caches)),
+    pub(crate) fn new(design: Design, caches: Caches, modelling: Modelling) -> Self {
+        let mut model = Self {
+            design,
+            caches,
+            idle_predictor: None,
+            idle_memory: None,
+            predictor: None,
+            memory: None,
             timing: Timing::new(design.width().into()),
             mispredicted: Box::new([0; BATCH]),
             mispredictions: 0,
             carried_over: MissTotals::default(),
+        };
+        model.set_modelling(modelling);
+        model
+    }
+
+    pub(crate) fn set_modelling(&mut self, modelling: Modelling) {
+        if modelling >= Modelling::Branches && self.predictor.is_none() {
+            self.predictor = self.idle_predictor.take().or_else(|| Some(Predictor::new(self.design)));
+        } else if modelling < Modelling::Branches && self.predictor.is_some() {
+            (self.idle_predictor, self.mispredictions) = (self.predictor.take(), 0);
+        }
+        if modelling == Modelling::Everything && self.memory.is_none() {
+            self.memory = self.idle_memory.take().or_else(|| Some(Hierarchy::new(&self.caches)));
+        } else if modelling < Modelling::Everything && self.memory.is_some() {
+            (self.idle_memory, self.carried_over) = (self.memory.take(), MissTotals::default());
         }
     }
 

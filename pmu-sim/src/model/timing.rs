@@ -17,6 +17,11 @@ const MISPREDICTION: u64 = 15;
 const HEAVY_SLOTS: u64 = 4;
 const HEAVY_CYCLES: u64 = 12;
 
+pub(crate) const MOST_CYCLES_OF_AN_ACCESS: u64 = FROM_MEMORY + FROM_PAGE_TABLES;
+/// This includes its fetch, and not its accesses to data.
+pub(crate) const MOST_CYCLES_OF_AN_INSTRUCTION: u64 =
+    FROM_MEMORY + FROM_PAGE_TABLES + MISPREDICTION + HEAVY_CYCLES + HEAVY_SLOTS;
+
 /// Cycles lost to misses.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Stalls {

@@ -91,8 +91,13 @@ impl Pipeline {
     /// Caches and predictors start empty.
     pub fn new(simulator: &Simulator, modelling: Modelling) -> Self {
         let (design, caches) = simulator.with(|cpu| (cpu.profile.design, cpu.machine.caches()));
-        let model = Model::new(design, &caches, modelling);
+        let model = Model::new(design, caches, modelling);
         Self { model, last_iteration: Default::default(), simulator: simulator.clone() }
+    }
+
+    /// Models more or less from now on. A part of the model that is turned off keeps its contents.
+    pub fn set_modelling(&mut self, modelling: Modelling) {
+        self.model.set_modelling(modelling);
     }
 
     /// Retires blocks, which made `accesses` in this order. It is quickest with some hundreds at

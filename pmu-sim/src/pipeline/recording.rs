@@ -18,8 +18,15 @@ pub(super) fn record_runs(
     tally: &Tally,
 ) {
     let recorders = cpu.recorders(ring);
+    // In a whole machine the time stamp counts instructions, and not the model's cycles.
+    let (is_timed, width) = (!cpu.is_in_whole_machine(), u64::from(cpu.profile.design.width()));
+    let durations = |first: usize| {
+        batch[first..].iter().zip(model.costs(batch, first)).map(move |(run, (cost, is_wrong))| {
+            (if is_timed { cost.slots } else { run.block.len() as u64 * width }, is_wrong)
+        })
+    };
     let (first, mut elapsed) = if recorders.trace || recorders.call_stack {
-        (first, model.carried_over().slots)
+        (first, if is_timed { model.carried_over().slots } else { 0 })
     } else if recorders.lbr != 0 {
         // Only the last branches stay in the LBR. One more gives the oldest of them its cycle count.
         let is_taken = |run: &Run<'_>| u32::from(recorders.lbr) >> number_of(run.branch) & 1;
@@ -27,22 +34,23 @@ pub(super) fn record_runs(
         let kinds = (0..).zip(tally.branches).filter(|(kind, _)| recorders.lbr >> kind & 1 == 1);
         let recorded: u64 = kinds.map(|(_, branches)| branches).sum();
         cpu.skip_lbr_entries(recorded.saturating_sub(left.into()));
-        let slots: u64 = tally.slots[..4].iter().sum();
+        let slots: u64 =
+            if is_timed { tally.slots[..4].iter().sum() } else { tally.instructions * width };
         let oldest = batch[first..].iter().rposition(|run| {
             left -= is_taken(run);
             left == 0
         });
         let first = first + oldest.unwrap_or(0);
-        (first, slots - model.costs(batch, first).map(|(cost, _)| cost.slots).sum::<u64>())
+        (first, slots - durations(first).map(|(slots, _)| slots).sum::<u64>())
     } else {
         return;
     };
     let start = cpu.time_stamp;
-    let runs = batch[first..].iter().zip(model.costs(batch, first));
+    let runs = batch[first..].iter().zip(durations(first));
     cpu.record_runs(
         ring,
-        runs.map(|(&Run { block, next_ip, branch, .. }, (cost, mispredicted))| {
-            elapsed += cost.slots;
+        runs.map(|(&Run { block, next_ip, branch, .. }, (slots, mispredicted))| {
+            elapsed += slots;
             cpu::Run {
                 start: block.ip(),
                 last: block.last_ip(),
@@ -76,7 +84,7 @@ pub(super) fn with_data(
     let first = first.or((!accesses.is_empty()).then_some(0));
     let chosen = of_data().find(|miss| miss.is_timed).map(number).or(first);
     let Some(chosen) = chosen else { return instruction };
-    let instruction = instruction.data_at(accesses[chosen].address());
+    let instruction = instruction.data_at(accesses[chosen].canonical_address());
     let Some(&Miss { cache_level, tlb_level, .. }) = of_data().find(|it| number(it) == chosen)
     else {
         return instruction;

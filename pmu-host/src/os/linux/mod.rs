@@ -38,7 +38,7 @@ pub(crate) struct System<'a> {
 
 impl<'a> System<'a> {
     pub(crate) fn new(kernel: Kernel<'a>, supplies: Supplies) -> Self {
-        let cpu = Cpu::new(0, &kernel.processor.simulator, supplies, kernel.needs.modelling);
+        let cpu = Cpu::new(&kernel.processor.simulator, supplies, kernel.needs.modelling);
         Self { cpu, kernel }
     }
 }

@@ -1,7 +1,6 @@
 //! What the user is told: the script of accesses, and the reason for each fault and warning.
 
-use super::GuestError;
-use pmu_qemu::system::Cause;
+use super::{GuestError, PmuAccess};
 use pmu_sim::Simulator;
 use std::collections::HashSet;
 use std::fmt;
@@ -9,67 +8,123 @@ use std::io::Write;
 
 /// A guest can make any number of different mistakes, so the notes need a limit.
 const MOST_NOTES: usize = 1000;
+/// The bits of IA32_PERFEVTSEL that choose an event: its number, and both unit masks.
+const EVENT_BITS: u64 = 0xFF00_0000_FFFF;
+
+/// Where a run's findings go.
+pub struct Observer<'a> {
+    /// Gets the accesses to the PMU, in the form that [`pmu_sim::internal::script`] reads. Those of any
+    /// CPU but the first are comments. It stays empty only if QEMU ends before the boot.
+    pub script: Option<&'a mut dyn Write>,
+    /// Is told of each fault and each warning, once.
+    pub note: &'a mut dyn FnMut(&str),
+    /// Gives the name of the event that a CPU selects with a value of IA32_PERFEVTSEL, if it has one.
+    pub name_of_event: &'a dyn Fn(u32, u64) -> Option<String>,
+}
 
 pub(crate) struct AccessLog<'a> {
-    script: &'a mut dyn Write,
-    note: &'a mut dyn FnMut(&str),
+    observer: Observer<'a>,
     noted: HashSet<String>,
-    /// The kernel's and the user's instructions that the script has so far.
+    unmodelled: HashSet<u64>,
+    /// The kernel's and the user's instructions on the first CPU that the script has so far.
     scripted: [u64; 2],
+    pub(crate) has_several_cpus: bool,
+    pub(crate) has_accesses: bool,
 }
 
 impl<'a> AccessLog<'a> {
-    pub(crate) fn new(script: &'a mut dyn Write, note: &'a mut dyn FnMut(&str)) -> Self {
-        Self { script, note, noted: HashSet::new(), scripted: [0; 2] }
+    pub(crate) fn new(observer: Observer<'a>) -> Self {
+        let (noted, unmodelled) = Default::default();
+        Self { observer, noted, unmodelled, scripted: [0; 2], has_several_cpus: false, has_accesses: false }
+    }
+
+    /// The machine has been reset, and so has new simulators.
+    pub(crate) fn boot(&mut self) -> Result<(), GuestError> {
+        self.scripted = [0; 2];
+        self.write(format_args!("# the machine boots"))
     }
 
     /// Logs the instruction at `ip`, after the instructions that were counted before it.
     pub(crate) fn access(
         &mut self,
+        cpu: u32,
         simulator: &Simulator,
         ip: u64,
-        access: Cause,
+        access: PmuAccess,
         result: &Result<Option<u64>, String>,
     ) -> Result<(), GuestError> {
-        let command = match access {
-            Cause::Rdmsr(msr) => format!("rdmsr {msr:#x}"),
-            Cause::Wrmsr(msr, value) => format!("wrmsr {msr:#x} {value:#x}"),
-            Cause::Rdpmc(index) => format!("rdpmc {index:#x}"),
-            _ => return Ok(()),
-        };
-        self.catch_up(simulator)?;
+        self.has_accesses = true;
+        let command = fmt::from_fn(|f| match access {
+            PmuAccess::Rdmsr(msr) => write!(f, "rdmsr {msr:#x}"),
+            PmuAccess::Wrmsr(msr, value) => write!(f, "wrmsr {msr:#x} {value:#x}"),
+            PmuAccess::Rdpmc(index) => write!(f, "rdpmc {index:#x}"),
+        });
         match result {
-            Ok(None) => self.write(format_args!("{command}")),
-            Ok(Some(value)) => self.write(format_args!("{command}  # {value:#x}")),
+            Ok(None) => {
+                self.note_unmodelled_events(cpu, simulator, ip);
+                self.line(cpu, simulator, format_args!("{command}"))
+            }
+            Ok(Some(value)) => self.line(cpu, simulator, format_args!("{command}  # {value:#x}")),
             Err(fault) => {
-                self.note_once(format!("#GP for `{command}`: {fault}"), ip);
-                self.write(format_args!("{command}  # #GP {fault}"))
+                self.note_once(cpu, Some(ip), format!("#GP for `{command}`: {fault}"));
+                self.line(cpu, simulator, format_args!("{command}  # #GP {fault}"))
             }
         }
     }
 
-    pub(crate) fn comment(&mut self, simulator: &Simulator, text: &str) -> Result<(), GuestError> {
-        self.catch_up(simulator)?;
-        self.write(format_args!("# {text}"))
-    }
-
-    pub(crate) fn warnings(&mut self, simulator: &Simulator, ip: u64) {
-        for warning in simulator.take_warnings() {
-            self.note_once(format!("warning: {warning}"), ip);
+    fn note_unmodelled_events(&mut self, cpu: u32, simulator: &Simulator, ip: u64) {
+        for selector in simulator.unmodelled_events() {
+            let code = selector & EVENT_BITS;
+            if self.unmodelled.len() < MOST_NOTES && self.unmodelled.insert(code) {
+                let name = (self.observer.name_of_event)(cpu, selector);
+                let name = name.map_or(format!("r{code:04x}"), |name| format!("{name} (r{code:04x})"));
+                self.warn(cpu, Some(ip), format_args!("{name} is not modelled, and counts nothing"));
+            }
         }
     }
 
-    pub(crate) fn note_once(&mut self, text: String, ip: u64) {
+    pub(crate) fn comment(
+        &mut self,
+        cpu: u32,
+        simulator: &Simulator,
+        text: fmt::Arguments<'_>,
+    ) -> Result<(), GuestError> {
+        self.line(cpu, simulator, format_args!("# {text}"))
+    }
+
+    /// Passes on what the simulator has warned of, by the time that the CPU has reached `ip`.
+    pub(crate) fn warnings(&mut self, cpu: u32, simulator: &Simulator, ip: u64) {
+        for warning in simulator.take_warnings() {
+            self.warn(cpu, Some(ip), warning);
+        }
+    }
+
+    pub(crate) fn warn(&mut self, cpu: u32, ip: Option<u64>, warning: impl fmt::Display) {
+        self.note_once(cpu, ip, format!("warning: {warning}"));
+    }
+
+    pub(crate) fn note(&mut self, text: &str) {
+        (self.observer.note)(text);
+    }
+
+    fn note_once(&mut self, cpu: u32, ip: Option<u64>, text: String) {
         if self.noted.len() < MOST_NOTES && !self.noted.contains(&text) {
-            (self.note)(&format!("guest at {ip:#x}: {text}"));
+            let which = if self.has_several_cpus { format!(" CPU {cpu}") } else { String::new() };
+            let place = ip.map_or(String::new(), |ip| format!(" at {ip:#x}"));
+            self.note(&format!("guest{which}{place}: {text}"));
             self.noted.insert(text);
             if self.noted.len() == MOST_NOTES {
-                (self.note)("further faults and warnings are not shown");
+                self.note("further faults and warnings are not shown");
             }
         }
     }
 
-    fn catch_up(&mut self, simulator: &Simulator) -> Result<(), GuestError> {
+    fn line(&mut self, cpu: u32, simulator: &Simulator, line: fmt::Arguments<'_>) -> Result<(), GuestError> {
+        if self.observer.script.is_none() {
+            return Ok(());
+        } else if cpu != 0 {
+            return self.write(format_args!("# CPU {cpu}: {line}"));
+        }
         let truth = simulator.truth();
         let retired = [truth.kernel.instructions, truth.user.instructions];
         let scripted = std::mem::replace(&mut self.scripted, retired);
@@ -78,10 +133,11 @@ impl<'a> AccessLog<'a> {
                 self.write(format_args!("run {count} {ring}"))?;
             }
         }
-        Ok(())
+        self.write(line)
     }
 
     fn write(&mut self, line: fmt::Arguments<'_>) -> Result<(), GuestError> {
-        writeln!(self.script, "{line}").map_err(GuestError::Script)
+        let Some(script) = &mut self.observer.script else { return Ok(()) };
+        writeln!(script, "{line}").map_err(GuestError::Script)
     }
 }

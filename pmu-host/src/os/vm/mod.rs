@@ -1,13 +1,36 @@
-//! What a hypervisor would do with the PMU for a guest.
-//!
-//! Each [`Vcpu`] has a simulated CPU, the driver on that, and a virtual PMU that the guest programs.
+//! What a machine gives each of a guest's CPUs: a simulated processor, and on request a hypervisor's
+//! virtual PMU on top of that.
 
 mod access_log;
 mod cpuid;
 mod error;
+mod lvt;
 mod vcpu;
+mod virtual_pmu;
 
+pub use access_log::Observer;
 pub(crate) use access_log::AccessLog;
-pub(crate) use cpuid::qemu_cpu;
+pub(crate) use cpuid::{PHYSICAL_BITS, qemu_cpu};
 pub use error::GuestError;
+pub use vcpu::Processors;
 pub(crate) use vcpu::Vcpu;
+
+/// An instruction that reaches the PMU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PmuAccess {
+    Rdmsr(u32),
+    Wrmsr(u32, u64),
+    /// The guest's CR4 allows it.
+    Rdpmc(u32),
+}
+
+impl PmuAccess {
+    /// Makes the access on a simulator, and gives the value of a read.
+    fn make(self, simulator: &pmu_sim::Simulator) -> Result<Option<u64>, pmu_sim::Fault> {
+        match self {
+            Self::Rdmsr(msr) => simulator.read_msr(msr).map(Some),
+            Self::Wrmsr(msr, value) => simulator.write_msr(msr, value).map(|()| None),
+            Self::Rdpmc(index) => simulator.read_pmc(index, pmu_core::Ring::Kernel).map(Some),
+        }
+    }
+}

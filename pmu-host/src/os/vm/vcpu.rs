@@ -1,173 +1,161 @@
-//! One CPU of a guest: the driver on a simulator, and a [`Vpmu`] on the driver.
-//!
-//! The simulator retires only the guest's instructions, so it stays in the guest unless an access or
-//! a PMI has to be handled. SVM switches none of the PMU's registers, so that is done here.
+//! One CPU of a guest: its simulator, and the way of its PMIs to the guest's APIC.
 
-use super::{GuestError, cpuid};
+use super::lvt::Lvt;
+use super::virtual_pmu::VirtualPmu;
+use super::{AccessLog, GuestError, PmuAccess, cpuid};
 use crate::cpu::{Cpu, Supplies};
-use pmu_core::vpmu::{Entry, GuestFault, Mode};
-use pmu_core::{Cpuid, Interrupted, Options, Pmi, Pmu, Ring, Vpmu};
-use pmu_qemu::system::Cause;
-use pmu_sim::internal::Modelling;
-use pmu_sim::{Machine, Simulator};
+use pmu_core::vpmu::Mode;
+use pmu_core::{Cpuid, Enumeration, Interrupted, Vpmu};
+use pmu_sim::internal::{Modelling, RegisterSource};
+use pmu_sim::{Hostility, Machine, Memory, Simulator};
+use std::ops::RangeInclusive;
 
-const MISC_ENABLE: u32 = 0x1A0;
-const DEBUGCTL: u32 = 0x1D9;
-const GLOBAL_CTRL: u32 = 0x38F;
-const LBR_CTL: u32 = 0x14CE;
-/// HLE and RTM, in EBX of CPUID leaf 7.
-const TSX: u32 = 1 << 4 | 1 << 11;
-/// MISC_ENABLE as QEMU resets it.
-const FAST_STRINGS: u64 = 1;
-/// An unmasked LVT entry for the virtual PMU. The guest's real entry is in QEMU's APIC, and the caller
-/// applies that one.
-const OPEN_LVT: u32 = 0x400;
+/// The simulated processors of a guest.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Processors {
+    /// The processor of each CPU, in QEMU's order. The last is also that of any further CPU.
+    pub machines: Vec<Machine>,
+    /// The mode of the virtual PMU, if the guest gets one in place of the processor's own.
+    pub vpmu: Option<Mode>,
+    /// So many instructions retire between an overflow and its PMI.
+    pub skid: RangeInclusive<u32>,
+    /// The seed from which each skid is drawn.
+    pub seed: u64,
+}
 
-type HostDriver = Pmu<Simulator, 16, 16>;
+impl Processors {
+    /// Bare processors with no skid. There must be at least one.
+    pub fn new(machines: Vec<Machine>) -> Self {
+        Self { machines, vpmu: None, skid: 0..=0, seed: 0 }
+    }
+
+    /// Checks that each has a PMU to give.
+    pub(crate) fn check(&self) -> Result<(), GuestError> {
+        for (number, machine) in self.machines.iter().enumerate() {
+            let checked = match self.vpmu {
+                Some(mode) => VirtualPmu::new(&Simulator::new(machine.clone()), machine, mode).map(drop),
+                None if Enumeration::read(&|leaf, sub| machine.cpuid(leaf, sub)).perfmon_version == 0 => {
+                    Err("it has none".into())
+                }
+                None => Ok(()),
+            };
+            checked.map_err(|source| GuestError::Pmu { cpu: number, source })?;
+        }
+        Ok(())
+    }
+
+    /// Whether an access to `msr` must exit. The guest cannot reach the simulator, so that includes the
+    /// registers that a real hypervisor would pass through.
+    pub(crate) fn intercepts(&self, msr: u32) -> bool {
+        match self.vpmu {
+            Some(_) => msr == VirtualPmu::MISC_ENABLE || Vpmu::handles(msr),
+            None => Simulator::answers_msr(msr),
+        }
+    }
+}
 
 pub(crate) struct Vcpu {
+    number: u32,
     /// Where the guest's instructions retire.
     pub(crate) cpu: Cpu,
     machine: Machine,
     simulator: Simulator,
-    driver: Box<HostDriver>,
-    vpmu: Vpmu,
-    /// The register values for the last VM entry.
-    entry: Entry,
-    misc_enable: u64,
-    /// Whether the virtual PMU has raised a PMI that nobody has taken.
-    has_pmi: bool,
+    virtual_pmu: Option<VirtualPmu>,
+    lvt: Lvt,
 }
 
 impl Vcpu {
+    /// The CPU with this `number` as a reset leaves it, in a machine that the `emulator` runs.
     pub(crate) fn new(
         number: u32,
-        machine: Machine,
+        processors: &Processors,
+        emulator: impl Memory + RegisterSource + Clone + 'static,
         supplies: Supplies,
     ) -> Result<Self, GuestError> {
-        // QEMU has no TSX, so the guest's event selects must not have the bits for it.
-        let machine = machine.with_cpuid(7, 0, |leaf| leaf.ebx &= !TSX);
-        let simulator = Simulator::new(machine.clone());
-        let cpu = Cpu::new(number, &simulator, supplies, Modelling::Nothing);
-        let (driver, vpmu, entry) = Self::start_driver(&simulator)?;
-        let misc_enable = FAST_STRINGS;
-        let vcpu =
-            Self { cpu, machine, simulator, driver, vpmu, entry, misc_enable, has_pmi: false };
-        vcpu.load_guest_controls();
-        Ok(vcpu)
+        let Processors { machines, vpmu, skid, seed } = processors;
+        let machine = cpuid::inside_qemu(machines[(machines.len() - 1).min(number as usize)].clone());
+        let simulator = Simulator::in_whole_machine(machine.clone(), emulator);
+        simulator.set_hostility(Hostility::seeded(seed.wrapping_add(number.into())).skid(skid.clone()));
+        let virtual_pmu = vpmu.map(|mode| VirtualPmu::new(&simulator, &machine, mode)).transpose();
+        let virtual_pmu = virtual_pmu.map_err(|source| GuestError::Pmu { cpu: number as usize, source })?;
+        if virtual_pmu.is_none() {
+            simulator.use_external_apic();
+        }
+        let cpu = Cpu::new(&simulator, supplies, Modelling::Nothing);
+        Ok(Self { number, cpu, machine, simulator, virtual_pmu, lvt: Lvt::default() })
     }
 
-    /// Starts the driver, and enters a guest whose PMU is as after a reset.
-    fn start_driver(simulator: &Simulator) -> Result<(Box<HostDriver>, Vpmu, Entry), GuestError> {
-        let driver = Box::new(Pmu::new());
-        let options = Options::new().pmi(Pmi::Nmi).sibling_is_idle(true).throttle(u32::MAX, 1);
-        driver.init(simulator.clone(), options).map_err(GuestError::pmu)?;
-        // Old processors cannot pass their counters through, nor can those that firmware uses.
-        let policy =
-            driver.guest_policy(Mode::PassThrough).or_else(|_| driver.guest_policy(Mode::Emulated));
-        let mut vpmu = Vpmu::new(policy.map_err(GuestError::pmu)?);
-        let entry = vpmu.enter(&driver).map_err(GuestError::pmu)?;
-        Ok((driver, vpmu, entry))
-    }
-
-    pub(crate) fn reset(&mut self) -> Result<(), GuestError> {
-        self.simulator.power_cycle();
-        (self.driver, self.vpmu, self.entry) = Self::start_driver(&self.simulator)?;
-        (self.misc_enable, self.has_pmi) = (FAST_STRINGS, false);
-        self.load_guest_controls();
-        Ok(())
+    pub(crate) fn number(&self) -> u32 {
+        self.number
     }
 
     pub(crate) fn simulator(&self) -> &Simulator {
         &self.simulator
     }
 
-    /// Whether an access to `msr` must exit. The guest cannot reach the simulator, so that includes the
-    /// registers that a real hypervisor would pass through.
-    pub(crate) fn intercepts(msr: u32) -> bool {
-        msr == MISC_ENABLE || Vpmu::handles(msr)
+    /// What CPUID gives a guest with this CR4, where QEMU's own answer is `qemu`.
+    pub(crate) fn cpuid(&self, leaf: u32, subleaf: u32, qemu: Cpuid, cr4: u64) -> Cpuid {
+        let bare = cpuid::cpuid(&self.machine, leaf, subleaf, qemu, cr4);
+        match &self.virtual_pmu {
+            Some(it) => it.cpuid(leaf, subleaf, cpuid::under_hypervisor(leaf, bare)),
+            None => bare,
+        }
     }
 
-    pub(crate) fn cpuid(&self, leaf: u32, subleaf: u32, qemu: Cpuid) -> Cpuid {
-        self.vpmu.cpuid(leaf, subleaf, cpuid::cpuid(&self.machine, leaf, subleaf, qemu))
-    }
-
-    /// RDMSR, WRMSR or RDPMC, by a guest in `state`. Gives the value of a read, or the reason for #GP.
+    /// Makes an access for a guest in `state`. Gives the value of a read, or the reason for #GP.
     pub(crate) fn access(
         &mut self,
         state: Interrupted,
-        access: Cause,
+        access: PmuAccess,
     ) -> Result<Result<Option<u64>, String>, GuestError> {
-        let result =
-            self.outside_guest(state, |Self { vpmu, driver, misc_enable, .. }| match access {
-                Cause::Rdmsr(MISC_ENABLE) => Ok(Some(vpmu.misc_enable(*misc_enable))),
-                Cause::Wrmsr(MISC_ENABLE, value) => {
-                    *misc_enable = value;
-                    Ok(None)
-                }
-                Cause::Rdmsr(msr) => vpmu.read_msr(driver, msr).map(Some),
-                Cause::Wrmsr(msr, value) => vpmu.write_msr(driver, msr, value).map(|()| None),
-                Cause::Rdpmc(index) => vpmu.read_pmc(index).map(Some),
-                _ => Ok(None),
-            })?;
-        Ok(result.map_err(|fault| self.explain(access, fault)))
-    }
-
-    /// If the bare processor would fault too, the simulator says why in more detail.
-    fn explain(&self, access: Cause, fault: GuestFault) -> String {
-        let bare = Simulator::new(self.machine.clone());
-        let its_own = match access {
-            Cause::Rdmsr(msr) => bare.read_msr(msr).err(),
-            Cause::Wrmsr(msr, value) => bare.write_msr(msr, value).err(),
-            Cause::Rdpmc(index) => bare.read_pmc(index, Ring::Kernel).err(),
-            _ => None,
-        };
-        its_own
-            .map_or_else(|| format!("{fault}; only a guest is refused this"), |it| it.to_string())
-    }
-
-    /// Whether the guest, which is in `state`, is due a PMI.
-    pub(crate) fn take_pmi(&mut self, state: Interrupted) -> Result<bool, GuestError> {
-        if self.simulator.has_interrupt() {
-            self.outside_guest(state, |_| ())?;
+        match &mut self.virtual_pmu {
+            Some(it) => it.access(state, access).map_err(GuestError::VirtualPmu),
+            None => Ok(access.make(&self.simulator).map_err(|fault| fault.to_string())),
         }
-        Ok(std::mem::take(&mut self.has_pmi))
     }
 
-    /// Makes a VM exit, does `work` in the host, and enters the guest again.
-    fn outside_guest<T>(
+    /// Takes the state of the guest's APIC and clock at an exit.
+    pub(crate) fn follow_apic(&mut self, lvt: u32, has_apic: bool, time_stamp: u64) {
+        self.simulator.advance_time_to(time_stamp);
+        let entry = self.lvt.update(lvt, has_apic, time_stamp);
+        if self.virtual_pmu.is_none() {
+            self.simulator.set_external_lvt(entry);
+        }
+    }
+
+    /// Whether a PMI is waiting for the next exit.
+    pub(crate) fn has_pmi(&self) -> bool {
+        self.virtual_pmu.as_ref().map_or_else(|| self.simulator.has_external_pmi(), VirtualPmu::has_pmi)
+    }
+
+    /// Takes a waiting PMI to the LVT entry, at an exit of a guest in `state`. Returns whether the entry
+    /// sends it.
+    pub(crate) fn take_pmi(
         &mut self,
         state: Interrupted,
-        work: impl FnOnce(&mut Self) -> T,
-    ) -> Result<T, GuestError> {
-        self.load_controls(self.entry.host_global_control, 0, self.entry.lbr_control.map(|_| 0));
-        if self.simulator.take_interrupt(state).is_some() {
-            self.driver.handle_pmi(state.in_guest());
-            self.simulator.finish_interrupt();
+        log: &mut AccessLog<'_>,
+    ) -> Result<bool, GuestError> {
+        let has_pmi = match &mut self.virtual_pmu {
+            Some(it) => it.take_pmi(state).map_err(GuestError::VirtualPmu)?,
+            None => self.simulator.take_external_pmi(),
+        };
+        let passed = has_pmi.then(|| self.lvt.pass_pmi());
+        let (number, simulator) = (self.number, &self.simulator);
+        match passed {
+            Some(Ok(())) => log.comment(number, simulator, format_args!("a PMI came at {:#x}", state.ip))?,
+            Some(Err((why, warns))) => {
+                log.comment(number, simulator, format_args!("{why}"))?;
+                warns.then(|| log.warn(number, Some(state.ip), why));
+            }
+            None => {}
         }
-        self.vpmu.exit(&self.driver).map_err(GuestError::pmu)?;
-        let result = work(self);
-        self.vpmu.set_lvt(OPEN_LVT);
-        self.has_pmi |= self.vpmu.take_pmi().is_some();
-        self.entry = self.vpmu.enter(&self.driver).map_err(GuestError::pmu)?;
-        self.load_guest_controls();
-        Ok(result)
+        self.lvt.overdue_warning(false).inspect(|why| log.warn(number, None, why));
+        Ok(passed == Some(Ok(())))
     }
 
-    fn load_guest_controls(&self) {
-        let Entry { guest_global_control, debugctl, lbr_control, .. } = self.entry;
-        self.load_controls(guest_global_control, debugctl, lbr_control);
-    }
-
-    /// Loads the registers that VMX would load from the VMCS at an entry or an exit.
-    fn load_controls(&self, global_control: u64, debugctl: u64, lbr_control: Option<u64>) {
-        let lbr_control = lbr_control.map(|value| (LBR_CTL, value));
-        for (msr, value) in
-            [(DEBUGCTL, debugctl), (GLOBAL_CTRL, global_control)].into_iter().chain(lbr_control)
-        {
-            self.simulator
-                .write_msr(msr, value)
-                .expect("Vpmu gives only values that an entry accepts");
-        }
+    /// The run has ended.
+    pub(crate) fn finish(&mut self, log: &mut AccessLog<'_>) {
+        self.lvt.overdue_warning(true).inspect(|why| log.warn(self.number, None, why));
     }
 }

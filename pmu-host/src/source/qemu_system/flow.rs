@@ -1,26 +1,19 @@
-//! Working out which instructions a guest's CPU has retired, from those that it started.
+//! Working out which instructions a guest's CPU has retired, from the blocks that it began.
 //!
-//! The plugin reports each block that runs, and how many of its instructions started. All but the
-//! last of those have retired. Whether the last one retired, and where it branched, shows only in the
-//! address at which the guest went on. So a block is dealt with when the next one is reported.
+//! Interrupts and exceptions exit, so the CPU always goes on where its last instruction led, or at an
+//! instruction that has not retired. That address shows how a block ended. So a block is dealt with when
+//! the next one is reported, or at the next exit.
 
-use super::blocks::{Blocks, ring_of};
+use super::blocks::{Blocks, Ending, GuestBlock, Location};
 use crate::cpu::Cpu;
-use pmu_core::{Interrupted, Ring};
-use pmu_qemu::system::CodeAddress;
-use pmu_sim::internal::{Block, Run};
+use pmu_qemu::system::Word;
+use pmu_qemu::system::monitor::CodeSegment;
+use pmu_sim::internal::{Access, Run};
 use pmu_sim::{Branch, Instruction};
 use std::collections::VecDeque;
 
 /// So many interrupted instructions are remembered, which allows for as many preempted tasks.
-const MOST_INTERRUPTED: usize = 256;
-
-/// An instruction's address, and the ring in which it runs.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Location {
-    ip: u64,
-    ring: Ring,
-}
+const MOST_INTERRUPTED: usize = 32;
 
 /// The last that is known of the CPU.
 #[derive(Clone, Copy, Default)]
@@ -29,159 +22,177 @@ enum Last {
     Unobserved,
     /// It was about to run the code there.
     At(Location),
-    /// It ran the block with this index, and started so many of its instructions.
-    Ran { index: u32, started: u32 },
+    /// It was there, and about to take an interrupt or an exception.
+    Interrupted(Location),
+    /// It began the block with this index, and perhaps not that block's last instruction.
+    Began { index: u32, is_cut: bool },
 }
 
 #[derive(Default)]
 pub(super) struct Flow {
     last: Last,
-    /// Whole blocks that have not been given to the CPU yet, each with the address that it led to.
-    /// They are all of one ring, since whatever changes the ring retires them first.
-    queued: Vec<(u32, u64)>,
-    /// Instructions that ended a block, and after which a handler ran. Each either faulted, or retired
-    /// and was followed by an interrupt. The address to which the handler returns shows which.
-    interrupted: VecDeque<Instruction>,
+    /// The accesses of the block that it began last.
+    accesses: Vec<Access>,
+    /// Where handlers have yet to return to, the latest first. That spares asking QEMU for the privilege
+    /// level of a block that starts there.
+    interrupted: VecDeque<Location>,
 }
 
 impl Flow {
-    /// The CPU has run the block that QEMU knows by `number`.
-    #[inline]
-    pub(super) fn ran(&mut self, number: u32, started: u32, blocks: &Blocks, cpu: &mut Cpu) {
-        let index = blocks.index_of(number);
-        let block = blocks.get(index);
-        self.arrive(Location { ip: block.ip(), ring: block.ring() }, blocks, cpu);
-        self.last = Last::Ran { index, started };
+    /// Takes the runs of blocks and their accesses from the start of `words`, for as long as each block
+    /// simply leads to the next.
+    pub(super) fn follow(&mut self, words: &mut &[Word], blocks: &Blocks, cpu: &mut Cpu) {
+        let Last::Began { mut index, is_cut: false } = self.last else { return };
+        let (mut block, mut runs, mut taken) = (blocks.get(index), Vec::new(), 0);
+        for word in *words {
+            if let Some(number) = word.as_ran() {
+                let Some(next) = blocks.find(blocks.index_of(number)) else { break };
+                if !block.retires_plainly_before(next.block.ip()) {
+                    break;
+                }
+                runs.push(Run::new(&block.block, next.block.ip(), self.accesses.len() as u32));
+                (block, index) = (next, blocks.index_of(number));
+                if runs.len() == Cpu::MOST_RUNS {
+                    self.retire_runs(&mut runs, cpu);
+                }
+            } else if let Some(bits) = word.as_access() {
+                self.accesses.push(Access::from_bits(bits));
+            } else {
+                break;
+            }
+            taken += 1;
+        }
+        self.retire_runs(&mut runs, cpu);
+        (self.last, *words) = (Last::Began { index, is_cut: false }, &words[taken..]);
     }
 
-    /// Retires all that the CPU has run on its way to `address`, where it has stopped.
-    pub(super) fn stop(&mut self, address: CodeAddress, blocks: &Blocks, cpu: &mut Cpu) {
-        self.arrive(Location { ip: address.ip, ring: ring_of(address) }, blocks, cpu);
-        self.retire_queued(blocks, cpu);
+    #[inline(never)]
+    fn retire_runs(&mut self, runs: &mut Vec<Run<'_>>, cpu: &mut Cpu) {
+        let Some(end) = runs.last().map(Run::end_of_accesses) else { return };
+        let Ok(()) = cpu.retire_blocks(runs, &self.accesses[..end], &mut ());
+        self.accesses.drain(..end);
+        runs.clear();
     }
 
-    /// The CPU goes on at `address`. The plugin reports its blocks only if it `is_observed`.
-    pub(super) fn resume(&mut self, address: CodeAddress, is_observed: bool) {
-        let location = Location { ip: address.ip, ring: ring_of(address) };
-        self.last = if is_observed { Last::At(location) } else { Last::Unobserved };
+    /// The CPU has begun the block with this index.
+    pub(super) fn begin(&mut self, index: u32, blocks: &Blocks, cpu: &mut Cpu) {
+        self.arrive(blocks.get(index).start(), false, blocks, cpu);
+        self.last = Last::Began { index, is_cut: false };
     }
 
-    /// The index of the block that has run and is not queued yet.
-    pub(super) fn block_in_use(&mut self) -> Option<&mut u32> {
-        match &mut self.last {
-            Last::Ran { index, .. } => Some(index),
+    /// That block has made an access.
+    pub(super) fn access(&mut self, bits: u64) {
+        self.accesses.push(Access::from_bits(bits));
+    }
+
+    /// That block has ended before its last instruction.
+    pub(super) fn cut(&mut self) {
+        if let Last::Began { is_cut, .. } = &mut self.last {
+            *is_cut = true;
+        }
+    }
+
+    /// Retires all that the CPU has run on its way to `next`. `has_faulted` says that an instruction there,
+    /// or the delivery of an event, has raised an exception.
+    pub(super) fn arrive(&mut self, next: Location, has_faulted: bool, blocks: &Blocks, cpu: &mut Cpu) {
+        match std::mem::replace(&mut self.last, Last::At(next)) {
+            Last::Began { index, is_cut } => {
+                self.end_block(blocks.get(index), is_cut, next, has_faulted, cpu);
+            }
+            Last::At(from) | Last::Interrupted(from) if from != next => {
+                cpu.set_code_size(next.code.bits);
+                cpu.interrupt(from.state(), next.state());
+            }
+            _ => {}
+        }
+        self.accesses.clear();
+    }
+
+    /// The CPU goes on at `location`, unless it `is_interrupted` there.
+    pub(super) fn resume(&mut self, location: Location, is_interrupted: bool) {
+        self.last = if is_interrupted { Last::Interrupted(location) } else { Last::At(location) };
+        if is_interrupted && self.interrupted.front() != Some(&location) {
+            self.interrupted.truncate(MOST_INTERRUPTED);
+            self.interrupted.push_front(location);
+        }
+    }
+
+    /// The plugin stops reporting the CPU's blocks.
+    pub(super) fn lose_sight(&mut self) {
+        self.last = Last::Unobserved;
+        self.accesses.clear();
+    }
+
+    /// The code segment of a block at `rip` that the CPU begins next, if that follows from what it ran.
+    pub(super) fn segment_at(&self, rip: u64, blocks: &Blocks) -> Option<CodeSegment> {
+        match self.last {
+            Last::At(location) => Some(location.code),
+            Last::Began { index, is_cut } if is_cut || blocks.get(index).block.branch() != Some(Branch::Far) => {
+                Some(blocks.get(index).code)
+            }
+            Last::Began { .. } => {
+                let mut there = self.interrupted.iter().filter(|it| it.ip == it.code.linear(rip));
+                let first = there.next()?;
+                there.all(|other| other == first).then_some(first.code)
+            }
             _ => None,
         }
     }
 
-    pub(super) fn retire_queued(&mut self, blocks: &Blocks, cpu: &mut Cpu) {
-        if !self.queued.is_empty() {
-            let run = |&(index, next_ip): &(u32, u64)| Run::new(blocks.get(index), next_ip, 0);
-            let runs: Vec<Run<'_>> = self.queued.iter().map(run).collect();
-            self.queued.clear();
-            let Ok(()) = cpu.retire_blocks(&runs, &[], &mut ());
+    pub(super) fn is_halted(&self, blocks: &Blocks) -> bool {
+        matches!(self.last, Last::Began { index, is_cut: false } if blocks.get(index).ending == Ending::Halt)
+    }
+
+    /// The index of the block that has begun and has not retired yet.
+    pub(super) fn block_in_use(&mut self) -> Option<&mut u32> {
+        match &mut self.last {
+            Last::Began { index, .. } => Some(index),
+            _ => None,
         }
     }
 
-    /// Deals with the last block, now that the CPU is known to have reached `next` after it.
-    #[inline]
-    fn arrive(&mut self, next: Location, blocks: &Blocks, cpu: &mut Cpu) {
-        match self.last {
-            Last::Ran { index, started } => {
-                let block = blocks.get(index);
-                if started as usize >= block.len() && leads_to(block, next) {
-                    self.queued.push((index, next.ip));
-                    if self.queued.len() == Cpu::MOST_RUNS {
-                        self.retire_queued(blocks, cpu);
-                    }
-                } else {
-                    self.retire_singly(block, started as usize, next, blocks, cpu);
-                }
-            }
-            Last::At(location) if location != next => interrupt(cpu, location, next),
-            _ => {}
-        }
-    }
-
-    /// Retires a block that was cut short, that ends in a far branch, or that an interrupt followed.
-    #[inline(never)]
-    fn retire_singly(
-        &mut self,
-        block: &Block,
-        started: usize,
-        next: Location,
-        blocks: &Blocks,
-        cpu: &mut Cpu,
-    ) {
-        let (index, is_whole) = (started.min(block.len()) - 1, started >= block.len());
-        let in_block = |ip| Location { ip, ring: block.ring() };
-        let (own, branch) =
-            (in_block(block.ip_of(index)), if is_whole { block.branch() } else { None });
-        // The instruction is a REP with another iteration to make, is restarted, or has exited.
-        let runs_again = branch.is_none() && next == own;
-        if runs_again && index == 0 {
+    /// Retires as much of a block as has run, now that the CPU is known to have reached `next`.
+    fn end_block(&mut self, began: &GuestBlock, is_cut: bool, next: Location, has_faulted: bool, cpu: &mut Cpu) {
+        let (block, mut accesses) = (&began.block, &self.accesses[..]);
+        if !is_cut && began.retires_plainly_before(next.ip) {
+            let Ok(()) = cpu.retire_blocks(&[Run::new(block, next.ip, accesses.len() as u32)], accesses, &mut ());
             return;
         }
-        self.retire_queued(blocks, cpu);
-        let Ok(()) = cpu.retire_part_of_block(block, index, next.ip, &[], &mut ());
-        let last = block.instruction(index, block.end_ip());
-        let (following, target) = (in_block(last.next_ip), in_block(block.target()));
-        let (kind, successor) = match branch {
-            None if next == following => return retire(cpu, last),
-            None if runs_again => return,
-            None => {
-                // QEMU takes no interrupt within a block, so an earlier instruction has faulted.
-                if is_whole {
-                    self.interrupted.truncate(MOST_INTERRUPTED);
-                    self.interrupted.push_front(last);
-                }
-                return interrupt(cpu, own, next);
+        let last = block.len() - 1;
+        let can_loop = match block.branch() {
+            None => false,
+            Some(Branch::NotTaken | Branch::Jump | Branch::Call) => {
+                (block.target() ^ block.ip_of(last)) << (64 - began.code.bits) == 0
             }
-            Some(Branch::NotTaken) if next == target => (Branch::Taken, target),
-            // If an interrupt hides which way the jump went, "not taken" gives the LBR nothing false.
-            Some(Branch::NotTaken) => (Branch::NotTaken, following),
-            Some(kind @ (Branch::Jump | Branch::Call)) => (kind, target),
-            Some(kind) => (kind, next),
-        };
-        retire(cpu, last.branch(kind, successor.ip).entering(successor.ring));
-        if successor != next {
-            interrupt(cpu, successor, next);
-        } else if kind == Branch::Far {
-            self.returned_to(next, cpu);
-        }
-    }
-
-    /// A handler that returns past an interrupted instruction shows that the instruction had retired.
-    fn returned_to(&mut self, Location { ip, ring }: Location, cpu: &mut Cpu) {
-        let is_resumed = |it: &Instruction| it.ring == ring && (it.next_ip == ip || it.ip == ip);
-        if let Some(position) = self.interrupted.iter().position(is_resumed)
-            && let Some(instruction) = self.interrupted.remove(position)
-            && instruction.next_ip == ip
-        {
-            retire(cpu, instruction);
-        }
-    }
-}
-
-/// Whether a whole run of `block` can end at `next` with no interrupt and no change of ring.
-#[inline]
-fn leads_to(block: &Block, next: Location) -> bool {
-    let (falls_through, is_at_target) = (next.ip == block.end_ip(), next.ip == block.target());
-    next.ring == block.ring()
-        && match block.branch() {
-            None => falls_through,
-            // A jump to the very next instruction counts as taken, which a `Run` cannot express.
-            Some(Branch::NotTaken) => falls_through != is_at_target,
-            Some(Branch::Jump | Branch::Call) => is_at_target,
-            Some(Branch::Far) => false,
             Some(_) => true,
+        };
+        // An instruction that the CPU is at again has faulted, has exited, has been restarted by QEMU, or is
+        // a REP with another iteration to make.
+        let unretired = match is_cut {
+            true => Some((0..=last).find(|&index| block.ip_of(index) == next.ip).unwrap_or(0)),
+            false => (next.ip == block.ip_of(last) && (has_faulted || !can_loop)).then_some(last),
+        };
+        if let Some(index) = unretired {
+            let Ok(()) = cpu.retire_part_of_block(block, index, next.ip, accesses, &mut ());
+            return;
         }
+        let earlier = last.checked_sub(1).map_or(&[][..], |index| Access::take_up_to(&mut accesses, index));
+        let Ok(()) = cpu.retire_part_of_block(block, last, next.ip, earlier, &mut ());
+        let mut instruction = block.instruction(last, next.ip);
+        if let Some(kind) = instruction.branch {
+            // Nothing shows which way a conditional jump to the very next instruction went.
+            let is_to_next = kind == Branch::NotTaken && block.target() == block.end_ip();
+            let kind = if is_to_next { Branch::Taken } else { kind };
+            instruction = instruction.branch(kind, next.ip).entering(next.ring());
+        }
+        cpu.set_code_size(next.code.bits);
+        retire(cpu, instruction, accesses);
+        if instruction.branch == Some(Branch::Far) {
+            self.interrupted.retain(|location| *location != next);
+        }
+    }
 }
 
-pub(super) fn retire(cpu: &mut Cpu, instruction: Instruction) {
-    let Ok(()) = cpu.retire(instruction, instruction.next_ip, &[], &mut ());
-}
-
-fn interrupt(cpu: &mut Cpu, from: Location, to: Location) {
-    cpu.interrupt(Interrupted::at(from.ip, from.ring), Interrupted::at(to.ip, to.ring));
+pub(super) fn retire(cpu: &mut Cpu, instruction: Instruction, accesses: &[Access]) {
+    let Ok(()) = cpu.retire(instruction, instruction.next_ip, accesses, &mut ());
 }

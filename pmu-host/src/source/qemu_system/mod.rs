@@ -1,80 +1,56 @@
-//! Whole kernels under QEMU's system emulator, with the simulated PMU.
+//! Whole machines under QEMU's system emulator, with a simulated PMU for each CPU.
 //!
-//! The plugin of `pmu-qemu` reports the guest's exits, and the blocks of code that it runs. The
-//! [`server`] passes each exit to a [`Vcpu`], and each block to a [`flow`], which retires it on that
-//! vCPU's simulated CPU. The guest runs ahead for as long as no PMI can be due, and then waits for the
-//! server to catch up.
+//! The plugin of `pmu-qemu` reports the guest's exits, and the blocks of code that it runs. The guest runs
+//! ahead for as long as no PMI and no PEBS record can be due, and then waits for the simulator to catch up.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`arguments`], [`image`], [`launch`] | Starting QEMU |
+//! | [`control`], [`dump`], [`memory`], [`inspector`] | Asking QEMU for registers and memory |
+//! | [`startup`] | Putting the monitor under each CPU that starts |
+//! | [`blocks`], [`flow`] | Retiring what a CPU has run |
+//! | [`pacing`] | Deciding how far it may run next |
+//! | [`exits`] | Carrying out an instruction or delivering an event that has exited |
+//! | [`server`] | Passing each of the plugin's messages to those |
 
+mod arguments;
 mod blocks;
 mod control;
+mod dump;
+mod exits;
 mod flow;
 mod image;
+mod inspector;
 mod launch;
+mod memory;
+mod pacing;
 mod server;
+mod startup;
 
-use crate::cpu::{Supplies, Supply};
-use crate::os::vm::{AccessLog, GuestError, Vcpu};
+pub use arguments::Guest;
+
+use crate::os::vm::{AccessLog, GuestError, Observer, Processors};
 use launch::Launcher;
-use pmu_sim::Machine;
-use server::{Progress, Server};
-use std::ffi::OsString;
-use std::io::Write;
-use std::path::PathBuf;
+use server::Server;
 use std::process::ExitStatus;
 
-/// The plugin reports nothing but blocks.
-const SUPPLIES: Supplies = Supplies {
-    data_addresses: Supply::Missing("data addresses"),
-    registers: Supply::Missing("registers"),
-    xmm: Supply::Missing("XMM registers"),
-    ptwrite: Supply::Missing("PTWRITE"),
-};
-
-const NO_MONITOR: &str = "QEMU ended before its firmware had started the monitor, so nothing had a PMU; it needs SeaBIOS";
-
-/// A kernel to boot in QEMU, on one CPU that has a simulated PMU.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Guest {
-    /// A bzImage, a Multiboot kernel, or an ELF file with a PVH note.
-    pub kernel: PathBuf,
-    /// Its initial RAM disk.
-    pub initrd: Option<PathBuf>,
-    /// Its command line. A bzImage gets `console=ttyS0` too, unless this names a console.
-    pub command_line: OsString,
-    /// Further arguments for QEMU.
-    pub qemu_arguments: Vec<OsString>,
-}
+const UNUSED: &str = "the guest never accessed its PMU; if it did not boot, \
+                      `-- -machine graphics=off` shows the firmware's messages";
 
 impl Guest {
-    /// With no RAM disk, and no arguments.
-    pub fn new(kernel: impl Into<PathBuf>) -> Self {
-        let (command_line, qemu_arguments) = Default::default();
-        Self { kernel: kernel.into(), initrd: None, command_line, qemu_arguments }
-    }
-
     /// Runs it until QEMU ends, with its serial console on standard input and output.
-    ///
-    /// Its accesses to the PMU go to `script`, in the form that [`pmu_sim::internal::script`] reads. That
-    /// stays empty only if QEMU ends before the boot. Each fault and each warning is explained to
-    /// `note`, once.
-    pub fn run(
-        &self,
-        machine: Machine,
-        script: &mut dyn Write,
-        note: &mut dyn FnMut(&str),
-    ) -> Result<ExitStatus, GuestError> {
-        let arguments = launch::arguments_for(self, &machine)?;
-        let vcpus = vec![Vcpu::new(0, machine, SUPPLIES)?];
+    pub fn run(&self, processors: &Processors, observer: Observer<'_>) -> Result<ExitStatus, GuestError> {
+        processors.check()?;
+        let arguments = self.arguments(processors)?;
         let launcher = Launcher::find()?;
-        let mut qemu = launcher.start(&arguments)?;
-        let progress = Server::new(vcpus, AccessLog::new(script, note)).serve(&mut qemu)?;
+        let (mut qemu, connection) = launcher.start(&arguments.words, processors)?;
+        let mut log = AccessLog::new(observer);
+        let has_loaded = Server::serve(connection, processors, &mut log)?;
         let status = qemu.wait()?;
-        match progress {
-            Progress::Nothing => launcher.check_plugin()?,
-            // With 1, QEMU has said itself why it could not start.
-            Progress::Loaded if status.code() != Some(1) => note(NO_MONITOR),
-            _ => {}
+        if !has_loaded {
+            launcher.check_plugin(processors)?;
+        } else if status.success() && self.kernel.is_none() && !log.has_accesses {
+            log.note(UNUSED);
         }
         Ok(status)
     }

@@ -1,209 +1,278 @@
 //! Answering the plugin's messages, for as long as QEMU runs.
 
-use super::blocks::{Blocks, ring_of};
-use super::control::Control;
-use super::flow::{self, Flow};
-use super::launch::Qemu;
-use crate::os::vm::{AccessLog, GuestError, Vcpu};
-use pmu_core::{Cpuid, Interrupted};
-use pmu_qemu::system::{Answer, Cause, CodeAddress, Inbox, Message, Reply, Stop, Watch};
-use pmu_sim::Instruction;
-use std::io::{self, ErrorKind};
+use super::blocks::{Blocks, Ending, Location};
+use super::exits::Handler;
+use super::flow::Flow;
+use super::inspector::Inspector;
+use super::launch::Connection;
+use super::pacing;
+use super::startup::{self, RESET_VECTOR, Startup};
+use crate::cpu::Supplies;
+use crate::os::vm::{AccessLog, GuestError, Processors, Vcpu};
+use pmu_core::{Hardware, Ring};
+use pmu_qemu::system::monitor::layout::MOST_CPUS;
+use pmu_qemu::system::monitor::{Cause, Entry, Event, Exception, Monitor};
+use pmu_qemu::system::{Allowance, Message, Question, Reply, Watch, Word};
+use pmu_sim::internal::{Modelling, RunAhead};
+use std::collections::HashSet;
+use std::io;
 
-/// Fields of the APIC's LVT entry.
-const MASKED: u32 = 1 << 16;
-const DELIVERY_MODE: u32 = 0x700;
-
-/// How far QEMU got.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Progress {
-    Nothing,
-    Loaded,
-    Booted,
-}
+const UNWATCHED: Reply = Reply::Run(Watch::Nothing, Allowance::UNLIMITED);
 
 /// The state of one of the guest's CPUs.
 struct PerCpu {
     vcpu: Vcpu,
     flow: Flow,
-    /// Whether an NMI is on its way, to make the guest exit so that it can be given a PMI.
-    is_pmi_pending: bool,
+    /// CR3 as the simulator has it.
+    cr3: u64,
+    needs_short_blocks: bool,
+    /// How far it had come at its last exit: the retired instructions, and RCX for a REP's iterations.
+    progress: (u64, u64),
+    /// Whether it has been sent an SMI since then, and whether the one before found it no further.
+    is_kicked: bool,
+    is_held_up: bool,
 }
 
-pub(super) struct Server<'a> {
+pub(super) struct Server<'a, 'b> {
+    processors: &'a Processors,
+    log: &'a mut AccessLog<'b>,
+    monitor: Monitor,
+    inspector: Inspector,
+    startup: Startup,
     /// By their numbers.
     cpus: Vec<PerCpu>,
-    /// The CPU that last stopped. The blocks that the plugin reports are that one's.
+    /// The CPU that the messages are about.
     current: usize,
     blocks: Blocks,
-    log: AccessLog<'a>,
-    progress: Progress,
+    prefixed: HashSet<u32>,
+    has_short_blocks: bool,
 }
 
-impl<'a> Server<'a> {
-    pub(super) fn new(vcpus: Vec<Vcpu>, log: AccessLog<'a>) -> Self {
-        let per_cpu = |vcpu| PerCpu { vcpu, flow: Flow::default(), is_pmi_pending: false };
-        let cpus = vcpus.into_iter().map(per_cpu).collect();
-        Self { cpus, current: 0, blocks: Blocks::default(), log, progress: Progress::Nothing }
+impl<'a, 'b> Server<'a, 'b> {
+    /// Returns once QEMU has gone, with whether it had loaded the plugin.
+    pub(super) fn serve(
+        Connection { mut plugin, control, monitor }: Connection,
+        processors: &'a Processors,
+        log: &'a mut AccessLog<'b>,
+    ) -> Result<bool, GuestError> {
+        let first = plugin.chunk()?.and_then(|mut words| Message::take(&mut words));
+        let Some(Message::Question(Question::Hello { cpus, pid })) = first else { return Ok(false) };
+        if cpus > MOST_CPUS {
+            return Err(GuestError::TooManyCpus(cpus as usize, MOST_CPUS));
+        }
+        log.has_several_cpus = cpus > 1;
+        let inspector = Inspector::new(control, pid)?;
+        let (startup, blocks, prefixed) = Default::default();
+        let mut server = Self {
+            processors,
+            log,
+            monitor,
+            inspector,
+            startup,
+            cpus: Vec::new(),
+            current: 0,
+            blocks,
+            prefixed,
+            has_short_blocks: false,
+        };
+        server.reset(cpus)?;
+        plugin.finish_chunk(Some(Reply::AsBefore));
+        while let Some(words) = plugin.chunk()? {
+            let reply = match server.receive(words) {
+                // QEMU's memory and its answers go before the plugin does.
+                Err(GuestError::Io(_)) if server.inspector.lock().control.is_ending() => Some(UNWATCHED),
+                reply => reply?,
+            };
+            plugin.finish_chunk(reply);
+        }
+        server.cpus.iter_mut().for_each(|cpu| cpu.vcpu.finish(server.log));
+        Ok(true)
     }
 
-    pub(super) fn serve(mut self, qemu: &mut Qemu) -> Result<Progress, GuestError> {
-        let mut inbox = Inbox::default();
+    /// Gives the machine so many CPUs, as a reset leaves them.
+    fn reset(&mut self, cpus: u32) -> Result<(), GuestError> {
+        let new = |number| {
+            let vcpu = Vcpu::new(number, self.processors, self.inspector.clone(), Supplies::EVERYTHING)?;
+            let (flow, cr3, needs_short_blocks, progress, is_kicked, is_held_up) = Default::default();
+            Ok(PerCpu { vcpu, flow, cr3, needs_short_blocks, progress, is_kicked, is_held_up })
+        };
+        self.cpus = (0..cpus).map(new).collect::<Result<_, GuestError>>()?;
+        self.startup = Startup::default();
+        Ok(())
+    }
+
+    /// Takes a chunk, and answers the question at its end, if there is one.
+    fn receive(&mut self, mut words: &[Word]) -> Result<Option<Reply>, GuestError> {
         loop {
-            match inbox.fill(&qemu.plugin) {
-                Ok(true) => {}
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) if error.kind() != ErrorKind::ConnectionReset => {
-                    return Err(error.into());
+            let PerCpu { vcpu, flow, .. } = &mut self.cpus[self.current];
+            flow.follow(&mut words, &self.blocks, &mut vcpu.cpu);
+            let Some(message) = Message::take(&mut words) else { return Ok(None) };
+            match message {
+                Message::Ran(number) => {
+                    self.decode_new_block()?;
+                    let PerCpu { vcpu, flow, .. } = &mut self.cpus[self.current];
+                    flow.begin(self.blocks.index_of(number), &self.blocks, &mut vcpu.cpu);
                 }
-                _ => return Ok(self.progress),
-            }
-            while let Some(message) = inbox.take() {
-                // Nearly all messages are of this kind, so it does not go through `receive`.
-                if let Message::Ran(block, started) = message {
-                    self.ran(block, started);
-                } else if let Some(reply) = self.receive(message, &mut qemu.control)? {
-                    // If QEMU has gone, the next read says so.
-                    _ = reply.write_to(&qemu.plugin);
+                Message::Access(bits) => flow.access(bits),
+                Message::Cut => flow.cut(),
+                Message::Switch(number) => {
+                    // The CPUs take turns on one clock.
+                    let now = vcpu.simulator().timestamp();
+                    let next = self.cpus.get(number as usize);
+                    let next = next.ok_or_else(|| io::Error::other(format!("it has no CPU {number}")))?;
+                    next.vcpu.simulator().advance_time_to(now);
+                    self.current = number as usize;
                 }
+                Message::Block(definition) => self.blocks.define(definition),
+                Message::Forget => {
+                    self.blocks.forget(self.cpus.iter_mut().filter_map(|cpu| cpu.flow.block_in_use()));
+                }
+                Message::Prefixed(offset) => _ = self.prefixed.insert(offset),
+                Message::Question(question) => return self.answer(question).map(Some),
             }
         }
     }
 
-    #[inline]
-    fn ran(&mut self, block: u32, started: u32) {
-        let PerCpu { vcpu, flow, .. } = &mut self.cpus[self.current];
-        flow.ran(block, started, &self.blocks, &mut vcpu.cpu);
-    }
-
-    fn receive(
-        &mut self,
-        message: Message<'_>,
-        control: &mut Control,
-    ) -> Result<Option<Reply>, GuestError> {
-        let only = |answer| Ok(Some(Reply(answer, Watch::Nothing)));
-        match message {
-            Message::Hello(cpus) if cpus as usize == self.cpus.len() => {
-                self.progress = Progress::Loaded;
-                return only(Answer::Done);
+    fn answer(&mut self, question: Question) -> Result<Reply, GuestError> {
+        let number = self.current as u32;
+        self.inspector.lock().stop(number, None);
+        let reply = match question {
+            Question::Pause(block) => self.pause(block)?,
+            Question::Exit => self.exit()?,
+            Question::MayBeStarting => self.start()?,
+            Question::LeavingSmm => {
+                self.startup.leave_smm(number, &self.monitor, &mut self.inspector.lock())?;
+                Reply::AsBefore
             }
-            Message::Hello(cpus) => return Err(GuestError::SeveralCpus(cpus)),
-            Message::AskLevel => {
-                let level = control.privilege_level(self.cpus[self.current].vcpu.cpu.number())?;
-                return only(Answer::Value(level.into()));
-            }
-            Message::Stop(number, stop) => {
-                self.current = number as usize;
-                let Some(cpu) = self.cpus.get_mut(self.current) else {
-                    return Err(io::Error::other(format!("it has no CPU {number}")).into());
-                };
-                return cpu.stop(stop, &self.blocks, &mut self.log, control).map(Some);
-            }
-            Message::Boot => self.boot()?,
-            Message::Block(start, code) => self.blocks.define(start, code),
-            Message::Ran(block, started) => self.ran(block, started),
-            Message::Forget => {
-                self.retire_queued();
-                self.blocks.flush(self.cpus.iter_mut().filter_map(|cpu| cpu.flow.block_in_use()));
-            }
-        }
-        Ok(None)
-    }
-
-    fn retire_queued(&mut self) {
-        for PerCpu { vcpu, flow, .. } in &mut self.cpus {
-            flow.retire_queued(&self.blocks, &mut vcpu.cpu);
-        }
-    }
-
-    fn boot(&mut self) -> Result<(), GuestError> {
-        let is_reboot = std::mem::replace(&mut self.progress, Progress::Booted) == Progress::Booted;
-        if is_reboot {
-            self.retire_queued();
-            for cpu in &mut self.cpus {
-                cpu.vcpu.reset()?;
-                (cpu.flow, cpu.is_pmi_pending) = (Flow::default(), false);
-            }
-        }
-        self.log.comment(self.cpus[self.current].vcpu.simulator(), "the machine boots")
-    }
-}
-
-impl PerCpu {
-    /// Catches up with the CPU, handles its exit, and tells it how far it may run.
-    fn stop(
-        &mut self,
-        Stop { address: at, length, cause }: Stop,
-        blocks: &Blocks,
-        log: &mut AccessLog<'_>,
-        control: &mut Control,
-    ) -> Result<Reply, GuestError> {
-        self.flow.stop(at, blocks, &mut self.vcpu.cpu);
-        let state = Interrupted::at(at.ip, ring_of(at));
-        let answer = match cause {
-            Cause::Pause => Answer::Done,
-            Cause::Nmi(lvt) => self.take_nmi(lvt, at, log, control)?,
-            Cause::Cpuid(leaf, subleaf, [eax, ebx, ecx, edx]) => {
-                let Cpuid { eax, ebx, ecx, edx } =
-                    self.vcpu.cpuid(leaf, subleaf, Cpuid { eax, ebx, ecx, edx });
-                Answer::Cpuid([eax, ebx, ecx, edx])
-            }
-            Cause::Rdmsr(msr) | Cause::Wrmsr(msr, _) if !Vcpu::intercepts(msr) => {
-                // SVM always exits for MSRs outside the ranges of its bitmap. QEMU has no register
-                // there and never faults, so this does what QEMU would.
-                if cause == Cause::Rdmsr(msr) { Answer::Value(0) } else { Answer::Done }
-            }
-            access => {
-                let result = self.vcpu.access(state, access)?;
-                log.access(self.vcpu.simulator(), at.ip, access, &result)?;
-                result.map_or(Answer::Fault, |value| value.map_or(Answer::Done, Answer::Value))
-            }
+            Question::Hello { .. } => Reply::AsBefore,
         };
-        let mut next = at;
-        if !matches!(cause, Cause::Pause | Cause::Nmi(_)) && answer != Answer::Fault {
-            let instruction = Instruction::at(at.ip, state.ring).of_length(length);
-            next.ip = instruction.next_ip;
-            if self.vcpu.cpu.run_ahead().counts {
-                flow::retire(&mut self.vcpu.cpu, instruction);
-            }
-        }
-        if self.vcpu.take_pmi(state)? && !std::mem::replace(&mut self.is_pmi_pending, true) {
-            control.send_nmi()?;
-        }
-        let ahead = self.vcpu.cpu.run_ahead();
-        log.warnings(self.vcpu.simulator(), at.ip);
-        self.flow.resume(next, ahead.is_observed());
-        let watch = if ahead.is_observed() {
-            Watch::For(ahead.instructions_to_pmi)
-        } else {
-            Watch::Nothing
-        };
-        Ok(Reply(answer, watch))
+        self.inspector.lock().resume()?;
+        Ok(reply)
     }
 
-    /// Delivers a PMI as the guest's own APIC would, whose entry for it is `lvt`.
-    fn take_nmi(
-        &mut self,
-        lvt: u32,
-        at: CodeAddress,
-        log: &mut AccessLog<'_>,
-        control: &mut Control,
-    ) -> Result<Answer, GuestError> {
-        if !std::mem::take(&mut self.is_pmi_pending) {
-            return Ok(Answer::Nmi);
+    /// Decodes the block that has just been defined, if any. Where its code segment does not follow from
+    /// the code before it, the plugin has paused, so QEMU can be asked.
+    fn decode_new_block(&mut self) -> io::Result<()> {
+        let Some(rip) = self.blocks.undecoded() else { return Ok(()) };
+        let known = self.cpus[self.current].flow.segment_at(rip, &self.blocks);
+        let code = known.map_or_else(|| self.inspector.lock().registers().map(|it| it.code), Ok)?;
+        self.blocks.decode(code);
+        Ok(())
+    }
+
+    /// Takes over a CPU that is in its first block. Other code can run at such an address too.
+    fn start(&mut self) -> Result<Reply, GuestError> {
+        let registers = self.inspector.lock().registers()?;
+        let is_at_reset_vector = registers.code.linear(registers.rip) == RESET_VECTOR;
+        if registers.paging.is_protected_mode() || registers.rip != 0 && !is_at_reset_vector {
+            return Ok(Reply::AsBefore);
         }
-        let simulator = self.vcpu.simulator();
-        if lvt & MASKED != 0 {
-            const DROPPED: &str = "a PMI was dropped, since the LVT entry is masked";
-            log.note_once(format!("warning: {DROPPED}"), at.ip);
-            log.comment(simulator, DROPPED)?;
-            return Ok(Answer::Done);
+        if is_at_reset_vector && startup::map_monitor(&mut self.inspector.lock())? {
+            self.reset(self.cpus.len() as u32)?;
+            self.log.boot()?;
         }
-        log.comment(simulator, &format!("a PMI came at {:#x}", at.ip))?;
-        let is_vector = lvt & DELIVERY_MODE == 0;
-        if is_vector {
-            control.send_vector(lvt as u8)?;
+        self.startup.begin(self.current as u32, &mut self.inspector.lock())?;
+        self.cpus[self.current].flow.lose_sight();
+        Ok(UNWATCHED)
+    }
+
+    /// Catches up with a CPU that has begun the block with this number, and makes it exit after that block
+    /// if something is due then.
+    fn pause(&mut self, number: u32) -> Result<Reply, GuestError> {
+        self.decode_new_block()?;
+        let index = self.blocks.index_of(number);
+        let (begun, cpu) = (self.blocks.get(index), &mut self.cpus[self.current]);
+        cpu.flow.arrive(begun.start(), false, &self.blocks, &mut cpu.vcpu.cpu);
+        let (ahead, block) = (cpu.vcpu.cpu.run_ahead(), &begun.block);
+        cpu.needs_short_blocks = pacing::needs_short_blocks(&ahead, cpu.needs_short_blocks);
+
+        // QEMU 7.2 takes an interrupt before it retries an access to a device, so an SMI for each attempt
+        // would keep that instruction from ever running.
+        let may_end = !std::mem::take(&mut cpu.is_held_up)
+            && cpu.vcpu.simulator().may_end_at(block.instruction(block.len() - 1, block.end_ip()));
+        let (has_pmi, leaves_chain) = (cpu.vcpu.has_pmi(), cpu.needs_short_blocks && !self.has_short_blocks);
+        let wants_exit = has_pmi || may_end || leaves_chain;
+        let can_exit = begun.ending == Ending::Plain || begun.ending == Ending::Halt && has_pmi;
+        if wants_exit && can_exit && !std::mem::replace(&mut cpu.is_kicked, true) {
+            self.startup.kick(self.current as u32, &mut self.inspector.lock())?;
         }
-        Ok(Answer::Pmi(!is_vector))
+        self.log.warnings(cpu.vcpu.number(), cpu.vcpu.simulator(), block.ip());
+        let ring = block.ring();
+        Ok(match self.go_on(&ahead, Some(ring), Some(index))? {
+            // Something may have frozen, but the PMI still needs its exit.
+            Reply::Run(watch, allowance) if wants_exit && !can_exit => {
+                Reply::Run(watch.max(Watch::Blocks), Allowance { blocks: 0, ..allowance })
+            }
+            reply => reply,
+        })
+    }
+
+    /// Catches up with a CPU that has exited, handles the exit, and prepares the next entry.
+    fn exit(&mut self) -> Result<Reply, GuestError> {
+        let (number, cpu) = (self.current as u32, &mut self.cpus[self.current]);
+        let monitor = self.monitor.cpu(number);
+        let exit = monitor.exit();
+        self.inspector.lock().stop(number, Some(exit.registers));
+        self.startup.finish(number, &mut self.inspector.lock())?;
+        let location = Location::new(exit.registers.rip, exit.registers.code);
+        let has_faulted = match exit.cause {
+            Cause::Exception { exception, .. } => exception.vector != Exception::DEBUG,
+            cause => cause != Cause::Interrupt,
+        };
+        cpu.flow.arrive(location, has_faulted, &self.blocks, &mut cpu.vcpu.cpu);
+        cpu.vcpu.follow_apic(exit.lvt, exit.has_apic, exit.time_stamp);
+        cpu.vcpu.cpu.set_code_size(location.code.bits);
+        let simulator = cpu.vcpu.simulator().clone();
+        if std::mem::replace(&mut cpu.cr3, exit.registers.paging.cr3) != cpu.cr3 {
+            simulator.load_cr3(cpu.cr3);
+        }
+        if std::mem::take(&mut cpu.is_kicked) {
+            let truth = simulator.truth();
+            let progress = (truth.kernel.instructions + truth.user.instructions, exit.registers.general[1]);
+            cpu.is_held_up = std::mem::replace(&mut cpu.progress, progress) == progress;
+        }
+
+        let Self { processors, inspector, prefixed, log, .. } = self;
+        let vcpu = &mut cpu.vcpu;
+        let (next, event) =
+            Handler { exit: &exit, monitor, vcpu, processors, inspector, prefixed, log }.handle()?;
+        cpu.cr3 = monitor.exit().registers.paging.cr3;
+        if matches!(event, Some(Event::SingleStep | Event::Exception(Exception { vector: Exception::DEBUG, .. }))) {
+            simulator.debug_exception();
+        }
+        let sends_pmi = cpu.vcpu.take_pmi(next.state(), log)?;
+        let ahead = cpu.vcpu.cpu.run_ahead();
+        log.warnings(number, &simulator, location.ip);
+        monitor.prepare(Entry {
+            event,
+            sends_pmi,
+            intercepts_events: ahead.is_observed,
+            intercepts_cr3: ahead.follows_cr3,
+        });
+        cpu.flow.resume(next, event.is_some());
+        cpu.needs_short_blocks = pacing::needs_short_blocks(&ahead, cpu.needs_short_blocks);
+        self.go_on(&ahead, event.is_none().then_some(next.ring()), None)
+    }
+
+    /// Sets the model and QEMU's blocks for what the CPU runs next, and says how far that may be.
+    fn go_on(&mut self, ahead: &RunAhead, ring: Option<Ring>, begun: Option<u32>) -> Result<Reply, GuestError> {
+        // The length of blocks is the same for all CPUs. One that is halted or has been sent an SMI exits
+        // before it runs any more, and the others may have long turns until then.
+        let is_awake = |cpu: &&PerCpu| !cpu.flow.is_halted(&self.blocks);
+        let is_alone = self.cpus.iter().filter(is_awake).count() == 1;
+        let is_wanted = |cpu: &PerCpu| cpu.needs_short_blocks && (is_alone || !cpu.is_kicked);
+        let wants_short_blocks = self.cpus.iter().filter(is_awake).any(is_wanted);
+        if std::mem::replace(&mut self.has_short_blocks, wants_short_blocks) != wants_short_blocks {
+            self.inspector.lock().control.shorten_blocks(wants_short_blocks)?;
+        }
+        let cpu = &mut self.cpus[self.current];
+        if !ahead.is_observed {
+            cpu.flow.lose_sight();
+            return Ok(UNWATCHED);
+        }
+        cpu.vcpu.cpu.set_modelling(ahead.modelling);
+        let watch = if ahead.modelling == Modelling::Everything { Watch::Accesses } else { Watch::Blocks };
+        let begun = begun.map(|index| self.blocks.get(index));
+        Ok(Reply::Run(watch, pacing::allowance(ahead, ring, begun, cpu.needs_short_blocks)))
     }
 }

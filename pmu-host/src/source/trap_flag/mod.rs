@@ -197,7 +197,7 @@ fn enter<R>(simulator: &Simulator, mode: Mode, code: impl FnOnce() -> R) -> (R, 
 
     let outer = current_scope();
     let modelling = if mode.is_modelled { Modelling::Everything } else { Modelling::Nothing };
-    let new_cpu = || RefCell::new(Cpu::new(0, simulator, Supplies::EVERYTHING, modelling));
+    let new_cpu = || RefCell::new(Cpu::new(simulator, Supplies::EVERYTHING, modelling));
     let scope = Scope {
         simulator,
         mode,

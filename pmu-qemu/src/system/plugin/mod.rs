@@ -1,50 +1,60 @@
 //! What runs inside QEMU.
 //!
-//! Until the host watches, only the monitor's reports have callbacks, and the guest runs at QEMU's
-//! own speed. Then everything is translated again, with a callback for each block.
+//! Until the host watches a CPU, only the monitor's reports and the places where a CPU can start have
+//! callbacks, and the guest runs at QEMU's own speed. Then everything is translated again, with a callback
+//! for each block, and if need be for each access to data.
 
-mod link;
-mod monitor;
 mod opcodes;
+mod rip;
 mod tracer;
+mod translations;
 mod versions;
 
-use crate::qemu::{self, NO_REGISTERS};
-use crate::system::layout::rom;
-use crate::system::wire::Message;
-use link::Link;
-use monitor::{Monitor, UPPER_MEMORY};
-use std::collections::BTreeMap;
+use crate::qemu::{self, BOTH, NO_REGISTERS, fail};
+use crate::system::link::Writer;
+use crate::system::monitor::layout::{self, code, smm};
+use crate::system::wire::{Message, Question, Reply, Watch};
+use std::collections::BTreeSet;
 use std::ffi::{c_char, c_int, c_uint};
+use std::fs::File;
+use std::mem::MaybeUninit;
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicPtr, Ordering};
 use tracer::Tracer;
-use versions::InlineCounter;
+use translations::Translation;
+use versions::Marker;
 
-/// The length of CPUID, RDMSR, WRMSR and RDPMC with no prefix.
-const USUAL_LENGTH: u8 = 2;
+const PAGE: u64 = 4096;
+const RESET_VECTOR: u64 = 0xFFFF_FFF0;
+/// A start-up IPI names a page below this.
+const START_UP_LIMIT: u64 = 1 << 20;
+/// After so many blocks and accesses that needed fewer callbacks, it pays to translate everything again.
+const MOST_NEEDLESS_WORK: u64 = 30_000_000;
 
+#[repr(C)] // The tracer's first fields are used for each block.
 struct Plugin {
-    id: qemu::Id,
-    link: Link,
-    monitor: Option<Monitor>,
     tracer: Tracer,
-    /// The length of each instruction that can exit, by its address. Prefixes make it longer than usual.
-    lengths: BTreeMap<u64, u8>,
-    /// Whether the guest's blocks get callbacks.
-    instruments: bool,
+    id: qemu::Id,
+    /// The version of QEMU's interface.
+    version: c_int,
+    /// What the callbacks that blocks are given can report.
+    instrumented: Watch,
+    /// The tracer's work when all of that was last wanted.
+    last_wanted: u64,
     /// Whether QEMU has been asked to translate everything again, and has not begun yet.
     is_resetting: bool,
+    /// The blocks at which a CPU might start are numbered. The host has ruled these out.
+    possible_starts: u64,
+    false_starts: BTreeSet<u64>,
 }
 
-static PLUGIN: AtomicPtr<Plugin> = AtomicPtr::new(std::ptr::null_mut());
+static mut PLUGIN: MaybeUninit<Plugin> = MaybeUninit::uninit();
 
-#[inline]
+#[inline(always)]
 fn with_plugin(f: impl FnOnce(&mut Plugin)) {
-    // SAFETY: it is set before any callback is registered. All callbacks come from the thread of
-    // the only CPU, and none from within another.
-    f(unsafe { &mut *PLUGIN.load(Ordering::Relaxed) });
+    // SAFETY: it is set before any callback is registered. With `-icount` all callbacks come from one
+    // thread, and none comes from within another.
+    f(unsafe { &mut *(&raw mut PLUGIN).cast() });
 }
 
 /// QEMU's entry.
@@ -60,126 +70,181 @@ unsafe extern "C" fn install(
 ) -> c_int {
     // SAFETY: QEMU passes so many C strings.
     let arguments = unsafe { qemu::arguments(count, arguments) };
-    let descriptor = arguments.iter().find_map(|it| it.strip_prefix("socket=")?.parse().ok());
-    let (Some(descriptor), Some(counter)) = (descriptor, InlineCounter::new()) else { return 1 };
-    // SAFETY: the socket was opened for the plugin alone.
-    let mut link = Link::new(unsafe { UnixStream::from_raw_fd(descriptor) });
-    link.ask(Message::Hello(info.most_cpus as u32));
-    let tracer = Tracer::new(counter);
-    let plugin = Plugin {
-        id,
-        link,
-        monitor: None,
-        tracer,
-        lengths: BTreeMap::new(),
-        instruments: false,
-        is_resetting: false,
+    let argument = |name: &str| arguments.iter().find_map(|it| it.strip_prefix(name));
+    let link = || {
+        let file = File::options().read(true).write(true).open(argument("link=")?).ok()?;
+        // SAFETY: the socket was opened for the plugin alone.
+        let socket = unsafe { UnixStream::from_raw_fd(argument("socket=")?.parse().ok()?) };
+        Writer::open(&file, socket, || fail("the simulator has gone")).ok()
     };
-    PLUGIN.store(Box::into_raw(Box::new(plugin)), Ordering::Relaxed);
+    let (Some(mut link), Some(marker)) = (link(), Marker::new()) else { return 1 };
+    let cpus = info.most_cpus as u32;
+    link.ask(&Message::Question(Question::Hello { cpus, pid: std::process::id() }).to_words());
+    let plugin = Plugin {
+        tracer: Tracer::new(link, marker, cpus),
+        id,
+        version: info.version,
+        instrumented: Watch::Nothing,
+        last_wanted: 0,
+        is_resetting: false,
+        possible_starts: 0,
+        false_starts: BTreeSet::new(),
+    };
+    // SAFETY: no callback is registered yet.
+    unsafe { (&raw mut PLUGIN).write(MaybeUninit::new(plugin)) };
     register(id);
     0
 }
 
-extern "C" fn register(id: qemu::Id) {
-    with_plugin(|plugin| plugin.is_resetting = false);
-    qemu::qemu_plugin_register_vcpu_tb_trans_cb(id, on_translation);
-    qemu::qemu_plugin_register_flush_cb(id, on_flush);
+extern "C" fn register(_: qemu::Id) {
+    with_plugin(|plugin| {
+        plugin.is_resetting = false;
+        qemu::qemu_plugin_register_vcpu_tb_trans_cb(plugin.id, on_translation, 0);
+        qemu::qemu_plugin_register_flush_cb(plugin.id, on_flush, 0);
+    });
 }
 
 impl Plugin {
-    /// QEMU does it before the next block runs.
+    /// Has everything translated again if that needs more callbacks, or has long needed fewer. QEMU does
+    /// it before the next block runs.
     #[cold]
-    fn translate_again(&mut self, instruments: bool) {
-        self.instruments = instruments;
-        if !std::mem::replace(&mut self.is_resetting, true) {
-            qemu::qemu_plugin_reset(self.id, register);
+    fn review_callbacks(&mut self) {
+        let (wanted, work) = (self.tracer.most_watched(), self.tracer.work());
+        let is_wasteful = wanted < self.instrumented && work - self.last_wanted > MOST_NEEDLESS_WORK;
+        if wanted >= self.instrumented {
+            self.last_wanted = work;
+        }
+        if wanted > self.instrumented || is_wasteful || self.tracer.translations.are_too_many() {
+            self.instrumented = wanted;
+            if !std::mem::replace(&mut self.is_resetting, true) {
+                qemu::qemu_plugin_reset(self.id, register, 0);
+            }
         }
     }
 
-    /// The offset in the monitor's ROM of the code at `ip`, which QEMU keeps at `code`.
-    ///
     /// # Safety
-    /// `code` must be null, or in the guest's memory.
-    unsafe fn offset_in_monitor(&mut self, ip: u64, code: *mut u8) -> Option<usize> {
-        if !UPPER_MEMORY.contains(&ip) || code.is_null() {
-            return None;
-        }
-        // SAFETY: the caller says so.
-        self.monitor = self.monitor.or_else(|| unsafe { Monitor::entered_at(ip, code) });
-        self.monitor?.offset_of(code)
-    }
-}
-
-extern "C" fn on_translation(_: qemu::Id, block: qemu::Block) {
-    // SAFETY: the block and its instructions are valid during this callback, and it has at least one.
-    with_plugin(|plugin| unsafe {
-        let call = |callback, data| {
-            qemu::qemu_plugin_register_vcpu_tb_exec_cb(block, callback, NO_REGISTERS, data);
-        };
-        let first = qemu::qemu_plugin_tb_get_insn(block, 0);
-        let ip = qemu::qemu_plugin_insn_vaddr(first);
-        match plugin.offset_in_monitor(ip, qemu::qemu_plugin_insn_haddr(first)) {
-            Some(rom::READY) => call(on_ready, 0),
-            Some(rom::REPORT) => call(on_report, 0),
-            Some(_) => {}
-            None => {
-                let (mut code, mut last) = (Vec::new(), 0);
-                for index in 0..qemu::qemu_plugin_tb_n_insns(block) {
-                    let instruction = qemu::qemu_plugin_tb_get_insn(block, index);
-                    last = code.len();
-                    // Each instruction is its length, and then its bytes.
-                    code.push(0);
-                    code[last] = qemu::append_code(instruction, &mut code) as u8;
-                    if opcodes::can_exit(&code[last + 1..]) {
-                        plugin
-                            .lengths
-                            .insert(qemu::qemu_plugin_insn_vaddr(instruction), code[last]);
-                    }
-                    if plugin.instruments {
-                        plugin.tracer.started.count(instruction);
-                    }
+    /// The block must be the one that is being translated.
+    unsafe fn instrument(&mut self, block: qemu::Block) {
+        // SAFETY: the block and its instructions are valid, and it has at least one.
+        unsafe {
+            let call = |callback, data| {
+                qemu::qemu_plugin_register_vcpu_tb_exec_cb(block, callback, NO_REGISTERS, data);
+            };
+            let count = qemu::qemu_plugin_tb_n_insns(block);
+            let instruction = |index| qemu::qemu_plugin_tb_get_insn(block, index);
+            let ip = qemu::qemu_plugin_insn_vaddr(instruction(0));
+            let (mut bytes, mut last) = (Vec::new(), 0);
+            for instruction in (0..count).map(instruction) {
+                bytes.push(0);
+                last = bytes.len();
+                bytes[last - 1] = qemu::append_code(instruction, &mut bytes) as u8;
+                if opcodes::can_exit_with_prefix(&bytes[last..]) {
+                    let offset = qemu::qemu_plugin_insn_vaddr(instruction) % PAGE;
+                    self.tracer.tell(&Message::Prefixed(offset as u32));
                 }
-                if !plugin.instruments {
-                    return;
-                }
-                call(on_block, plugin.tracer.add(ip, code, last) as u64);
-                if plugin.tracer.is_full() {
-                    plugin.translate_again(true);
+            }
+            let is_monitor = is_monitor(ip, qemu::qemu_plugin_insn_haddr(instruction(0)));
+            let is_first_smm_entry = (ip & !1) == smm::FIRST_BASE + smm::ENTRY;
+            if (is_monitor || is_first_smm_entry) && bytes[last..] == smm::HANDLER[1..] {
+                return call(on_leaving_smm, 0);
+            } else if is_monitor && ip == layout::HOME + code::REPORT {
+                return call(on_report_with_state, 0);
+            } else if is_monitor {
+                return;
+            }
+            if ip == RESET_VECTOR || ip < START_UP_LIMIT && ip.is_multiple_of(PAGE) {
+                self.possible_starts += 1;
+                call(on_possible_start, self.possible_starts);
+            }
+            if self.instrumented >= Watch::Blocks {
+                let ends_far = opcodes::is_far(&bytes[last..]);
+                let translation = self.tracer.translations.add(bytes, count, ends_far);
+                call(if ends_far { on_block_slowly } else { on_block }, translation as u64);
+                self.tracer.marker.mark(instruction(count - 1));
+            }
+            if self.instrumented == Watch::Accesses {
+                for index in 0..count {
+                    let place = (index as u64) << 48;
+                    let it = instruction(index);
+                    qemu::qemu_plugin_register_vcpu_mem_cb(it, on_access, NO_REGISTERS, BOTH, place);
                 }
             }
         }
+    }
+}
+
+/// Whether the code at `ip` is the monitor's. A guest may have its own code at the same linear address.
+///
+/// # Safety
+/// `code` must be null, or where QEMU keeps the code at `ip`.
+unsafe fn is_monitor(ip: u64, code: *const u8) -> bool {
+    let signature = code.wrapping_sub((ip % PAGE) as usize).wrapping_add(code::SIGNATURE as usize);
+    (layout::HOME..layout::HOME + layout::SIZE).contains(&ip)
+        && !code.is_null()
+        // SAFETY: it is in the same page as the code.
+        && unsafe { signature.cast::<u64>().read_unaligned() } == code::SIGNATURE_VALUE
+}
+
+extern "C" fn on_translation(first: qemu::Id, second: qemu::Block) {
+    with_plugin(|plugin| {
+        let block = if plugin.version >= 7 { first as qemu::Block } else { second };
+        // SAFETY: that is the block which is being translated.
+        unsafe { plugin.instrument(block) }
     });
 }
 
 extern "C" fn on_flush(_: qemu::Id) {
-    with_plugin(|plugin| plugin.tracer.forget(&mut plugin.link));
+    with_plugin(|plugin| {
+        plugin.tracer.forget();
+        plugin.false_starts.clear();
+    });
 }
 
-extern "C" fn on_block(cpu: c_uint, index: u64) {
+extern "C" fn on_block(cpu: c_uint, translation: u64) {
+    let mut is_done = false;
+    // SAFETY: a translation is freed only when QEMU has dropped the code that names it.
+    let block = unsafe { &*(translation as *const Translation) };
+    with_plugin(|plugin| is_done = plugin.tracer.try_begin_block(cpu, block));
+    if !is_done {
+        on_block_slowly(cpu, translation);
+    }
+}
+
+#[inline(never)]
+extern "C" fn on_block_slowly(cpu: c_uint, translation: u64) {
     with_plugin(|plugin| {
-        plugin.tracer.start_block(cpu, index as usize, &mut plugin.link);
-        if plugin.tracer.has_been_unwatched_for_long() {
-            plugin.translate_again(false);
+        // SAFETY: as in `on_block`.
+        if unsafe { plugin.tracer.begin_block(cpu, translation as *mut Translation) } {
+            plugin.review_callbacks();
         }
     });
 }
 
-extern "C" fn on_ready(_: c_uint, _: u64) {
-    with_plugin(|Plugin { link, monitor, tracer, .. }| {
-        monitor.inspect(|monitor| monitor.prepare_guest());
-        tracer.reset();
-        link.tell(Message::Boot);
-        link.flush();
+extern "C" fn on_access(cpu: c_uint, info: u32, address: u64, place: u64) {
+    with_plugin(|plugin| plugin.tracer.access(cpu, info, address, place));
+}
+
+/// Translated code keeps the address of the CPU's state in RBP. This passes that on as the second argument.
+#[unsafe(naked)]
+extern "C" fn on_report_with_state(_: c_uint, _: u64) {
+    std::arch::naked_asm!("mov rsi, rbp", "jmp {}", sym on_report)
+}
+
+extern "C" fn on_report(cpu: c_uint, state: u64) {
+    with_plugin(|plugin| {
+        plugin.tracer.exit(cpu, || rip::find(state, layout::HOME + code::REPORT));
+        plugin.review_callbacks();
     });
 }
 
-extern "C" fn on_report(cpu: c_uint, _: u64) {
-    with_plugin(|plugin| {
-        let Plugin { link, monitor: Some(monitor), tracer, lengths, .. } = plugin else { return };
-        let length_at = |ip| lengths.get(&ip).copied().unwrap_or(USUAL_LENGTH);
-        monitor.handle_exit(length_at, |stop| tracer.stop(cpu, stop, link));
-        if plugin.tracer.is_watched() && !plugin.instruments {
-            plugin.translate_again(true);
+extern "C" fn on_leaving_smm(cpu: c_uint, _: u64) {
+    with_plugin(|plugin| _ = plugin.tracer.ask(cpu, Question::LeavingSmm));
+}
+
+extern "C" fn on_possible_start(cpu: c_uint, number: u64) {
+    with_plugin(|Plugin { tracer, false_starts, .. }| {
+        if !false_starts.contains(&number) && tracer.ask(cpu, Question::MayBeStarting) == Reply::AsBefore {
+            false_starts.insert(number);
         }
     });
 }

@@ -1,165 +1,211 @@
-//! Telling the host which blocks the guest runs, and in which ring.
+//! Telling the host which blocks each CPU runs, and pausing a CPU that has used up its allowance.
 //!
-//! QEMU translates code anew for each privilege level, so a block has one ring for life. It does not
-//! tell a plugin which. That is worked out when the block first runs: from the block before it if
-//! possible, and else by asking the host, which asks QEMU's own monitor.
+//! QEMU runs the CPUs in turn on one thread, so there is one stream of words for all of them.
 
-use super::link::Link;
-use super::opcodes;
-use super::versions::InlineCounter;
-use crate::system::wire::{Answer, Cause, CodeAddress, MOST_BLOCKS, Message, Reply, Stop, Watch};
+use super::translations::{Translation, Translations};
+use super::versions::Marker;
+use crate::qemu::{qemu_plugin_mem_is_store, qemu_plugin_mem_size_shift};
+use crate::system::link::Writer;
+use crate::system::wire::{Allowance, Message, Question, Reply, Watch, Word};
 
-/// After so many blocks that the host does not watch, it pays to translate everything again without
-/// callbacks.
-const MOST_UNWATCHED_RUNS: u64 = 30_000_000;
-/// Addresses that differ only in so many bits are taken for one region.
-const REGION_BITS: u32 = 30;
+const NO_CPU: u32 = u32::MAX;
+/// While nothing is watched, the callbacks are reviewed after so many blocks.
+const REVIEW_PERIOD: u64 = 1 << 20;
 
-/// What is needed of a block each time that it runs.
-#[derive(Clone, Copy, Default)]
-struct Block {
-    address: CodeAddress,
-    /// The host's number for it, once it has run while watched.
-    number: Option<u32>,
-    /// Whether its last instruction can change the ring.
-    ends_far: bool,
-    /// Whether it is one repeated string instruction, and so runs once for each turn.
-    is_rep_iteration: bool,
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct PerCpu {
+    left: Allowance,
+    /// Where QEMU keeps its RIP. It is null until the CPU's first exit, before which it is not watched.
+    rip: *const u64,
+    watch: Watch,
+    /// Whether its privilege level or its code segment may have changed since its last block.
+    follows_far_branch: bool,
 }
 
+#[repr(C)] // The fields that each block needs come first.
 pub(super) struct Tracer {
-    pub(super) started: InlineCounter,
-    /// This and the next are in the order of translation.
-    blocks: Vec<Block>,
-    undescribed: Vec<Box<[u8]>>,
-    described: u32,
-    /// What is running. After an exit it has no number, and is where the guest stopped.
-    current: Block,
-    /// How many more instructions may start before a pause, if the host is watching.
-    budget: Option<u64>,
+    /// The present CPU if its next block may take the fast path, and if its accesses are reported.
+    fast_cpu: u32,
+    accessing_cpu: u32,
+    /// The state of the present CPU. Its entry in `cpus` is out of date.
+    present: PerCpu,
+    pub(super) marker: Marker,
+    link: Writer,
+    number: u32,
+    /// Whether a block has been reported, and not yet whether it was cut.
+    is_in_block: bool,
+    cpus: Vec<PerCpu>,
+    pub(super) translations: Translations,
     unwatched_runs: u64,
-    /// The regions in which ring 0 has run, and so where an interrupt can lead.
-    kernel_regions: Vec<u64>,
+    /// The bits of an access's word, by the low bits of QEMU's description, which is kept beside them.
+    kinds: [(u32, u64); 256],
 }
 
 impl Tracer {
-    pub(super) fn new(started: InlineCounter) -> Self {
+    pub(super) fn new(link: Writer, marker: Marker, cpus: u32) -> Self {
+        let present = PerCpu {
+            left: Allowance::UNLIMITED,
+            rip: std::ptr::null(),
+            watch: Watch::Nothing,
+            follows_far_branch: true,
+        };
         Self {
-            started,
-            blocks: Vec::new(),
-            undescribed: Vec::new(),
-            described: 0,
-            current: Block::default(),
-            budget: None,
+            fast_cpu: NO_CPU,
+            accessing_cpu: NO_CPU,
+            present,
+            marker,
+            link,
+            number: 0,
+            is_in_block: false,
+            cpus: vec![present; cpus as usize],
+            translations: Translations::default(),
             unwatched_runs: 0,
-            kernel_regions: Vec::new(),
+            kinds: [(u32::MAX, 0); _],
         }
     }
 
-    pub(super) fn is_watched(&self) -> bool {
-        self.budget.is_some()
+    /// The most that the host wants to hear of any CPU.
+    pub(super) fn most_watched(&self) -> Watch {
+        self.cpus.iter().map(|cpu| cpu.watch).max().unwrap_or_default()
     }
 
-    pub(super) fn has_been_unwatched_for_long(&self) -> bool {
-        self.unwatched_runs >= MOST_UNWATCHED_RUNS
+    /// Grows with each block and each reported access.
+    pub(super) fn work(&self) -> u64 {
+        self.link.words_sent + self.unwatched_runs
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.blocks.len() >= MOST_BLOCKS
+    /// Reports a block that does not end in a far branch, if nothing else has to be done. Returns whether
+    /// it did.
+    #[inline(always)]
+    pub(super) fn try_begin_block(&mut self, cpu: u32, block: &Translation) -> bool {
+        let left = &mut self.present.left;
+        let is_usual = cpu == self.fast_cpu
+            && self.marker.is_set()
+            // SAFETY: the CPU is watched, so the pointer leads into its state, which QEMU keeps.
+            && unsafe { *self.present.rip } == block.rip
+            && left.instructions >= block.instructions
+            && left.blocks != 0
+            && self.link.try_push(block.word);
+        if is_usual {
+            self.marker.clear();
+            left.instructions -= block.instructions;
+            left.blocks -= 1;
+        }
+        is_usual
     }
 
-    /// Takes a block's `code`, whose last instruction starts at `last`. Returns its index.
-    pub(super) fn add(&mut self, ip: u64, code: Vec<u8>, last: usize) -> usize {
-        self.blocks.push(Block {
-            address: CodeAddress { ip, is_user: false },
-            number: None,
-            ends_far: opcodes::is_far(&code[last + 1..]),
-            is_rep_iteration: last == 0 && opcodes::repeats(&code[1..]),
-        });
-        self.undescribed.push(code.into());
-        self.blocks.len() - 1
+    /// Reports any block. Returns whether the callbacks should be reviewed.
+    ///
+    /// # Safety
+    /// The translation must be one of this tracer's.
+    pub(super) unsafe fn begin_block(&mut self, cpu: u32, block: *mut Translation) -> bool {
+        self.end_block(cpu);
+        if self.present.watch == Watch::Nothing {
+            self.unwatched_runs += 1;
+            return self.unwatched_runs.is_multiple_of(REVIEW_PERIOD);
+        }
+        self.translations.make_room(&mut self.link);
+        // SAFETY: the caller vouches for the block. The CPU is watched, so it has a pointer to its RIP.
+        let (block, rip) = unsafe { (&mut *block, *self.present.rip) };
+        let PerCpu { left, follows_far_branch, .. } = &mut self.present;
+        let pauses = *follows_far_branch && (left.ends_at_far_branch || !block.is_known())
+            || left.instructions < block.instructions
+            || left.blocks == 0;
+        if rip != block.rip {
+            self.translations.move_to(block, rip, &mut self.link);
+        }
+        if pauses {
+            self.ask(cpu, Question::Pause(block.word.0 as u32));
+        } else {
+            left.instructions -= block.instructions;
+            left.blocks -= 1;
+        }
+        if self.present.watch != Watch::Nothing {
+            self.link.tell(&[block.word]);
+            self.marker.clear();
+            (self.is_in_block, self.present.follows_far_branch) = (true, block.ends_far);
+            self.fast_cpu = if block.ends_far { NO_CPU } else { cpu };
+            self.accessing_cpu = if self.present.watch == Watch::Accesses { cpu } else { NO_CPU };
+        }
+        false
+    }
+
+    /// Reports an access. `place` has the instruction's index where the word wants it.
+    #[inline(always)]
+    pub(super) fn access(&mut self, cpu: u32, info: u32, address: u64, place: u64) {
+        if cpu != self.accessing_cpu {
+            return;
+        }
+        let (known_info, kind) = self.kinds[Self::slot_of(info)];
+        let place = place | address & 0xFFFF_FFFF_FFFF;
+        if known_info == info && self.present.left.accesses != 0 && self.link.try_push(Word(kind | place)) {
+            self.present.left.accesses -= 1;
+        } else {
+            self.access_slowly(info, place);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn access_slowly(&mut self, info: u32, place: u64) {
+        let size = u64::from(qemu_plugin_mem_size_shift(info) & 7);
+        let kind = size << 58 | u64::from(qemu_plugin_mem_is_store(info)) << 57;
+        self.kinds[Self::slot_of(info)] = (info, kind);
+        self.link.tell(&[Word(kind | place)]);
+        let left = &mut self.present.left;
+        match left.accesses {
+            0 => left.blocks = 0,
+            _ => left.accesses -= 1,
+        }
+    }
+
+    #[inline(always)]
+    fn slot_of(info: u32) -> usize {
+        (info.wrapping_mul(0x9E37_79B1) >> 24) as usize
+    }
+
+    /// Reports an exit. `find_rip` is called for the first of each CPU.
+    pub(super) fn exit(&mut self, cpu: u32, find_rip: impl FnOnce() -> *const u64) {
+        self.ask(cpu, Question::Exit);
+        self.present.follows_far_branch = true;
+        if self.present.rip.is_null() {
+            self.present.rip = find_rip();
+        }
+    }
+
+    pub(super) fn ask(&mut self, cpu: u32, question: Question) -> Reply {
+        self.end_block(cpu);
+        let reply = self.link.ask(&Message::Question(question).to_words());
+        if let Reply::Run(watch, allowance) = reply {
+            (self.present.watch, self.present.left) = (watch, allowance);
+            self.cpus[cpu as usize].watch = watch;
+        }
+        reply
+    }
+
+    pub(super) fn tell(&mut self, message: &Message) {
+        self.link.tell(&message.to_words());
     }
 
     /// QEMU has thrown all its translations away.
-    pub(super) fn forget(&mut self, link: &mut Link) {
-        self.end_block(link);
-        link.tell(Message::Forget);
-        self.blocks.clear();
-        self.undescribed.clear();
-        (self.described, self.unwatched_runs) = (0, 0);
+    pub(super) fn forget(&mut self) {
+        self.end_block(self.number);
+        self.translations.free(&mut self.link);
     }
 
+    /// Says how the last block ended, and makes `cpu` the present one.
     #[inline]
-    pub(super) fn start_block(&mut self, cpu: u32, index: usize, link: &mut Link) {
-        if self.budget.is_none() {
-            self.unwatched_runs += 1;
-            return;
+    fn end_block(&mut self, cpu: u32) {
+        if std::mem::take(&mut self.is_in_block) && !self.marker.is_set() {
+            self.tell(&Message::Cut);
         }
-        let before = self.current.number;
-        self.end_block(link);
-        if self.blocks[index].number.is_none() {
-            self.describe(index, link);
-        }
-        let block = self.blocks[index];
-        if block.is_rep_iteration && block.number == before {
-            // Only the last iteration retires, so the one before must not count against the budget.
-            self.budget = self.budget.map(|budget| budget.saturating_add(1));
-        }
-        if self.budget == Some(0) {
-            self.stop(cpu, Stop { address: block.address, length: 0, cause: Cause::Pause }, link);
-        }
-        let number = if self.is_watched() { block.number } else { None };
-        self.current = Block { number, ..block };
-    }
-
-    #[inline]
-    fn end_block(&mut self, link: &mut Link) {
-        let started = self.started.take();
-        if let Some(number) = self.current.number.take()
-            && started != 0
-        {
-            link.tell(Message::Ran(number, started as u32));
-            self.budget = self.budget.map(|budget| budget.saturating_sub(started));
-        }
-    }
-
-    /// Lets the host catch up with the guest.
-    #[cold]
-    pub(super) fn stop(&mut self, cpu: u32, stop: Stop, link: &mut Link) -> Answer {
-        self.end_block(link);
-        let Reply(answer, watch) = link.ask(Message::Stop(cpu, stop));
-        self.current = Block { address: stop.address, ..Block::default() };
-        self.budget = None;
-        if let Watch::For(instructions) = watch {
-            (self.budget, self.unwatched_runs) = (Some(instructions), 0);
-            self.note_region(stop.address);
-        }
-        answer
-    }
-
-    /// The machine has been reset.
-    pub(super) fn reset(&mut self) {
-        (self.current, self.budget) = (Block::default(), None);
-    }
-
-    #[cold]
-    fn describe(&mut self, index: usize, link: &mut Link) {
-        let (ip, was_user) = (self.blocks[index].address.ip, self.current.address.is_user);
-        let may_be_a_handler = was_user && self.kernel_regions.contains(&(ip >> REGION_BITS));
-        let is_user = match self.current.ends_far || may_be_a_handler {
-            true => link.ask(Message::AskLevel).0 != Answer::Value(0),
-            false => was_user,
-        };
-        let address = CodeAddress { ip, is_user };
-        self.note_region(address);
-        link.tell(Message::Block(address, &std::mem::take(&mut self.undescribed[index])));
-        self.blocks[index] = Block { address, number: Some(self.described), ..self.blocks[index] };
-        self.described += 1;
-    }
-
-    fn note_region(&mut self, address: CodeAddress) {
-        if !address.is_user && !self.kernel_regions.contains(&(address.ip >> REGION_BITS)) {
-            self.kernel_regions.push(address.ip >> REGION_BITS);
+        (self.fast_cpu, self.accessing_cpu) = (NO_CPU, NO_CPU);
+        if cpu != self.number {
+            self.cpus[self.number as usize] = self.present;
+            (self.number, self.present) = (cpu, self.cpus[cpu as usize]);
+            self.marker.switch_to(cpu);
+            self.tell(&Message::Switch(cpu));
         }
     }
 }

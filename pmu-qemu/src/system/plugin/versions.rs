@@ -1,6 +1,7 @@
 //! What differs between the versions of QEMU's plugin interface.
 
 use crate::qemu::{ADD, Instruction};
+use crate::system::VERSION_VARIABLE;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicI32, Ordering};
 
@@ -19,7 +20,7 @@ unsafe fn optional<F>(name: &CStr) -> Option<F> {
     (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
 }
 
-/// QEMU 7 and 8 accept only version 1. QEMU 9, which brought scoreboards, refuses that.
+/// No one version suits every QEMU, and QEMU reads this before it tells the plugin anything.
 #[cfg_attr(plugin, unsafe(export_name = "qemu_plugin_version"))]
 static VERSION: AtomicI32 = AtomicI32::new(1);
 
@@ -27,9 +28,8 @@ static VERSION: AtomicI32 = AtomicI32::new(1);
 #[cfg_attr(plugin, unsafe(link_section = ".init_array"), used)]
 static CHOOSE_VERSION: extern "C" fn() = {
     extern "C" fn choose() {
-        // SAFETY: the function is not called.
-        if unsafe { optional::<extern "C" fn()>(c"qemu_plugin_scoreboard_new") }.is_some() {
-            VERSION.store(2, Ordering::Relaxed);
+        if let Some(version) = std::env::var(VERSION_VARIABLE).ok().and_then(|it| it.parse().ok()) {
+            VERSION.store(version, Ordering::Relaxed);
         }
     }
     choose
@@ -47,14 +47,15 @@ enum Adder {
     Scoreboard(AddOnBoard, FindOnBoard, *mut c_void),
 }
 
-/// A number that translated code increases by itself, with no call.
-pub(super) struct InlineCounter {
+/// A flag that translated code sets by itself, with no call, when the last instruction of a block begins.
+#[repr(C)]
+pub(super) struct Marker {
     value: *mut u64,
     adder: Adder,
+    cpu: u32,
 }
 
-impl InlineCounter {
-    /// For the first CPU.
+impl Marker {
     pub(super) fn new() -> Option<Self> {
         // SAFETY: these are the functions' types.
         let adder = unsafe {
@@ -70,30 +71,43 @@ impl InlineCounter {
                 },
             )?
         };
-        Some(Self { value: Box::into_raw(Box::new(0)), adder })
+        Some(Self { value: Box::into_raw(Box::new(0)), adder, cpu: 0 })
     }
 
-    /// Adds one whenever the instruction starts.
+    /// Has the instruction set the flag when it begins.
     ///
     /// # Safety
     /// The instruction must be of the block that is being translated.
-    pub(super) unsafe fn count(&mut self, instruction: Instruction) {
-        // SAFETY: the caller vouches for the instruction, and the counter is never freed.
+    pub(super) unsafe fn mark(&mut self, instruction: Instruction) {
+        // A scoreboard moves when a CPU is added, after which QEMU translates everything again.
+        self.switch_to(self.cpu);
+        // SAFETY: the caller vouches for the instruction, and the flag is never freed.
         unsafe {
             match self.adder {
                 Adder::Plain(add) => add(instruction, ADD, self.value, 1),
-                Adder::Scoreboard(add, find, board) => {
-                    // The entry exists only once the CPU does, and moves only if more are added.
-                    self.value = find(board, 0);
-                    add(instruction, ADD, ScoreboardEntry(board, 0), 1);
-                }
+                Adder::Scoreboard(add, _, board) => add(instruction, ADD, ScoreboardEntry(board, 0), 1),
             }
         }
     }
 
-    #[inline]
-    pub(super) fn take(&mut self) -> u64 {
+    /// From QEMU 9 on, each CPU has a flag of its own.
+    pub(super) fn switch_to(&mut self, cpu: u32) {
+        self.cpu = cpu;
+        if let Adder::Scoreboard(_, find, board) = self.adder {
+            // SAFETY: the CPU is running, so it has an entry.
+            self.value = unsafe { find(board, cpu) };
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_set(&self) -> bool {
         // SAFETY: it is never freed, and translated code does not run during a callback.
-        unsafe { self.value.replace(0) }
+        unsafe { *self.value != 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn clear(&mut self) {
+        // SAFETY: as in `is_set`.
+        unsafe { *self.value = 0 }
     }
 }

@@ -86,7 +86,7 @@ unsafe extern "C" fn install(
 }
 
 extern "C" fn register(id: qemu::Id) {
-    qemu::qemu_plugin_register_vcpu_tb_trans_cb(id, translate::on_translation);
+    qemu::qemu_plugin_register_vcpu_tb_trans_cb(id, translate::on_translation, 0);
     qemu::qemu_plugin_register_vcpu_syscall_cb(id, syscalls::on_syscall);
     qemu::qemu_plugin_register_vcpu_syscall_ret_cb(id, syscalls::on_return);
 }

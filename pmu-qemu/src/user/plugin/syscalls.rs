@@ -81,7 +81,7 @@ pub(super) extern "C" fn on_return(id: Id, vcpu: c_uint, number: i64, result: i6
             Writer::adopt(vcpu).send(&Message::Spawned { tid: result as u32, is_thread });
             if STARTS_COMPANY.take() {
                 // Throws away the code that keeps the progress.
-                qemu_plugin_reset(id, register);
+                qemu_plugin_reset(id, register, 0);
             }
         }
         (CLONE, _) if STARTS_COMPANY.take() => {

@@ -2,7 +2,8 @@
 
 use super::plugin;
 use crate::qemu::fail;
-use crate::user::channel::{RING_ACCESSES, RING_WORDS, RINGS, Ring, Shared, mmap};
+use crate::mapping::mmap;
+use crate::user::channel::{RING_ACCESSES, RING_WORDS, RINGS, Ring, Shared};
 use crate::user::message::{Mark, Message, Word};
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};

@@ -1,6 +1,7 @@
 //! The way of an interrupt: a request, its skid, the LVT entry, and the processor's NMI latch.
 
 mod arrivals;
+mod external;
 
 pub(super) use arrivals::SMM_CODE;
 
@@ -11,6 +12,7 @@ use crate::hostility::Moment;
 use crate::registers::layout::{debugctl, global};
 use alloc::vec::Vec;
 use arrivals::{Arrival, MOST_PLANNED};
+use external::ExternalApic;
 use pmu_core::{Interrupted, Ring};
 
 const MASKED: u32 = 1 << 16;
@@ -51,6 +53,8 @@ pub(super) struct Lines {
     interrupts_enabled: bool,
     /// Where the handler of a vector returns to, and that of an NMI.
     returns: [Interrupted; 2],
+    /// There if the LVT entry is only a copy of an emulator's.
+    external: Option<ExternalApic>,
 }
 
 impl Lines {
@@ -75,6 +79,7 @@ impl Lines {
             vector: None,
             interrupts_enabled: true,
             returns: [HANDLER; 2],
+            external: None,
         }
     }
 
@@ -114,6 +119,9 @@ impl Cpu {
     pub(super) fn clear_status(&mut self, bits: u64) {
         self.registers.global_status &= !bits;
         self.lines.requested &= !bits;
+        if let Some(apic) = &mut self.lines.external {
+            apic.requested &= !bits;
+        }
     }
 
     /// The freeze starts here, at the request, and not when the interrupt is delivered.
@@ -137,11 +145,11 @@ impl Cpu {
             }
             self.running_is_stale = true;
         }
-        if self.lines.lvt & MASKED != 0 {
-            self.truth.dropped_pmis += 1;
-            return;
+        match &mut self.lines.external {
+            Some(apic) => apic.requested |= counters,
+            None if self.lines.lvt & MASKED != 0 => return self.truth.dropped_pmis += 1,
+            None => self.lines.requested |= counters,
         }
-        self.lines.requested |= counters;
         let range = &self.hostility.skid;
         let skid = self.random.u32(*range.start()..=*range.end().max(range.start()));
         self.plan(Moment::AfterInstructions(skid.into()), Arrival::Pmi);
@@ -157,6 +165,10 @@ impl Cpu {
 
     fn deliver_pmi(&mut self) {
         let lines = &mut self.lines;
+        if let Some(apic) = &mut lines.external {
+            apic.has_pmi = true;
+            return;
+        }
         if lines.lvt & MASKED != 0 {
             self.truth.dropped_pmis += 1;
             return;

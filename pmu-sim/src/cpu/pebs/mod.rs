@@ -6,6 +6,7 @@ mod store;
 use super::counting::Running;
 use super::{COUNTER_BITS, Cpu};
 use crate::bits::ones;
+use crate::data::RegisterFile;
 use crate::fault::Warning;
 use crate::instruction::Instruction;
 use crate::machine::designs::Design;
@@ -15,7 +16,16 @@ use crate::signal::{Signal, counts_cycles_by_inversion};
 use record::Record;
 
 /// The event that must run beside load latency on Golden Cove.
-const AUXILIARY: u16 = 0x8203;
+pub(super) const AUXILIARY: u16 = 0x8203;
+/// The bit of MSR_PEBS_DATA_CFG that adds the XMM registers to a record.
+const XMM_GROUP: u64 = 1 << 2;
+
+/// Gives the registers for a PEBS record. It is asked only when a record is made, since an emulator
+/// may be slow to answer. It runs while the simulator is locked, so it must not call the simulator.
+pub trait RegisterSource: Send {
+    /// The registers after the instruction that is retiring. Those of XMM matter only `with_xmm`.
+    fn registers(&self, with_xmm: bool) -> RegisterFile;
+}
 
 #[derive(Default)]
 pub(super) struct Pebs {
@@ -125,7 +135,7 @@ impl Cpu {
     }
 
     /// How many events after its overflow a counter is triggered.
-    fn pebs_lag(&self, counter: u32) -> u64 {
+    pub(super) fn pebs_lag(&self, counter: u32) -> u64 {
         let evtsel = self.registers.counters[counter as usize].evtsel;
         if self.profile.design.has_reduced_skid(counter, evtsel) {
             0
@@ -142,6 +152,9 @@ impl Cpu {
     /// share one. With reduced skid there are more if it had enough events to run through a period.
     #[cold]
     pub(super) fn make_records(&mut self, instruction: &Instruction, cycles: u64) {
+        if let Some(emulator) = &self.emulator {
+            self.register_file = emulator.registers(self.pebs.data_config & XMM_GROUP != 0);
+        }
         while self.is_triggered() {
             let counters = core::mem::take(&mut self.pebs.triggered);
             let record = self.compose_record(counters, instruction, cycles);

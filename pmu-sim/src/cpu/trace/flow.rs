@@ -4,7 +4,7 @@ use super::Settings;
 use super::packets::{Encoder, IpPacket};
 use super::returns::Returns;
 use super::timing::Clock;
-use crate::addresses::{DRIVER_IP, KERNEL_IP};
+use crate::addresses::KERNEL_IP;
 use crate::cpu::Run;
 use crate::instruction::Branch;
 use crate::machine::trace::Errata;
@@ -46,10 +46,12 @@ pub(super) struct Flow {
     /// Whether it is on, and no near branch can change that.
     stays_on: bool,
     mode_is_due: bool,
+    /// Whether the next instruction to retire is the WRMSR that set TraceEn, which is not traced.
+    pub(super) skips_an_instruction: bool,
 }
 
 impl Flow {
-    /// It starts in the driver, whose code is not traced.
+    /// It starts outside the traced code.
     pub(super) fn new(settings: Settings, encoder: Encoder, clock: Clock, errata: Errata) -> Self {
         Self {
             settings,
@@ -57,7 +59,7 @@ impl Flow {
             clock,
             returns: Returns::new(),
             errata,
-            ip: DRIVER_IP,
+            ip: settings.untraced_ip(),
             ring: Ring::Kernel,
             in_context: false,
             in_range: !settings.control.range_uses().contains(&FILTERS),
@@ -66,6 +68,7 @@ impl Flow {
             is_on: false,
             stays_on: false,
             mode_is_due: true,
+            skips_an_instruction: settings.sees_all_code,
         }
     }
 
@@ -120,10 +123,12 @@ impl Flow {
         }
     }
 
-    /// Engines show no kernel, so a far branch within user code stands for a system call.
+    /// A program's engines show no kernel, so there a far branch within user code stands for a system
+    /// call.
     #[cold]
     fn go_far(&mut self, ip: u64, ring: Ring) {
-        if (self.ring, ring) == (Ring::User, Ring::User) && !self.has(Flag::Os) {
+        let hides_kernel = !self.settings.sees_all_code && !self.has(Flag::Os);
+        if (self.ring, ring) == (Ring::User, Ring::User) && hides_kernel {
             self.transfer(Way::Target, KERNEL_IP, Ring::Kernel);
         }
         self.transfer(Way::Target, ip, ring);
@@ -142,7 +147,10 @@ impl Flow {
         (self.ip, self.ring) = (ip, ring);
         self.find_enables();
         match (was_on, self.is_on) {
-            (true, true) => self.send_branch(way, ip),
+            (true, true) => {
+                self.send_mode_if_due();
+                self.send_branch(way, ip);
+            }
             (true, false) => {
                 let hides_ip = way == Way::Direct && self.errata.skl014;
                 self.send_ip(IpPacket::TipPgd, (self.in_context && !hides_ip).then_some(ip));
@@ -153,9 +161,7 @@ impl Flow {
                     // Decoders differ on whether its FUP sets the last IP.
                     self.encoder.last_ip = None;
                 }
-                if core::mem::take(&mut self.mode_is_due) {
-                    self.send_mode();
-                }
+                self.send_mode_if_due();
                 self.send_ip(IpPacket::TipPge, Some(ip));
             }
             (false, false) => {}
@@ -169,7 +175,8 @@ impl Flow {
     fn find_enables(&mut self) {
         self.is_on = self.is_in_scope() && self.has(Flag::BranchEn);
         let has_ranges = self.settings.control.range_uses() != [0; 4];
-        self.stays_on = self.is_on && self.ring == Ring::User && !has_ranges;
+        let sees_whole_ring = self.ring == Ring::User || self.settings.sees_all_code;
+        self.stays_on = self.is_on && sees_whole_ring && !has_ranges;
     }
 
     #[inline]
@@ -209,16 +216,35 @@ impl Flow {
         self.encoder.ip(packet, ip);
     }
 
-    /// All code is 64-bit code.
+    pub(super) fn set_mode(&mut self, narrow_mode: Option<u8>) {
+        let old = core::mem::replace(&mut self.settings.narrow_mode, narrow_mode);
+        self.mode_is_due |= old != narrow_mode;
+    }
+
+    fn send_mode_if_due(&mut self) {
+        if core::mem::take(&mut self.mode_is_due) {
+            self.send_mode();
+        }
+    }
+
     fn send_mode(&mut self) {
-        self.encoder.packet(&[0x99], 1, 1);
+        self.encoder.packet(&[0x99], self.settings.narrow_mode.unwrap_or(1).into(), 1);
+    }
+
+    /// The CR3 filter may end or begin the trace at the next instruction.
+    pub(super) fn load_cr3(&mut self, cr3: u64) {
+        self.settings.cr3 = cr3;
+        self.send_cr3();
+        if self.settings.is_in_context(self.ip, self.ring) != self.in_context {
+            self.transfer(Way::Target, self.ip, self.ring);
+        }
     }
 
     pub(super) fn send_time(&mut self) {
         self.clock.send_time(&mut self.encoder);
     }
 
-    pub(super) fn send_cr3(&mut self) {
+    fn send_cr3(&mut self) {
         if self.has(Flag::Os) && self.settings.cr3_passes() && !self.is_overflowing {
             self.encoder.packet(&[0x02, 0x43], self.settings.cr3 >> 12 << 8, 6);
         }

@@ -19,7 +19,7 @@ use crate::registers::trace_control::{Flag, RtitCtl};
 use flow::Flow;
 use output::{End, Outcome, Output};
 use packets::{Encoder, HELD_BACK};
-use pmu_core::Ring;
+use pmu_core::{Interrupted, Ring};
 use timing::Clock;
 
 /// Bits of IA32_RTIT_STATUS, and one of the global status.
@@ -27,6 +27,9 @@ const ERROR: u64 = 1 << 4;
 const STOPPED: u64 = 1 << 5;
 const PSB_PENDING: u64 = 1 << 6;
 const PMI_PENDING: u64 = 1 << 7;
+
+/// No code can run here, since the address is not canonical.
+const NOWHERE: u64 = 1 << 63;
 
 /// What decides which code is traced.
 #[derive(Clone, Copy, Default)]
@@ -38,6 +41,10 @@ struct Settings {
     bounds: [u64; 8],
     /// An SMI clears TraceEn, and RSM restores it.
     is_in_smm: bool,
+    /// Whether all code is reported, as it is in a whole machine.
+    sees_all_code: bool,
+    /// The payload of MODE.Exec, unless the code is 64-bit code.
+    narrow_mode: Option<u8>,
 }
 
 impl Settings {
@@ -45,10 +52,23 @@ impl Settings {
         !self.control.has(Flag::Cr3Filter) || self.cr3 >> 12 == self.cr3_match >> 12
     }
 
+    /// An address in ring 0 that is never traced. A trace starts and ends there.
+    fn untraced_ip(&self) -> u64 {
+        if self.sees_all_code { NOWHERE } else { DRIVER_IP }
+    }
+
+    /// No decoder has the code of simulated firmware, or of a driver that calls the simulator directly.
+    fn is_unseen(&self, ip: u64) -> bool {
+        match self.sees_all_code {
+            true => ip == NOWHERE,
+            false => (DRIVER_IP..KERNEL_IP).contains(&ip) || SMM_CODE.contains(&ip),
+        }
+    }
+
     fn is_in_context(&self, ip: u64, ring: Ring) -> bool {
         let is_selected = match ring {
             Ring::User => self.control.has(Flag::User) && !self.is_in_smm,
-            Ring::Kernel => self.control.has(Flag::Os) && !is_unseen(ip),
+            Ring::Kernel => self.control.has(Flag::Os) && !self.is_unseen(ip),
         };
         is_selected && self.cr3_passes()
     }
@@ -59,11 +79,6 @@ impl Settings {
         let used = ranges.filter(|(used, _)| *used == wanted);
         used.map(|(_, bounds)| (bounds[0]..=bounds[1]).contains(&ip)).max()
     }
-}
-
-/// No decoder has the code of firmware, or of a driver that calls the simulator directly.
-fn is_unseen(ip: u64) -> bool {
-    (DRIVER_IP..KERNEL_IP).contains(&ip) || SMM_CODE.contains(&ip)
 }
 
 #[derive(Default)]
@@ -96,7 +111,14 @@ impl Cpu {
         self.trace.flow.is_some()
     }
 
+    /// Whether a write to CR3 can make a packet, or change what is traced.
+    pub(super) fn trace_follows_cr3(&self) -> bool {
+        let control = self.trace.settings.control;
+        self.trace_is_live() && (control.has(Flag::Os) || control.has(Flag::Cr3Filter))
+    }
+
     fn start_trace(&mut self) {
+        self.trace.settings.sees_all_code = self.is_in_whole_machine();
         let (trace, profile) = (&mut self.trace, &self.profile);
         let control = trace.settings.control;
         if trace.status & (ERROR | STOPPED) != 0 {
@@ -148,18 +170,28 @@ impl Cpu {
         }
     }
 
-    /// Traces user code.
     #[inline]
-    pub(super) fn trace_run(&mut self, run: &Run) {
+    pub(super) fn trace_run(&mut self, run: &Run, ring: Ring) {
         self.with_flow(|flow| {
-            flow.arrive(run.start, Ring::User, run.time);
-            flow.follow(run, Ring::User);
+            flow.arrive(run.start, ring, run.time);
+            flow.follow(run, ring);
+        });
+    }
+
+    pub(super) fn trace_interrupt(&mut self, from: Interrupted, to: Interrupted) {
+        let now = self.time_stamp;
+        self.with_flow(|flow| {
+            flow.arrive(from.ip, from.ring, now);
+            flow.arrive(to.ip, to.ring, now);
         });
     }
 
     /// Traces instructions like `first` that have just retired, the first of them at `began`.
     pub(super) fn trace_instructions(&mut self, first: &Instruction, run: &Run, began: u64) {
         self.with_flow(|flow| {
+            if core::mem::take(&mut flow.skips_an_instruction) {
+                return;
+            }
             flow.arrive(first.ip, first.ring, began);
             if let Some(operand) = first.ptwrite {
                 flow.ptwrite(first.ip, operand, run.time);
@@ -171,16 +203,31 @@ impl Cpu {
     /// Leaves the traced code, for a driver or a handler that calls the simulator directly.
     pub(crate) fn trace_into_driver(&mut self) {
         let now = self.time_stamp;
-        self.with_flow(|flow| flow.arrive(DRIVER_IP, Ring::Kernel, now));
+        self.with_flow(|flow| flow.arrive(flow.settings.untraced_ip(), Ring::Kernel, now));
     }
 
     pub(crate) fn set_cr3(&mut self, cr3: u64) {
         self.trace_into_driver();
+        self.load_cr3(cr3);
+    }
+
+    /// The instruction that has just retired has written CR3.
+    pub(crate) fn load_cr3(&mut self, cr3: u64) {
         self.trace.settings.cr3 = cr3;
-        self.with_flow(|flow| {
-            flow.settings.cr3 = cr3;
-            flow.send_cr3();
-        });
+        self.with_flow(|flow| flow.load_cr3(cr3));
+    }
+
+    /// The code after the next far branch or interrupt has addresses of so many bits.
+    pub(crate) fn set_code_size(&mut self, bits: u32) {
+        let mode = match bits {
+            16 => Some(0),
+            32 => Some(2),
+            _ => None,
+        };
+        self.trace.settings.narrow_mode = mode;
+        if let Some(flow) = &mut self.trace.flow {
+            flow.set_mode(mode);
+        }
     }
 
     pub(super) fn hide_smm_from_trace(&mut self, is_in_smm: bool) {

@@ -1,0 +1,176 @@
+//! What an exit comes to: an instruction that is carried out for the guest, or an event that is delivered.
+
+use super::blocks::Location;
+use super::flow;
+use super::inspector::Inspector;
+use crate::os::vm::{AccessLog, GuestError, PHYSICAL_BITS, PmuAccess, Processors, Vcpu};
+use pmu_core::Cpuid;
+use pmu_qemu::system::monitor::layout::{EFER, VM_HSAVE_PA};
+use pmu_qemu::system::monitor::{Cause, Event, Exception, Exit, MonitorCpu, Registers};
+use pmu_sim::{Address, Instruction};
+use std::collections::HashSet;
+
+const RAX: usize = 0;
+const RCX: usize = 1;
+const RDX: usize = 2;
+const RBX: usize = 3;
+/// Bits of RFLAGS.
+const TRAP: u64 = 1 << 8;
+const RESUME: u64 = 1 << 16;
+
+const PAGE: u64 = 4096;
+const LONGEST_INSTRUCTION: u64 = 15;
+/// The length of CPUID, RDMSR, WRMSR and RDPMC with no prefix.
+const USUAL_LENGTH: u8 = 2;
+
+/// One exit, and all that it may need.
+pub(super) struct Handler<'a, 'b> {
+    pub(super) exit: &'a Exit,
+    pub(super) monitor: MonitorCpu<'a>,
+    pub(super) vcpu: &'a mut Vcpu,
+    pub(super) processors: &'a Processors,
+    pub(super) inspector: &'a Inspector,
+    /// The offsets in a page at which QEMU has seen one of those four instructions with a prefix.
+    pub(super) prefixed: &'a HashSet<u32>,
+    pub(super) log: &'a mut AccessLog<'b>,
+}
+
+/// Where the guest goes on, and what it is given there first.
+pub(super) type Outcome = (Location, Option<Event>);
+
+impl Handler<'_, '_> {
+    pub(super) fn handle(mut self) -> Result<Outcome, GuestError> {
+        let Exit { cause, registers, vector, has_nmi, .. } = *self.exit;
+        let [eax, ecx, edx] = [RAX, RCX, RDX].map(|number| registers.general[number] as u32);
+        match cause {
+            // An NMI that has to wait is delivered at the exit that follows.
+            Cause::Interrupt => Ok(self.deliver(vector.map(Event::Vector).or(has_nmi.then_some(Event::Nmi)))),
+            Cause::Exception { exception, during } => Ok(self.deliver(Some(combine(during, exception)))),
+            Cause::Cpuid([a, b, c, d]) => {
+                let qemu = Cpuid { eax: a, ebx: b, ecx: c, edx: d };
+                let Cpuid { eax, ebx, ecx, edx } = self.vcpu.cpuid(eax, ecx, qemu, registers.paging.cr4);
+                self.complete_with(&[(RAX, eax), (RBX, ebx), (RCX, ecx), (RDX, edx)])
+            }
+            Cause::Rdmsr => self.access(PmuAccess::Rdmsr(ecx)),
+            Cause::Wrmsr => self.access(PmuAccess::Wrmsr(ecx, u64::from(edx) << 32 | u64::from(eax))),
+            Cause::Rdpmc => self.access(PmuAccess::Rdpmc(ecx)),
+            Cause::WriteCr3 => self.write_cr3(),
+            Cause::SvmInstruction => Ok(self.raise(Exception::INVALID_OPCODE)),
+            Cause::Shutdown => Ok(self.deliver(Some(Event::Shutdown))),
+            // QEMU ends the guest for a reserved bit in a control register, such as CR4.VMXE.
+            Cause::Invalid if matches!(self.instruction()?.1[..], [0x0F, 0x22, ..]) => {
+                Ok(self.raise(Exception::GENERAL_PROTECTION))
+            }
+            Cause::Invalid => Err(self.stuck("SVM does not accept its state".into())),
+            Cause::Unknown(code) => Err(self.stuck(format!("SVM's exit code is {code:#x}"))),
+        }
+    }
+
+    fn location(&self) -> Location {
+        Location::new(self.exit.registers.rip, self.exit.registers.code)
+    }
+
+    fn stuck(&self, why: String) -> GuestError {
+        GuestError::Stuck { ip: self.location().ip, why }
+    }
+
+    fn deliver(&self, event: Option<Event>) -> Outcome {
+        (self.location(), event)
+    }
+
+    fn raise(&self, exception: Exception) -> Outcome {
+        self.deliver(Some(Event::Exception(exception)))
+    }
+
+    fn access(&mut self, access: PmuAccess) -> Result<Outcome, GuestError> {
+        let result = match access {
+            PmuAccess::Rdmsr(EFER) => Some(Some(self.exit.registers.paging.efer)),
+            PmuAccess::Rdmsr(VM_HSAVE_PA) | PmuAccess::Wrmsr(VM_HSAVE_PA, _) => None,
+            // SVM always exits for an MSR outside the ranges of its map. QEMU has no register there and
+            // never faults, so this does what QEMU would.
+            PmuAccess::Rdmsr(msr) if !self.processors.intercepts(msr) => Some(Some(0)),
+            PmuAccess::Wrmsr(msr, _) if !self.processors.intercepts(msr) => Some(None),
+            _ => {
+                let state = self.location().state();
+                let result = self.vcpu.access(state, access)?;
+                self.log.access(self.vcpu.number(), self.vcpu.simulator(), state.ip, access, &result)?;
+                result.ok()
+            }
+        };
+        match result {
+            Some(Some(value)) => self.complete_with(&[(RAX, value as u32), (RDX, (value >> 32) as u32)]),
+            Some(None) => self.complete_with(&[]),
+            None => Ok(self.raise(Exception::GENERAL_PROTECTION)),
+        }
+    }
+
+    fn write_cr3(&mut self) -> Result<Outcome, GuestError> {
+        let (prefixes, opcode) = self.instruction()?;
+        let [0x0F, 0x22, operand, ..] = opcode[..] else {
+            return Err(self.stuck("its move to CR3 cannot be read".into()));
+        };
+        let mut registers = self.exit.registers;
+        let has_rex_b = prefixes.last().is_some_and(|prefix| prefix & 0xF1 == 0x41);
+        let value = registers.general[usize::from(operand & 7) + 8 * usize::from(has_rex_b)];
+        registers.paging.cr3 = if registers.code.bits == 64 { value } else { value & 0xFFFF_FFFF };
+        if registers.paging.cr3 >> PHYSICAL_BITS != 0 {
+            return Ok(self.raise(Exception::GENERAL_PROTECTION));
+        }
+        let outcome = self.complete(registers, prefixes.len() as u8 + 3);
+        self.vcpu.simulator().load_cr3(registers.paging.cr3);
+        Ok(outcome)
+    }
+
+    /// Completes a CPUID, RDMSR, WRMSR or RDPMC, which gives those registers those values.
+    fn complete_with(&mut self, results: &[(usize, u32)]) -> Result<Outcome, GuestError> {
+        let mut registers = self.exit.registers;
+        for &(number, value) in results {
+            registers.general[number] = value.into();
+        }
+        let may_have_prefix = self.prefixed.contains(&((self.location().ip % PAGE) as u32));
+        let prefixes = if may_have_prefix { self.instruction()?.0.len() as u8 } else { 0 };
+        Ok(self.complete(registers, prefixes + USUAL_LENGTH))
+    }
+
+    /// Retires the instruction that has exited. It is so long, and leaves these `registers` but for RIP.
+    fn complete(&mut self, mut registers: Registers, length: u8) -> Outcome {
+        let location = self.location();
+        registers.rip = registers.rip.wrapping_add(length.into()) & u64::MAX >> (64 - registers.code.bits);
+        registers.flags &= !RESUME;
+        self.monitor.complete_instruction(&registers);
+        self.inspector.lock().stop(self.vcpu.number(), Some(registers));
+        // It counts by the settings that it leaves behind.
+        if self.vcpu.cpu.run_ahead().is_observed {
+            flow::retire(&mut self.vcpu.cpu, Instruction::at(location.ip, location.ring()).of_length(length), &[]);
+        }
+        (Location::new(registers.rip, registers.code), (registers.flags & TRAP != 0).then_some(Event::SingleStep))
+    }
+
+    /// The prefixes of the instruction that has exited, and the bytes from the 0F that starts its opcode.
+    /// Both are empty if it cannot be read.
+    fn instruction(&self) -> Result<(Vec<u8>, Vec<u8>), GuestError> {
+        let (ip, mut bytes) = (self.location().ip, vec![0; LONGEST_INSTRUCTION as usize]);
+        let mut machine = self.inspector.lock();
+        // The next page need not be there, if the instruction ends before it.
+        if machine.read(Address::Linear(ip), &mut bytes)?.is_err() {
+            bytes.truncate((PAGE - ip % PAGE) as usize);
+            _ = machine.read(Address::Linear(ip), &mut bytes)?;
+        }
+        let Some(start) = bytes.iter().position(|&byte| byte == 0x0F) else { return Ok(Default::default()) };
+        let opcode = bytes.split_off(start);
+        Ok((bytes, opcode))
+    }
+}
+
+/// What the processor delivers for an exception that arose `during` the delivery of another, if any.
+fn combine(during: Option<u8>, exception: Exception) -> Event {
+    let is_contributory = |vector| matches!(vector, 0 | 10..=13);
+    let is_grave = is_contributory(exception.vector) || exception.vector == Exception::PAGE_FAULT;
+    let double_fault = Event::Exception(Exception { address: exception.address, ..Exception::DOUBLE_FAULT });
+    match during {
+        Some(first) if first == Exception::DOUBLE_FAULT.vector && is_grave => Event::Shutdown,
+        Some(Exception::PAGE_FAULT) if is_grave => double_fault,
+        Some(first) if is_contributory(first) && is_contributory(exception.vector) => double_fault,
+        _ => Event::Exception(exception),
+    }
+}

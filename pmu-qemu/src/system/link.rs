@@ -159,6 +159,13 @@ impl Writer {
         has_room
     }
 
+    /// Whether the present chunk ends in this word.
+    #[inline(always)]
+    pub(crate) fn ends_in(&self, word: Word) -> bool {
+        // SAFETY: unless the chunk is empty, the word before the next is in it.
+        self.next != self.limit.wrapping_sub(CHUNK_WORDS) && unsafe { *self.next.sub(1) } == word
+    }
+
     /// Writes the words of one message, which is much shorter than a chunk.
     pub(crate) fn tell(&mut self, words: &[Word]) {
         if self.limit.addr() - self.next.addr() < size_of_val(words) {

@@ -55,6 +55,8 @@ pub enum Question {
         /// QEMU's process.
         pid: u32,
     },
+    /// Which CPU has [`MARK_IN_RIP`](Self::MARK_IN_RIP) in its RIP? The reply is a [`Reply::Cpu`].
+    WhichCpu,
     /// The block with this number has begun, and can no longer be stopped. Either it exceeds the
     /// [`Allowance`], or its privilege level does not follow from the block before it.
     Pause(u32),
@@ -64,6 +66,11 @@ pub enum Question {
     LeavingSmm,
     /// A block has begun at an address where a CPU can start after a reset or a start-up IPI.
     MayBeStarting,
+}
+
+impl Question {
+    /// No CPU that has just started can have this in RIP.
+    pub const MARK_IN_RIP: u64 = 0x706D_7521;
 }
 
 /// From the plugin.
@@ -107,6 +114,7 @@ impl Message {
             Self::Question(Question::Exit) => (7, 0, vec![]),
             Self::Question(Question::LeavingSmm) => (8, 0, vec![]),
             Self::Question(Question::MayBeStarting) => (9, 0, vec![]),
+            Self::Question(Question::WhichCpu) => (10, 0, vec![]),
         };
         [OTHER | kind << 32 | u64::from(number)].into_iter().chain(rest).map(Word).collect()
     }
@@ -133,7 +141,8 @@ impl Message {
             6 => Self::Question(Question::Pause(number)),
             7 => Self::Question(Question::Exit),
             8 => Self::Question(Question::LeavingSmm),
-            _ => Self::Question(Question::MayBeStarting),
+            9 => Self::Question(Question::MayBeStarting),
+            _ => Self::Question(Question::WhichCpu),
         })
     }
 }
@@ -180,23 +189,30 @@ pub enum Reply {
     AsBefore,
     /// The CPU goes on in this way.
     Run(Watch, Allowance),
+    /// The number of a CPU.
+    Cpu(u32),
 }
 
 impl Reply {
     pub(crate) const WORDS: usize = 5;
 
     pub(crate) fn to_words(self) -> [u64; Self::WORDS] {
-        let Self::Run(watch, Allowance { instructions, blocks, accesses, ends_at_far_branch }) = self
-        else {
-            return [u64::MAX; _];
-        };
-        [watch as u64, instructions, blocks, accesses, ends_at_far_branch.into()]
+        match self {
+            Self::Run(watch, Allowance { instructions, blocks, accesses, ends_at_far_branch }) => {
+                [watch as u64, instructions, blocks, accesses, ends_at_far_branch.into()]
+            }
+            Self::AsBefore => [3, 0, 0, 0, 0],
+            Self::Cpu(number) => [4, number.into(), 0, 0, 0],
+        }
     }
 
-    pub(crate) fn from_words([watch, instructions, blocks, accesses, far]: [u64; Self::WORDS]) -> Self {
-        let allowance = Allowance { instructions, blocks, accesses, ends_at_far_branch: far != 0 };
-        let watches = [Watch::Nothing, Watch::Blocks, Watch::Accesses];
-        watches.get(watch as usize).map_or(Self::AsBefore, |&watch| Self::Run(watch, allowance))
+    pub(crate) fn from_words([kind, first, blocks, accesses, far]: [u64; Self::WORDS]) -> Self {
+        let allowance = Allowance { instructions: first, blocks, accesses, ends_at_far_branch: far != 0 };
+        match kind {
+            0..3 => Self::Run([Watch::Nothing, Watch::Blocks, Watch::Accesses][kind as usize], allowance),
+            3 => Self::AsBefore,
+            _ => Self::Cpu(first as u32),
+        }
     }
 }
 
@@ -224,13 +240,14 @@ mod tests {
             Message::Question(Question::Exit),
             Message::Question(Question::LeavingSmm),
             Message::Question(Question::MayBeStarting),
+            Message::Question(Question::WhichCpu),
         ];
         let words: Vec<Word> = messages.iter().flat_map(Message::to_words).collect();
         let mut rest = &words[..];
         assert_eq!(Vec::from_iter(std::iter::from_fn(|| Message::take(&mut rest))), messages);
 
         let allowance = Allowance { instructions: 1, blocks: 2, accesses: 3, ends_at_far_branch: true };
-        for reply in [Reply::AsBefore, Reply::Run(Watch::Blocks, allowance)] {
+        for reply in [Reply::AsBefore, Reply::Cpu(7), Reply::Run(Watch::Blocks, allowance)] {
             assert_eq!(Reply::from_words(reply.to_words()), reply);
         }
     }

@@ -53,6 +53,15 @@ impl Control {
         self.command("info registers", cpu)
     }
 
+    /// The same for each CPU, with its number.
+    pub(super) fn registers_of_all(&mut self) -> io::Result<Vec<(u32, String)>> {
+        let numbered = |part: &str| {
+            let (number, registers) = part.split_once(char::is_whitespace)?;
+            Some((number.parse().ok()?, registers.into()))
+        };
+        Ok(self.command("info registers -a", 0)?.split("CPU#").filter_map(numbered).collect())
+    }
+
     /// Where QEMU keeps the RAM or the ROM at a physical address, if there is any.
     pub(super) fn host_address(&mut self, physical: u64) -> io::Result<Option<u64>> {
         let text = self.command(&format!("gpa2hva {physical:#x}"), 0)?;

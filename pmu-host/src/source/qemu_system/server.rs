@@ -1,6 +1,7 @@
 //! Answering the plugin's messages, for as long as QEMU runs.
 
 use super::blocks::{Blocks, Ending, Location};
+use super::dump::Dump;
 use super::exits::Handler;
 use super::flow::Flow;
 use super::inspector::Inspector;
@@ -143,6 +144,12 @@ impl<'a, 'b> Server<'a, 'b> {
             Question::LeavingSmm => {
                 self.startup.leave_smm(number, &self.monitor, &mut self.inspector.lock())?;
                 Reply::AsBefore
+            }
+            Question::WhichCpu => {
+                let is_marked = |dump: Dump| dump.registers().is_some_and(|it| it.rip == Question::MARK_IN_RIP);
+                let mut all = self.inspector.lock().control.registers_of_all()?.into_iter();
+                let marked = all.find_map(|(number, text)| is_marked(Dump(text)).then_some(number));
+                marked.map_or(Reply::AsBefore, Reply::Cpu)
             }
             Question::Hello { .. } => Reply::AsBefore,
         };

@@ -5,7 +5,7 @@
 //! for each block, and if need be for each access to data.
 
 mod opcodes;
-mod rip;
+mod states;
 mod tracer;
 mod translations;
 mod versions;
@@ -14,6 +14,7 @@ use crate::qemu::{self, BOTH, NO_REGISTERS, fail};
 use crate::system::link::Writer;
 use crate::system::monitor::layout::{self, code, smm};
 use crate::system::wire::{Message, Question, Reply, Watch};
+use states::{State, with_state};
 use std::collections::BTreeSet;
 use std::ffi::{c_char, c_int, c_uint};
 use std::fs::File;
@@ -51,10 +52,10 @@ struct Plugin {
 static mut PLUGIN: MaybeUninit<Plugin> = MaybeUninit::uninit();
 
 #[inline(always)]
-fn with_plugin(f: impl FnOnce(&mut Plugin)) {
+fn with_plugin<T>(f: impl FnOnce(&mut Plugin) -> T) -> T {
     // SAFETY: it is set before any callback is registered. With `-icount` all callbacks come from one
     // thread, and none comes from within another.
-    f(unsafe { &mut *(&raw mut PLUGIN).cast() });
+    f(unsafe { &mut *(&raw mut PLUGIN).cast() })
 }
 
 /// QEMU's entry.
@@ -146,20 +147,24 @@ impl Plugin {
             let is_monitor = is_monitor(ip, qemu::qemu_plugin_insn_haddr(instruction(0)));
             let is_first_smm_entry = (ip & !1) == smm::FIRST_BASE + smm::ENTRY;
             if (is_monitor || is_first_smm_entry) && bytes[last..] == smm::HANDLER[1..] {
-                return call(on_leaving_smm, 0);
+                return call(with_state!(on_leaving_smm), 0);
             } else if is_monitor && ip == layout::HOME + code::REPORT {
-                return call(on_report_with_state, 0);
+                return call(with_state!(on_report), 0);
             } else if is_monitor {
                 return;
             }
             if ip == RESET_VECTOR || ip < START_UP_LIMIT && ip.is_multiple_of(PAGE) {
                 self.possible_starts += 1;
-                call(on_possible_start, self.possible_starts);
+                call(with_state!(on_possible_start), self.possible_starts);
             }
             if self.instrumented >= Watch::Blocks {
                 let ends_far = opcodes::is_far(&bytes[last..]);
-                let translation = self.tracer.translations.add(bytes, count, ends_far);
-                call(if ends_far { on_block_slowly } else { on_block }, translation as u64);
+                let callback = match count {
+                    _ if ends_far => with_state!(on_block_slowly),
+                    1 if opcodes::repeats(&bytes[last..]) => with_state!(on_iteration),
+                    _ => with_state!(on_block),
+                };
+                call(callback, self.tracer.translations.add(bytes, count, ends_far) as u64);
                 self.tracer.marker.mark(instruction(count - 1));
             }
             if self.instrumented == Watch::Accesses {
@@ -200,48 +205,50 @@ extern "C" fn on_flush(_: qemu::Id) {
     });
 }
 
-extern "C" fn on_block(cpu: c_uint, translation: u64) {
-    let mut is_done = false;
+extern "C" fn on_block(told: c_uint, translation: u64, cpu: State) {
+    
     // SAFETY: a translation is freed only when QEMU has dropped the code that names it.
     let block = unsafe { &*(translation as *const Translation) };
-    with_plugin(|plugin| is_done = plugin.tracer.try_begin_block(cpu, block));
-    if !is_done {
-        on_block_slowly(cpu, translation);
+    if !with_plugin(|plugin| plugin.tracer.try_begin_block(cpu, told, block)) {
+        on_block_slowly(told, translation, cpu);
+    }
+}
+
+extern "C" fn on_iteration(told: c_uint, translation: u64, cpu: State) {
+    // SAFETY: as in `on_block`.
+    let block = unsafe { &*(translation as *const Translation) };
+    if !with_plugin(|plugin| plugin.tracer.is_silent_iteration(cpu, block)) {
+        on_block(told, translation, cpu);
     }
 }
 
 #[inline(never)]
-extern "C" fn on_block_slowly(cpu: c_uint, translation: u64) {
+extern "C" fn on_block_slowly(told: c_uint, translation: u64, cpu: State) {
     with_plugin(|plugin| {
         // SAFETY: as in `on_block`.
-        if unsafe { plugin.tracer.begin_block(cpu, translation as *mut Translation) } {
+        if unsafe { plugin.tracer.begin_block(cpu, told, translation as *mut Translation) } {
             plugin.review_callbacks();
         }
     });
 }
 
-extern "C" fn on_access(cpu: c_uint, info: u32, address: u64, place: u64) {
-    with_plugin(|plugin| plugin.tracer.access(cpu, info, address, place));
+extern "C" fn on_access(_: c_uint, info: u32, address: u64, place: u64) {
+    with_plugin(|plugin| plugin.tracer.access(info, address, place));
 }
 
-/// Translated code keeps the address of the CPU's state in RBP. This passes that on as the second argument.
-#[unsafe(naked)]
-extern "C" fn on_report_with_state(_: c_uint, _: u64) {
-    std::arch::naked_asm!("mov rsi, rbp", "jmp {}", sym on_report)
-}
-
-extern "C" fn on_report(cpu: c_uint, state: u64) {
+extern "C" fn on_report(_: c_uint, _: u64, cpu: State) {
     with_plugin(|plugin| {
-        plugin.tracer.exit(cpu, || rip::find(state, layout::HOME + code::REPORT));
+        plugin.tracer.states.find_rip(cpu, layout::HOME + code::REPORT);
+        plugin.tracer.exit(cpu);
         plugin.review_callbacks();
     });
 }
 
-extern "C" fn on_leaving_smm(cpu: c_uint, _: u64) {
+extern "C" fn on_leaving_smm(_: c_uint, _: u64, cpu: State) {
     with_plugin(|plugin| _ = plugin.tracer.ask(cpu, Question::LeavingSmm));
 }
 
-extern "C" fn on_possible_start(cpu: c_uint, number: u64) {
+extern "C" fn on_possible_start(_: c_uint, number: u64, cpu: State) {
     with_plugin(|Plugin { tracer, false_starts, .. }| {
         if !false_starts.contains(&number) && tracer.ask(cpu, Question::MayBeStarting) == Reply::AsBefore {
             false_starts.insert(number);

@@ -14,6 +14,13 @@ pub(super) fn is_far(instruction: &[u8]) -> bool {
     }
 }
 
+/// A repeated string instruction.
+pub(super) fn repeats(instruction: &[u8]) -> bool {
+    let (prefixes, opcode) = split_prefixes(instruction);
+    matches!(opcode, [0x6C..=0x6F | 0xA4..=0xA7 | 0xAA..=0xAF])
+        && prefixes.iter().any(|prefix| matches!(prefix, 0xF2 | 0xF3))
+}
+
 /// WRMSR, RDMSR, RDPMC and CPUID, with a prefix that makes them longer than usual.
 pub(super) fn can_exit_with_prefix(instruction: &[u8]) -> bool {
     matches!(split_prefixes(instruction), ([_, ..], [0x0F, 0x30 | 0x32 | 0x33 | 0xA2]))

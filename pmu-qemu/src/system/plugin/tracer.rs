@@ -2,13 +2,14 @@
 //!
 //! QEMU runs the CPUs in turn on one thread, so there is one stream of words for all of them.
 
+use super::states::{State, States};
 use super::translations::{Translation, Translations};
 use super::versions::Marker;
 use crate::qemu::{qemu_plugin_mem_is_store, qemu_plugin_mem_size_shift};
 use crate::system::link::Writer;
 use crate::system::wire::{Allowance, Message, Question, Reply, Watch, Word};
 
-const NO_CPU: u32 = u32::MAX;
+
 /// While nothing is watched, the callbacks are reviewed after so many blocks.
 const REVIEW_PERIOD: u64 = 1 << 20;
 
@@ -16,8 +17,6 @@ const REVIEW_PERIOD: u64 = 1 << 20;
 #[repr(C)]
 struct PerCpu {
     left: Allowance,
-    /// Where QEMU keeps its RIP. It is null until the CPU's first exit, before which it is not watched.
-    rip: *const u64,
     watch: Watch,
     /// Whether its privilege level or its code segment may have changed since its last block.
     follows_far_branch: bool,
@@ -25,13 +24,16 @@ struct PerCpu {
 
 #[repr(C)] // The fields that each block needs come first.
 pub(super) struct Tracer {
-    /// The present CPU if its next block may take the fast path, and if its accesses are reported.
-    fast_cpu: u32,
-    accessing_cpu: u32,
-    /// The state of the present CPU. Its entry in `cpus` is out of date.
+    /// The present CPU if its next block may take the fast path.
+    fast_cpu: State,
+    reports_accesses: bool,
+    /// What is known of the present CPU. Its entry in `cpus` is out of date.
     present: PerCpu,
     pub(super) marker: Marker,
     link: Writer,
+    pub(super) states: States,
+    /// The present CPU.
+    state: State,
     number: u32,
     /// Whether a block has been reported, and not yet whether it was cut.
     is_in_block: bool,
@@ -46,16 +48,18 @@ impl Tracer {
     pub(super) fn new(link: Writer, marker: Marker, cpus: u32) -> Self {
         let present = PerCpu {
             left: Allowance::UNLIMITED,
-            rip: std::ptr::null(),
+            
             watch: Watch::Nothing,
             follows_far_branch: true,
         };
         Self {
-            fast_cpu: NO_CPU,
-            accessing_cpu: NO_CPU,
+            fast_cpu: State::NONE,
+            reports_accesses: false,
             present,
             marker,
             link,
+            states: States::new(),
+            state: State::NONE,
             number: 0,
             is_in_block: false,
             cpus: vec![present; cpus as usize],
@@ -76,38 +80,45 @@ impl Tracer {
     }
 
     /// Reports a block that does not end in a far branch, if nothing else has to be done. Returns whether
-    /// it did.
+    /// it did. `told` is the number of a CPU that QEMU has given the callback.
     #[inline(always)]
-    pub(super) fn try_begin_block(&mut self, cpu: u32, block: &Translation) -> bool {
+    pub(super) fn try_begin_block(&mut self, cpu: State, told: u32, block: &Translation) -> bool {
         let left = &mut self.present.left;
         let is_usual = cpu == self.fast_cpu
             && self.marker.is_set()
-            // SAFETY: the CPU is watched, so the pointer leads into its state, which QEMU keeps.
-            && unsafe { *self.present.rip } == block.rip
+            // SAFETY: the CPU is watched, which it can be only after an exit.
+            && unsafe { self.states.rip(cpu) } == block.rip
             && left.instructions >= block.instructions
             && left.blocks != 0
             && self.link.try_push(block.word);
         if is_usual {
-            self.marker.clear();
+            self.marker.clear(told);
             left.instructions -= block.instructions;
             left.blocks -= 1;
         }
         is_usual
     }
 
+    /// Whether the block, which is one repeated string instruction, is making a further iteration of which
+    /// the host need not hear. QEMU begins such a block again for each iteration.
+    #[inline(always)]
+    pub(super) fn is_silent_iteration(&self, cpu: State, block: &Translation) -> bool {
+        cpu == self.fast_cpu && block.is_known() && self.link.ends_in(block.word) && self.present.left.blocks != 0
+    }
+
     /// Reports any block. Returns whether the callbacks should be reviewed.
     ///
     /// # Safety
     /// The translation must be one of this tracer's.
-    pub(super) unsafe fn begin_block(&mut self, cpu: u32, block: *mut Translation) -> bool {
+    pub(super) unsafe fn begin_block(&mut self, cpu: State, told: u32, block: *mut Translation) -> bool {
         self.end_block(cpu);
         if self.present.watch == Watch::Nothing {
             self.unwatched_runs += 1;
             return self.unwatched_runs.is_multiple_of(REVIEW_PERIOD);
         }
         self.translations.make_room(&mut self.link);
-        // SAFETY: the caller vouches for the block. The CPU is watched, so it has a pointer to its RIP.
-        let (block, rip) = unsafe { (&mut *block, *self.present.rip) };
+        // SAFETY: the caller vouches for the block. The CPU is watched, so it has had an exit.
+        let (block, rip) = unsafe { (&mut *block, self.states.rip(cpu)) };
         let PerCpu { left, follows_far_branch, .. } = &mut self.present;
         let pauses = *follows_far_branch && (left.ends_at_far_branch || !block.is_known())
             || left.instructions < block.instructions
@@ -123,18 +134,18 @@ impl Tracer {
         }
         if self.present.watch != Watch::Nothing {
             self.link.tell(&[block.word]);
-            self.marker.clear();
+            self.marker.clear(told);
             (self.is_in_block, self.present.follows_far_branch) = (true, block.ends_far);
-            self.fast_cpu = if block.ends_far { NO_CPU } else { cpu };
-            self.accessing_cpu = if self.present.watch == Watch::Accesses { cpu } else { NO_CPU };
+            self.fast_cpu = if block.ends_far { State::NONE } else { cpu };
+            self.reports_accesses = self.present.watch == Watch::Accesses;
         }
         false
     }
 
     /// Reports an access. `place` has the instruction's index where the word wants it.
     #[inline(always)]
-    pub(super) fn access(&mut self, cpu: u32, info: u32, address: u64, place: u64) {
-        if cpu != self.accessing_cpu {
+    pub(super) fn access(&mut self, info: u32, address: u64, place: u64) {
+        if !self.reports_accesses {
             return;
         }
         let (known_info, kind) = self.kinds[Self::slot_of(info)];
@@ -165,21 +176,17 @@ impl Tracer {
         (info.wrapping_mul(0x9E37_79B1) >> 24) as usize
     }
 
-    /// Reports an exit. `find_rip` is called for the first of each CPU.
-    pub(super) fn exit(&mut self, cpu: u32, find_rip: impl FnOnce() -> *const u64) {
+    pub(super) fn exit(&mut self, cpu: State) {
         self.ask(cpu, Question::Exit);
         self.present.follows_far_branch = true;
-        if self.present.rip.is_null() {
-            self.present.rip = find_rip();
-        }
     }
 
-    pub(super) fn ask(&mut self, cpu: u32, question: Question) -> Reply {
+    pub(super) fn ask(&mut self, cpu: State, question: Question) -> Reply {
         self.end_block(cpu);
         let reply = self.link.ask(&Message::Question(question).to_words());
         if let Reply::Run(watch, allowance) = reply {
             (self.present.watch, self.present.left) = (watch, allowance);
-            self.cpus[cpu as usize].watch = watch;
+            self.cpus[self.number as usize].watch = watch;
         }
         reply
     }
@@ -190,22 +197,31 @@ impl Tracer {
 
     /// QEMU has thrown all its translations away.
     pub(super) fn forget(&mut self) {
-        self.end_block(self.number);
+        self.end_block(self.state);
         self.translations.free(&mut self.link);
     }
 
     /// Says how the last block ended, and makes `cpu` the present one.
     #[inline]
-    fn end_block(&mut self, cpu: u32) {
+    fn end_block(&mut self, cpu: State) {
         if std::mem::take(&mut self.is_in_block) && !self.marker.is_set() {
             self.tell(&Message::Cut);
         }
-        (self.fast_cpu, self.accessing_cpu) = (NO_CPU, NO_CPU);
-        if cpu != self.number {
-            self.cpus[self.number as usize] = self.present;
-            (self.number, self.present) = (cpu, self.cpus[cpu as usize]);
-            self.marker.switch_to(cpu);
-            self.tell(&Message::Switch(cpu));
+        (self.fast_cpu, self.reports_accesses) = (State::NONE, false);
+        if cpu != self.state {
+            self.switch_to(cpu);
         }
+    }
+
+    #[cold]
+    fn switch_to(&mut self, cpu: State) {
+        let identify = || match self.link.ask(&Message::Question(Question::WhichCpu).to_words()) {
+            Reply::Cpu(number) => Some(number),
+            _ => None,
+        };
+        let number = self.states.number_of(cpu, identify);
+        self.cpus[self.number as usize] = self.present;
+        (self.state, self.number, self.present) = (cpu, number, self.cpus[number as usize]);
+        self.tell(&Message::Switch(number));
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::qemu::{ADD, Instruction};
 use crate::system::VERSION_VARIABLE;
+use crate::system::monitor::layout::MOST_CPUS;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicI32, Ordering};
 
@@ -48,11 +49,19 @@ enum Adder {
 }
 
 /// A flag that translated code sets by itself, with no call, when the last instruction of a block begins.
+///
+/// From QEMU 9 on, translated code can add only to a scoreboard, at a place that it moves by the number of a
+/// CPU times the size of an element. That multiplication corrupts the block in QEMU 10 and 11 if the CPUs
+/// share a thread, unless the size is 1. So the flags are words that overlap, one byte apart, and the offset
+/// that is given with the scoreboard leads out of it to memory of the plugin's that has room for them.
 #[repr(C)]
 pub(super) struct Marker {
+    /// The flag of the block that began last.
     value: *mut u64,
+    first: *mut u64,
+    /// The mask for a CPU's number, which is 0 where all CPUs have one flag.
+    mask: u32,
     adder: Adder,
-    cpu: u32,
 }
 
 impl Marker {
@@ -66,12 +75,14 @@ impl Marker {
                     Some(Adder::Scoreboard(
                         optional(c"qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu")?,
                         optional(c"qemu_plugin_scoreboard_find")?,
-                        new(size_of::<u64>()),
+                        new(1),
                     ))
                 },
             )?
         };
-        Some(Self { value: Box::into_raw(Box::new(0)), adder, cpu: 0 })
+        let first = Box::into_raw(Box::new([0_u64; MOST_CPUS as usize])).cast();
+        let mask = if let Adder::Plain(_) = adder { 0 } else { MOST_CPUS.next_power_of_two() - 1 };
+        Some(Self { value: first, first, mask, adder })
     }
 
     /// Has the instruction set the flag when it begins.
@@ -79,35 +90,30 @@ impl Marker {
     /// # Safety
     /// The instruction must be of the block that is being translated.
     pub(super) unsafe fn mark(&mut self, instruction: Instruction) {
-        // A scoreboard moves when a CPU is added, after which QEMU translates everything again.
-        self.switch_to(self.cpu);
-        // SAFETY: the caller vouches for the instruction, and the flag is never freed.
+        // SAFETY: the caller vouches for the instruction, and the flags are never freed.
         unsafe {
             match self.adder {
-                Adder::Plain(add) => add(instruction, ADD, self.value, 1),
-                Adder::Scoreboard(add, _, board) => add(instruction, ADD, ScoreboardEntry(board, 0), 1),
+                Adder::Plain(add) => add(instruction, ADD, self.first, 1),
+                Adder::Scoreboard(add, find, board) => {
+                    // The scoreboard moves when a CPU is added, after which QEMU translates everything again.
+                    let offset = self.first.addr().wrapping_sub(find(board, 0).addr());
+                    add(instruction, ADD, ScoreboardEntry(board, offset), 1);
+                }
             }
-        }
-    }
-
-    /// From QEMU 9 on, each CPU has a flag of its own.
-    pub(super) fn switch_to(&mut self, cpu: u32) {
-        self.cpu = cpu;
-        if let Adder::Scoreboard(_, find, board) = self.adder {
-            // SAFETY: the CPU is running, so it has an entry.
-            self.value = unsafe { find(board, cpu) };
         }
     }
 
     #[inline(always)]
     pub(super) fn is_set(&self) -> bool {
         // SAFETY: it is never freed, and translated code does not run during a callback.
-        unsafe { *self.value != 0 }
+        unsafe { self.value.read_unaligned() != 0 }
     }
 
+    /// Clears the flag of a block that has begun, and whose callback QEMU has given this number of a CPU.
     #[inline(always)]
-    pub(super) fn clear(&mut self) {
+    pub(super) fn clear(&mut self, cpu: u32) {
+        self.value = self.first.wrapping_byte_add((cpu & self.mask) as usize);
         // SAFETY: as in `is_set`.
-        unsafe { *self.value = 0 }
+        unsafe { self.value.write_unaligned(0) }
     }
 }

@@ -81,6 +81,8 @@ impl Cpu {
             || design.is_precise(event, umask) && is_plain
             || design.within(Design::Nehalem, Design::Westmere)
                 && matches!((event, umask), (0xC0 | 0xC2, 1))
+            // Intel's files mark only PREC_DIST, but this is what Linux programs for `instructions:pp`.
+            || design.within(Design::SandyBridge, Design::Skylake) && (event, umask) == (0xC0, 0) && is_plain
             || design == Design::Skylake && evtsel & 0xFFA4_FFFF == 0x0A80_01C0
             || counts_cycles_by_inversion(evtsel)
                 && (event == 0xC0 || design.is_precise(event, umask));

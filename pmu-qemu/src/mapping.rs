@@ -32,8 +32,9 @@ impl<T> Mapping<T> {
         const READ_WRITE: c_int = 3;
         const SHARED: c_int = 1;
         // SAFETY: this makes a new mapping, at an address of the kernel's choice.
-        let address =
-            unsafe { mmap(ptr::null_mut(), size_of::<T>(), READ_WRITE, SHARED, file.as_raw_fd(), 0) };
+        let address = unsafe {
+            mmap(ptr::null_mut(), size_of::<T>(), READ_WRITE, SHARED, file.as_raw_fd(), 0)
+        };
         match NonNull::new(address.cast()) {
             Some(shared) if address as isize != -1 => Ok(Self(shared)),
             _ => Err(io::Error::last_os_error()),

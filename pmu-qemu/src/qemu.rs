@@ -42,7 +42,11 @@ unsafe extern "C" {
         id: Id,
         callback: extern "C" fn(Id, c_uint, i64, i64),
     );
-    pub(crate) safe fn qemu_plugin_register_flush_cb(id: Id, callback: extern "C" fn(Id), data: usize);
+    pub(crate) safe fn qemu_plugin_register_flush_cb(
+        id: Id,
+        callback: extern "C" fn(Id),
+        data: usize,
+    );
     pub(crate) safe fn qemu_plugin_reset(id: Id, when_done: extern "C" fn(Id), data: usize);
     pub(crate) safe fn qemu_plugin_mem_size_shift(info: u32) -> c_uint;
     pub(crate) safe fn qemu_plugin_mem_is_store(info: u32) -> bool;

@@ -83,9 +83,9 @@ pub mod internal {
     pub use crate::access::Access;
     pub use crate::block::{Block, Run};
 
+    pub use crate::cpu::{Distance, RegisterSource, RunAhead};
     pub use crate::model::Modelling;
     pub use crate::pipeline::{Pipeline, RetireObserver};
-    pub use crate::cpu::{Distance, RegisterSource, RunAhead};
 
     /// Scripts of register accesses.
     pub mod script {

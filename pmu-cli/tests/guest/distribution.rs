@@ -1,46 +1,74 @@
-//! Debian's own kernel, and a RAM disk with its busybox and perf. The benchmark uses this too.
+//! Debian's own kernels, and a RAM disk with its busybox and perf. The benchmark uses this too.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use tempfile::TempDir;
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guest");
-const PERF: &str = "/usr/bin/perf";
 const DIRECTORY: u32 = 0o040_755;
 const PROGRAM: u32 = 0o100_755;
 
 /// `panic=-1` ends QEMU if something goes wrong. Nothing here changes how the PMU is driven.
 pub(crate) const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1";
 
+/// The directory into which the script `debian` has unpacked this. It downloads only once.
+pub(crate) fn debian(what: &str) -> PathBuf {
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("debian-{what}"));
+    output_of(Command::new(format!("{HERE}/debian")).arg(what).arg(&directory));
+    directory
+}
+
+/// A kernel, and what goes into its RAM disk.
 pub(crate) struct Linux {
     pub(crate) kernel: PathBuf,
-    pub(crate) initrd: PathBuf,
+    archive: Vec<u8>,
+    scratch: TempDir,
 }
 
 impl Linux {
-    /// The RAM disk goes into `scratch`. The packages are downloaded once.
-    pub(crate) fn assemble(scratch: &Path) -> Self {
-        let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("debian-linux");
-        output_of(Command::new(format!("{HERE}/debian")).arg("linux").arg(&cache));
-        let program = scratch.join("loop");
-        let flags = ["-nostdlib", "-static", "-Wl,-Ttext=0x401000", "-o"];
-        output_of(
-            Command::new("gcc").arg(format!("{HERE}/programs/loop.s")).args(flags).arg(&program),
-        );
+    /// Linux 6.1 or 6.12, whose whole life is to run this script of the folder `scripts`.
+    pub(crate) fn new(release: &str, script: &str) -> Self {
+        let unpacked = debian(&format!("linux-{release}"));
+        let archive = fs::read(unpacked.join("root.cpio")).unwrap();
+        let linux = Self {
+            kernel: unpacked.join("vmlinuz"),
+            archive,
+            scratch: tempfile::tempdir().unwrap(),
+        };
+        linux
+            .with_file("/init", format!("{HERE}/scripts/init"))
+            .with_file("/script", format!("{HERE}/scripts/{script}"))
+    }
 
-        let mut archive = Vec::new();
-        add_file(&mut archive, "/init", format!("{HERE}/programs/init"));
-        add_file(&mut archive, "/busybox", cache.join("busybox"));
-        add_file(&mut archive, "/loop", program);
-        let libraries = output_of(Command::new("ldd").arg(PERF));
-        for path in libraries.split_whitespace().filter(|word| word.starts_with('/')).chain([PERF])
-        {
-            add_file(&mut archive, path, path);
+    pub(crate) fn with_file(mut self, name: &str, source: impl AsRef<Path>) -> Self {
+        for (end, _) in name.match_indices('/').skip(1) {
+            add_entry(&mut self.archive, &name[1..end], DIRECTORY, &[]);
         }
+        add_entry(&mut self.archive, &name[1..], PROGRAM, &fs::read(source).unwrap());
+        self
+    }
+
+    /// Builds a program of the folder `programs`, and puts it in `/` under its stem. Assembly has no library
+    /// and starts at 0x401000.
+    pub(crate) fn with_program(self, source: &str, flags: &[&str]) -> Self {
+        let (stem, suffix) = source.split_once('.').unwrap();
+        let program = self.scratch.path().join(stem);
+        let mut gcc = Command::new("gcc");
+        gcc.arg(format!("{HERE}/programs/{source}")).args(flags).arg("-o").arg(&program);
+        if suffix == "s" {
+            gcc.args(["-nostdlib", "-static", "-Wl,-Ttext=0x401000,-Tdata=0x500000"]);
+        }
+        output_of(&mut gcc);
+        self.with_file(&format!("/{stem}"), program)
+    }
+
+    /// Writes the RAM disk, which lasts as long as `self`.
+    pub(crate) fn initrd(&self) -> PathBuf {
+        let (mut archive, path) = (self.archive.clone(), self.scratch.path().join("initrd"));
         add_entry(&mut archive, "TRAILER!!!", 0, &[]);
-        let initrd = scratch.join("initrd");
-        fs::write(&initrd, archive).unwrap();
-        Self { kernel: cache.join("vmlinuz"), initrd }
+        fs::write(&path, archive).unwrap();
+        path
     }
 }
 
@@ -48,13 +76,6 @@ pub(crate) fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
-}
-
-fn add_file(archive: &mut Vec<u8>, name: &str, source: impl AsRef<Path>) {
-    for (end, _) in name.match_indices('/').skip(1) {
-        add_entry(archive, &name[1..end], DIRECTORY, &[]);
-    }
-    add_entry(archive, &name[1..], PROGRAM, &fs::read(source).unwrap());
 }
 
 /// In cpio's "new ASCII" format.

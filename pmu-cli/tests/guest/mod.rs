@@ -1,6 +1,7 @@
 //! `pmu qemu`.
 
 mod conformance;
+mod console;
 mod distribution;
 mod ending;
 mod linux;

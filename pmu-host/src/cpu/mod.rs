@@ -161,7 +161,7 @@ mod tests {
             (0x1D9, 1),
         ];
         let (in_bulk, scripted) = (skylake(&writes), skylake(&writes));
-        let mut cpu = Cpu::new( &in_bulk, Supplies::EVERYTHING, Modelling::Nothing);
+        let mut cpu = Cpu::new(&in_bulk, Supplies::EVERYTHING, Modelling::Nothing);
         for (ring, turns) in [(Ring::Kernel, 100), (Ring::User, 41)] {
             let block = Block::decode_in_mode(START, ring, 64, LOOP.into_iter());
             let Ok(()) = cpu.retire_blocks(&vec![Run::new(&block, START, 0); turns], &[], &mut ());
@@ -183,7 +183,7 @@ mod tests {
         let cycles = |data_addresses| {
             let simulator = skylake(&[]);
             let supplies = Supplies { data_addresses, ..Supplies::EVERYTHING };
-            let mut cpu = Cpu::new( &simulator, supplies, Modelling::Everything);
+            let mut cpu = Cpu::new(&simulator, supplies, Modelling::Everything);
             let load = Instruction::at(START, Ring::User).load();
             let Ok(()) = cpu.retire(load, 0, &[Access::new(0x8000, 8, false)], &mut ());
             pmu_core::Hardware::timestamp(&simulator)
@@ -196,7 +196,7 @@ mod tests {
     fn a_source_may_run_ahead_until_a_counter_would_interrupt() {
         const INT: u64 = 1 << 20;
         let simulator = skylake(&[]);
-        let cpu = Cpu::new( &simulator, Supplies::EVERYTHING, Modelling::Nothing);
+        let cpu = Cpu::new(&simulator, Supplies::EVERYTHING, Modelling::Nothing);
         assert!(!cpu.run_ahead().is_observed);
         simulator.write_msr(0xC1, 500u64.wrapping_neg()).unwrap();
         simulator.write_msr(0x186, 0xC0 | USR | INT | EN).unwrap();

@@ -141,7 +141,11 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn open(file: &File, socket: UnixStream, on_host_gone: fn() -> !) -> io::Result<Self> {
+    pub(crate) fn open(
+        file: &File,
+        socket: UnixStream,
+        on_host_gone: fn() -> !,
+    ) -> io::Result<Self> {
         let end = End::new(Mapping::open(file)?, socket);
         let (next, limit) = (end.words(), end.words().wrapping_add(CHUNK_WORDS));
         Ok(Self { next, limit, end, words_sent: 0, on_host_gone })

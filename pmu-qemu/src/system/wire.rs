@@ -133,7 +133,11 @@ impl Message {
                 let (rip, alias_of) = (field()?, field()?.try_into().ok());
                 let packed = words.split_off(..(number as usize).div_ceil(8))?;
                 let bytes = packed.iter().flat_map(|word| word.0.to_le_bytes());
-                Self::Block(Definition { rip, alias_of, code: bytes.take(number as usize).collect() })
+                Self::Block(Definition {
+                    rip,
+                    alias_of,
+                    code: bytes.take(number as usize).collect(),
+                })
             }
             3 => Self::Forget,
             4 => Self::Prefixed(number),
@@ -207,9 +211,13 @@ impl Reply {
     }
 
     pub(crate) fn from_words([kind, first, blocks, accesses, far]: [u64; Self::WORDS]) -> Self {
-        let allowance = Allowance { instructions: first, blocks, accesses, ends_at_far_branch: far != 0 };
+        let allowance =
+            Allowance { instructions: first, blocks, accesses, ends_at_far_branch: far != 0 };
         match kind {
-            0..3 => Self::Run([Watch::Nothing, Watch::Blocks, Watch::Accesses][kind as usize], allowance),
+            0..3 => Self::Run(
+                [Watch::Nothing, Watch::Blocks, Watch::Accesses][kind as usize],
+                allowance,
+            ),
             3 => Self::AsBefore,
             _ => Self::Cpu(first as u32),
         }
@@ -246,7 +254,8 @@ mod tests {
         let mut rest = &words[..];
         assert_eq!(Vec::from_iter(std::iter::from_fn(|| Message::take(&mut rest))), messages);
 
-        let allowance = Allowance { instructions: 1, blocks: 2, accesses: 3, ends_at_far_branch: true };
+        let allowance =
+            Allowance { instructions: 1, blocks: 2, accesses: 3, ends_at_far_branch: true };
         for reply in [Reply::AsBefore, Reply::Cpu(7), Reply::Run(Watch::Blocks, allowance)] {
             assert_eq!(Reply::from_words(reply.to_words()), reply);
         }

@@ -116,7 +116,6 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         self.shared().control.closed.store(true, Release);
-        
     }
 }
 

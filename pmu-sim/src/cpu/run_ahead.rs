@@ -62,7 +62,8 @@ pub struct RunAhead {
 impl Cpu {
     pub(crate) fn run_ahead(&mut self) -> RunAhead {
         self.find_running();
-        let has_lbr = [Ring::Kernel, Ring::User].iter().any(|&it| self.lbr_filter.kinds_in(it) != 0);
+        let has_lbr =
+            [Ring::Kernel, Ring::User].iter().any(|&it| self.lbr_filter.kinds_in(it) != 0);
         // An LBR entry says whether its branch was mispredicted.
         let least = if has_lbr { Modelling::Branches } else { Modelling::Nothing };
         let modelling = self.running.iter().map(|it| self.modelling_for(it)).fold(least, Ord::max);
@@ -92,7 +93,8 @@ impl Cpu {
     /// told without the model. A conditional jump may go either way.
     pub(crate) fn may_end_at(&mut self, instruction: Instruction) -> bool {
         self.find_running();
-        let taken = instruction.branch.map(|it| if it == Branch::NotTaken { Branch::Taken } else { it });
+        let taken =
+            instruction.branch.map(|it| if it == Branch::NotTaken { Branch::Taken } else { it });
         let ends = |running: &Running| {
             let Some((signal, events)) = running.signal.zip(self.events_to_end(running)) else {
                 return false;
@@ -108,7 +110,8 @@ impl Cpu {
     pub(crate) fn unmodelled_events(&mut self) -> impl Iterator<Item = u64> {
         self.find_running();
         // The auxiliary event is not there to count.
-        let unmodelled = self.running.iter().filter(|it| it.signal.is_none() && it.code != AUXILIARY);
+        let unmodelled =
+            self.running.iter().filter(|it| it.signal.is_none() && it.code != AUXILIARY);
         unmodelled.map(|running| self.registers.counters[running.bit as usize].evtsel)
     }
 
@@ -123,7 +126,9 @@ impl Cpu {
         match running.signal {
             _ if records_data || has_metrics => Modelling::Everything,
             Some(Mispredicted(_)) => Modelling::Branches,
-            None | Some(Instructions | Cycles | Slots | Branches(_) | AllBranches) => Modelling::Nothing,
+            None | Some(Instructions | Cycles | Slots | Branches(_) | AllBranches) => {
+                Modelling::Nothing
+            }
             Some(Loads | Stores | LoadsOrStores | SampledStores) => Modelling::Nothing,
             Some(_) => Modelling::Everything,
         }

@@ -87,7 +87,8 @@ impl Model {
 
     pub(crate) fn set_modelling(&mut self, modelling: Modelling) {
         if modelling >= Modelling::Branches && self.predictor.is_none() {
-            self.predictor = self.idle_predictor.take().or_else(|| Some(Predictor::new(self.design)));
+            self.predictor =
+                self.idle_predictor.take().or_else(|| Some(Predictor::new(self.design)));
         } else if modelling < Modelling::Branches && self.predictor.is_some() {
             (self.idle_predictor, self.mispredictions) = (self.predictor.take(), 0);
         }

@@ -56,11 +56,17 @@ pub(crate) struct Arguments {
 impl Arguments {
     fn guest(&self) -> Result<Guest> {
         let program = self.uefi.clone().flatten();
-        anyhow::ensure!(program.is_none() || self.kernel.is_none(), "--uefi and --kernel both name a program");
+        anyhow::ensure!(
+            program.is_none() || self.kernel.is_none(),
+            "--uefi and --kernel both name a program"
+        );
         let mut guest = Guest::default();
         guest.kernel = program.or(self.kernel.clone());
         let has_extras = self.initrd.is_some() || self.append.is_some();
-        anyhow::ensure!(guest.kernel.is_some() || !has_extras, "--initrd and --append need a kernel");
+        anyhow::ensure!(
+            guest.kernel.is_some() || !has_extras,
+            "--initrd and --append need a kernel"
+        );
         guest.initrd = self.initrd.clone();
         guest.command_line = self.append.clone().unwrap_or_default();
         guest.disks = self.disk.clone();
@@ -72,7 +78,11 @@ impl Arguments {
     /// The files that the run may read. QEMU's arguments name them alone or as in `file=disk.img,`.
     fn inputs(&self, guest: &Guest) -> Vec<PathBuf> {
         let mut inputs = [guest.disks.clone(), vec!["-".into()]].concat();
-        inputs.extend([guest.kernel.clone(), guest.initrd.clone(), Guest::qemu(), Guest::ovmf()].into_iter().flatten());
+        inputs.extend(
+            [guest.kernel.clone(), guest.initrd.clone(), Guest::qemu(), Guest::ovmf()]
+                .into_iter()
+                .flatten(),
+        );
         inputs.extend(self.processors.files());
         for argument in &self.qemu_arguments {
             let parts = argument.as_bytes().split(|byte| matches!(byte, b',' | b'='));

@@ -55,7 +55,8 @@ fn count(text: &str) -> Result<usize, String> {
 }
 
 fn added_cpus(text: &str) -> Result<(usize, Choice), String> {
-    let (number, cpu) = text.split_once(':').ok_or("expected a number and a processor, such as 4:alderlake-e")?;
+    let (number, cpu) =
+        text.split_once(':').ok_or("expected a number and a processor, such as 4:alderlake-e")?;
     let indexed = cpu.rsplit_once(':').and_then(|(cpu, index)| Some((cpu, index.parse().ok()?)));
     let (cpu, index) = indexed.unwrap_or((cpu, 0));
     Ok((count(number)?, Choice::new(cpu.into(), index)))
@@ -64,7 +65,9 @@ fn added_cpus(text: &str) -> Result<(usize, Choice), String> {
 fn skid(text: &str) -> Result<RangeInclusive<u32>, String> {
     let (least, most) = text.split_once('-').unwrap_or((text, text));
     let [least, most] = [least, most].map(values::up_to::<u32, MOST_SKID>);
-    Some(least?..=most?).filter(|range| !range.is_empty()).ok_or("the range must start at its lower end".into())
+    Some(least?..=most?)
+        .filter(|range| !range.is_empty())
+        .ok_or("the range must start at its lower end".into())
 }
 
 /// The processors of a run.
@@ -76,7 +79,9 @@ pub(super) struct Chosen {
 
 impl Arguments {
     fn choices(&self) -> impl Iterator<Item = (usize, &Choice)> {
-        [(self.smp, &self.cpu)].into_iter().chain(self.add_cpus.iter().map(|(count, cpu)| (*count, cpu)))
+        [(self.smp, &self.cpu)]
+            .into_iter()
+            .chain(self.add_cpus.iter().map(|(count, cpu)| (*count, cpu)))
     }
 
     /// The dumps that are named.
@@ -115,10 +120,13 @@ impl Chosen {
     /// condition.
     pub(super) fn name_of_event(&self, cpu: u32, selector: u64) -> Option<String> {
         let (_, cpu, catalogue) = self.kind_of(cpu as usize);
-        let (capabilities, entries) = (Capabilities::expected(cpu.cpuid()).ok()?, catalogue.list(""));
+        let (capabilities, entries) =
+            (Capabilities::expected(cpu.cpuid()).ok()?, catalogue.list(""));
         let config_of = |name| Some(catalogue.find(name)?.encoding(&capabilities)?.config);
         let fitting = |bits: u64| {
-            entries.iter().find(|it| config_of(it.name).is_some_and(|config| (config ^ selector) & bits == 0))
+            entries
+                .iter()
+                .find(|it| config_of(it.name).is_some_and(|config| (config ^ selector) & bits == 0))
         };
         fitting(CODE_AND_CONDITION).or_else(|| fitting(CODE)).map(|entry| entry.name.into())
     }

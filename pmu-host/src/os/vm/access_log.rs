@@ -35,7 +35,14 @@ pub(crate) struct AccessLog<'a> {
 impl<'a> AccessLog<'a> {
     pub(crate) fn new(observer: Observer<'a>) -> Self {
         let (noted, unmodelled) = Default::default();
-        Self { observer, noted, unmodelled, scripted: [0; 2], has_several_cpus: false, has_accesses: false }
+        Self {
+            observer,
+            noted,
+            unmodelled,
+            scripted: [0; 2],
+            has_several_cpus: false,
+            has_accesses: false,
+        }
     }
 
     /// The machine has been reset, and so has new simulators.
@@ -77,8 +84,13 @@ impl<'a> AccessLog<'a> {
             let code = selector & EVENT_BITS;
             if self.unmodelled.len() < MOST_NOTES && self.unmodelled.insert(code) {
                 let name = (self.observer.name_of_event)(cpu, selector);
-                let name = name.map_or(format!("r{code:04x}"), |name| format!("{name} (r{code:04x})"));
-                self.warn(cpu, Some(ip), format_args!("{name} is not modelled, and counts nothing"));
+                let name =
+                    name.map_or(format!("r{code:04x}"), |name| format!("{name} (r{code:04x})"));
+                self.warn(
+                    cpu,
+                    Some(ip),
+                    format_args!("{name} is not modelled, and counts nothing"),
+                );
             }
         }
     }
@@ -119,7 +131,12 @@ impl<'a> AccessLog<'a> {
         }
     }
 
-    fn line(&mut self, cpu: u32, simulator: &Simulator, line: fmt::Arguments<'_>) -> Result<(), GuestError> {
+    fn line(
+        &mut self,
+        cpu: u32,
+        simulator: &Simulator,
+        line: fmt::Arguments<'_>,
+    ) -> Result<(), GuestError> {
         if self.observer.script.is_none() {
             return Ok(());
         } else if cpu != 0 {

@@ -72,7 +72,9 @@ pub(super) fn inside_qemu(machine: Machine) -> Machine {
         })
         .with_cpuid(0x14, 1, |leaf| leaf.eax &= !(((1 << LEAST_MTC_PERIOD) - 1) << 16))
         .with_cpuid(0x15, 0, |leaf| *leaf = Cpuid { eax: 1, ebx: 1, ecx: HZ, edx: 0 })
-        .with_cpuid(0x16, 0, |leaf| *leaf = Cpuid { eax: megahertz, ebx: megahertz, ecx: 100, edx: 0 })
+        .with_cpuid(0x16, 0, |leaf| {
+            *leaf = Cpuid { eax: megahertz, ebx: megahertz, ecx: 100, edx: 0 }
+        })
         .with_cpuid(0x8000_0000, 0, |leaf| leaf.eax = leaf.eax.max(0x8000_0008))
         .with_cpuid(0x8000_0008, 0, |leaf| leaf.eax = leaf.eax & !0xFF | PHYSICAL_BITS)
 }

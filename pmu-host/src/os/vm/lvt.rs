@@ -64,7 +64,10 @@ mod tests {
             lvt.update(0x400, true, 0);
             assert_eq!(lvt.pass_pmi(), Ok(()));
             lvt.update(0x400 | MASKED, true, 10);
-            assert_eq!((lvt.pass_pmi(), lvt.overdue_warning(false)), (Err((IS_MASKED, false)), None));
+            assert_eq!(
+                (lvt.pass_pmi(), lvt.overdue_warning(false)),
+                (Err((IS_MASKED, false)), None)
+            );
             lvt.update(later_entry, true, 2 * LONGEST_HANDLER);
             assert_eq!(lvt.overdue_warning(false), warning);
         }

@@ -8,8 +8,8 @@ mod lvt;
 mod vcpu;
 mod virtual_pmu;
 
-pub use access_log::Observer;
 pub(crate) use access_log::AccessLog;
+pub use access_log::Observer;
 pub(crate) use cpuid::{PHYSICAL_BITS, qemu_cpu};
 pub use error::GuestError;
 pub use vcpu::Processors;

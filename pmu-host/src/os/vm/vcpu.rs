@@ -34,8 +34,13 @@ impl Processors {
     pub(crate) fn check(&self) -> Result<(), GuestError> {
         for (number, machine) in self.machines.iter().enumerate() {
             let checked = match self.vpmu {
-                Some(mode) => VirtualPmu::new(&Simulator::new(machine.clone()), machine, mode).map(drop),
-                None if Enumeration::read(&|leaf, sub| machine.cpuid(leaf, sub)).perfmon_version == 0 => {
+                Some(mode) => {
+                    VirtualPmu::new(&Simulator::new(machine.clone()), machine, mode).map(drop)
+                }
+                None if Enumeration::read(&|leaf, sub| machine.cpuid(leaf, sub))
+                    .perfmon_version
+                    == 0 =>
+                {
                     Err("it has none".into())
                 }
                 None => Ok(()),
@@ -74,11 +79,14 @@ impl Vcpu {
         supplies: Supplies,
     ) -> Result<Self, GuestError> {
         let Processors { machines, vpmu, skid, seed } = processors;
-        let machine = cpuid::inside_qemu(machines[(machines.len() - 1).min(number as usize)].clone());
+        let machine =
+            cpuid::inside_qemu(machines[(machines.len() - 1).min(number as usize)].clone());
         let simulator = Simulator::in_whole_machine(machine.clone(), emulator);
-        simulator.set_hostility(Hostility::seeded(seed.wrapping_add(number.into())).skid(skid.clone()));
+        simulator
+            .set_hostility(Hostility::seeded(seed.wrapping_add(number.into())).skid(skid.clone()));
         let virtual_pmu = vpmu.map(|mode| VirtualPmu::new(&simulator, &machine, mode)).transpose();
-        let virtual_pmu = virtual_pmu.map_err(|source| GuestError::Pmu { cpu: number as usize, source })?;
+        let virtual_pmu =
+            virtual_pmu.map_err(|source| GuestError::Pmu { cpu: number as usize, source })?;
         if virtual_pmu.is_none() {
             simulator.use_external_apic();
         }
@@ -126,7 +134,9 @@ impl Vcpu {
 
     /// Whether a PMI is waiting for the next exit.
     pub(crate) fn has_pmi(&self) -> bool {
-        self.virtual_pmu.as_ref().map_or_else(|| self.simulator.has_external_pmi(), VirtualPmu::has_pmi)
+        self.virtual_pmu
+            .as_ref()
+            .map_or_else(|| self.simulator.has_external_pmi(), VirtualPmu::has_pmi)
     }
 
     /// Takes a waiting PMI to the LVT entry, at an exit of a guest in `state`. Returns whether the entry
@@ -143,7 +153,9 @@ impl Vcpu {
         let passed = has_pmi.then(|| self.lvt.pass_pmi());
         let (number, simulator) = (self.number, &self.simulator);
         match passed {
-            Some(Ok(())) => log.comment(number, simulator, format_args!("a PMI came at {:#x}", state.ip))?,
+            Some(Ok(())) => {
+                log.comment(number, simulator, format_args!("a PMI came at {:#x}", state.ip))?
+            }
             Some(Err((why, warns))) => {
                 log.comment(number, simulator, format_args!("{why}"))?;
                 warns.then(|| log.warn(number, Some(state.ip), why));

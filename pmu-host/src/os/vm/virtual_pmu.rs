@@ -34,15 +34,26 @@ impl VirtualPmu {
     pub(super) const MISC_ENABLE: u32 = 0x1A0;
 
     /// Starts the driver on a simulator of `machine`, and enters a guest whose PMU is as after a reset.
-    pub(super) fn new(simulator: &Simulator, machine: &Machine, mode: Mode) -> Result<Self, Source> {
+    pub(super) fn new(
+        simulator: &Simulator,
+        machine: &Machine,
+        mode: Mode,
+    ) -> Result<Self, Source> {
         let driver = Box::new(Pmu::new());
         let options = Options::new().pmi(Pmi::Nmi).sibling_is_idle(true).throttle(u32::MAX, 1);
         driver.init(simulator.clone(), options)?;
         let mut vpmu = Vpmu::new(driver.guest_policy(mode)?);
         let entry = vpmu.enter(&driver)?;
         let (machine, simulator) = (machine.clone(), simulator.clone());
-        let new =
-            Self { machine, simulator, driver, vpmu, entry, misc_enable: FAST_STRINGS, has_pmi: false };
+        let new = Self {
+            machine,
+            simulator,
+            driver,
+            vpmu,
+            entry,
+            misc_enable: FAST_STRINGS,
+            has_pmi: false,
+        };
         new.load_guest_controls();
         Ok(new)
     }

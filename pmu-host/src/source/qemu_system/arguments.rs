@@ -76,14 +76,20 @@ impl Guest {
     /// The firmware that `--uefi` would boot.
     pub fn ovmf() -> Option<PathBuf> {
         let named = std::env::var_os(OVMF_VARIABLE).filter(|name| !name.is_empty());
-        named.map(PathBuf::from).or_else(|| USUAL_OVMF.map(PathBuf::from).into_iter().find(|it| it.exists()))
+        named
+            .map(PathBuf::from)
+            .or_else(|| USUAL_OVMF.map(PathBuf::from).into_iter().find(|it| it.exists()))
     }
 
     /// The word after each use of an option of QEMU's.
     fn values_of(&self, option: &str) -> impl Iterator<Item = &str> {
         let words = || self.qemu_arguments.iter().map(|word| word.to_str().unwrap_or_default());
-        let is_option = move |word: &str| word.starts_with('-') && word.trim_start_matches('-') == option;
-        words().zip(words().skip(1).chain([""])).filter(move |(word, _)| is_option(word)).map(|it| it.1)
+        let is_option =
+            move |word: &str| word.starts_with('-') && word.trim_start_matches('-') == option;
+        words()
+            .zip(words().skip(1).chain([""]))
+            .filter(move |(word, _)| is_option(word))
+            .map(|it| it.1)
     }
 
     fn gives(&self, option: &str) -> bool {
@@ -114,7 +120,8 @@ impl Guest {
         }
         for (number, disk) in self.disks.iter().enumerate() {
             // Only the first disk has to boot, and only if no kernel does.
-            let medium = image::medium_of(disk, self.is_uefi, number == 0 && self.kernel.is_none())?;
+            let medium =
+                image::medium_of(disk, self.is_uefi, number == 0 && self.kernel.is_none())?;
             let options = match medium {
                 Medium::Cd => "media=cdrom",
                 Medium::Disk => "snapshot=on",
@@ -122,7 +129,8 @@ impl Guest {
             // In an option's value QEMU reads two commas as one.
             let path = std::path::absolute(disk)?.into_os_string();
             let parts = Vec::from_iter(path.as_bytes().split(|&byte| byte == b','));
-            let value = [format!("format=raw,{options},file=").as_bytes(), &parts.join(&b",,"[..])].concat();
+            let value = [format!("format=raw,{options},file=").as_bytes(), &parts.join(&b",,"[..])]
+                .concat();
             arguments.add("drive", OsString::from_vec(value));
         }
         arguments.words.extend(self.qemu_arguments.iter().cloned());

@@ -63,7 +63,9 @@ impl GuestBlock {
         let ending = match instructions().last().unwrap_or_default() {
             [0xF4] => Ending::Halt,
             [0xFB | 0x17] => Ending::Shadow,
-            [0x8E, operand, ..] | [0x66, 0x8E, operand, ..] if operand >> 3 & 7 == 2 => Ending::Shadow,
+            [0x8E, operand, ..] | [0x66, 0x8E, operand, ..] if operand >> 3 & 7 == 2 => {
+                Ending::Shadow
+            }
             _ => Ending::Plain,
         };
         // A target in 16-bit code wraps within its segment, which the decoder does not know.

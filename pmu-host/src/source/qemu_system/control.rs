@@ -73,10 +73,13 @@ impl Control {
     pub(super) fn shorten_blocks(&mut self, are_short: bool) -> io::Result<()> {
         let argument = if are_short { "on" } else { "off" };
         loop {
-            let complaint = self.command(&format!("{} {argument}", self.short_blocks_command), 0)?;
+            let complaint =
+                self.command(&format!("{} {argument}", self.short_blocks_command), 0)?;
             if complaint.is_empty() {
                 return Ok(());
-            } else if std::mem::replace(&mut self.short_blocks_command, "singlestep") == "singlestep" {
+            } else if std::mem::replace(&mut self.short_blocks_command, "singlestep")
+                == "singlestep"
+            {
                 return Err(io::Error::other(complaint));
             }
         }
@@ -101,7 +104,12 @@ impl Control {
         self.test(&format!("inl {CONFIG_DATA:#x}"))
     }
 
-    pub(super) fn write_config(&mut self, slot: [u8; 2], register: u8, value: u32) -> io::Result<()> {
+    pub(super) fn write_config(
+        &mut self,
+        slot: [u8; 2],
+        register: u8,
+        value: u32,
+    ) -> io::Result<()> {
         self.select_config(slot, register)?;
         self.test(&format!("outl {CONFIG_DATA:#x} {value:#x}")).map(drop)
     }
@@ -127,7 +135,8 @@ impl Control {
 
     fn execute(&mut self, command: &str, arguments: Value) -> io::Result<Value> {
         let request = json!({ "execute": command, "arguments": arguments, "id": 0 }).to_string();
-        let mut reply = self.ask(QMP, &request, |line| line.qmp.get("id").map(|_| line.qmp.clone()))?;
+        let mut reply =
+            self.ask(QMP, &request, |line| line.qmp.get("id").map(|_| line.qmp.clone()))?;
         match reply["error"]["desc"].as_str() {
             Some(error) => Err(io::Error::other(format!("{command}: {error}"))),
             None => Ok(reply["return"].take()),

@@ -22,7 +22,8 @@ impl Dump {
     pub(super) fn registers(&self) -> Option<Registers> {
         let [cr0, cr3, cr4, efer] = ["CR0=", "CR3=", "CR4=", "EFER="].map(|name| self.number(name));
         let paging = Paging { cr0: cr0?, cr3: cr3?, cr4: cr4?, efer: efer? };
-        let [_selector, base, _limit, attributes] = Vec::from_iter(self.numbers("CS =")).try_into().ok()?;
+        let [_selector, base, _limit, attributes] =
+            Vec::from_iter(self.numbers("CS =")).try_into().ok()?;
         let l_and_d = [21, 22].map(|bit| attributes >> bit & 1 == 1);
         let code = CodeSegment::new(base, l_and_d, &paging, self.number("CPL=")? as u8);
         let mut general = [0; 16];
@@ -33,7 +34,13 @@ impl Dump {
                 None => self.number(&format!("R{number:<2}=")).unwrap_or(0),
             };
         }
-        Some(Registers { general, rip: self.number("IP=")?, flags: self.number("FL=")?, code, paging })
+        Some(Registers {
+            general,
+            rip: self.number("IP=")?,
+            flags: self.number("FL=")?,
+            code,
+            paging,
+        })
     }
 
     /// The bases of FS and GS.

@@ -44,15 +44,22 @@ impl Handler<'_, '_> {
         let [eax, ecx, edx] = [RAX, RCX, RDX].map(|number| registers.general[number] as u32);
         match cause {
             // An NMI that has to wait is delivered at the exit that follows.
-            Cause::Interrupt => Ok(self.deliver(vector.map(Event::Vector).or(has_nmi.then_some(Event::Nmi)))),
-            Cause::Exception { exception, during } => Ok(self.deliver(Some(combine(during, exception)))),
+            Cause::Interrupt => {
+                Ok(self.deliver(vector.map(Event::Vector).or(has_nmi.then_some(Event::Nmi))))
+            }
+            Cause::Exception { exception, during } => {
+                Ok(self.deliver(Some(combine(during, exception))))
+            }
             Cause::Cpuid([a, b, c, d]) => {
                 let qemu = Cpuid { eax: a, ebx: b, ecx: c, edx: d };
-                let Cpuid { eax, ebx, ecx, edx } = self.vcpu.cpuid(eax, ecx, qemu, registers.paging.cr4);
+                let Cpuid { eax, ebx, ecx, edx } =
+                    self.vcpu.cpuid(eax, ecx, qemu, registers.paging.cr4);
                 self.complete_with(&[(RAX, eax), (RBX, ebx), (RCX, ecx), (RDX, edx)])
             }
             Cause::Rdmsr => self.access(PmuAccess::Rdmsr(ecx)),
-            Cause::Wrmsr => self.access(PmuAccess::Wrmsr(ecx, u64::from(edx) << 32 | u64::from(eax))),
+            Cause::Wrmsr => {
+                self.access(PmuAccess::Wrmsr(ecx, u64::from(edx) << 32 | u64::from(eax)))
+            }
             Cause::Rdpmc => self.access(PmuAccess::Rdpmc(ecx)),
             Cause::WriteCr3 => self.write_cr3(),
             Cause::SvmInstruction => Ok(self.raise(Exception::INVALID_OPCODE)),
@@ -93,12 +100,20 @@ impl Handler<'_, '_> {
             _ => {
                 let state = self.location().state();
                 let result = self.vcpu.access(state, access)?;
-                self.log.access(self.vcpu.number(), self.vcpu.simulator(), state.ip, access, &result)?;
+                self.log.access(
+                    self.vcpu.number(),
+                    self.vcpu.simulator(),
+                    state.ip,
+                    access,
+                    &result,
+                )?;
                 result.ok()
             }
         };
         match result {
-            Some(Some(value)) => self.complete_with(&[(RAX, value as u32), (RDX, (value >> 32) as u32)]),
+            Some(Some(value)) => {
+                self.complete_with(&[(RAX, value as u32), (RDX, (value >> 32) as u32)])
+            }
             Some(None) => self.complete_with(&[]),
             None => Ok(self.raise(Exception::GENERAL_PROTECTION)),
         }
@@ -135,15 +150,23 @@ impl Handler<'_, '_> {
     /// Retires the instruction that has exited. It is so long, and leaves these `registers` but for RIP.
     fn complete(&mut self, mut registers: Registers, length: u8) -> Outcome {
         let location = self.location();
-        registers.rip = registers.rip.wrapping_add(length.into()) & u64::MAX >> (64 - registers.code.bits);
+        registers.rip =
+            registers.rip.wrapping_add(length.into()) & u64::MAX >> (64 - registers.code.bits);
         registers.flags &= !RESUME;
         self.monitor.complete_instruction(&registers);
         self.inspector.lock().stop(self.vcpu.number(), Some(registers));
         // It counts by the settings that it leaves behind.
         if self.vcpu.cpu.run_ahead().is_observed {
-            flow::retire(&mut self.vcpu.cpu, Instruction::at(location.ip, location.ring()).of_length(length), &[]);
+            flow::retire(
+                &mut self.vcpu.cpu,
+                Instruction::at(location.ip, location.ring()).of_length(length),
+                &[],
+            );
         }
-        (Location::new(registers.rip, registers.code), (registers.flags & TRAP != 0).then_some(Event::SingleStep))
+        (
+            Location::new(registers.rip, registers.code),
+            (registers.flags & TRAP != 0).then_some(Event::SingleStep),
+        )
     }
 
     /// The prefixes of the instruction that has exited, and the bytes from the 0F that starts its opcode.
@@ -156,7 +179,9 @@ impl Handler<'_, '_> {
             bytes.truncate((PAGE - ip % PAGE) as usize);
             _ = machine.read(Address::Linear(ip), &mut bytes)?;
         }
-        let Some(start) = bytes.iter().position(|&byte| byte == 0x0F) else { return Ok(Default::default()) };
+        let Some(start) = bytes.iter().position(|&byte| byte == 0x0F) else {
+            return Ok(Default::default());
+        };
         let opcode = bytes.split_off(start);
         Ok((bytes, opcode))
     }
@@ -166,7 +191,8 @@ impl Handler<'_, '_> {
 fn combine(during: Option<u8>, exception: Exception) -> Event {
     let is_contributory = |vector| matches!(vector, 0 | 10..=13);
     let is_grave = is_contributory(exception.vector) || exception.vector == Exception::PAGE_FAULT;
-    let double_fault = Event::Exception(Exception { address: exception.address, ..Exception::DOUBLE_FAULT });
+    let double_fault =
+        Event::Exception(Exception { address: exception.address, ..Exception::DOUBLE_FAULT });
     match during {
         Some(first) if first == Exception::DOUBLE_FAULT.vector && is_grave => Event::Shutdown,
         Some(Exception::PAGE_FAULT) if is_grave => double_fault,

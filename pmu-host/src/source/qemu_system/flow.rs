@@ -94,7 +94,13 @@ impl Flow {
 
     /// Retires all that the CPU has run on its way to `next`. `has_faulted` says that an instruction there,
     /// or the delivery of an event, has raised an exception.
-    pub(super) fn arrive(&mut self, next: Location, has_faulted: bool, blocks: &Blocks, cpu: &mut Cpu) {
+    pub(super) fn arrive(
+        &mut self,
+        next: Location,
+        has_faulted: bool,
+        blocks: &Blocks,
+        cpu: &mut Cpu,
+    ) {
         match std::mem::replace(&mut self.last, Last::At(next)) {
             Last::Began { index, is_cut } => {
                 self.end_block(blocks.get(index), is_cut, next, has_faulted, cpu);
@@ -127,7 +133,9 @@ impl Flow {
     pub(super) fn segment_at(&self, rip: u64, blocks: &Blocks) -> Option<CodeSegment> {
         match self.last {
             Last::At(location) => Some(location.code),
-            Last::Began { index, is_cut } if is_cut || blocks.get(index).block.branch() != Some(Branch::Far) => {
+            Last::Began { index, is_cut }
+                if is_cut || blocks.get(index).block.branch() != Some(Branch::Far) =>
+            {
                 Some(blocks.get(index).code)
             }
             Last::Began { .. } => {
@@ -152,10 +160,21 @@ impl Flow {
     }
 
     /// Retires as much of a block as has run, now that the CPU is known to have reached `next`.
-    fn end_block(&mut self, began: &GuestBlock, is_cut: bool, next: Location, has_faulted: bool, cpu: &mut Cpu) {
+    fn end_block(
+        &mut self,
+        began: &GuestBlock,
+        is_cut: bool,
+        next: Location,
+        has_faulted: bool,
+        cpu: &mut Cpu,
+    ) {
         let (block, mut accesses) = (&began.block, &self.accesses[..]);
         if !is_cut && began.retires_plainly_before(next.ip) {
-            let Ok(()) = cpu.retire_blocks(&[Run::new(block, next.ip, accesses.len() as u32)], accesses, &mut ());
+            let Ok(()) = cpu.retire_blocks(
+                &[Run::new(block, next.ip, accesses.len() as u32)],
+                accesses,
+                &mut (),
+            );
             return;
         }
         let last = block.len() - 1;
@@ -176,7 +195,8 @@ impl Flow {
             let Ok(()) = cpu.retire_part_of_block(block, index, next.ip, accesses, &mut ());
             return;
         }
-        let earlier = last.checked_sub(1).map_or(&[][..], |index| Access::take_up_to(&mut accesses, index));
+        let earlier =
+            last.checked_sub(1).map_or(&[][..], |index| Access::take_up_to(&mut accesses, index));
         let Ok(()) = cpu.retire_part_of_block(block, last, next.ip, earlier, &mut ());
         let mut instruction = block.instruction(last, next.ip);
         if let Some(kind) = instruction.branch {

@@ -80,7 +80,8 @@ pub(super) fn medium_of(disk: &Path, is_uefi: bool, boots: bool) -> Result<Mediu
 /// The program, with the zeros after it that QEMU needs.
 pub(super) fn padded_efi_program(path: &Path) -> Result<Vec<u8>, GuestError> {
     let read = std::fs::read(path);
-    let mut program = read.map_err(|source| GuestError::Unreadable { path: path.into(), source })?;
+    let mut program =
+        read.map_err(|source| GuestError::Unreadable { path: path.into(), source })?;
     program.resize(program.len().max(LEAST_EFI_LENGTH), 0);
     Ok(program)
 }

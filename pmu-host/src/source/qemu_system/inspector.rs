@@ -64,14 +64,20 @@ impl Machine {
         if let Some((_, Some(known))) = self.stopped {
             return Ok(known);
         }
-        let registers = self.dump()?.registers().or(self.control.is_ending().then(Registers::default));
-        let registers = registers.ok_or_else(|| io::Error::other("its `info registers` cannot be read"))?;
+        let registers =
+            self.dump()?.registers().or(self.control.is_ending().then(Registers::default));
+        let registers =
+            registers.ok_or_else(|| io::Error::other("its `info registers` cannot be read"))?;
         self.stopped = self.stopped.map(|(cpu, _)| (cpu, Some(registers)));
         Ok(registers)
     }
 
     /// The outer error is QEMU's, and the inner one the guest's.
-    pub(super) fn read(&mut self, address: Address, bytes: &mut [u8]) -> io::Result<Result<(), Unmapped>> {
+    pub(super) fn read(
+        &mut self,
+        address: Address,
+        bytes: &mut [u8],
+    ) -> io::Result<Result<(), Unmapped>> {
         let pieces = match self.pieces(address, bytes.len(), false)? {
             Ok(pieces) => pieces,
             Err(unmapped) => return Ok(Err(unmapped)),
@@ -79,7 +85,11 @@ impl Machine {
         pieces.into_iter().try_for_each(|(at, part)| self.ram.read(at, &mut bytes[part])).map(Ok)
     }
 
-    pub(super) fn write(&mut self, address: Address, bytes: &[u8]) -> io::Result<Result<(), Unmapped>> {
+    pub(super) fn write(
+        &mut self,
+        address: Address,
+        bytes: &[u8],
+    ) -> io::Result<Result<(), Unmapped>> {
         let pieces = match self.pieces(address, bytes.len(), true)? {
             Ok(pieces) => pieces,
             Err(unmapped) => return Ok(Err(unmapped)),
@@ -116,7 +126,8 @@ impl Machine {
         let (paging, mut result) = (self.registers()?.paging, Ok(()));
         let physical = memory::translate(&paging, linear, writes, |physical| {
             let mut bytes = [0; 8];
-            let read = self.read(Address::Physical(physical), &mut bytes).map_err(|it| result = Err(it));
+            let read =
+                self.read(Address::Physical(physical), &mut bytes).map_err(|it| result = Err(it));
             read.ok()?.ok().map(|()| u64::from_le_bytes(bytes))
         });
         result.map(|()| physical)

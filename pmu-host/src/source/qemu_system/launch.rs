@@ -53,7 +53,8 @@ impl Launcher {
         let program = found.ok_or(GuestError::NoQemu(name.into()))?;
         let output = Command::new(&program).arg("-version").stdin(Stdio::null()).output()?;
         let release = release_in(&String::from_utf8_lossy(&output.stdout));
-        let Some(&(_, interface)) = INTERFACES.iter().rfind(|(first, _)| release >= Some(*first)) else {
+        let Some(&(_, interface)) = INTERFACES.iter().rfind(|(first, _)| release >= Some(*first))
+        else {
             let why = release.map(|[major, minor]| format!(", since it is QEMU {major}.{minor}"));
             return Err(GuestError::NoPlugin(program, why.unwrap_or_default()));
         };
@@ -84,7 +85,11 @@ impl Launcher {
         Err(GuestError::NoPlugin(self.program.clone(), why))
     }
 
-    fn spawn(&self, command: &mut Command, processors: &Processors) -> io::Result<(Qemu, Connection)> {
+    fn spawn(
+        &self,
+        command: &mut Command,
+        processors: &Processors,
+    ) -> io::Result<(Qemu, Connection)> {
         let [(plugin, a), (qmp, b), (qtest, c)] =
             [UnixStream::pair()?, UnixStream::pair()?, UnixStream::pair()?];
         let files = [SharedFile::new(c"pmu-link", &[])?, SharedFile::new(c"pmu-monitor", &[])?];
@@ -118,10 +123,13 @@ impl Launcher {
                 Ok(())
             })
         };
-        
+
         let child = command.spawn()?;
         RUNNING_PROGRAM.store(child.id() as i32, Ordering::SeqCst);
-        Ok((Qemu { child, _files: files }, Connection { plugin, control: Control::new(qmp, qtest), monitor }))
+        Ok((
+            Qemu { child, _files: files },
+            Connection { plugin, control: Control::new(qmp, qtest), monitor },
+        ))
     }
 }
 

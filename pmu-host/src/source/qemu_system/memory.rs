@@ -38,7 +38,11 @@ impl Ram {
     }
 
     /// Where QEMU keeps the byte at a physical address. The rest of its page follows it there.
-    pub(super) fn locate(&mut self, physical: u64, control: &mut Control) -> io::Result<Option<u64>> {
+    pub(super) fn locate(
+        &mut self,
+        physical: u64,
+        control: &mut Control,
+    ) -> io::Result<Option<u64>> {
         let (region, page) = (physical - physical % REGION, physical - physical % PAGE);
         if SHADOWED.contains(&physical) {
             return control.host_address(physical);

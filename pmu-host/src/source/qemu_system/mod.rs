@@ -39,7 +39,11 @@ const UNUSED: &str = "the guest never accessed its PMU; if it did not boot, \
 
 impl Guest {
     /// Runs it until QEMU ends, with its serial console on standard input and output.
-    pub fn run(&self, processors: &Processors, observer: Observer<'_>) -> Result<ExitStatus, GuestError> {
+    pub fn run(
+        &self,
+        processors: &Processors,
+        observer: Observer<'_>,
+    ) -> Result<ExitStatus, GuestError> {
         processors.check()?;
         let arguments = self.arguments(processors)?;
         let launcher = Launcher::find()?;

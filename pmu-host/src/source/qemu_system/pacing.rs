@@ -43,9 +43,12 @@ pub(super) fn allowance(
     let margin = u64::from(!has_short_blocks);
     let (instructions, blocks) = begun.map_or((0, 0), |begun| (begun.block.len() as u64, 1));
     // The misses of a REP's iterations may count only when it retires, which takes no further access.
-    let may_retire_misses = begun.is_some_and(|it| it.block.ends_in_repeat()) && distance.accesses < NEAR;
+    let may_retire_misses =
+        begun.is_some_and(|it| it.block.ends_in_repeat()) && distance.accesses < NEAR;
     Allowance {
-        instructions: distance.instructions.saturating_sub(1 + instructions + margin * MOST_INSTRUCTIONS),
+        instructions: distance
+            .instructions
+            .saturating_sub(1 + instructions + margin * MOST_INSTRUCTIONS),
         blocks: if may_retire_misses { 0 } else { distance.branches.saturating_sub(1 + blocks) },
         accesses: distance.accesses.saturating_sub(1 + margin * 2 * MOST_ACCESSES),
         ends_at_far_branch: own.is_some(),

@@ -57,7 +57,9 @@ impl<'a, 'b> Server<'a, 'b> {
         log: &'a mut AccessLog<'b>,
     ) -> Result<bool, GuestError> {
         let first = plugin.chunk()?.and_then(|mut words| Message::take(&mut words));
-        let Some(Message::Question(Question::Hello { cpus, pid })) = first else { return Ok(false) };
+        let Some(Message::Question(Question::Hello { cpus, pid })) = first else {
+            return Ok(false);
+        };
         if cpus > MOST_CPUS {
             return Err(GuestError::TooManyCpus(cpus as usize, MOST_CPUS));
         }
@@ -81,7 +83,9 @@ impl<'a, 'b> Server<'a, 'b> {
         while let Some(words) = plugin.chunk()? {
             let reply = match server.receive(words) {
                 // QEMU's memory and its answers go before the plugin does.
-                Err(GuestError::Io(_)) if server.inspector.lock().control.is_ending() => Some(UNWATCHED),
+                Err(GuestError::Io(_)) if server.inspector.lock().control.is_ending() => {
+                    Some(UNWATCHED)
+                }
                 reply => reply?,
             };
             plugin.finish_chunk(reply);
@@ -93,8 +97,10 @@ impl<'a, 'b> Server<'a, 'b> {
     /// Gives the machine so many CPUs, as a reset leaves them.
     fn reset(&mut self, cpus: u32) -> Result<(), GuestError> {
         let new = |number| {
-            let vcpu = Vcpu::new(number, self.processors, self.inspector.clone(), Supplies::EVERYTHING)?;
-            let (flow, cr3, needs_short_blocks, progress, is_kicked, is_held_up) = Default::default();
+            let vcpu =
+                Vcpu::new(number, self.processors, self.inspector.clone(), Supplies::EVERYTHING)?;
+            let (flow, cr3, needs_short_blocks, progress, is_kicked, is_held_up) =
+                Default::default();
             Ok(PerCpu { vcpu, flow, cr3, needs_short_blocks, progress, is_kicked, is_held_up })
         };
         self.cpus = (0..cpus).map(new).collect::<Result<_, GuestError>>()?;
@@ -120,13 +126,15 @@ impl<'a, 'b> Server<'a, 'b> {
                     // The CPUs take turns on one clock.
                     let now = vcpu.simulator().timestamp();
                     let next = self.cpus.get(number as usize);
-                    let next = next.ok_or_else(|| io::Error::other(format!("it has no CPU {number}")))?;
+                    let next =
+                        next.ok_or_else(|| io::Error::other(format!("it has no CPU {number}")))?;
                     next.vcpu.simulator().advance_time_to(now);
                     self.current = number as usize;
                 }
                 Message::Block(definition) => self.blocks.define(definition),
                 Message::Forget => {
-                    self.blocks.forget(self.cpus.iter_mut().filter_map(|cpu| cpu.flow.block_in_use()));
+                    self.blocks
+                        .forget(self.cpus.iter_mut().filter_map(|cpu| cpu.flow.block_in_use()));
                 }
                 Message::Prefixed(offset) => _ = self.prefixed.insert(offset),
                 Message::Question(question) => return self.answer(question).map(Some),
@@ -146,7 +154,8 @@ impl<'a, 'b> Server<'a, 'b> {
                 Reply::AsBefore
             }
             Question::WhichCpu => {
-                let is_marked = |dump: Dump| dump.registers().is_some_and(|it| it.rip == Question::MARK_IN_RIP);
+                let is_marked =
+                    |dump: Dump| dump.registers().is_some_and(|it| it.rip == Question::MARK_IN_RIP);
                 let mut all = self.inspector.lock().control.registers_of_all()?.into_iter();
                 let marked = all.find_map(|(number, text)| is_marked(Dump(text)).then_some(number));
                 marked.map_or(Reply::AsBefore, Reply::Cpu)
@@ -197,7 +206,8 @@ impl<'a, 'b> Server<'a, 'b> {
         // would keep that instruction from ever running.
         let may_end = !std::mem::take(&mut cpu.is_held_up)
             && cpu.vcpu.simulator().may_end_at(block.instruction(block.len() - 1, block.end_ip()));
-        let (has_pmi, leaves_chain) = (cpu.vcpu.has_pmi(), cpu.needs_short_blocks && !self.has_short_blocks);
+        let (has_pmi, leaves_chain) =
+            (cpu.vcpu.has_pmi(), cpu.needs_short_blocks && !self.has_short_blocks);
         let wants_exit = has_pmi || may_end || leaves_chain;
         let can_exit = begun.ending == Ending::Plain || begun.ending == Ending::Halt && has_pmi;
         if wants_exit && can_exit && !std::mem::replace(&mut cpu.is_kicked, true) {
@@ -235,16 +245,21 @@ impl<'a, 'b> Server<'a, 'b> {
         }
         if std::mem::take(&mut cpu.is_kicked) {
             let truth = simulator.truth();
-            let progress = (truth.kernel.instructions + truth.user.instructions, exit.registers.general[1]);
+            let progress =
+                (truth.kernel.instructions + truth.user.instructions, exit.registers.general[1]);
             cpu.is_held_up = std::mem::replace(&mut cpu.progress, progress) == progress;
         }
 
         let Self { processors, inspector, prefixed, log, .. } = self;
         let vcpu = &mut cpu.vcpu;
         let (next, event) =
-            Handler { exit: &exit, monitor, vcpu, processors, inspector, prefixed, log }.handle()?;
+            Handler { exit: &exit, monitor, vcpu, processors, inspector, prefixed, log }
+                .handle()?;
         cpu.cr3 = monitor.exit().registers.paging.cr3;
-        if matches!(event, Some(Event::SingleStep | Event::Exception(Exception { vector: Exception::DEBUG, .. }))) {
+        if matches!(
+            event,
+            Some(Event::SingleStep | Event::Exception(Exception { vector: Exception::DEBUG, .. }))
+        ) {
             simulator.debug_exception();
         }
         let sends_pmi = cpu.vcpu.take_pmi(next.state(), log)?;
@@ -262,7 +277,12 @@ impl<'a, 'b> Server<'a, 'b> {
     }
 
     /// Sets the model and QEMU's blocks for what the CPU runs next, and says how far that may be.
-    fn go_on(&mut self, ahead: &RunAhead, ring: Option<Ring>, begun: Option<u32>) -> Result<Reply, GuestError> {
+    fn go_on(
+        &mut self,
+        ahead: &RunAhead,
+        ring: Option<Ring>,
+        begun: Option<u32>,
+    ) -> Result<Reply, GuestError> {
         // The length of blocks is the same for all CPUs. One that is halted or has been sent an SMI exits
         // before it runs any more, and the others may have long turns until then.
         let is_awake = |cpu: &&PerCpu| !cpu.flow.is_halted(&self.blocks);
@@ -278,7 +298,8 @@ impl<'a, 'b> Server<'a, 'b> {
             return Ok(UNWATCHED);
         }
         cpu.vcpu.cpu.set_modelling(ahead.modelling);
-        let watch = if ahead.modelling == Modelling::Everything { Watch::Accesses } else { Watch::Blocks };
+        let watch =
+            if ahead.modelling == Modelling::Everything { Watch::Accesses } else { Watch::Blocks };
         let begun = begun.map(|index| self.blocks.get(index));
         Ok(Reply::Run(watch, pacing::allowance(ahead, ring, begun, cpu.needs_short_blocks)))
     }

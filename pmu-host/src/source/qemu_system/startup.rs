@@ -79,7 +79,12 @@ impl Startup {
     }
 
     /// The CPU is about to run RSM.
-    pub(super) fn leave_smm(&mut self, cpu: u32, monitor: &Monitor, machine: &mut Machine) -> io::Result<()> {
+    pub(super) fn leave_smm(
+        &mut self,
+        cpu: u32,
+        monitor: &Monitor,
+        machine: &mut Machine,
+    ) -> io::Result<()> {
         let (own, apic_id) = (monitor.cpu(cpu), self.apic_id(cpu));
         if self.borrowers.contains_key(&cpu) {
             self.set_last_state_aside(machine)?;
@@ -108,7 +113,8 @@ impl Startup {
 
     /// QEMU turns to the next CPU after each SMI, so several that start together share the memory.
     fn set_last_state_aside(&mut self, machine: &mut Machine) -> io::Result<()> {
-        if let Some(place) = self.last_borrower.take().and_then(|cpu| self.borrowers.get_mut(&cpu)) {
+        if let Some(place) = self.last_borrower.take().and_then(|cpu| self.borrowers.get_mut(&cpu))
+        {
             *place = Some(read_state(machine)?).filter(SavedState::is_new);
         }
         Ok(())

@@ -91,7 +91,8 @@ impl MonitorCpu<'_> {
                 let exception = Exception {
                     vector,
                     error_code: self.field(vmcb::EXIT_INFO_1),
-                    address: (vector == Exception::PAGE_FAULT).then(|| self.field(vmcb::EXIT_INFO_2)),
+                    address: (vector == Exception::PAGE_FAULT)
+                        .then(|| self.field(vmcb::EXIT_INFO_2)),
                 };
                 let earlier: u64 = self.field(vmcb::EXIT_EVENT);
                 let is_exception = earlier & (VALID | TYPE) == VALID | TYPE_EXCEPTION;
@@ -112,12 +113,19 @@ impl MonitorCpu<'_> {
     fn registers(self) -> Registers {
         let mut general: [u64; 16] = self.mail(mailbox::GENERAL);
         (general[RAX], general[RSP]) = (self.field(vmcb::RAX), self.field(vmcb::RSP));
-        let [cr0, cr3, cr4, efer] = [vmcb::CR0, vmcb::CR3, vmcb::CR4, vmcb::EFER].map(|it| self.field(it));
+        let [cr0, cr3, cr4, efer] =
+            [vmcb::CR0, vmcb::CR3, vmcb::CR4, vmcb::EFER].map(|it| self.field(it));
         let paging = Paging { cr0, cr3, cr4, efer: efer & !SVME };
         let [attributes, base]: [u64; 2] = self.field(vmcb::CS);
         let l_and_d = [25, 26].map(|bit| attributes >> bit & 1 == 1);
         let code = CodeSegment::new(base, l_and_d, &paging, self.field(vmcb::CPL));
-        Registers { general, rip: self.field(vmcb::RIP), flags: self.field(vmcb::RFLAGS), code, paging }
+        Registers {
+            general,
+            rip: self.field(vmcb::RIP),
+            flags: self.field(vmcb::RFLAGS),
+            code,
+            paging,
+        }
     }
 
     /// Gives the guest the general registers, RIP, RFLAGS and CR3 after an instruction that the host has
@@ -157,11 +165,15 @@ impl MonitorCpu<'_> {
     }
 
     fn set_intercepts(self, entry: Entry) {
-        let always = [exit::SMI, exit::RDPMC, exit::CPUID, exit::INVLPGA, exit::MSR, exit::SHUTDOWN];
+        let always =
+            [exit::SMI, exit::RDPMC, exit::CPUID, exit::INVLPGA, exit::MSR, exit::SHUTDOWN];
         let events = [exit::INTERRUPT, exit::NMI].into_iter().filter(|_| entry.intercepts_events);
         let codes = always.into_iter().chain(exit::VMRUN..=exit::SKINIT).chain(events);
         // The bit that intercepts each of these follows from its code.
-        self.set_field::<u64>(vmcb::INTERCEPTS, codes.map(|code| 1 << (code - exit::INTERRUPT)).sum());
+        self.set_field::<u64>(
+            vmcb::INTERCEPTS,
+            codes.map(|code| 1 << (code - exit::INTERRUPT)).sum(),
+        );
         let exceptions = if entry.intercepts_events { u32::MAX } else { 0 };
         self.set_field(vmcb::EXCEPTION_INTERCEPTS, exceptions);
         self.set_field(vmcb::CR_WRITE_INTERCEPTS, u16::from(entry.intercepts_cr3) << 3);
@@ -179,7 +191,10 @@ impl MonitorCpu<'_> {
                 if let Some(address) = address {
                     self.set_field(vmcb::CR2, address);
                 }
-                VALID | TYPE_EXCEPTION | u64::from(vector) | u64::from(error_code) << ERROR_CODE_SHIFT
+                VALID
+                    | TYPE_EXCEPTION
+                    | u64::from(vector)
+                    | u64::from(error_code) << ERROR_CODE_SHIFT
             }
             Event::SingleStep => {
                 self.set_field(vmcb::DR6, self.field::<u64>(vmcb::DR6) | SINGLE_STEP);

@@ -203,7 +203,8 @@ impl Monitor {
         }
         for vector in 0..256 {
             let handler = HOME + code::HANDLERS + 8 * vector;
-            let gate = handler & 0xFFFF | CODE_SELECTOR << 16 | INTERRUPT_GATE << 40 | handler >> 16 << 48;
+            let gate =
+                handler & 0xFFFF | CODE_SELECTOR << 16 | INTERRUPT_GATE << 40 | handler >> 16 << 48;
             monitor.set(layout::IDT + 16 * vector, gate);
         }
         monitor.set(layout::PML4, (HOME + layout::PDPT) | PRESENT_WRITABLE_ACCESSED);

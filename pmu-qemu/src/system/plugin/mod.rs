@@ -111,7 +111,8 @@ impl Plugin {
     #[cold]
     fn review_callbacks(&mut self) {
         let (wanted, work) = (self.tracer.most_watched(), self.tracer.work());
-        let is_wasteful = wanted < self.instrumented && work - self.last_wanted > MOST_NEEDLESS_WORK;
+        let is_wasteful =
+            wanted < self.instrumented && work - self.last_wanted > MOST_NEEDLESS_WORK;
         if wanted >= self.instrumented {
             self.last_wanted = work;
         }
@@ -171,7 +172,13 @@ impl Plugin {
                 for index in 0..count {
                     let place = (index as u64) << 48;
                     let it = instruction(index);
-                    qemu::qemu_plugin_register_vcpu_mem_cb(it, on_access, NO_REGISTERS, BOTH, place);
+                    qemu::qemu_plugin_register_vcpu_mem_cb(
+                        it,
+                        on_access,
+                        NO_REGISTERS,
+                        BOTH,
+                        place,
+                    );
                 }
             }
         }
@@ -206,7 +213,6 @@ extern "C" fn on_flush(_: qemu::Id) {
 }
 
 extern "C" fn on_block(told: c_uint, translation: u64, cpu: State) {
-    
     // SAFETY: a translation is freed only when QEMU has dropped the code that names it.
     let block = unsafe { &*(translation as *const Translation) };
     if !with_plugin(|plugin| plugin.tracer.try_begin_block(cpu, told, block)) {
@@ -250,7 +256,9 @@ extern "C" fn on_leaving_smm(_: c_uint, _: u64, cpu: State) {
 
 extern "C" fn on_possible_start(_: c_uint, number: u64, cpu: State) {
     with_plugin(|Plugin { tracer, false_starts, .. }| {
-        if !false_starts.contains(&number) && tracer.ask(cpu, Question::MayBeStarting) == Reply::AsBefore {
+        if !false_starts.contains(&number)
+            && tracer.ask(cpu, Question::MayBeStarting) == Reply::AsBefore
+        {
             false_starts.insert(number);
         }
     });

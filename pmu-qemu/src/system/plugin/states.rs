@@ -16,7 +16,8 @@ use std::os::unix::fs::FileExt;
 
 /// RIP follows the general registers, which are at the start of the state.
 const WORDS_SEARCHED: usize = 64;
-const UNKNOWN_LAYOUT: &str = "this QEMU does not keep RIP where the plugin can find it; 7.2, 10.0 and 11.1 do";
+const UNKNOWN_LAYOUT: &str =
+    "this QEMU does not keep RIP where the plugin can find it; 7.2, 10.0 and 11.1 do";
 
 /// The address of a CPU's state in QEMU.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,7 +82,11 @@ impl States {
 
     /// The number of the running CPU, which has this state. The first to run is CPU 0. For any other, RIP
     /// holds a mark for a moment, while `identify` has the host look for the CPU that shows it.
-    pub(super) fn number_of(&mut self, state: State, identify: impl FnOnce() -> Option<u32>) -> u32 {
+    pub(super) fn number_of(
+        &mut self,
+        state: State,
+        identify: impl FnOnce() -> Option<u32>,
+    ) -> u32 {
         if let Some(&(_, number)) = self.known.iter().find(|(known, _)| *known == state) {
             return number;
         }

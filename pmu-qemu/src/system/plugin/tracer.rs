@@ -9,7 +9,6 @@ use crate::qemu::{qemu_plugin_mem_is_store, qemu_plugin_mem_size_shift};
 use crate::system::link::Writer;
 use crate::system::wire::{Allowance, Message, Question, Reply, Watch, Word};
 
-
 /// While nothing is watched, the callbacks are reviewed after so many blocks.
 const REVIEW_PERIOD: u64 = 1 << 20;
 
@@ -46,12 +45,8 @@ pub(super) struct Tracer {
 
 impl Tracer {
     pub(super) fn new(link: Writer, marker: Marker, cpus: u32) -> Self {
-        let present = PerCpu {
-            left: Allowance::UNLIMITED,
-            
-            watch: Watch::Nothing,
-            follows_far_branch: true,
-        };
+        let present =
+            PerCpu { left: Allowance::UNLIMITED, watch: Watch::Nothing, follows_far_branch: true };
         Self {
             fast_cpu: State::NONE,
             reports_accesses: false,
@@ -103,14 +98,22 @@ impl Tracer {
     /// the host need not hear. QEMU begins such a block again for each iteration.
     #[inline(always)]
     pub(super) fn is_silent_iteration(&self, cpu: State, block: &Translation) -> bool {
-        cpu == self.fast_cpu && block.is_known() && self.link.ends_in(block.word) && self.present.left.blocks != 0
+        cpu == self.fast_cpu
+            && block.is_known()
+            && self.link.ends_in(block.word)
+            && self.present.left.blocks != 0
     }
 
     /// Reports any block. Returns whether the callbacks should be reviewed.
     ///
     /// # Safety
     /// The translation must be one of this tracer's.
-    pub(super) unsafe fn begin_block(&mut self, cpu: State, told: u32, block: *mut Translation) -> bool {
+    pub(super) unsafe fn begin_block(
+        &mut self,
+        cpu: State,
+        told: u32,
+        block: *mut Translation,
+    ) -> bool {
         self.end_block(cpu);
         if self.present.watch == Watch::Nothing {
             self.unwatched_runs += 1;
@@ -150,7 +153,10 @@ impl Tracer {
         }
         let (known_info, kind) = self.kinds[Self::slot_of(info)];
         let place = place | address & 0xFFFF_FFFF_FFFF;
-        if known_info == info && self.present.left.accesses != 0 && self.link.try_push(Word(kind | place)) {
+        if known_info == info
+            && self.present.left.accesses != 0
+            && self.link.try_push(Word(kind | place))
+        {
             self.present.left.accesses -= 1;
         } else {
             self.access_slowly(info, place);

@@ -41,7 +41,12 @@ pub(super) struct Translations {
 impl Translations {
     /// In `code`, each instruction is its length and then its bytes. The result lasts until
     /// [`free`](Self::free).
-    pub(super) fn add(&mut self, code: Vec<u8>, instructions: usize, ends_far: bool) -> *mut Translation {
+    pub(super) fn add(
+        &mut self,
+        code: Vec<u8>,
+        instructions: usize,
+        ends_far: bool,
+    ) -> *mut Translation {
         let (instructions, code) = (instructions as u64, code.into());
         let new = Translation { rip: NOWHERE, word: Word::ran(0), instructions, ends_far, code };
         *self.all.push_mut(Box::into_raw(Box::new(new)))

@@ -1,8 +1,8 @@
 //! The writing end of a thread's ring. These few instructions are all that a block costs.
 
 use super::plugin;
-use crate::qemu::fail;
 use crate::mapping::mmap;
+use crate::qemu::fail;
 use crate::user::channel::{RING_ACCESSES, RING_WORDS, RINGS, Ring, Shared};
 use crate::user::message::{Mark, Message, Word};
 use std::cell::Cell;

@@ -6,7 +6,7 @@
 
 use super::wire::{Reply, Word};
 use crate::mapping::{Apart, Mapping};
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -19,6 +19,10 @@ const CHUNKS: u64 = 4;
 const CHUNK_WORDS: usize = 1 << 16;
 /// Sleeping and being woken costs about as much processor time as this.
 const SPIN: Duration = Duration::from_micros(20);
+
+/// On a busy machine the other side is seldom running. So each further spin in vain doubles the number of
+/// waits that do without one, up to so many times.
+const MOST_BACKOFF: u32 = 6;
 
 /// What one side tells the other.
 #[repr(C)]
@@ -38,16 +42,15 @@ struct Shared {
 struct End {
     mapping: Mapping<Shared>,
     socket: UnixStream,
-    /// With one processor, the other side cannot run while this one spins.
-    spin: Duration,
+    /// The spins in a row that were in vain, and the waits since the last of them.
+    backoff: Cell<(u32, u32)>,
     /// The number of the chunk that this side is at.
     chunk: u64,
 }
 
 impl End {
     fn new(mapping: Mapping<Shared>, socket: UnixStream) -> Self {
-        let has_two = std::thread::available_parallelism().is_ok_and(|count| count.get() > 1);
-        Self { mapping, socket, spin: if has_two { SPIN } else { Duration::ZERO }, chunk: 0 }
+        Self { mapping, socket, backoff: Cell::default(), chunk: 0 }
     }
 
     fn shared(&self) -> &Shared {
@@ -71,12 +74,23 @@ impl End {
         }
     }
 
+    fn spin_until(&self, is_there: impl Fn() -> bool) {
+        let (failures, waits) = self.backoff.get();
+        if waits < (1 << failures) / 4 {
+            return self.backoff.set((failures, waits + 1));
+        }
+        let start = Instant::now();
+        while !is_there() && start.elapsed() < SPIN {
+            std::hint::spin_loop();
+        }
+        self.backoff.set((if is_there() { 0 } else { MOST_BACKOFF.min(failures + 1) }, 0));
+    }
+
     /// Waits until the other side has finished so many chunks. Returns `false` if it has gone instead.
     fn await_chunks(&self, chunks: u64, own: &Progress, other: &Progress) -> io::Result<bool> {
         let is_there = || other.chunks.load(SeqCst) >= chunks;
-        let start = Instant::now();
-        while !is_there() && start.elapsed() < self.spin {
-            std::hint::spin_loop();
+        if !is_there() {
+            self.spin_until(is_there);
         }
         while !is_there() {
             own.is_asleep.store(true, SeqCst);
@@ -218,7 +232,7 @@ mod tests {
         let mut reader = Reader::create(&file, near).unwrap();
         let reply = |number: u32| {
             let allowance = Allowance { instructions: number.into(), ..Allowance::UNLIMITED };
-            Reply::Run(Watch::Accesses, allowance)
+            Reply::Run { watch: Watch::Accesses, allowance, has_short_blocks: false }
         };
         const WORDS: u32 = 3_000_000;
         let writer = std::thread::spawn(move || {

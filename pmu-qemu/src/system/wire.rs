@@ -26,6 +26,12 @@ impl Word {
         (self.0 & TAG == RAN).then_some(self.0 as u32)
     }
 
+    /// Like [`as_ran`](Self::as_ran), but any other word gives a number that no block has.
+    #[inline]
+    pub fn block_number(self) -> usize {
+        (self.0 ^ RAN) as usize
+    }
+
     /// The bits of the access, if this word starts a [`Message::Access`].
     #[inline]
     pub fn as_access(self) -> Option<u64> {
@@ -54,6 +60,8 @@ pub enum Question {
         cpus: u32,
         /// QEMU's process.
         pid: u32,
+        /// Whether the plugin can act on [`Reply::Run`]'s `has_short_blocks`.
+        shortens_blocks: bool,
     },
     /// Which CPU has [`MARK_IN_RIP`](Self::MARK_IN_RIP) in its RIP? The reply is a [`Reply::Cpu`].
     WhichCpu,
@@ -109,7 +117,9 @@ impl Message {
             }
             Self::Forget => (3, 0, vec![]),
             Self::Prefixed(offset) => (4, offset, vec![]),
-            Self::Question(Question::Hello { cpus, pid }) => (5, cpus, vec![pid.into()]),
+            Self::Question(Question::Hello { cpus, pid, shortens_blocks }) => {
+                (5, cpus, vec![pid.into(), shortens_blocks.into()])
+            }
             Self::Question(Question::Pause(block)) => (6, block, vec![]),
             Self::Question(Question::Exit) => (7, 0, vec![]),
             Self::Question(Question::LeavingSmm) => (8, 0, vec![]),
@@ -141,7 +151,11 @@ impl Message {
             }
             3 => Self::Forget,
             4 => Self::Prefixed(number),
-            5 => Self::Question(Question::Hello { cpus: number, pid: field()? as u32 }),
+            5 => Self::Question(Question::Hello {
+                cpus: number,
+                pid: field()? as u32,
+                shortens_blocks: field()? != 0,
+            }),
             6 => Self::Question(Question::Pause(number)),
             7 => Self::Question(Question::Exit),
             8 => Self::Question(Question::LeavingSmm),
@@ -192,7 +206,14 @@ pub enum Reply {
     /// The CPU goes on as it did. To [`Question::MayBeStarting`] it means that no CPU starts at that block.
     AsBefore,
     /// The CPU goes on in this way.
-    Run(Watch, Allowance),
+    Run {
+        /// What is reported of it.
+        watch: Watch,
+        /// When it pauses.
+        allowance: Allowance,
+        /// Whether each block of any CPU should be one instruction.
+        has_short_blocks: bool,
+    },
     /// The number of a CPU.
     Cpu(u32),
 }
@@ -202,22 +223,24 @@ impl Reply {
 
     pub(crate) fn to_words(self) -> [u64; Self::WORDS] {
         match self {
-            Self::Run(watch, Allowance { instructions, blocks, accesses, ends_at_far_branch }) => {
-                [watch as u64, instructions, blocks, accesses, ends_at_far_branch.into()]
+            Self::Run { watch, allowance, has_short_blocks } => {
+                let Allowance { instructions, blocks, accesses, ends_at_far_branch } = allowance;
+                let flags = u64::from(ends_at_far_branch) | u64::from(has_short_blocks) << 1;
+                [watch as u64, instructions, blocks, accesses, flags]
             }
             Self::AsBefore => [3, 0, 0, 0, 0],
             Self::Cpu(number) => [4, number.into(), 0, 0, 0],
         }
     }
 
-    pub(crate) fn from_words([kind, first, blocks, accesses, far]: [u64; Self::WORDS]) -> Self {
+    pub(crate) fn from_words([kind, first, blocks, accesses, flags]: [u64; Self::WORDS]) -> Self {
         let allowance =
-            Allowance { instructions: first, blocks, accesses, ends_at_far_branch: far != 0 };
+            Allowance { instructions: first, blocks, accesses, ends_at_far_branch: flags & 1 != 0 };
         match kind {
-            0..3 => Self::Run(
-                [Watch::Nothing, Watch::Blocks, Watch::Accesses][kind as usize],
-                allowance,
-            ),
+            0..3 => {
+                let watch = [Watch::Nothing, Watch::Blocks, Watch::Accesses][kind as usize];
+                Self::Run { watch, allowance, has_short_blocks: flags & 2 != 0 }
+            }
             3 => Self::AsBefore,
             _ => Self::Cpu(first as u32),
         }
@@ -235,7 +258,7 @@ mod tests {
             Message::Block(Definition { rip: 0xFFFF_FFFF_8100_0000, alias_of, code })
         };
         let messages = [
-            Message::Question(Question::Hello { cpus: 2, pid: 77 }),
+            Message::Question(Question::Hello { cpus: 2, pid: 77, shortens_blocks: true }),
             Message::Switch(5),
             block(None, 9),
             block(Some(u32::MAX), 8),
@@ -256,7 +279,11 @@ mod tests {
 
         let allowance =
             Allowance { instructions: 1, blocks: 2, accesses: 3, ends_at_far_branch: true };
-        for reply in [Reply::AsBefore, Reply::Cpu(7), Reply::Run(Watch::Blocks, allowance)] {
+        for reply in [
+            Reply::AsBefore,
+            Reply::Cpu(7),
+            Reply::Run { watch: Watch::Blocks, allowance, has_short_blocks: true },
+        ] {
             assert_eq!(Reply::from_words(reply.to_words()), reply);
         }
     }

@@ -9,7 +9,7 @@ use crate::fault::Warning;
 use crate::instruction::{Branch, Instruction};
 use crate::registers::FIXED;
 use crate::registers::layout::{evtsel, fixed_ctrl, global};
-use crate::signal::{Signal, counts_cycles_by_inversion};
+use crate::signal::{Signal, counts_clears_by_edge, counts_cycles_by_inversion};
 use pmu_core::Ring;
 
 /// The rings in which a counter counts are kept in the form that a fixed counter has.
@@ -164,7 +164,9 @@ impl Cpu {
                 None => Signal::of_selector(design, evtsel, filter_value),
             };
             let is_precise = self.audit_precise(bit, signal);
-            let is_cycles = counts_cycles_by_inversion(evtsel);
+            // For these the signal stands for the event together with its condition.
+            let is_whole =
+                counts_cycles_by_inversion(evtsel) || counts_clears_by_edge(design, evtsel);
             self.running.push(Running {
                 bit,
                 rings,
@@ -173,10 +175,10 @@ impl Cpu {
                 signal: signal.filter(|signal| is_precise || !signal.needs_pebs()),
                 code: evtsel as u16,
                 filter,
-                cmask: if is_cycles { 0 } else { cmask },
+                cmask: if is_whole { 0 } else { cmask },
                 equal: evtsel & evtsel::EQ != 0,
                 invert: evtsel & evtsel::INV != 0,
-                edge: evtsel & evtsel::EDGE != 0,
+                edge: evtsel & evtsel::EDGE != 0 && !is_whole,
             });
         }
     }

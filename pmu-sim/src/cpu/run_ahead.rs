@@ -7,6 +7,7 @@ use super::pebs::AUXILIARY;
 use crate::bits::ones;
 use crate::instruction::{Branch, Instruction};
 use crate::machine::precise::MemoryFields;
+use crate::machine::trace::Feature;
 use crate::model::{MOST_CYCLES_OF_AN_ACCESS, MOST_CYCLES_OF_AN_INSTRUCTION, Modelling};
 use crate::registers::FIXED;
 use crate::registers::layout::global;
@@ -14,8 +15,10 @@ use crate::signal::Signal;
 use crate::tally::Requester;
 use pmu_core::Ring;
 
-/// A PMI from a ToPA entry may come so many branches late. It is not precise on hardware either.
-const TRACE_PMI_SLACK: u64 = 64;
+/// A PMI from a ToPA entry may come so many branches late, as it is not precise on hardware either. A
+/// processor whose table has only one entry leaves little room for that.
+const TRACE_PMI_SLACK: u64 = 2048;
+const TRACE_PMI_SLACK_WITH_ONE_ENTRY: u64 = 32;
 
 /// How far the next PMI or PEBS record is at least. It cannot come before one of these counts is
 /// reached, so 1 means that the very next of that kind may cause it.
@@ -68,9 +71,13 @@ impl Cpu {
         let least = if has_lbr { Modelling::Branches } else { Modelling::Nothing };
         let modelling = self.running.iter().map(|it| self.modelling_for(it)).fold(least, Ord::max);
         let arrival = self.instructions_to_next_arrival();
+        let slack = match self.profile.trace.has(Feature::ManyEntries) {
+            true => TRACE_PMI_SLACK,
+            false => TRACE_PMI_SLACK_WITH_ONE_ENTRY,
+        };
         let of_others = Distance {
             instructions: arrival,
-            branches: self.trace_room().max(TRACE_PMI_SLACK),
+            branches: self.trace_room().max(slack),
             ..Distance::NEVER
         };
         let [kernel, user] = [Ring::Kernel, Ring::User].map(|ring| {
@@ -157,7 +164,7 @@ impl Cpu {
         let steps = |most_in_each: u64| events.div_ceil(most_in_each);
         let in_a_branch = 1 + u64::from(self.overcounts_far_transfers(signal));
         match signal {
-            None => Distance::NEVER,
+            None | Some(Dropped) => Distance::NEVER,
             Some(Branches(_) | AllBranches | Mispredicted(_)) => {
                 Distance { branches: steps(in_a_branch), ..Distance::NEVER }
             }

@@ -48,6 +48,7 @@ impl Cpu {
             }
             let Some(signal) = running.signal else { continue };
             match signal {
+                Signal::Dropped => {}
                 Signal::Instructions => limit(&mut headroom.instructions, left),
                 Signal::Branches(_) | Signal::AllBranches => limit(&mut headroom.branches, left),
                 Signal::Loads | Signal::LoadHits(None, _) => limit(&mut headroom.loads, left),

@@ -8,7 +8,7 @@ use crate::tally::Requester::{self, *};
 
 const ALL: &[Requester] = &[Load, Store, Fetch];
 const DATA: &[Requester] = &[Load, Store];
-const MISPREDICTED: Signal = Mispredicted(&[
+pub(super) const MISPREDICTED: Signal = Mispredicted(&[
     Branch::Taken,
     Branch::NotTaken,
     Branch::IndirectJump,
@@ -120,10 +120,19 @@ impl Signal {
             3 => DATA,
             _ => return None,
         };
-        let miss = match (design, filter >> request_bits) {
+        // From Sandy Bridge on, the response is a set of suppliers and a set of snoops. Its first bit takes
+        // any response, whatever the others say.
+        let response = filter >> request_bits;
+        let is_big_core = design.within(SandyBridge, IceLake);
+        let local_memory = if design < Broadwell { 1 << 6 } else { 1 << 10 };
+        let (l3_hits, snoops) = (0x3C, 0x1F_8000);
+        let is_beyond_l3 = response & (local_memory | l3_hits | snoops) == local_memory | snoops;
+        let miss = match (design, response) {
             (Nehalem | Westmere, 0x7F | 0xFF) => Inner,
             (Nehalem | Westmere, 0xF8) => LastLevel,
             (Nehalem | Westmere, _) => return None,
+            _ if is_big_core && response & 1 == 1 => Inner,
+            _ if is_big_core && is_beyond_l3 => LastLevel,
             (_, 1) | (IceLake | GoldenCove | RedwoodCove, 0x3F_3FFC) => Inner,
             (SandyBridge, 0x3F_FFC2 | 0x3_0040)
             | (Haswell | IceLake, 0x3F_FFC0)

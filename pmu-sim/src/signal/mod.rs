@@ -45,6 +45,18 @@ pub(crate) enum Signal {
     /// Loads that took more than so many cycles, and stores. Both count only with PEBS.
     SlowLoads(u16),
     SampledStores,
+    /// Micro-operations that the front end drops, of which the model has none.
+    Dropped,
+}
+
+/// Whether a selector counts the starts of recoveries, which is how INT_MISC.CLEARS_COUNT is encoded. In
+/// the model each of those is one misprediction.
+pub(crate) fn counts_clears_by_edge(design: Design, selector: u64) -> bool {
+    match selector & 0xFF84_FFFF {
+        0x0104_010D => design.within(Skylake, IceLake),
+        0x0104_01AD => design.within(GoldenCove, RedwoodCove),
+        _ => false,
+    }
 }
 
 /// Whether a selector asks for the cycles with fewer than 16 instructions or micro-operations,
@@ -94,6 +106,7 @@ impl Signal {
         Some(match (event, umask) {
             _ if in_transaction & 1 != 0 => return None,
             _ if counts_cycles_by_inversion(selector) => Cycles,
+            _ if counts_clears_by_edge(design, selector) => misses::MISPREDICTED,
             (0xC4, _) => return Self::of_branch_mask(design, u16::from_le_bytes([umask, umask2])),
             _ if umask2 != 0 => return Self::of_miss(design, selector, filter),
             _ if design.filter_for(event, umask) == Some(0x3F6) => SlowLoads(filter as u16),
@@ -121,7 +134,9 @@ impl Signal {
             (0xC2, 0x02) if on(SandyBridge, CoyoteCove) || design >= Skymont => RETIRING,
             (0x0E, 0x01) if on(SandyBridge, Skylake) => Issued,
             (0x0D, 0x03) if on(SandyBridge, Broadwell) => RecoveryCycles,
-            (0x0D, 0x01) if design == Skylake => RecoveryCycles,
+            (0x0D, 0x01) if on(Skylake, IceLake) => RecoveryCycles,
+            (0x0D, 0x10) if design == IceLake => Dropped,
+            (0xAD, 0x10) if on(GoldenCove, RedwoodCove) => Dropped,
             (0xC2, 0x10) if design == Silvermont => RETIRING,
             (0xCA, 0x50) if design == Silvermont => EmptyCycles,
             (0xCA, 0x04) if design == Silvermont => RecoveryCycles,
@@ -193,7 +208,7 @@ impl Signal {
 
     /// Whether a script can also make it occur by naming its code.
     pub(crate) fn is_a_miss(self) -> bool {
-        matches!(self, Misses(..) | LoadHits(..) | Mispredicted(_) | SlowLoads(_))
+        matches!(self, Misses(..) | LoadHits(..) | Mispredicted(_) | SlowLoads(_) | Dropped)
     }
 
     pub(crate) fn needs_pebs(self) -> bool {
@@ -228,6 +243,7 @@ impl Signal {
             SlotClass(class) => tally.slots[class],
             // The model issues nothing on a wrong path: all bad speculation is recovery.
             Issued => tally.slots[0],
+            Dropped => 0,
             RecoverySlots => tally.slots[1],
             RecoveryCycles => tally.recovery_cycles,
             EmptyCycles => tally.empty_cycles,
@@ -284,6 +300,7 @@ impl Signal {
                 .saturating_sub(slots.bad_speculation)
                 .saturating_sub(slots.frontend_bound),
             SlotClass(class) => slots.level_2[class % 4],
+            Dropped => 0,
             Issued if recovering => 0,
             Issued => slots.retiring.saturating_add(slots.bad_speculation),
             RecoveryCycles => recovering.into(),

@@ -123,9 +123,8 @@ impl Vcpu {
         }
     }
 
-    /// Takes the state of the guest's APIC and clock at an exit.
+    /// Takes the state of the guest's APIC at an exit, and the time of that.
     pub(crate) fn follow_apic(&mut self, lvt: u32, has_apic: bool, time_stamp: u64) {
-        self.simulator.advance_time_to(time_stamp);
         let entry = self.lvt.update(lvt, has_apic, time_stamp);
         if self.virtual_pmu.is_none() {
             self.simulator.set_external_lvt(entry);

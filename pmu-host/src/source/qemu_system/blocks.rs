@@ -127,10 +127,9 @@ impl Blocks {
         &self.all[index as usize]
     }
 
-    /// Like [`get`](Self::get), for a block that may not be decoded yet.
-    #[inline]
-    pub(super) fn find(&self, index: u32) -> Option<&GuestBlock> {
-        self.all.get(index as usize)
+    /// The blocks that are decoded, by the plugin's numbers.
+    pub(super) fn by_number(&self) -> &[GuestBlock] {
+        &self.all[self.kept as usize..]
     }
 
     /// The plugin numbers its blocks from 0 again. Those that are `in_use` are kept, and get new indices.

@@ -42,36 +42,34 @@ impl Flow {
     /// Takes the runs of blocks and their accesses from the start of `words`, for as long as each block
     /// simply leads to the next.
     pub(super) fn follow(&mut self, words: &mut &[Word], blocks: &Blocks, cpu: &mut Cpu) {
-        let Last::Began { mut index, is_cut: false } = self.last else { return };
-        let (mut block, mut runs, mut taken) = (blocks.get(index), Vec::new(), 0);
-        for word in *words {
-            if let Some(number) = word.as_ran() {
-                let Some(next) = blocks.find(blocks.index_of(number)) else { break };
-                if !block.retires_plainly_before(next.block.ip()) {
-                    break;
-                }
-                runs.push(Run::new(&block.block, next.block.ip(), self.accesses.len() as u32));
-                (block, index) = (next, blocks.index_of(number));
-                if runs.len() == Cpu::MOST_RUNS {
-                    self.retire_runs(&mut runs, cpu);
-                }
-            } else if let Some(bits) = word.as_access() {
-                self.accesses.push(Access::from_bits(bits));
-            } else {
-                break;
+        let Last::Began { index, is_cut: false } = &mut self.last else { return };
+        let mut block = blocks.get(*index);
+        let (mut runs, mut count) =
+            (vec![Run::new(&block.block, 0, 0); words.len().min(Cpu::MOST_RUNS)], 0);
+        loop {
+            let (table, accesses) = (blocks.by_number(), self.accesses.len() as u32);
+            let gathered = gather(block, words, table, accesses, &mut runs[count..]);
+            if let Some(number) =
+                words.split_off(..gathered).and_then(|taken| taken.last()?.as_ran())
+            {
+                (*index, block) = (blocks.index_of(number), &table[number as usize]);
             }
-            taken += 1;
+            count += gathered;
+            while let Some(bits) = words.first().and_then(|word| word.as_access()) {
+                self.accesses.push(Access::from_bits(bits));
+                *words = &words[1..];
+            }
+            let is_over = gathered == 0 && self.accesses.len() as u32 == accesses;
+            if count != 0 && (is_over || count == runs.len()) {
+                let end = runs[count - 1].end_of_accesses();
+                let Ok(()) = cpu.retire_blocks(&runs[..count], &self.accesses[..end], &mut ());
+                self.accesses.drain(..end);
+                count = 0;
+            }
+            if is_over {
+                return;
+            }
         }
-        self.retire_runs(&mut runs, cpu);
-        (self.last, *words) = (Last::Began { index, is_cut: false }, &words[taken..]);
-    }
-
-    #[inline(never)]
-    fn retire_runs(&mut self, runs: &mut Vec<Run<'_>>, cpu: &mut Cpu) {
-        let Some(end) = runs.last().map(Run::end_of_accesses) else { return };
-        let Ok(()) = cpu.retire_blocks(runs, &self.accesses[..end], &mut ());
-        self.accesses.drain(..end);
-        runs.clear();
     }
 
     /// The CPU has begun the block with this index.
@@ -211,6 +209,29 @@ impl Flow {
             self.interrupted.retain(|location| *location != next);
         }
     }
+}
+
+/// Fills `runs` with the run of `block`, which has begun, and with those of the blocks that follow in `words`,
+/// up to the first word that is anything else. Returns how many it has filled, and so taken.
+///
+/// Nearly every block goes through this loop, so it is kept apart, where all that it needs fits in registers.
+#[inline(never)]
+fn gather<'a>(
+    mut block: &'a GuestBlock,
+    words: &[Word],
+    table: &'a [GuestBlock],
+    end_of_accesses: u32,
+    runs: &mut [Run<'a>],
+) -> usize {
+    let most = words.len().min(runs.len());
+    for (count, (word, run)) in words.iter().zip(runs).enumerate() {
+        let next = table.get(word.block_number());
+        let Some(next) = next.filter(|next| block.retires_plainly_before(next.block.ip())) else {
+            return count;
+        };
+        (*run, block) = (Run::new(&block.block, next.block.ip(), end_of_accesses), next);
+    }
+    most
 }
 
 pub(super) fn retire(cpu: &mut Cpu, instruction: Instruction, accesses: &[Access]) {

@@ -18,7 +18,9 @@ use pmu_sim::internal::{Modelling, RunAhead};
 use std::collections::HashSet;
 use std::io;
 
-const UNWATCHED: Reply = Reply::Run(Watch::Nothing, Allowance::UNLIMITED);
+/// What is reported of a CPU, and when it pauses.
+type Pace = (Watch, Allowance);
+const UNWATCHED: Pace = (Watch::Nothing, Allowance::UNLIMITED);
 
 /// The state of one of the guest's CPUs.
 struct PerCpu {
@@ -47,6 +49,8 @@ pub(super) struct Server<'a, 'b> {
     blocks: Blocks,
     prefixed: HashSet<u32>,
     has_short_blocks: bool,
+    /// If the plugin does not, QEMU's monitor is asked.
+    plugin_shortens_blocks: bool,
 }
 
 impl<'a, 'b> Server<'a, 'b> {
@@ -57,7 +61,7 @@ impl<'a, 'b> Server<'a, 'b> {
         log: &'a mut AccessLog<'b>,
     ) -> Result<bool, GuestError> {
         let first = plugin.chunk()?.and_then(|mut words| Message::take(&mut words));
-        let Some(Message::Question(Question::Hello { cpus, pid })) = first else {
+        let Some(Message::Question(Question::Hello { cpus, pid, shortens_blocks })) = first else {
             return Ok(false);
         };
         if cpus > MOST_CPUS {
@@ -77,6 +81,7 @@ impl<'a, 'b> Server<'a, 'b> {
             blocks,
             prefixed,
             has_short_blocks: false,
+            plugin_shortens_blocks: shortens_blocks,
         };
         server.reset(cpus)?;
         plugin.finish_chunk(Some(Reply::AsBefore));
@@ -84,7 +89,7 @@ impl<'a, 'b> Server<'a, 'b> {
             let reply = match server.receive(words) {
                 // QEMU's memory and its answers go before the plugin does.
                 Err(GuestError::Io(_)) if server.inspector.lock().control.is_ending() => {
-                    Some(UNWATCHED)
+                    Some(server.run(UNWATCHED))
                 }
                 reply => reply?,
             };
@@ -146,8 +151,8 @@ impl<'a, 'b> Server<'a, 'b> {
         let number = self.current as u32;
         self.inspector.lock().stop(number, None);
         let reply = match question {
-            Question::Pause(block) => self.pause(block)?,
-            Question::Exit => self.exit()?,
+            Question::Pause(block) => self.pause(block).map(|pace| self.run(pace))?,
+            Question::Exit => self.exit().map(|pace| self.run(pace))?,
             Question::MayBeStarting => self.start()?,
             Question::LeavingSmm => {
                 self.startup.leave_smm(number, &self.monitor, &mut self.inspector.lock())?;
@@ -164,6 +169,10 @@ impl<'a, 'b> Server<'a, 'b> {
         };
         self.inspector.lock().resume()?;
         Ok(reply)
+    }
+
+    fn run(&self, (watch, allowance): Pace) -> Reply {
+        Reply::Run { watch, allowance, has_short_blocks: self.has_short_blocks }
     }
 
     /// Decodes the block that has just been defined, if any. Where its code segment does not follow from
@@ -189,12 +198,12 @@ impl<'a, 'b> Server<'a, 'b> {
         }
         self.startup.begin(self.current as u32, &mut self.inspector.lock())?;
         self.cpus[self.current].flow.lose_sight();
-        Ok(UNWATCHED)
+        Ok(self.run(UNWATCHED))
     }
 
     /// Catches up with a CPU that has begun the block with this number, and makes it exit after that block
     /// if something is due then.
-    fn pause(&mut self, number: u32) -> Result<Reply, GuestError> {
+    fn pause(&mut self, number: u32) -> Result<Pace, GuestError> {
         self.decode_new_block()?;
         let index = self.blocks.index_of(number);
         let (begun, cpu) = (self.blocks.get(index), &mut self.cpus[self.current]);
@@ -217,15 +226,15 @@ impl<'a, 'b> Server<'a, 'b> {
         let ring = block.ring();
         Ok(match self.go_on(&ahead, Some(ring), Some(index))? {
             // Something may have frozen, but the PMI still needs its exit.
-            Reply::Run(watch, allowance) if wants_exit && !can_exit => {
-                Reply::Run(watch.max(Watch::Blocks), Allowance { blocks: 0, ..allowance })
+            (watch, allowance) if wants_exit && !can_exit => {
+                (watch.max(Watch::Blocks), Allowance { blocks: 0, ..allowance })
             }
-            reply => reply,
+            pace => pace,
         })
     }
 
     /// Catches up with a CPU that has exited, handles the exit, and prepares the next entry.
-    fn exit(&mut self) -> Result<Reply, GuestError> {
+    fn exit(&mut self) -> Result<Pace, GuestError> {
         let (number, cpu) = (self.current as u32, &mut self.cpus[self.current]);
         let monitor = self.monitor.cpu(number);
         let exit = monitor.exit();
@@ -237,7 +246,8 @@ impl<'a, 'b> Server<'a, 'b> {
             cause => cause != Cause::Interrupt,
         };
         cpu.flow.arrive(location, has_faulted, &self.blocks, &mut cpu.vcpu.cpu);
-        cpu.vcpu.follow_apic(exit.lvt, exit.has_apic, exit.time_stamp);
+        cpu.vcpu.simulator().advance_time_to(exit.time_stamp);
+        exit.apic.inspect(|apic| cpu.vcpu.follow_apic(apic.lvt, apic.is_enabled, exit.time_stamp));
         cpu.vcpu.cpu.set_code_size(location.code.bits);
         let simulator = cpu.vcpu.simulator().clone();
         if std::mem::replace(&mut cpu.cr3, exit.registers.paging.cr3) != cpu.cr3 {
@@ -262,12 +272,13 @@ impl<'a, 'b> Server<'a, 'b> {
         ) {
             simulator.debug_exception();
         }
-        let sends_pmi = cpu.vcpu.take_pmi(next.state(), log)?;
+        let sends_pmi = exit.apic.is_some() && cpu.vcpu.take_pmi(next.state(), log)?;
         let ahead = cpu.vcpu.cpu.run_ahead();
         log.warnings(number, &simulator, location.ip);
         monitor.prepare(Entry {
             event,
             sends_pmi,
+            exits_again: cpu.vcpu.has_pmi(),
             intercepts_events: ahead.is_observed,
             intercepts_cr3: ahead.follows_cr3,
         });
@@ -282,14 +293,16 @@ impl<'a, 'b> Server<'a, 'b> {
         ahead: &RunAhead,
         ring: Option<Ring>,
         begun: Option<u32>,
-    ) -> Result<Reply, GuestError> {
+    ) -> Result<Pace, GuestError> {
         // The length of blocks is the same for all CPUs. One that is halted or has been sent an SMI exits
         // before it runs any more, and the others may have long turns until then.
         let is_awake = |cpu: &&PerCpu| !cpu.flow.is_halted(&self.blocks);
         let is_alone = self.cpus.iter().filter(is_awake).count() == 1;
         let is_wanted = |cpu: &PerCpu| cpu.needs_short_blocks && (is_alone || !cpu.is_kicked);
         let wants_short_blocks = self.cpus.iter().filter(is_awake).any(is_wanted);
-        if std::mem::replace(&mut self.has_short_blocks, wants_short_blocks) != wants_short_blocks {
+        if std::mem::replace(&mut self.has_short_blocks, wants_short_blocks) != wants_short_blocks
+            && !self.plugin_shortens_blocks
+        {
             self.inspector.lock().control.shorten_blocks(wants_short_blocks)?;
         }
         let cpu = &mut self.cpus[self.current];
@@ -301,6 +314,6 @@ impl<'a, 'b> Server<'a, 'b> {
         let watch =
             if ahead.modelling == Modelling::Everything { Watch::Accesses } else { Watch::Blocks };
         let begun = begun.map(|index| self.blocks.get(index));
-        Ok(Reply::Run(watch, pacing::allowance(ahead, ring, begun, cpu.needs_short_blocks)))
+        Ok((watch, pacing::allowance(ahead, ring, begun, cpu.needs_short_blocks)))
     }
 }

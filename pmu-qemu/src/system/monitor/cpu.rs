@@ -2,7 +2,7 @@
 
 use super::image::Monitor;
 use super::layout::{self, HOME, SVME, exit, mailbox, per_cpu, vmcb};
-use super::state::{Cause, CodeSegment, Entry, Event, Exception, Exit, Paging, Registers};
+use super::state::{Apic, Cause, CodeSegment, Entry, Event, Exception, Exit, Paging, Registers};
 
 const RAX: usize = 0;
 const RSP: usize = 4;
@@ -72,12 +72,13 @@ impl MonitorCpu<'_> {
         const GLOBALLY_ENABLED: u32 = 1 << 11;
         const SOFTWARE_ENABLED: u32 = 1 << 8;
         let [apic_base, spurious, lvt]: [u32; 3] = self.mail(mailbox::APIC);
+        let is_enabled = apic_base & GLOBALLY_ENABLED != 0 && spurious & SOFTWARE_ENABLED != 0;
+        let cause = self.cause();
         Exit {
-            cause: self.cause(),
+            cause,
             registers: self.registers(),
             time_stamp: self.mail(mailbox::TIME_STAMP),
-            lvt,
-            has_apic: apic_base & GLOBALLY_ENABLED != 0 && spurious & SOFTWARE_ENABLED != 0,
+            apic: (cause != Cause::Rdmsr).then_some(Apic { lvt, is_enabled }),
             vector: self.mail::<u32>(mailbox::VECTOR).checked_sub(1).map(|vector| vector as u8),
             has_nmi: self.mail::<u8>(mailbox::NMI) != 0,
         }
@@ -157,8 +158,9 @@ impl MonitorCpu<'_> {
         let pmi = 1 << 14 | if lvt & DELIVERY_MODE == 0 { lvt & 0xFF } else { AS_NMI };
         // QEMU may deliver an injected vector twice, unless an exit follows at once. An NMI that has had
         // to wait for another event needs that exit too.
-        let exits_again =
-            matches!(entry.event, Some(Event::Vector(_))) || self.mail::<u8>(mailbox::NMI) != 0;
+        let exits_again = entry.exits_again
+            || matches!(entry.event, Some(Event::Vector(_)))
+            || self.mail::<u8>(mailbox::NMI) != 0;
         let when = |condition: bool, value: u32| if condition { value } else { 0 };
         self.post(mailbox::NEW_LVT, when(entry.sends_pmi, lvt | MASKED));
         self.post(mailbox::MESSAGES, [when(entry.sends_pmi, pmi), when(exits_again, AS_SMI)]);

@@ -38,13 +38,31 @@ pmu_monitor_code:
     wrmsr
     jmp .Lread_apic
 
+# QEMU empties its TLBs for each control register whose bits for paging differ across an entry or an exit.
+    # None of these bits changes what the monitor's pages mean, so it takes them from the guest.
 .Lenter:
+    .macro pmu_match register, field, bits
+    mov %\register, %rcx
+    mov {VMCB} + \field - {MAILBOX}(%rsp), %edx
+    xor %ecx, %edx
+    and $\bits, %edx
+    jz 1f
+    xor %edx, %ecx
+    mov %rcx, %\register
+1:
+    .endm
+    pmu_match cr0, {CR0}, 0x10000   # WP
+    pmu_match cr4, {CR4}, 0x300090  # SMAP, SMEP, PGE and PSE
     pmu_each_register load
     lea {VMCB} - {MAILBOX}(%rsp), %rax
     vmrun
     pmu_each_register save
     mov {EXIT_CODE}(%rax), %esi
-    cmp ${EXIT_CPUID}, %esi
+    cmp ${EXIT_MSR}, %esi
+    jne 1f
+    cmpl $0, {EXIT_INFO_1}(%rax)
+    je .Lread_clock                 # RDMSR, which is frequent and has no need of the APIC
+1:  cmp ${EXIT_CPUID}, %esi
     je .Lcpuid
     sub ${EXIT_INTERRUPT}, %esi
     cmp ${EXIT_SMI} - {EXIT_INTERRUPT}, %esi
@@ -85,9 +103,6 @@ pmu_monitor_code:
     mov %edx, {CPUID} + 12(%rsp)
 
 .Lread_apic:
-    rdtsc
-    mov %eax, {TIME_STAMP}(%rsp)
-    mov %edx, {TIME_STAMP} + 4(%rsp)
     mov $0x1B, %ecx                 # IA32_APIC_BASE
     rdmsr
     mov %eax, {APIC}(%rsp)
@@ -104,6 +119,10 @@ pmu_monitor_code:
     rdmsr
 2:  mov %esi, {APIC} + 4(%rsp)
     mov %eax, {APIC} + 8(%rsp)
+.Lread_clock:
+    rdtsc
+    mov %eax, {TIME_STAMP}(%rsp)
+    mov %edx, {TIME_STAMP} + 4(%rsp)
     jmp .Lreport
 
     .org {REPORT}
@@ -168,7 +187,11 @@ pmu_monitor_code:
     MESSAGE_ADDRESS = const mailbox::MESSAGE_ADDRESS,
     SHUTS_DOWN = const mailbox::SHUTS_DOWN,
     EXIT_CODE = const vmcb::EXIT_CODE,
+    EXIT_INFO_1 = const vmcb::EXIT_INFO_1,
+    CR0 = const vmcb::CR0,
+    CR4 = const vmcb::CR4,
     RAX = const vmcb::RAX,
+    EXIT_MSR = const exit::MSR,
     EXIT_INTERRUPT = const exit::INTERRUPT,
     EXIT_SMI = const exit::SMI,
     EXIT_CPUID = const exit::CPUID,

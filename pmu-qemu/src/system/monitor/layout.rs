@@ -16,7 +16,7 @@ pub(crate) mod code {
     /// Where a CPU comes to the monitor for the first time.
     pub(crate) const START: u64 = 0x20;
     /// The block at which the plugin asks the host.
-    pub(crate) const REPORT: u64 = 0x200;
+    pub(crate) const REPORT: u64 = 0x400;
     pub(crate) const GDT: u64 = 0x7C0;
     /// Eight bytes of code for each vector.
     pub(crate) const HANDLERS: u64 = 0x800;

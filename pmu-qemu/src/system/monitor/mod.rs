@@ -24,5 +24,5 @@ pub use {
     cpu::MonitorCpu,
     image::Monitor,
     smm::SavedState,
-    state::{Cause, CodeSegment, Entry, Event, Exception, Exit, Paging, Registers},
+    state::{Apic, Cause, CodeSegment, Entry, Event, Exception, Exit, Paging, Registers},
 };

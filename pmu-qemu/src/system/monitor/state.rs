@@ -124,6 +124,15 @@ pub enum Cause {
     Unknown(u32),
 }
 
+/// What decides the way of a PMI through the local APIC.
+#[derive(Clone, Copy, Debug)]
+pub struct Apic {
+    /// The LVT entry for the PMU.
+    pub lvt: u32,
+    /// Whether the APIC is enabled, both in IA32_APIC_BASE and by software.
+    pub is_enabled: bool,
+}
+
 /// The state at an exit.
 #[derive(Clone, Copy, Debug)]
 pub struct Exit {
@@ -133,10 +142,8 @@ pub struct Exit {
     pub registers: Registers,
     /// The time-stamp counter.
     pub time_stamp: u64,
-    /// The APIC's LVT entry for the PMU.
-    pub lvt: u32,
-    /// Whether the APIC is enabled, both in IA32_APIC_BASE and by software.
-    pub has_apic: bool,
+    /// The state of the APIC, unless the cause is RDMSR.
+    pub apic: Option<Apic>,
     /// An interrupt that the monitor has taken, and which the next entry has to deliver.
     pub vector: Option<u8>,
     /// Whether the monitor has taken an NMI that no entry has delivered yet.
@@ -163,8 +170,10 @@ pub enum Event {
 pub struct Entry {
     /// What is delivered before the next instruction.
     pub event: Option<Event>,
-    /// Whether the LVT entry sends a PMI, and is masked.
+    /// Whether the LVT entry sends a PMI, and is masked. The exit must have had the [`Apic`].
     pub sends_pmi: bool,
+    /// Whether the CPU exits again before it runs an instruction.
+    pub exits_again: bool,
     /// Whether interrupts and exceptions exit.
     pub intercepts_events: bool,
     /// Whether moves to CR3 exit.

@@ -23,7 +23,7 @@ use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use tracer::Tracer;
 use translations::Translation;
-use versions::Marker;
+use versions::{Marker, ShortBlocks};
 
 const PAGE: u64 = 4096;
 const RESET_VECTOR: u64 = 0xFFFF_FFF0;
@@ -79,10 +79,12 @@ unsafe extern "C" fn install(
         Writer::open(&file, socket, || fail("the simulator has gone")).ok()
     };
     let (Some(mut link), Some(marker)) = (link(), Marker::new()) else { return 1 };
-    let cpus = info.most_cpus as u32;
-    link.ask(&Message::Question(Question::Hello { cpus, pid: std::process::id() }).to_words());
+    let (cpus, pid, short_blocks) =
+        (info.most_cpus as u32, std::process::id(), ShortBlocks::find());
+    let hello = Question::Hello { cpus, pid, shortens_blocks: short_blocks.is_some() };
+    link.ask(&Message::Question(hello).to_words());
     let plugin = Plugin {
-        tracer: Tracer::new(link, marker, cpus),
+        tracer: Tracer::new(link, marker, short_blocks, cpus),
         id,
         version: info.version,
         instrumented: Watch::Nothing,

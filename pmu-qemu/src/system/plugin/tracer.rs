@@ -4,7 +4,7 @@
 
 use super::states::{State, States};
 use super::translations::{Translation, Translations};
-use super::versions::Marker;
+use super::versions::{Marker, ShortBlocks};
 use crate::qemu::{qemu_plugin_mem_is_store, qemu_plugin_mem_size_shift};
 use crate::system::link::Writer;
 use crate::system::wire::{Allowance, Message, Question, Reply, Watch, Word};
@@ -38,13 +38,19 @@ pub(super) struct Tracer {
     is_in_block: bool,
     cpus: Vec<PerCpu>,
     pub(super) translations: Translations,
+    short_blocks: Option<ShortBlocks>,
     unwatched_runs: u64,
     /// The bits of an access's word, by the low bits of QEMU's description, which is kept beside them.
     kinds: [(u32, u64); 256],
 }
 
 impl Tracer {
-    pub(super) fn new(link: Writer, marker: Marker, cpus: u32) -> Self {
+    pub(super) fn new(
+        link: Writer,
+        marker: Marker,
+        short_blocks: Option<ShortBlocks>,
+        cpus: u32,
+    ) -> Self {
         let present =
             PerCpu { left: Allowance::UNLIMITED, watch: Watch::Nothing, follows_far_branch: true };
         Self {
@@ -59,6 +65,7 @@ impl Tracer {
             is_in_block: false,
             cpus: vec![present; cpus as usize],
             translations: Translations::default(),
+            short_blocks,
             unwatched_runs: 0,
             kinds: [(u32::MAX, 0); _],
         }
@@ -190,7 +197,8 @@ impl Tracer {
     pub(super) fn ask(&mut self, cpu: State, question: Question) -> Reply {
         self.end_block(cpu);
         let reply = self.link.ask(&Message::Question(question).to_words());
-        if let Reply::Run(watch, allowance) = reply {
+        if let Reply::Run { watch, allowance, has_short_blocks } = reply {
+            self.short_blocks.inspect(|flag| flag.set(has_short_blocks));
             (self.present.watch, self.present.left) = (watch, allowance);
             self.cpus[self.number as usize].watch = watch;
         }

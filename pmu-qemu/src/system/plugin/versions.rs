@@ -4,13 +4,13 @@ use crate::qemu::{ADD, Instruction};
 use crate::system::VERSION_VARIABLE;
 use crate::system::monitor::layout::MOST_CPUS;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU8, Ordering};
 
 unsafe extern "C" {
     fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
 }
 
-/// A function that only some versions have.
+/// A function, or a reference to a variable, that only some versions have.
 ///
 /// # Safety
 /// `F` must be its type.
@@ -35,6 +35,22 @@ static CHOOSE_VERSION: extern "C" fn() = {
     }
     choose
 };
+
+/// QEMU's own flag that limits each block to one instruction. A QEMU that is built with modules exports it,
+/// and to set it here takes a thousandth of the time that the monitor's command for it does.
+#[derive(Clone, Copy)]
+pub(super) struct ShortBlocks(&'static AtomicU8);
+
+impl ShortBlocks {
+    pub(super) fn find() -> Option<Self> {
+        // SAFETY: the flag is a `bool`, and under its name from before QEMU 8.1 an `int` that is 0 or 1.
+        unsafe { optional(c"one_insn_per_tb").or_else(|| optional(c"singlestep")).map(Self) }
+    }
+
+    pub(super) fn set(self, are_short: bool) {
+        self.0.store(are_short.into(), Ordering::Relaxed);
+    }
+}
 
 #[repr(C)]
 struct ScoreboardEntry(*mut c_void, usize);

@@ -157,7 +157,7 @@ impl Stepper {
         let (register, mut bytes) = (decoded.op0_register(), [0; 8]);
         let size = register.size().max(decoded.memory_size().size()).min(8);
         match self.accesses(general, fs_base, gs_base).first() {
-            Some(access) => read(access.address(), &mut bytes[..size]).then_some(())?,
+            Some(access) => read(access.canonical_address(), &mut bytes[..size]).then_some(())?,
             None => bytes = general.get(register.full_register().number())?.to_le_bytes(),
         }
         let (instruction, value) =

@@ -1,15 +1,61 @@
-//! Debian's kernel and perf, unmodified, as judges of counting, sampling and the LBR.
+//! Debian's kernel and perf, unmodified, as judges of counting, sampling, the LBR and the model.
 
 use super::console::{Console, releases_and_cpus};
 use super::distribution::Linux;
+use super::replay;
 
+const LOOP: u64 = 20_000_000;
+/// As in `scripts/counting`.
+const PERIOD: u64 = 40_009;
+const LOOP_BRANCH: &str = "0x401007/0x401005";
+/// The loads of `programs/array.s`, each of which misses the level-1 cache.
+const ARRAY_LOADS: u64 = 524_288;
+/// Linux's own write of the bit that freezes the counters in SMM, which `Vpmu` does not offer.
+const OF_A_GUEST: [&str; 1] = ["#GP for `wrmsr 0x1d9 0x4000`"];
+
+/// PMU_GUEST_VPMU names a mode in which Linux gets the virtual PMU, and so judges that.
 #[test]
 #[ignore = "needs qemu-system-x86, gcc, and apt for Debian's kernel"]
 fn debian_counts_and_samples_with_its_own_driver() {
+    let (scratch, vpmu) = (tempfile::tempdir().unwrap(), std::env::var("PMU_GUEST_VPMU").ok());
+    let trace = scratch.path().join("trace");
     for (release, cpu) in releases_and_cpus("6.1", "skylake") {
-        let linux = Linux::new(&release, "counting").with_program("loop.s", &[]);
-        let console = Console::of(&linux, "", &["--cpu", &cpu], &[]);
-        assert_eq!(console.counts("stat")[1], 20_000_000);
-        assert_eq!(console.tallies("samples"), [(250, "401005"), (249, "401007")]);
+        let linux = Linux::new(&release, "counting")
+            .with_program("loop.s", &[])
+            .with_program("array.s", &[]);
+        let mut arguments = vec!["--cpu", &cpu, "--trace-msr", trace.to_str().unwrap()];
+        arguments.extend(vpmu.iter().flat_map(|mode| ["--vpmu", mode]));
+        let console =
+            Console::of(&linux, "", &arguments, if vpmu.is_some() { &OF_A_GUEST } else { &[] });
+        let announcement = console.results("dmesg").find(|line| line.contains("Intel PMU driver"));
+        assert!(
+            announcement.is_some_and(|it| it.contains("full-width counters") && it.contains("LBR"))
+        );
+
+        let [all, user, kernel] = console.counts("stat")[..] else { panic!() };
+        assert_eq!((user, user + kernel), (LOOP, all));
+        // The loop has two instructions, and the period is odd.
+        let samples = LOOP / PERIOD;
+        assert_eq!(
+            console.tallies("samples"),
+            [(samples.div_ceil(2), "401005"), (samples / 2, "401007")]
+        );
+        let hottest = console.tallies("branches").into_iter().max();
+        assert_eq!(hottest.map(|(_, branch)| branch), Some(LOOP_BRANCH));
+        check_model(&console);
+        assert!(replay(&cpu, &trace).len() > 1000);
     }
+}
+
+fn check_model(console: &Console) {
+    let [instructions, cycles, misses, last_level_loads, mispredictions] =
+        console.counts("model")[..]
+    else {
+        panic!("an event was not counted");
+    };
+    assert!(cycles > 2 * instructions, "{cycles} cycles");
+    for count in [misses, last_level_loads] {
+        assert!(count.abs_diff(ARRAY_LOADS) < ARRAY_LOADS / 50, "{count} misses");
+    }
+    assert!((1..1000).contains(&mispredictions), "{mispredictions} mispredictions");
 }

@@ -5,8 +5,11 @@ mod console;
 mod distribution;
 mod ending;
 mod linux;
+mod precise;
 mod refusing;
+mod scenes;
 mod tiny;
+mod tracing;
 mod unikernel;
 
 use crate::fixture::{Fixture, PMU};
@@ -50,7 +53,14 @@ impl Tiny {
 
     /// Further arguments go to QEMU.
     fn command(&self) -> Command {
-        let mut command = self.0.command("pmu qemu --cpu skylake --kernel tiny --trace-msr trace");
+        self.command_with("")
+    }
+
+    /// The same, with further `arguments` for `pmu qemu`. The processor is Skylake unless they name one.
+    fn command_with(&self, arguments: &str) -> Command {
+        let cpu = if arguments.contains("--cpu") { "" } else { "--cpu skylake" };
+        let mut command = self.0.command("pmu qemu --kernel tiny --trace-msr trace");
+        command.args([cpu, arguments].into_iter().flat_map(str::split_whitespace));
         command.args(DEBUG_EXIT).stdin(Stdio::null());
         command
     }

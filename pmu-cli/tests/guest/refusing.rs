@@ -19,6 +19,10 @@ fn refuses(qemu: Option<&str>, line: &str, reason: &str) -> Ran {
 #[test]
 fn files_that_cannot_serve_are_refused() {
     refuses(None, "--kernel text --trace-msr trace", "\"text\" is no kernel");
+    refuses(None, "--cpu skylake", "there is nothing to boot");
+    refuses(None, "--disk text", "\"text\" does not boot as a disk");
+    refuses(None, "--disk absent", "cannot read \"absent\"");
+    refuses(None, "--uefi text --kernel kernel", "both name a program");
     refuses(None, "--kernel absent", "cannot read \"absent\": No such file");
     refuses(None, "--kernel .", "it is not a regular file");
     refuses(None, "--kernel kernel --initrd absent", "cannot read \"absent\"");
@@ -31,6 +35,12 @@ fn a_processor_with_no_pmu_and_options_that_defeat_the_monitor_are_refused() {
     refuses(None, "--kernel kernel --cpu no-pmu", "cannot give a guest the PMU of no-pmu");
     refuses(None, "--kernel kernel -- --enable-kvm", "-enable-kvm cannot be used");
     refuses(None, "--kernel kernel -- -cpu host", "chosen with --cpu");
+    refuses(None, "--kernel kernel --add-cpus 1:no-pmu", "cannot give a guest the PMU of no-pmu");
+    refuses(None, "--kernel kernel -- -M microvm,acpi=off", "-machine microvm cannot be used");
+    refuses(None, "--kernel kernel -- -machine q35,smm=on", "needs SMM for itself");
+    refuses(None, "--kernel kernel -- -machine accel=kvm:tcg", "has to be emulated");
+    refuses(None, "--kernel kernel --smp 33", "at most 32 CPUs, and this one could have 33");
+    refuses(None, "--kernel kernel --smp 2 -- -smp 2", "has given the number of CPUs");
 }
 
 #[test]
@@ -41,9 +51,8 @@ fn a_qemu_that_is_missing_or_loads_no_plugin_is_refused() {
 
 #[test]
 #[ignore = "needs qemu-system-x86"]
-fn several_cpus_are_refused_and_qemu_explains_its_own_refusals() {
-    refuses(None, "--kernel kernel -- -smp 2", "only one CPU, and QEMU's arguments ask for 2");
-    refuses(None, "--kernel kernel -- -smp 1,maxcpus=4", "ask for 4");
+fn too_many_cpus_are_refused_and_qemu_explains_its_own_refusals() {
+    refuses(None, "--kernel kernel -- -smp 1,maxcpus=40", "could have 40");
     let ran = refuses(
         None,
         "--kernel kernel --trace-msr trace -- -nonsense",

@@ -5,12 +5,17 @@ use crate::fixture::Ran;
 use std::collections::HashMap;
 
 /// As in `programs/tiny.S`.
-const LAPS: u64 = 200_000;
-const PERIOD: u64 = 10_007;
-const USER_INSTRUCTIONS: u64 = 5 * LAPS + 7;
+pub(super) const LAPS: u64 = 200_000;
+pub(super) const PERIOD: u64 = 10_007;
+pub(super) const USER_INSTRUCTIONS: u64 = 5 * LAPS + 7;
 
 fn boot(tiny: &Tiny) -> (HashMap<String, u64>, Ran) {
-    let ran = Ran::of(&mut tiny.command());
+    boot_with(tiny, "")
+}
+
+/// Gives what the kernel has shown, by name.
+pub(super) fn boot_with(tiny: &Tiny, arguments: &str) -> (HashMap<String, u64>, Ran) {
+    let ran = Ran::of(&mut tiny.command_with(arguments));
     assert_eq!(ran.status, PASSED, "{ran:?}");
     let result = |line: &str| {
         let (name, number) = line.split_once(' ').expect(line);
@@ -22,15 +27,17 @@ fn boot(tiny: &Tiny) -> (HashMap<String, u64>, Ran) {
 #[test]
 #[ignore = "needs qemu-system-x86 and gcc"]
 fn counts_are_exact_in_each_ring_among_interrupts_by_multiboot_and_by_pvh() {
-    for flags in [&[][..], &["-DPVH"]] {
-        let (shown, _) = boot(&Tiny::build(flags));
+    let machines =
+        ["", "--vpmu emulated", "--vpmu pass-through", "--smp 8"].map(|it| (&[][..], it));
+    for (flags, arguments) in machines.into_iter().chain([(&["-DPVH"][..], "")]) {
+        let (shown, _) = boot_with(&Tiny::build(flags), arguments);
         assert_eq!(shown["leaf-a"] & 0xFF_FFFF, 0x30_04_04);
         assert_eq!(shown["user"], USER_INSTRUCTIONS);
         assert_eq!((shown["branches"], shown["stores"]), (LAPS + 1, LAPS + 1));
-        // The timer's handler has three instructions, and the way to the user and back has 14.
-        assert!(shown["ticks"] > 900);
+        // The timer's handler has three instructions, and the way to the user and back has 16.
+        assert!(shown["ticks"] > 900, "{shown:?}");
         assert!(
-            (14 + 3 * (shown["ticks"] - 2)..=14 + 3 * shown["ticks"]).contains(&shown["kernel"])
+            (16 + 3 * (shown["ticks"] - 2)..=16 + 3 * shown["ticks"]).contains(&shown["kernel"])
         );
         assert_eq!(shown["both"], shown["user"] + shown["kernel"]);
         assert_eq!(shown["wide"], 0x1234);
@@ -40,13 +47,16 @@ fn counts_are_exact_in_each_ring_among_interrupts_by_multiboot_and_by_pvh() {
 #[test]
 #[ignore = "needs qemu-system-x86 and gcc"]
 fn pmis_come_through_the_lvt_entry_with_the_branches_before_them() {
-    let (shown, ran) = boot(&Tiny::build(&[]));
-    let due = USER_INSTRUCTIONS / PERIOD;
-    assert_eq!([shown["nmis"], shown["vectors"], shown["masked"]], [due, due, 0]);
-    assert_eq!((shown["unmasked"], shown["foreign"]), (0, 1));
-    // After a tick, the newest branch is the return from it.
-    assert!(shown["lbr-hits"] >= due - 5, "{shown:?}");
-    assert!(ran.err.contains("a PMI was dropped, since the LVT entry is masked"), "{ran:?}");
+    let tiny = Tiny::build(&[]);
+    for arguments in ["", "--vpmu emulated", "--vpmu pass-through"] {
+        let (shown, ran) = boot_with(&tiny, arguments);
+        let due = USER_INSTRUCTIONS / PERIOD;
+        assert_eq!([shown["nmis"], shown["vectors"], shown["masked"]], [due, due, 0]);
+        assert_eq!((shown["unmasked"], shown["foreign"]), (0, 1));
+        // After a tick, the newest branch is the return from it.
+        assert!(shown["lbr-hits"] >= due - 5, "{shown:?}");
+        assert!(ran.err.contains("a PMI was dropped, since the LVT entry is masked"), "{ran:?}");
+    }
 }
 
 #[test]

@@ -1,9 +1,9 @@
 # Takes every kind of branch, makes system calls, and grows its stack by calls into new pages.
     .global _start
 _start:
-    mov $300, %ebx
+    mov $10, %ebx
 again:
-    mov %ebx, %edi
+    imul $30, %ebx, %edi
     call descend
     lea leaf(%rip), %rax
     call *%rax

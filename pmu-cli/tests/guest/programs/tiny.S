@@ -1,6 +1,7 @@
 /* A 32-bit kernel for a Skylake PMU, whose rings 0 and 3 share one page at a low address. It boots by
  * Multiboot, or with -DPVH by PVH. It prints lines of a name and a number in hexadecimal. With
- * -DENDING=... it runs that instruction in place of leaving through isa-debug-exit. */
+ * -DENDING=... it runs that instruction in place of leaving through isa-debug-exit. With
+ * -DSCENE="FILE" it runs the code in that file in place of its own checks. */
 
 #define LAPS 200000
 #define PERIOD 10007
@@ -77,6 +78,9 @@ _start:
     movl $0xB, APIC + 0x3E0
     movl $1013, APIC + 0x380
 
+    #ifdef SCENE
+#include SCENE
+#else
     mov $0xA, %eax
     cpuid
     show leaf-a
@@ -132,6 +136,7 @@ _start:
     movl $0x400, APIC + 0x300
     nop
     show foreign, foreign
+#endif
 
 #ifdef ENDING
     ENDING
@@ -152,12 +157,16 @@ sample:
     ret
 
 run_user:
+    mov $user, %eax
+    mov $user_stack, %edx
+    /* Runs the code at EAX in ring 3, on the stack at EDX, until it raises interrupt 0x80. */
+enter_user:
     mov %esp, tss + 4
     push $0x23
-    push $user_stack
+    push %edx
     push $0x202
     push $0x1B
-    push $user
+    push %eax
     iret
 back_from_user:
     add $20, %esp
@@ -213,6 +222,9 @@ on_nmi:
     jne 2f
     incl lbr_hits
 2:  get_msr 0xC1                    /* the skid is part of the next period */
+    mov %eax, %ecx
+    and $31, %ecx
+    btsl %ecx, skids
     sub $PERIOD, %eax
     mov $0x4C1, %ecx
     mov $0xFFFF, %edx
@@ -258,7 +270,7 @@ idt_pointer:
     .long idt
 tss: .long 0, 0, 16
     .skip 92
-    .irp variable, lvt, ticks, faults, pmis, lbr_hits, unmasked, foreign
+    .irp variable, lvt, ticks, faults, pmis, lbr_hits, unmasked, foreign, skids
 \variable: .long 0
     .endr
 idt: .skip 2048

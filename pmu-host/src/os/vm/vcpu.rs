@@ -68,6 +68,7 @@ pub(crate) struct Vcpu {
     simulator: Simulator,
     virtual_pmu: Option<VirtualPmu>,
     lvt: Lvt,
+    has_ptwrite: bool,
 }
 
 impl Vcpu {
@@ -91,7 +92,8 @@ impl Vcpu {
             simulator.use_external_apic();
         }
         let cpu = Cpu::new(&simulator, supplies, Modelling::Nothing);
-        Ok(Self { number, cpu, machine, simulator, virtual_pmu, lvt: Lvt::default() })
+        let has_ptwrite = virtual_pmu.is_none() && cpu.has_ptwrite();
+        Ok(Self { number, cpu, machine, simulator, virtual_pmu, lvt: Lvt::default(), has_ptwrite })
     }
 
     pub(crate) fn number(&self) -> u32 {
@@ -100,6 +102,11 @@ impl Vcpu {
 
     pub(crate) fn simulator(&self) -> &Simulator {
         &self.simulator
+    }
+
+    /// Whether the guest is offered PTWRITE, which QEMU does not know.
+    pub(crate) fn has_ptwrite(&self) -> bool {
+        self.has_ptwrite
     }
 
     /// What CPUID gives a guest with this CR4, where QEMU's own answer is `qemu`.

@@ -2,13 +2,15 @@
 
 use super::blocks::Location;
 use super::flow;
-use super::inspector::Inspector;
+use super::inspector::{Inspector, Machine};
+use super::memory::{PAGE, PRESENT, USER};
 use crate::os::vm::{AccessLog, GuestError, PHYSICAL_BITS, PmuAccess, Processors, Vcpu};
-use pmu_core::Cpuid;
+use pmu_core::{Cpuid, Ring};
 use pmu_qemu::system::monitor::layout::{EFER, VM_HSAVE_PA};
 use pmu_qemu::system::monitor::{Cause, Event, Exception, Exit, MonitorCpu, Registers};
-use pmu_sim::{Address, Instruction};
+use pmu_sim::{Address, Instruction, Stepper};
 use std::collections::HashSet;
+use std::io;
 
 const RAX: usize = 0;
 const RCX: usize = 1;
@@ -18,7 +20,6 @@ const RBX: usize = 3;
 const TRAP: u64 = 1 << 8;
 const RESUME: u64 = 1 << 16;
 
-const PAGE: u64 = 4096;
 const LONGEST_INSTRUCTION: u64 = 15;
 /// The length of CPUID, RDMSR, WRMSR and RDPMC with no prefix.
 const USUAL_LENGTH: u8 = 2;
@@ -46,6 +47,12 @@ impl Handler<'_, '_> {
             // An NMI that has to wait is delivered at the exit that follows.
             Cause::Interrupt => {
                 Ok(self.deliver(vector.map(Event::Vector).or(has_nmi.then_some(Event::Nmi))))
+            }
+            Cause::Exception { exception, .. }
+                if exception.vector == Exception::INVALID_OPCODE.vector
+                    && self.vcpu.has_ptwrite() =>
+            {
+                self.ptwrite()
             }
             Cause::Exception { exception, during } => {
                 Ok(self.deliver(Some(combine(during, exception))))
@@ -131,9 +138,47 @@ impl Handler<'_, '_> {
         if registers.paging.cr3 >> PHYSICAL_BITS != 0 {
             return Ok(self.raise(Exception::GENERAL_PROTECTION));
         }
-        let outcome = self.complete(registers, prefixes.len() as u8 + 3);
+        let outcome = self.complete(registers, self.plain(prefixes.len() as u8 + 3));
         self.vcpu.simulator().load_cr3(registers.paging.cr3);
         Ok(outcome)
+    }
+
+    /// Carries out an instruction that QEMU does not know, if it is PTWRITE.
+    fn ptwrite(&mut self) -> Result<Outcome, GuestError> {
+        let (location, registers, (prefixes, opcode)) =
+            (self.location(), self.exit.registers, self.instruction()?);
+        // Only the form with a register is the same in every mode.
+        let is_in_memory = match opcode[..] {
+            [0x0F, 0xAE, 0xC0..=0xFF, ..] => false,
+            [0x0F, 0xAE, ..] if location.code.bits == 64 => true,
+            _ => return Ok(self.raise(Exception::INVALID_OPCODE)),
+        };
+        let (code, mut stepper) = ([prefixes, opcode].concat(), Stepper::new());
+        stepper.stop_at(location.ip, location.ring(), 0, |at, bytes| {
+            bytes
+                .iter_mut()
+                .zip(code.iter().skip((at - location.ip) as usize))
+                .for_each(|(to, from)| *to = *from);
+        });
+        let mut machine = self.inspector.lock();
+        let bases = if is_in_memory { machine.dump()?.segment_bases() } else { [0; 2] };
+        let (needs, mut result) =
+            (if location.ring() == Ring::User { USER } else { PRESENT }, Ok(None));
+        let is_done = stepper.emulate_ptwrite(&registers.general, bases, |address, bytes| {
+            result = page_fault_in(&mut machine, address, bytes, needs);
+            matches!(result, Ok(None))
+        });
+        drop(machine);
+        Ok(match (result?, is_done.and(stepper.pending())) {
+            (Some(fault), _) => self.raise(fault),
+            (None, Some(instruction)) => self.complete(registers, instruction),
+            (None, None) => self.raise(Exception::INVALID_OPCODE),
+        })
+    }
+
+    /// The instruction that has exited, if it is so long and touches no memory.
+    fn plain(&self, length: u8) -> Instruction {
+        Instruction::at(self.location().ip, self.location().ring()).of_length(length)
     }
 
     /// Completes a CPUID, RDMSR, WRMSR or RDPMC, which gives those registers those values.
@@ -144,24 +189,19 @@ impl Handler<'_, '_> {
         }
         let may_have_prefix = self.prefixed.contains(&((self.location().ip % PAGE) as u32));
         let prefixes = if may_have_prefix { self.instruction()?.0.len() as u8 } else { 0 };
-        Ok(self.complete(registers, prefixes + USUAL_LENGTH))
+        Ok(self.complete(registers, self.plain(prefixes + USUAL_LENGTH)))
     }
 
-    /// Retires the instruction that has exited. It is so long, and leaves these `registers` but for RIP.
-    fn complete(&mut self, mut registers: Registers, length: u8) -> Outcome {
-        let location = self.location();
-        registers.rip =
-            registers.rip.wrapping_add(length.into()) & u64::MAX >> (64 - registers.code.bits);
+    /// Retires the instruction that has exited. It leaves these `registers`, but for RIP.
+    fn complete(&mut self, mut registers: Registers, instruction: Instruction) -> Outcome {
+        let length = instruction.next_ip.wrapping_sub(instruction.ip);
+        registers.rip = registers.rip.wrapping_add(length) & u64::MAX >> (64 - registers.code.bits);
         registers.flags &= !RESUME;
         self.monitor.complete_instruction(&registers);
         self.inspector.lock().stop(self.vcpu.number(), Some(registers));
         // It counts by the settings that it leaves behind.
         if self.vcpu.cpu.run_ahead().is_observed {
-            flow::retire(
-                &mut self.vcpu.cpu,
-                Instruction::at(location.ip, location.ring()).of_length(length),
-                &[],
-            );
+            flow::retire(&mut self.vcpu.cpu, instruction, &[]);
         }
         (
             Location::new(registers.rip, registers.code),
@@ -185,6 +225,30 @@ impl Handler<'_, '_> {
         let opcode = bytes.split_off(start);
         Ok((bytes, opcode))
     }
+}
+
+/// Reads an operand for an access that `needs` those bits in its pages, or gives the page fault for it.
+fn page_fault_in(
+    machine: &mut Machine,
+    address: u64,
+    bytes: &mut [u8],
+    needs: u64,
+) -> io::Result<Option<Exception>> {
+    let last_page = address.wrapping_add(bytes.len() as u64 - 1) & !(PAGE - 1);
+    for address in [address, last_page.max(address)] {
+        if machine.translate(address, needs)?.is_none() {
+            // The error code has these two bits where an entry has them.
+            let error_code =
+                (needs & USER) as u32 | u32::from(machine.translate(address, PRESENT)?.is_some());
+            return Ok(Some(Exception {
+                vector: Exception::PAGE_FAULT,
+                error_code,
+                address: Some(address),
+            }));
+        }
+    }
+    // What is not RAM reads as zeros.
+    machine.read(Address::Linear(address), bytes).map(|_| None)
 }
 
 /// What the processor delivers for an exception that arose `during` the delivery of another, if any.

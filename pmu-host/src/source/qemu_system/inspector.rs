@@ -5,7 +5,7 @@
 
 use super::control::Control;
 use super::dump::Dump;
-use super::memory::{self, PAGE, Ram};
+use super::memory::{self, PAGE, PRESENT, Ram, WRITABLE};
 use pmu_qemu::system::monitor::Registers;
 use pmu_sim::internal::RegisterSource;
 use pmu_sim::{Address, Memory, RegisterFile, Unmapped};
@@ -78,7 +78,7 @@ impl Machine {
         address: Address,
         bytes: &mut [u8],
     ) -> io::Result<Result<(), Unmapped>> {
-        let pieces = match self.pieces(address, bytes.len(), false)? {
+        let pieces = match self.pieces(address, bytes.len(), PRESENT)? {
             Ok(pieces) => pieces,
             Err(unmapped) => return Ok(Err(unmapped)),
         };
@@ -90,7 +90,7 @@ impl Machine {
         address: Address,
         bytes: &[u8],
     ) -> io::Result<Result<(), Unmapped>> {
-        let pieces = match self.pieces(address, bytes.len(), true)? {
+        let pieces = match self.pieces(address, bytes.len(), WRITABLE)? {
             Ok(pieces) => pieces,
             Err(unmapped) => return Ok(Err(unmapped)),
         };
@@ -103,14 +103,14 @@ impl Machine {
         &mut self,
         address: Address,
         length: usize,
-        writes: bool,
+        needs: u64,
     ) -> io::Result<Result<Vec<(u64, Range<usize>)>, Unmapped>> {
         let (Address::Linear(start) | Address::Physical(start)) = address;
         let (mut pieces, mut done) = (Vec::new(), 0);
         while done < length {
             let at = start.wrapping_add(done as u64);
             let physical = match address {
-                Address::Linear(_) => self.translate(at, writes)?,
+                Address::Linear(_) => self.translate(at, needs)?,
                 Address::Physical(_) => Some(at),
             };
             let located = physical.map(|it| self.ram.locate(it, &mut self.control)).transpose()?;
@@ -122,9 +122,10 @@ impl Machine {
         Ok(Ok(pieces))
     }
 
-    fn translate(&mut self, linear: u64, writes: bool) -> io::Result<Option<u64>> {
+    /// The physical address of a linear one, if its page is there with the bits that an access `needs`.
+    pub(super) fn translate(&mut self, linear: u64, needs: u64) -> io::Result<Option<u64>> {
         let (paging, mut result) = (self.registers()?.paging, Ok(()));
-        let physical = memory::translate(&paging, linear, writes, |physical| {
+        let physical = memory::translate(&paging, linear, needs, |physical| {
             let mut bytes = [0; 8];
             let read =
                 self.read(Address::Physical(physical), &mut bytes).map_err(|it| result = Err(it));

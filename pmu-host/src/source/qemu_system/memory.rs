@@ -11,6 +11,10 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 pub(super) const PAGE: u64 = 1 << 12;
+/// Bits of an entry in a page table.
+pub(super) const PRESENT: u64 = 1;
+pub(super) const WRITABLE: u64 = 2;
+pub(super) const USER: u64 = 4;
 /// RAM is looked up in pieces of this size, where QEMU has them in one piece too.
 const REGION: u64 = 1 << 20;
 /// Firmware switches between ROM and RAM here, so no answer stays true.
@@ -88,16 +92,14 @@ impl Ram {
     }
 }
 
-/// The physical address of a `linear` one, if its page is present, and writable for an access that
-/// `writes`. `read` gives the eight bytes at an aligned physical address, if there is memory.
+/// The physical address of a `linear` one, if its page is present and has the bits that an access
+/// `needs`. `read` gives the eight bytes at an aligned physical address, if there is memory.
 pub(super) fn translate(
     paging: &Paging,
     linear: u64,
-    writes: bool,
+    needs: u64,
     mut read: impl FnMut(u64) -> Option<u64>,
 ) -> Option<u64> {
-    const PRESENT: u64 = 1;
-    const WRITABLE: u64 = 2;
     const LARGE: u64 = 0x80;
     const ADDRESS: u64 = 0xF_FFFF_FFFF_F000;
     let has = |register: u64, bit: u32| register >> bit & 1 == 1;
@@ -111,13 +113,14 @@ pub(super) fn translate(
         true => (paging.cr3 & 0xFFFF_FFE0, &[30, 21, 12]),
         false => (paging.cr3 & 0xFFFF_F000, &[22, 12]),
     };
+    let needs = PRESENT | if protects { needs } else { needs & !WRITABLE };
     let size = if has_pae { 8 } else { 4 };
     for &shift in shifts {
         let place = table + (linear >> shift) % (PAGE / size) * size;
         let entry = read(place & !7)? >> (8 * (place % 8)) & u64::MAX >> (64 - 8 * size);
-        // The top entries of PAE have no bit for writing.
-        let needs_writable = writes && protects && (shift != 30 || paging.is_long_mode());
-        if entry & PRESENT == 0 || needs_writable && entry & WRITABLE == 0 {
+        // The top entries of PAE have no bits for protection.
+        let needs = if shift == 30 && !paging.is_long_mode() { PRESENT } else { needs };
+        if entry & needs != needs {
             return None;
         }
         table = entry & ADDRESS;
@@ -137,7 +140,7 @@ mod tests {
         let walk = |[cr4, efer]: [u64; 2], words: &[(u64, u64)], linear, writes| {
             let paging = Paging { cr0: 0x8001_0001, cr3: 0x1000, cr4, efer };
             let read = |at| Some(words.iter().find(|word| word.0 == at).map_or(0, |word| word.1));
-            translate(&paging, linear, writes, read)
+            translate(&paging, linear, if writes { WRITABLE } else { PRESENT }, read)
         };
         let (legacy, pae, long) = ([0x10, 0], [0x20, 0], [0x20, 0x500]);
         let tables = [(0x1000, 0x2003 << 32 | 0x80_0083), (0x2008, 0x7001 << 32)];
@@ -150,6 +153,6 @@ mod tests {
         let tables = [(0x1FF8, 0x2003), (0x2FF0, 0x3003), (0x3000, 0x4003), (0x4008, 0x9003)];
         assert_eq!(walk(long, &tables, 0xFFFF_FFFF_8000_1234, true), Some(0x9234));
         assert_eq!(walk(long, &tables, 0x1234, false), None);
-        assert_eq!(translate(&Paging::default(), 0x1234, true, |_| None), Some(0x1234));
+        assert_eq!(translate(&Paging::default(), 0x1234, USER, |_| None), Some(0x1234));
     }
 }

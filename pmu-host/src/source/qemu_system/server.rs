@@ -280,6 +280,7 @@ impl<'a, 'b> Server<'a, 'b> {
             sends_pmi,
             exits_again: cpu.vcpu.has_pmi(),
             intercepts_events: ahead.is_observed,
+            intercepts_invalid_opcodes: cpu.vcpu.has_ptwrite(),
             intercepts_cr3: ahead.follows_cr3,
         });
         cpu.flow.resume(next, event.is_some());

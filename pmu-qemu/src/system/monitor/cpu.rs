@@ -176,7 +176,11 @@ impl MonitorCpu<'_> {
             vmcb::INTERCEPTS,
             codes.map(|code| 1 << (code - exit::INTERRUPT)).sum(),
         );
-        let exceptions = if entry.intercepts_events { u32::MAX } else { 0 };
+        let exceptions = if entry.intercepts_events {
+            u32::MAX
+        } else {
+            u32::from(entry.intercepts_invalid_opcodes) << Exception::INVALID_OPCODE.vector
+        };
         self.set_field(vmcb::EXCEPTION_INTERCEPTS, exceptions);
         self.set_field(vmcb::CR_WRITE_INTERCEPTS, u16::from(entry.intercepts_cr3) << 3);
     }

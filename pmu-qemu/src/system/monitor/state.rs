@@ -176,6 +176,8 @@ pub struct Entry {
     pub exits_again: bool,
     /// Whether interrupts and exceptions exit.
     pub intercepts_events: bool,
+    /// Whether #UD exits even if they do not.
+    pub intercepts_invalid_opcodes: bool,
     /// Whether moves to CR3 exit.
     pub intercepts_cr3: bool,
 }

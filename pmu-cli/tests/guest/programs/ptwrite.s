@@ -1,0 +1,1 @@
+../../running/programs/ptwrite.s

@@ -1,7 +1,7 @@
 //! The verdicts of the model of caches, branches and cycles.
 
 use crate::blocks::*;
-use pmu_core::{Breakdown, Event, TopDown, builtin, syntax};
+use pmu_core::{Breakdown, Event, Ring, TopDown, builtin, syntax};
 use pmu_sim::internal::{Access, Block, Pipeline, Run};
 use pmu_sim::{Machine, Simulator};
 use pmu_tests::{Rig, WORKING_PRESETS, machine, shared};
@@ -82,7 +82,9 @@ fn the_turns_of_a_repeat_are_counted_even_across_an_overflow() {
         let event = Event::CYCLES.user_only();
         let id = rig.pmu.open(period.map_or(event, |period| event.period(period))).unwrap();
         let (mut pipeline, block) = (modelled(&rig), Block::decode(0x40, REP_MOVSQ));
-        (0..100).for_each(|turn| pipeline.access_only(&[Access::new(turn << 12, 8, false)]));
+        (0..100).for_each(|turn| {
+            pipeline.access_only(&[Access::new(turn << 12, 8, false)], Ring::User)
+        });
         assert_eq!(rig.cpu.truth().pmis, 0);
         run(&mut pipeline, &block, block.end_ip(), &[]);
         (rig.pmu.read(id).unwrap().exact().unwrap(), rig.cpu.truth().last_overflow_ip)

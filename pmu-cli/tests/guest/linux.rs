@@ -22,7 +22,8 @@ fn debian_counts_and_samples_with_its_own_driver() {
     for (release, cpu) in releases_and_cpus("6.1", "skylake") {
         let linux = Linux::new(&release, "counting")
             .with_program("loop.s", &[])
-            .with_program("array.s", &[]);
+            .with_program("array.s", &[])
+            .with_program("calls.s", &[]);
         let mut arguments = vec!["--cpu", &cpu, "--trace-msr", trace.to_str().unwrap()];
         arguments.extend(vpmu.iter().flat_map(|mode| ["--vpmu", mode]));
         let console =
@@ -43,8 +44,21 @@ fn debian_counts_and_samples_with_its_own_driver() {
         let hottest = console.tallies("branches").into_iter().max();
         assert_eq!(hottest.map(|(_, branch)| branch), Some(LOOP_BRANCH));
         check_model(&console);
+        if cpu != "skylake" && vpmu.is_none() {
+            check_top_down(&console);
+        }
         assert!(replay(&cpu, &trace).len() > 1000);
     }
+}
+
+/// Each instruction of the loop retires one slot. PERF_METRICS gives each share in 255ths.
+fn check_top_down(console: &Console) {
+    let [slots, retiring, bad_speculation, front_end, back_end] = console.counts("slots")[..]
+    else {
+        panic!("a share was not counted");
+    };
+    assert!(retiring.abs_diff(LOOP) <= slots / 255 && bad_speculation <= slots / 255);
+    assert!(slots.abs_diff(retiring + bad_speculation + front_end + back_end) <= slots / 255);
 }
 
 fn check_model(console: &Console) {

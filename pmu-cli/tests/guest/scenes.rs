@@ -31,6 +31,10 @@ fn a_pmi_skids_by_what_is_asked_for_and_does_not_pass_a_disabled_apic() {
             [shown["skids"], shown["pmis"], shown["without-apic"]],
             [skids, USER_INSTRUCTIONS / PERIOD, 0]
         );
+        assert!(
+            shown["after-repeat"].is_power_of_two() && shown["after-repeat"] & skids != 0,
+            "{shown:?}"
+        );
         assert!(ran.err.contains("a PMI was dropped, since the APIC is disabled"), "{ran:?}");
     }
     let trace = |seed: u32| {

@@ -19,7 +19,7 @@ mod supplies;
 
 pub(crate) use supplies::{Supplies, Supply};
 
-use pmu_core::Interrupted;
+use pmu_core::{Interrupted, Ring};
 use pmu_sim::internal::{Access, Block, Modelling, Pipeline, RetireObserver, Run, RunAhead};
 use pmu_sim::{Instruction, RegisterFile, Simulator};
 
@@ -74,7 +74,7 @@ impl Cpu {
             let own = Access::take_up_to(&mut accesses, index);
             self.retire(block.instruction(index, next_ip), block.end_ip(), own, observer)?;
         }
-        self.access(accesses);
+        self.access(accesses, block.ring());
         Ok(())
     }
 
@@ -92,8 +92,8 @@ impl Cpu {
     }
 
     /// Makes the accesses of an instruction that has not retired yet, such as one iteration of a REP.
-    pub(crate) fn access(&mut self, accesses: &[Access]) {
-        self.pipeline.access_only(accesses);
+    pub(crate) fn access(&mut self, accesses: &[Access], ring: Ring) {
+        self.pipeline.access_only(accesses, ring);
     }
 
     /// Reports an interrupt or an exception that the source has delivered. No instruction retires.
@@ -130,7 +130,7 @@ impl Cpu {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use pmu_core::Ring;
+
     use pmu_sim::Machine;
 
     /// NOP, a load, and a jump back to the start.
@@ -190,6 +190,16 @@ mod tests {
         };
         assert_eq!(cycles(Supply::Missing("data addresses")), 1);
         assert!(cycles(Supply::Available) > 100);
+    }
+
+    #[test]
+    fn the_misses_of_a_repeated_instruction_count_in_its_own_ring() {
+        const L1_REPLACEMENTS: u64 = 0x0151;
+        let simulator =
+            skylake(&[(0x186, L1_REPLACEMENTS | OS | EN), (0x187, L1_REPLACEMENTS | USR | EN)]);
+        let mut cpu = Cpu::new(&simulator, Supplies::EVERYTHING, Modelling::Everything);
+        (0..5).for_each(|line| cpu.access(&[Access::new(line * 64, 1, true)], Ring::Kernel));
+        assert_eq!([0xC1, 0xC2].map(|msr| simulator.read_msr(msr).unwrap()), [5, 0]);
     }
 
     #[test]

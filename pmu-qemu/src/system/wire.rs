@@ -186,6 +186,8 @@ pub struct Allowance {
     pub blocks: u64,
     /// The CPU pauses after a block that has exceeded this. Those of the pause's own block count.
     pub accesses: u64,
+    /// So many further iterations of a repeated string instruction may go unreported, and do not count.
+    pub iterations: u64,
     /// Whether it also pauses after each instruction that can change the privilege level.
     pub ends_at_far_branch: bool,
 }
@@ -196,6 +198,7 @@ impl Allowance {
         instructions: u64::MAX,
         blocks: u64::MAX,
         accesses: u64::MAX,
+        iterations: u64::MAX,
         ends_at_far_branch: false,
     };
 }
@@ -219,23 +222,31 @@ pub enum Reply {
 }
 
 impl Reply {
-    pub(crate) const WORDS: usize = 5;
+    pub(crate) const WORDS: usize = 6;
 
     pub(crate) fn to_words(self) -> [u64; Self::WORDS] {
         match self {
             Self::Run { watch, allowance, has_short_blocks } => {
-                let Allowance { instructions, blocks, accesses, ends_at_far_branch } = allowance;
+                let Allowance { instructions, blocks, accesses, iterations, ends_at_far_branch } =
+                    allowance;
                 let flags = u64::from(ends_at_far_branch) | u64::from(has_short_blocks) << 1;
-                [watch as u64, instructions, blocks, accesses, flags]
+                [watch as u64, instructions, blocks, accesses, iterations, flags]
             }
-            Self::AsBefore => [3, 0, 0, 0, 0],
-            Self::Cpu(number) => [4, number.into(), 0, 0, 0],
+            Self::AsBefore => [3, 0, 0, 0, 0, 0],
+            Self::Cpu(number) => [4, number.into(), 0, 0, 0, 0],
         }
     }
 
-    pub(crate) fn from_words([kind, first, blocks, accesses, flags]: [u64; Self::WORDS]) -> Self {
-        let allowance =
-            Allowance { instructions: first, blocks, accesses, ends_at_far_branch: flags & 1 != 0 };
+    pub(crate) fn from_words(
+        [kind, first, blocks, accesses, iterations, flags]: [u64; Self::WORDS],
+    ) -> Self {
+        let allowance = Allowance {
+            instructions: first,
+            blocks,
+            accesses,
+            iterations,
+            ends_at_far_branch: flags & 1 != 0,
+        };
         match kind {
             0..3 => {
                 let watch = [Watch::Nothing, Watch::Blocks, Watch::Accesses][kind as usize];
@@ -277,8 +288,13 @@ mod tests {
         let mut rest = &words[..];
         assert_eq!(Vec::from_iter(std::iter::from_fn(|| Message::take(&mut rest))), messages);
 
-        let allowance =
-            Allowance { instructions: 1, blocks: 2, accesses: 3, ends_at_far_branch: true };
+        let allowance = Allowance {
+            instructions: 1,
+            blocks: 2,
+            accesses: 3,
+            iterations: 4,
+            ends_at_far_branch: true,
+        };
         for reply in [
             Reply::AsBefore,
             Reply::Cpu(7),

@@ -116,7 +116,8 @@ impl Pipeline {
         self.model.run(runs, accesses);
         let mut next = 0;
         while next < runs.len() {
-            let (end, instructions) = self.retire_in_bulk(runs, next, observer.bulk_limit());
+            let (end, instructions) =
+                self.retire_in_bulk(runs, next, runs[next].block.ring(), observer.bulk_limit());
             observer.retired_in_bulk(&runs[next..end], accesses, instructions);
             // The headroom is a lower bound, so it is worked out again after any progress.
             next = if end > next {
@@ -141,9 +142,9 @@ impl Pipeline {
         );
     }
 
-    /// Makes the accesses of iterations of a REP instruction that has not retired yet. They are
+    /// Makes the accesses of iterations of a REP instruction in `ring` that has not retired yet. They are
     /// counted by the time that the next instruction is.
-    pub fn access_only(&mut self, accesses: &[Access]) {
+    pub fn access_only(&mut self, accesses: &[Access], ring: Ring) {
         self.last_iteration = match *accesses {
             [] => return,
             [only] => [only; 2],
@@ -151,15 +152,21 @@ impl Pipeline {
         };
         self.model.access_only(accesses);
         if self.model.carried_over().misses > 0 {
-            self.retire_in_bulk(&[], 0, 0);
+            self.retire_in_bulk(&[], 0, ring, 0);
         }
     }
 
     /// Retires the runs from number `first` on, for as long as they fit the headroom. Returns the
     /// number of the next, and how many instructions that were.
-    fn retire_in_bulk(&mut self, batch: &[Run<'_>], first: usize, bulk_limit: u64) -> (usize, u64) {
+    fn retire_in_bulk(
+        &mut self,
+        batch: &[Run<'_>],
+        first: usize,
+        ring: Ring,
+        bulk_limit: u64,
+    ) -> (usize, u64) {
         let model = &mut self.model;
-        let ring = batch.get(first).map_or(Ring::User, |run| run.block.ring());
+
         self.simulator.with(|cpu| {
             let Some(mut headroom) = cpu.headroom(ring, model.has_timing()) else {
                 return (first, 0);

@@ -91,7 +91,7 @@ impl Tracee {
             Some(instruction) => {
                 system.cpu.retire(instruction, following_ip, &self.accesses, &mut system.kernel)?
             }
-            None if stepped => system.cpu.access(&self.accesses),
+            None if stepped => system.cpu.access(&self.accesses, Ring::User),
             None => {}
         }
         if may_have_mapped { report_code(self.thread, system) } else { Ok(()) }

@@ -13,8 +13,6 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-const NOT_STOPPED: &str = "a PEBS record came due while the guest was running ahead";
-
 /// A handle. Clones lead to the same machine.
 #[derive(Clone)]
 pub(super) struct Inspector(Arc<Mutex<Machine>>);
@@ -22,15 +20,21 @@ pub(super) struct Inspector(Arc<Mutex<Machine>>);
 pub(super) struct Machine {
     pub(super) control: Control,
     ram: Ram,
-    /// The CPU that waits in the plugin, and its registers once they are known.
-    stopped: Option<(u32, Option<Registers>)>,
+    /// The CPU that has stopped last, its registers once they are known, and whether it is still waiting.
+    cpu: u32,
+    registers: Option<Registers>,
+    is_stopped: bool,
+    /// Whether a PEBS record has been made while the guest was running, and so with the wrong registers.
+    pub(super) has_late_record: bool,
     /// The first error in a call from a simulator, which cannot return it.
     error: Option<io::Error>,
 }
 
 impl Inspector {
     pub(super) fn new(control: Control, pid: u32) -> io::Result<Self> {
-        let machine = Machine { control, ram: Ram::of_process(pid)?, stopped: None, error: None };
+        let (ram, (cpu, registers, is_stopped, has_late_record, error)) =
+            (Ram::of_process(pid)?, Default::default());
+        let machine = Machine { control, ram, cpu, registers, is_stopped, has_late_record, error };
         Ok(Self(Arc::new(Mutex::new(machine))))
     }
 
@@ -43,33 +47,31 @@ impl Inspector {
 impl Machine {
     /// The CPU has stopped, at an exit if its `registers` are given, and else at the start of a block.
     pub(super) fn stop(&mut self, cpu: u32, registers: Option<Registers>) {
-        self.stopped = Some((cpu, registers));
+        (self.cpu, self.registers, self.is_stopped) = (cpu, registers, true);
     }
 
     /// Completes all writes before the guest goes on, and returns any error since it last did.
     pub(super) fn resume(&mut self) -> io::Result<()> {
-        self.stopped = None;
+        self.is_stopped = false;
         let result = self.error.take().map_or_else(|| self.ram.flush(), Err);
         if self.control.is_ending() { Ok(()) } else { result }
     }
 
     /// What QEMU shows of the stopped CPU. At an exit, that is the monitor.
     pub(super) fn dump(&mut self) -> io::Result<Dump> {
-        let (cpu, _) = self.stopped.ok_or_else(|| io::Error::other(NOT_STOPPED))?;
-        self.control.registers(cpu).map(Dump)
+        self.control.registers(self.cpu).map(Dump)
     }
 
     /// The guest's registers on the stopped CPU.
     pub(super) fn registers(&mut self) -> io::Result<Registers> {
-        if let Some((_, Some(known))) = self.stopped {
+        if let Some(known) = self.registers {
             return Ok(known);
         }
         let registers =
             self.dump()?.registers().or(self.control.is_ending().then(Registers::default));
         let registers =
             registers.ok_or_else(|| io::Error::other("its `info registers` cannot be read"))?;
-        self.stopped = self.stopped.map(|(cpu, _)| (cpu, Some(registers)));
-        Ok(registers)
+        Ok(*self.registers.insert(registers))
     }
 
     /// The outer error is QEMU's, and the inner one the guest's.
@@ -154,6 +156,7 @@ impl RegisterSource for Inspector {
     fn registers(&self, with_xmm: bool) -> RegisterFile {
         let mut file = RegisterFile::default();
         self.lock().keeping_error(|machine| {
+            machine.has_late_record |= !machine.is_stopped;
             Registers { general: file.general, flags: file.flags, .. } = machine.registers()?;
             // The monitor leaves these alone, so at an exit they are the guest's too.
             if with_xmm {

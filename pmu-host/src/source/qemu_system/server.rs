@@ -1,12 +1,12 @@
 //! Answering the plugin's messages, for as long as QEMU runs.
 
-use super::blocks::{Blocks, Ending, Location};
+use super::blocks::{Blocks, Location};
 use super::dump::Dump;
 use super::exits::Handler;
 use super::flow::Flow;
 use super::inspector::Inspector;
 use super::launch::Connection;
-use super::pacing;
+use super::pacing::Pacer;
 use super::startup::{self, RESET_VECTOR, Startup};
 use crate::cpu::Supplies;
 use crate::os::vm::{AccessLog, GuestError, Processors, Vcpu};
@@ -28,12 +28,7 @@ struct PerCpu {
     flow: Flow,
     /// CR3 as the simulator has it.
     cr3: u64,
-    needs_short_blocks: bool,
-    /// How far it had come at its last exit: the retired instructions, and RCX for a REP's iterations.
-    progress: (u64, u64),
-    /// Whether it has been sent an SMI since then, and whether the one before found it no further.
-    is_kicked: bool,
-    is_held_up: bool,
+    pacer: Pacer,
 }
 
 pub(super) struct Server<'a, 'b> {
@@ -104,9 +99,7 @@ impl<'a, 'b> Server<'a, 'b> {
         let new = |number| {
             let vcpu =
                 Vcpu::new(number, self.processors, self.inspector.clone(), Supplies::EVERYTHING)?;
-            let (flow, cr3, needs_short_blocks, progress, is_kicked, is_held_up) =
-                Default::default();
-            Ok(PerCpu { vcpu, flow, cr3, needs_short_blocks, progress, is_kicked, is_held_up })
+            Ok(PerCpu { vcpu, flow: Flow::default(), cr3: 0, pacer: Pacer::default() })
         };
         self.cpus = (0..cpus).map(new).collect::<Result<_, GuestError>>()?;
         self.startup = Startup::default();
@@ -167,7 +160,15 @@ impl<'a, 'b> Server<'a, 'b> {
             }
             Question::Hello { .. } => Reply::AsBefore,
         };
-        self.inspector.lock().resume()?;
+        let mut machine = self.inspector.lock();
+        if std::mem::take(&mut machine.has_late_record) {
+            self.log.warn(
+                number,
+                None,
+                "a PEBS record has been given the registers of another instruction",
+            );
+        }
+        machine.resume()?;
         Ok(reply)
     }
 
@@ -208,29 +209,13 @@ impl<'a, 'b> Server<'a, 'b> {
         let index = self.blocks.index_of(number);
         let (begun, cpu) = (self.blocks.get(index), &mut self.cpus[self.current]);
         cpu.flow.arrive(begun.start(), false, &self.blocks, &mut cpu.vcpu.cpu);
-        let (ahead, block) = (cpu.vcpu.cpu.run_ahead(), &begun.block);
-        cpu.needs_short_blocks = pacing::needs_short_blocks(&ahead, cpu.needs_short_blocks);
-
-        // QEMU 7.2 takes an interrupt before it retries an access to a device, so an SMI for each attempt
-        // would keep that instruction from ever running.
-        let may_end = !std::mem::take(&mut cpu.is_held_up)
-            && cpu.vcpu.simulator().may_end_at(block.instruction(block.len() - 1, block.end_ip()));
-        let (has_pmi, leaves_chain) =
-            (cpu.vcpu.has_pmi(), cpu.needs_short_blocks && !self.has_short_blocks);
-        let wants_exit = has_pmi || may_end || leaves_chain;
-        let can_exit = begun.ending == Ending::Plain || begun.ending == Ending::Halt && has_pmi;
-        if wants_exit && can_exit && !std::mem::replace(&mut cpu.is_kicked, true) {
+        let ahead = cpu.vcpu.cpu.run_ahead();
+        cpu.pacer.review(&ahead);
+        if cpu.pacer.pause(&cpu.vcpu, &ahead, begun, self.has_short_blocks) {
             self.startup.kick(self.current as u32, &mut self.inspector.lock())?;
         }
-        self.log.warnings(cpu.vcpu.number(), cpu.vcpu.simulator(), block.ip());
-        let ring = block.ring();
-        Ok(match self.go_on(&ahead, Some(ring), Some(index))? {
-            // Something may have frozen, but the PMI still needs its exit.
-            (watch, allowance) if wants_exit && !can_exit => {
-                (watch.max(Watch::Blocks), Allowance { blocks: 0, ..allowance })
-            }
-            pace => pace,
-        })
+        self.log.warnings(cpu.vcpu.number(), cpu.vcpu.simulator(), begun.block.ip());
+        self.go_on(&ahead, Some(begun.block.ring()), Some(index))
     }
 
     /// Catches up with a CPU that has exited, handles the exit, and prepares the next entry.
@@ -253,12 +238,7 @@ impl<'a, 'b> Server<'a, 'b> {
         if std::mem::replace(&mut cpu.cr3, exit.registers.paging.cr3) != cpu.cr3 {
             simulator.load_cr3(cpu.cr3);
         }
-        if std::mem::take(&mut cpu.is_kicked) {
-            let truth = simulator.truth();
-            let progress =
-                (truth.kernel.instructions + truth.user.instructions, exit.registers.general[1]);
-            cpu.is_held_up = std::mem::replace(&mut cpu.progress, progress) == progress;
-        }
+        cpu.pacer.exit(&cpu.vcpu, location, exit.registers.general[1]);
 
         let Self { processors, inspector, prefixed, log, .. } = self;
         let vcpu = &mut cpu.vcpu;
@@ -284,7 +264,7 @@ impl<'a, 'b> Server<'a, 'b> {
             intercepts_cr3: ahead.follows_cr3,
         });
         cpu.flow.resume(next, event.is_some());
-        cpu.needs_short_blocks = pacing::needs_short_blocks(&ahead, cpu.needs_short_blocks);
+        cpu.pacer.review(&ahead);
         self.go_on(&ahead, event.is_none().then_some(next.ring()), None)
     }
 
@@ -295,11 +275,10 @@ impl<'a, 'b> Server<'a, 'b> {
         ring: Option<Ring>,
         begun: Option<u32>,
     ) -> Result<Pace, GuestError> {
-        // The length of blocks is the same for all CPUs. One that is halted or has been sent an SMI exits
-        // before it runs any more, and the others may have long turns until then.
+        // A CPU that is halted exits before it runs any more.
         let is_awake = |cpu: &&PerCpu| !cpu.flow.is_halted(&self.blocks);
         let is_alone = self.cpus.iter().filter(is_awake).count() == 1;
-        let is_wanted = |cpu: &PerCpu| cpu.needs_short_blocks && (is_alone || !cpu.is_kicked);
+        let is_wanted = |cpu: &PerCpu| cpu.pacer.wants_short_blocks(is_alone);
         let wants_short_blocks = self.cpus.iter().filter(is_awake).any(is_wanted);
         if std::mem::replace(&mut self.has_short_blocks, wants_short_blocks) != wants_short_blocks
             && !self.plugin_shortens_blocks
@@ -307,7 +286,8 @@ impl<'a, 'b> Server<'a, 'b> {
             self.inspector.lock().control.shorten_blocks(wants_short_blocks)?;
         }
         let cpu = &mut self.cpus[self.current];
-        if !ahead.is_observed {
+        // A PMI may have frozen all that was observing the CPU, and still needs its exit.
+        if !ahead.is_observed && !cpu.pacer.pauses_at_once() {
             cpu.flow.lose_sight();
             return Ok(UNWATCHED);
         }
@@ -315,6 +295,6 @@ impl<'a, 'b> Server<'a, 'b> {
         let watch =
             if ahead.modelling == Modelling::Everything { Watch::Accesses } else { Watch::Blocks };
         let begun = begun.map(|index| self.blocks.get(index));
-        Ok((watch, pacing::allowance(ahead, ring, begun, cpu.needs_short_blocks)))
+        Ok((watch, cpu.pacer.allowance(ahead, ring, begun)))
     }
 }

@@ -158,7 +158,7 @@ impl Scope<'_> {
         };
         let following_ip = self.steps.borrow().stepper.pending().map_or(0, |it| it.next_ip);
         let (retired, accesses) = self.steps.borrow_mut().arrive(ip, ring, registers);
-        let Some(instruction) = retired else { return cpu.access(accesses.all()) };
+        let Some(instruction) = retired else { return cpu.access(accesses.all(), ring) };
         let Ok(()) = cpu.retire(instruction, following_ip, accesses.all(), &mut ());
     }
 

@@ -225,7 +225,7 @@ extern "C" fn on_block(told: c_uint, translation: u64, cpu: State) {
 extern "C" fn on_iteration(told: c_uint, translation: u64, cpu: State) {
     // SAFETY: as in `on_block`.
     let block = unsafe { &*(translation as *const Translation) };
-    if !with_plugin(|plugin| plugin.tracer.is_silent_iteration(cpu, block)) {
+    if !with_plugin(|plugin| plugin.tracer.try_skip_iteration(cpu, block)) {
         on_block(told, translation, cpu);
     }
 }

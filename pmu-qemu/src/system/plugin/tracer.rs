@@ -101,14 +101,17 @@ impl Tracer {
         is_usual
     }
 
-    /// Whether the block, which is one repeated string instruction, is making a further iteration of which
-    /// the host need not hear. QEMU begins such a block again for each iteration.
+    /// Passes over a block that is one repeated string instruction, if it is making a further iteration of
+    /// which the host need not hear. Returns whether it did. QEMU begins such a block for each iteration.
     #[inline(always)]
-    pub(super) fn is_silent_iteration(&self, cpu: State, block: &Translation) -> bool {
-        cpu == self.fast_cpu
+    pub(super) fn try_skip_iteration(&mut self, cpu: State, block: &Translation) -> bool {
+        let iterations = &mut self.present.left.iterations;
+        let skips = cpu == self.fast_cpu
             && block.is_known()
             && self.link.ends_in(block.word)
-            && self.present.left.blocks != 0
+            && *iterations != 0;
+        *iterations -= u64::from(skips);
+        skips
     }
 
     /// Reports any block. Returns whether the callbacks should be reviewed.
@@ -179,7 +182,7 @@ impl Tracer {
         self.link.tell(&[Word(kind | place)]);
         let left = &mut self.present.left;
         match left.accesses {
-            0 => left.blocks = 0,
+            0 => (left.blocks, left.iterations) = (0, 0),
             _ => left.accesses -= 1,
         }
     }

@@ -157,6 +157,21 @@ fn a_pmi_masks_its_entry_and_one_that_meets_the_mask_is_dropped() {
 }
 
 #[test]
+fn an_entry_with_a_vector_may_be_unmasked_before_the_overflow_is_cleared() {
+    check(
+        machine("skylake"),
+        "
+        wrmsr 0x834 0xf8
+        wrmsr 0x186 0x5100c0
+        wrmsr 0x4c1 0xfffffffffff0
+        run 20
+        rdmsr 0x834 => 0x100f8
+        wrmsr 0x834 0xf8
+        rdmsr 0x834 => 0xf8",
+    );
+}
+
+#[test]
 fn the_two_freezes_stop_every_counter_and_resume_differently() {
     let overflow = "wrmsr 0x1d9 0x1000\n wrmsr 0x187 0x41003c\n wrmsr 0x186 0x5100c0\n wrmsr 0x4c1 0xffffffffff00\n run 1000\n rdpmc 1 => 0x100\n";
     check(

@@ -98,7 +98,11 @@ impl Cpu {
         let unmasks = self.lines.lvt & !entry & MASKED != 0;
         self.lines.lvt = entry & 0x1_07FF;
         let frozen = self.registers.global_status & global::CTR_FRZ != 0;
+        // Linux has met the spurious interrupt as an NMI. Xen uses a vector, and unmasks first at every PMI
+        // of a paravirtual guest.
+        let is_nmi = entry >> 8 & 7 != 0;
         if unmasks
+            && is_nmi
             && self.lines.requested != 0
             && !frozen
             && self.profile.design.minds_an_early_unmask()

@@ -142,3 +142,16 @@ impl Blocks {
         self.kept = self.all.len() as u32;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_can_be_decoded_when_qemu_is_ending_and_shows_no_registers() {
+        let mut blocks = Blocks::default();
+        blocks.define(Definition { rip: 0x1000, code: vec![1, 0x90, 1, 0xF4], alias_of: None });
+        blocks.decode(CodeSegment::default());
+        assert_eq!(blocks.get(0).block.len(), 2);
+    }
+}

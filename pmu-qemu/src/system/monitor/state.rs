@@ -1,7 +1,7 @@
 //! What the host learns at an exit, and what it decides for the next entry.
 
 /// The code segment, and the privilege level of the code in it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CodeSegment {
     /// What is added to RIP to give a linear address.
     pub base: u64,
@@ -9,6 +9,13 @@ pub struct CodeSegment {
     pub bits: u32,
     /// From 0 to 3.
     pub privilege_level: u8,
+}
+
+impl Default for CodeSegment {
+    /// That of real mode. It stands in once QEMU is ending, and code may still be decoded in it.
+    fn default() -> Self {
+        Self { base: 0, bits: 16, privilege_level: 0 }
+    }
 }
 
 impl CodeSegment {

@@ -136,6 +136,15 @@ pub unsafe trait Hardware {
         known_loop(turns.max(1));
     }
 
+    /// Whether CPUID says that the PMU is simulated, as it does under `pmu qemu`. Cycles, misses and
+    /// mispredictions then come from a model.
+    fn is_simulated(&self) -> bool {
+        // The hypervisor bit is clear there, so it cannot guard this. Silicon answers for a leaf that
+        // it lacks with zeros or with another leaf's data, and never faults.
+        let Cpuid { ebx, ecx, edx, .. } = self.cpuid(0x4000_0100, 0);
+        [ebx, ecx, edx].map(u32::to_le_bytes).as_flattened() == b"PMUSimulator"
+    }
+
     /// Runs `f` with maskable interrupts off. An NMI can still come.
     fn without_interrupts<R>(&self, f: impl FnOnce() -> R) -> R;
 }

@@ -77,7 +77,8 @@ impl ProfilerConfig {
         Self { image, ..self }
     }
 
-    /// Says that the processor is a simulator, so that reports mark what comes from its model.
+    /// Says that the processor is a simulator, so that reports mark what comes from its model. Under
+    /// `pmu qemu` there is no need, since the profiler asks [`is_simulated`](crate::Hardware::is_simulated).
     pub const fn simulated(self, is_simulated: bool) -> Self {
         Self { is_simulated, ..self }
     }

@@ -80,7 +80,7 @@ impl<H: Hardware, const EVENTS: usize, const SAMPLES: usize> Cpu<H, EVENTS, SAMP
         let mut running = Running {
             cpuid: Enumeration::read(&|leaf, subleaf| hardware.cpuid(leaf, subleaf)),
             started_at: hardware.timestamp(),
-            config: config.clone(),
+            config: config.clone().simulated(config.is_simulated || hardware.is_simulated()),
             clock: None,
             why_timer: None,
             events: Vec::new(),

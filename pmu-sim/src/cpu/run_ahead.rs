@@ -51,6 +51,8 @@ pub struct RunAhead {
     pub is_observed: bool,
     /// Whether Intel PT has to be told of each write to CR3.
     pub follows_cr3: bool,
+    /// Whether unmasking the emulator's LVT entry would give a spurious PMI. The distances leave that out.
+    pub watches_lvt: bool,
     /// How much of the model the enabled events need. The distances assume just that much.
     pub modelling: Modelling,
     /// The distance for code in ring 0.
@@ -77,12 +79,15 @@ impl Cpu {
             let counting = self.running.iter().filter(|running| running.counts_in(ring));
             counting.map(|running| self.distance(running, modelling)).fold(of_others, Distance::min)
         });
+        let watches_lvt = self.watches_external_lvt();
         RunAhead {
             is_observed: !self.running.is_empty()
+                || watches_lvt
                 || has_lbr
                 || self.trace_is_live()
                 || arrival != u64::MAX,
             follows_cr3: self.trace_follows_cr3(),
+            watches_lvt,
             modelling,
             kernel,
             user,

@@ -17,6 +17,9 @@ const BLOCKS_TO_SHORTEN: u64 = 3;
 const BLOCKS_TO_LENGTHEN: u64 = 8;
 /// Below this distance it pays to tell the rings apart, although each change of ring then pauses.
 const NEAR: u64 = 4096;
+/// A write to the LVT entry does not exit. While one could cause a PMI, a CPU exits after so many
+/// instructions to have the entry read. A correct handler has cleared the overflow long before.
+const LVT_POLL: u64 = 1 << 16;
 
 /// Whether a CPU needs blocks of one instruction, given whether it `needed` them before.
 pub(super) fn needs_short_blocks(ahead: &RunAhead, needed: bool) -> bool {
@@ -48,7 +51,8 @@ pub(super) fn allowance(
     Allowance {
         instructions: distance
             .instructions
-            .saturating_sub(1 + instructions + margin * MOST_INSTRUCTIONS),
+            .saturating_sub(1 + instructions + margin * MOST_INSTRUCTIONS)
+            .min(if ahead.watches_lvt { LVT_POLL } else { u64::MAX }),
         blocks: if may_retire_misses { 0 } else { distance.branches.saturating_sub(1 + blocks) },
         accesses: distance.accesses.saturating_sub(1 + margin * 2 * MOST_ACCESSES),
         ends_at_far_branch: own.is_some(),

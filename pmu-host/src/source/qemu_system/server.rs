@@ -205,7 +205,11 @@ impl<'a, 'b> Server<'a, 'b> {
         // QEMU 7.2 takes an interrupt before it retries an access to a device, so an SMI for each attempt
         // would keep that instruction from ever running.
         let may_end = !std::mem::take(&mut cpu.is_held_up)
-            && cpu.vcpu.simulator().may_end_at(block.instruction(block.len() - 1, block.end_ip()));
+            && (ahead.watches_lvt
+                || cpu
+                    .vcpu
+                    .simulator()
+                    .may_end_at(block.instruction(block.len() - 1, block.end_ip())));
         let (has_pmi, leaves_chain) =
             (cpu.vcpu.has_pmi(), cpu.needs_short_blocks && !self.has_short_blocks);
         let wants_exit = has_pmi || may_end || leaves_chain;

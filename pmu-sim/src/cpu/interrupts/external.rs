@@ -18,6 +18,11 @@ impl Cpu {
         self.lines.external = Some(ExternalApic::default());
     }
 
+    /// Whether a PMI would follow from a write to the emulator's LVT entry alone.
+    pub(crate) fn watches_external_lvt(&self) -> bool {
+        self.lines.external.is_some() && self.lines.lvt & MASKED != 0 && self.is_early_to_unmask()
+    }
+
     pub(crate) fn has_external_pmi(&self) -> bool {
         self.lines.external.as_ref().is_some_and(|apic| apic.has_pmi)
     }

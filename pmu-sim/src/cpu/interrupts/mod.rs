@@ -97,12 +97,7 @@ impl Cpu {
         let entry = if self.machine.apic_is_disabled { entry | MASKED } else { entry };
         let unmasks = self.lines.lvt & !entry & MASKED != 0;
         self.lines.lvt = entry & 0x1_07FF;
-        let frozen = self.registers.global_status & global::CTR_FRZ != 0;
-        if unmasks
-            && self.lines.requested != 0
-            && !frozen
-            && self.profile.design.minds_an_early_unmask()
-        {
+        if unmasks && self.is_early_to_unmask() {
             self.lines.requested = 0;
             // One that merges with a PMI that has not been taken yet does no harm.
             if !self.lines.nmi_from_pmu && self.lines.vector.is_none() {
@@ -110,6 +105,12 @@ impl Cpu {
             }
             self.deliver_pmi();
         }
+    }
+
+    /// Whether unmasking the LVT entry now would give a spurious PMI.
+    fn is_early_to_unmask(&self) -> bool {
+        let frozen = self.registers.global_status & global::CTR_FRZ != 0;
+        self.lines.requested != 0 && !frozen && self.profile.design.minds_an_early_unmask()
     }
 
     pub(crate) fn status(&self) -> u64 {

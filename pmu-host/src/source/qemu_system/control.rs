@@ -95,7 +95,12 @@ impl Control {
 
     /// Sends a message-signalled interrupt.
     pub(super) fn send_msi(&mut self, (address, data): (u32, u32)) -> io::Result<()> {
-        self.test(&format!("writel {address:#x} {data:#x}")).map(drop)
+        self.write_register(address, data)
+    }
+
+    /// Writes a register of a device, at its physical address.
+    pub(super) fn write_register(&mut self, address: u32, value: u32) -> io::Result<()> {
+        self.test(&format!("writel {address:#x} {value:#x}")).map(drop)
     }
 
     /// Reads a register of a function on the first PCI bus. The guest must not be using the ports.

@@ -16,9 +16,13 @@ pub(super) const MONITOR_SLOT: [u8; 2] = [0x1E, 7];
 /// Registers in its configuration space.
 const IDENTITY: u8 = 0;
 const COMMAND: u8 = 4;
+const REGISTER_BAR: u8 = 0x10;
 const MEMORY_BAR: u8 = 0x18;
 const IVSHMEM: u32 = 0x1110_1AF4;
 const MEMORY_ENABLED: u32 = 2;
+/// Where a TPM has its first register. A PC with none reads all ones there, but QEMU reads 0. OVMF then
+/// polls for 750 ms, which under `-icount` takes minutes.
+const TPM: u32 = 0xFED4_0000;
 
 const HANDLER: Address = Address::Physical(smm::FIRST_BASE + smm::ENTRY);
 const STATE: Address = Address::Physical(smm::FIRST_BASE + smm::STATE);
@@ -46,7 +50,10 @@ pub(super) fn map_monitor(machine: &mut Machine) -> io::Result<bool> {
     }
     let is_reset = control.read_config(MONITOR_SLOT, COMMAND)? & MEMORY_ENABLED == 0;
     control.write_config(MONITOR_SLOT, MEMORY_BAR, HOME as u32)?;
+    // The device's first register keeps what is written, and has no effect. A real TPM would hide it.
+    control.write_config(MONITOR_SLOT, REGISTER_BAR, TPM)?;
     control.write_config(MONITOR_SLOT, COMMAND, MEMORY_ENABLED)?;
+    control.write_register(TPM, u32::MAX)?;
     Ok(is_reset)
 }
 

@@ -1,4 +1,4 @@
-//! The example kernels: how they link, and what they say when they boot.
+//! How the example kernels link.
 
 use object::{Object, ObjectSection, SectionFlags};
 use pmu_tests::workspace;
@@ -19,19 +19,6 @@ pub(crate) fn build(arguments: &[&str]) -> Result<(), String> {
     } else {
         Err(String::from_utf8_lossy(&output.stderr).into())
     }
-}
-
-/// Whether the kernel passed, and what it printed.
-fn boot(kernel: &str, command_line: &str) -> (bool, String) {
-    let output = Command::new(workspace().join("examples/kernel/boot"))
-        .env("KERNEL", kernel)
-        .arg(command_line)
-        .output()
-        .unwrap();
-    (
-        output.status.success(),
-        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
-    )
 }
 
 #[test]
@@ -55,29 +42,4 @@ fn a_kernel_that_only_counts_grows_by_under_20_kib() {
     });
     println!("counting adds {} bytes, and sampling {}", count - hello, sample - hello);
     assert!(count - hello < 20 * 1024, "it grows by {} bytes", count - hello);
-}
-
-#[test]
-#[ignore = "needs qemu-system-x86_64"]
-fn the_kernel_counts_and_samples_itself_with_real_nmis() {
-    for (command_line, freeze) in [
-        ("", "Streamlined"),
-        ("cpu=haswell x2apic", "Legacy"),
-        ("cpu=kvm-v2", "does not allow bit 12"),
-    ] {
-        let (passed, console) = boot("profile", command_line);
-        assert!(passed, "{console}");
-        for line in ["20000 more instructions, 10000 more branches", "% warm", freeze] {
-            assert!(console.contains(line), "{console}");
-        }
-    }
-}
-
-#[test]
-#[ignore = "needs qemu-system-x86_64"]
-fn in_ring_0_of_a_machine_with_no_pmu_the_kernels_say_why() {
-    for (kernel, passes) in [("profile", false), ("count", true), ("sample", true)] {
-        let (passed, console) = boot(kernel, "cpu=real");
-        assert!(passed == passes && console.contains("`-enable-kvm -cpu host`"), "{console}");
-    }
 }

@@ -13,6 +13,9 @@ pub struct StartInfo {
     command_line: *const core::ffi::c_char,
 }
 
+// SAFETY: nothing writes to the structure, or to the string that it points at.
+unsafe impl Sync for StartInfo {}
+
 impl StartInfo {
     /// Whether it is from a PVH loader. A Multiboot loader enters in the same way, with its own
     /// structure.
@@ -165,8 +168,7 @@ other_stacks_used: .skip 4
     .global boot_gdt
 boot_gdt:
     .quad 0
-    .quad 0x00AF9B000000FFFF, 0x00CF93000000FFFF    # code and data, ring 0
-    .quad 0x00AFBB000000FFFF, 0x00CFB3000000FFFF    # code and data, ring 1
+    .quad 0x00AF9B000000FFFF, 0x00CF93000000FFFF    # code and data
     .skip 16 * {cpus}                               # a task state segment for each CPU
 boot_gdt_pointer:
     .word boot_gdt_pointer - boot_gdt - 1

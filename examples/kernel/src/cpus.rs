@@ -20,6 +20,7 @@ const CPU_COUNT: u16 = 5;
 type Work = dyn Fn(usize) + Sync;
 
 static WORK: Once<&'static Work> = Once::new();
+static COUNT: AtomicUsize = AtomicUsize::new(1);
 static OTHERS_STARTED: AtomicUsize = AtomicUsize::new(0);
 static OTHERS_DONE: AtomicUsize = AtomicUsize::new(0);
 
@@ -56,6 +57,7 @@ pub unsafe fn run_on_all(work: &(dyn Fn(usize) + Sync)) {
         x86::io::outw(CONFIG_KEY, CPU_COUNT);
         usize::from(x86::io::inb(CONFIG_DATA)).clamp(1, MOST)
     };
+    COUNT.store(count, SeqCst);
     apic::enable();
     for id in 1..count as u32 {
         apic::send(id, INIT);
@@ -69,6 +71,16 @@ pub unsafe fn run_on_all(work: &(dyn Fn(usize) + Sync)) {
     wait_for(&OTHERS_STARTED);
     work(0);
     wait_for(&OTHERS_DONE);
+}
+
+/// Returns once each CPU of [`run_on_all`] has called it as often as this one.
+pub fn barrier() {
+    static ARRIVALS: AtomicUsize = AtomicUsize::new(0);
+    let count = COUNT.load(SeqCst);
+    let goal = (ARRIVALS.fetch_add(1, SeqCst) + 1).next_multiple_of(count);
+    while ARRIVALS.load(SeqCst) < goal {
+        core::hint::spin_loop();
+    }
 }
 
 /// How far another CPU came.

@@ -1,5 +1,5 @@
-//! What any small kernel has: booting, a console, traps, a timer, and a second CPU. Only `monitor`
-//! knows of the PMU, and stands in for one.
+//! What any small kernel has: booting, a console, traps, a timer, and a second CPU. None of it
+//! knows of the PMU.
 //!
 //! A kernel defines `kernel_main`, which is entered in ring 0 with interrupts off and the first
 //! 4 GiB mapped to themselves.
@@ -10,10 +10,6 @@ pub mod apic;
 mod boot;
 pub mod console;
 pub mod cpus;
-#[cfg(feature = "heap")]
-mod heap;
-#[cfg(feature = "monitor")]
-pub mod monitor;
 mod runtime;
 pub mod traps;
 
@@ -21,10 +17,16 @@ pub use boot::{StartInfo, build_id_note, map_device, readable_memory};
 
 const DEBUG_EXIT_PORT: u16 = 0xF4;
 
-/// Ends QEMU with status 33 if the kernel `passed`, and with 35 if not.
-pub fn exit(passed: bool) -> ! {
+/// Ends QEMU with status 33 if the kernel `passed`, and with 35 if not. It returns if QEMU has no
+/// `isa-debug-exit` device.
+pub fn try_exit(passed: bool) {
     // SAFETY: the port is QEMU's `isa-debug-exit`, or nothing.
     unsafe { x86::io::outb(DEBUG_EXIT_PORT, if passed { 0x10 } else { 0x11 }) };
+}
+
+/// Ends QEMU as [`try_exit`] does, or else waits for ever.
+pub fn exit(passed: bool) -> ! {
+    try_exit(passed);
     loop {
         core::hint::spin_loop();
     }

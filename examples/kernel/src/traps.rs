@@ -8,16 +8,9 @@ use x86::bits64::task::TaskStateSegment;
 use x86::dtables::{self, DescriptorTablePointer};
 use x86::segmentation::SegmentSelector;
 
-/// The code segment of ring 0.
-pub const RING_0_CODE: u16 = 0x08;
-/// The stack segment of ring 0.
-pub const RING_0_STACK: u16 = 0x10;
-/// The code segment of ring 1.
-pub const RING_1_CODE: u16 = 0x18 | 1;
-/// The stack segment of ring 1.
-pub const RING_1_STACK: u16 = 0x20 | 1;
-/// The first CPU's. Those of the others follow.
-pub(crate) const TASK_STATE: u16 = 0x28;
+/// Selectors in the GDT. The task state segments of the other CPUs follow the first one's.
+const CODE_SEGMENT: u16 = 0x08;
+pub(crate) const TASK_STATE: u16 = 0x18;
 const VECTORS: usize = Trap::Performance as usize + 1;
 const STACKS: usize = 6;
 const UNUSED_STACK: u8 = 0xA5;
@@ -44,7 +37,7 @@ pub enum Trap {
 
 impl Trap {
     /// The code that builds its [`Frame`], and the number of its stack.
-    pub(crate) fn entry_and_stack(self) -> (unsafe extern "C" fn(), usize) {
+    fn entry_and_stack(self) -> (unsafe extern "C" fn(), usize) {
         match self {
             Self::Debug => (enter::<1>, 0),
             Self::Nmi => (enter::<2>, 1),
@@ -100,7 +93,7 @@ static mut TABLES: [Tables; cpus::MOST] = unsafe { core::mem::zeroed() };
 static HANDLERS: [AtomicUsize; VECTORS] = [const { AtomicUsize::new(0) }; _];
 
 unsafe extern "C" {
-    static mut boot_gdt: [u64; 5 + 2 * cpus::MOST];
+    static mut boot_gdt: [u64; 3 + 2 * cpus::MOST];
 }
 
 /// Loads the first CPU's tables. Until a trap has a handler, it resets the machine.
@@ -131,28 +124,19 @@ pub(crate) unsafe fn init_cpu(cpu: usize) {
     }
 }
 
-/// Makes `handler` run for `trap` on this CPU, in the ring of `code_segment`.
+/// Makes `handler` run for `trap` on this CPU.
 ///
 /// # Safety
-/// The trap must not come during the call, nor afterwards from a more privileged ring than that.
-/// Any other CPU that takes the trap gets the same handler.
-pub unsafe fn set_handler(trap: Trap, code_segment: u16, handler: Handler) {
-    HANDLERS[trap as usize].store(handler as usize, SeqCst);
-    // SAFETY: the caller keeps the trap away, and `enter` returns with IRET.
-    unsafe { set_gate(trap, code_segment, trap.entry_and_stack().0) }
-}
-
-/// Points one of this CPU's gates at raw code.
-///
-/// # Safety
-/// As for [`set_handler`], and `entry` must be fit to be entered by the processor.
-pub unsafe fn set_gate(trap: Trap, code_segment: u16, entry: unsafe extern "C" fn()) {
+/// The trap must not come during the call. Any other CPU that takes the trap gets the same handler.
+pub unsafe fn set_handler(trap: Trap, handler: Handler) {
     const PRESENT_INTERRUPT_GATE: u128 = 0x8E;
-    let (address, stack) = (entry as usize as u128, trap.entry_and_stack().1 as u128 + 1);
+    HANDLERS[trap as usize].store(handler as usize, SeqCst);
+    let (entry, stack) = trap.entry_and_stack();
+    let address = entry as usize as u128;
     let gate = address >> 16 << 48
         | PRESENT_INTERRUPT_GATE << 40
-        | stack << 32
-        | u128::from(code_segment) << 16
+        | (stack as u128 + 1) << 32
+        | u128::from(CODE_SEGMENT) << 16
         | address & 0xFFFF;
     // SAFETY: the table is this CPU's, and the caller keeps the trap away.
     unsafe { (&raw mut TABLES[cpus::current()].idt[trap as usize]).write_volatile(gate) };
@@ -173,7 +157,7 @@ pub fn stack_used(trap: Trap) -> usize {
 
 /// Builds a [`Frame`], saves the SSE state, and calls the vector's handler.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn enter<const VECTOR: usize>() {
+unsafe extern "C" fn enter<const VECTOR: usize>() {
     naked_asm!(
         ".if {vector} != 8 && {vector} != 13",
         "push 0",

@@ -1,5 +1,7 @@
 //! From kernels that boot in QEMU to what `pmu` and perf say of their logs.
 
+mod basics;
+mod features;
 mod fixtures;
 mod guide;
 mod panics;
@@ -19,7 +21,16 @@ fn run_in(folder: &Path, kernel: &str, line: &str) -> String {
     fixture.with("EXAMPLES", examples).out(&format!("exec 2>&1; cd \"$FOLDER\" || exit; {line}"))
 }
 
-/// An example kernel that has run, and has left `serial.log` in a directory of its own.
+/// Whether the QEMU under test can emulate an x2APIC, as it can from version 9 on.
+fn has_x2apic() -> bool {
+    let line = "\"${PMU_QEMU_SYSTEM:-qemu-system-x86_64}\" --version";
+    let version = Fixture::with_shell().out(line);
+    let major = version.split_once("version ").and_then(|it| it.1.split('.').next());
+    major.expect(&version).parse::<u32>().unwrap() >= 9
+}
+
+/// An example kernel that has passed with no word from `pmu`, and has left `serial.log` in a directory
+/// of its own.
 struct Booted {
     fixture: Fixture,
     kernel: &'static str,
@@ -32,7 +43,8 @@ impl Booted {
 
     fn by(kernel: &'static str, line: &str) -> Self {
         let booted = Self { fixture: Fixture::new(), kernel };
-        booted.run(line);
+        let printed = booted.run(line);
+        assert!(!printed.contains("pmu: guest"), "{printed}");
         booted
     }
 

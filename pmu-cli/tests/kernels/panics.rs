@@ -45,12 +45,16 @@ fn the_path_through_an_indirect_jump_to_a_panic_has_files_and_lines_from_lbr_and
 
 #[test]
 #[ignore = "needs qemu-system-x86_64"]
-fn a_panic_inside_an_overflow_callback_is_dumped_too() {
-    let booted = Booted::new("panic", "cpu=icelake callback");
-    assert_in_order(&booted.pmu("report"), &["instructions on CPU 0", "the index is 8", " -> "]);
+fn a_panic_inside_an_overflow_callback_on_the_second_cpu_is_dumped_too() {
+    let booted = Booted::new("panic", "cpu=icelake callback second x2apic");
+    assert_eq!(
+        booted.run("grep -c 'keeping the last branches, keeping a trace' serial.log"),
+        "2\n"
+    );
+    assert_in_order(&booted.pmu("report"), &["instructions on CPU 1", "the index is 8", " -> "]);
     let traced = booted.pmu("pt calls --format path");
     assert_path(&traced);
-    let stack = ["The stack", "find_sector", "WITH_CALLBACK", "panic::on_nmi", "kernel_main"];
+    let stack = ["The stack", "find_sector", "WITH_CALLBACK", "panic::on_nmi", "panic::work"];
     assert_in_order(&traced, &stack);
     assert!(booted.stack_used("NMI") < 12 << 10);
 }

@@ -21,7 +21,9 @@ fn assert_split(booted: &Booted, points: f64) {
         println!("{function}: {found:.2}%");
         assert!((found - expected).abs() <= points, "{folded}");
         let by_perf = percent(&perf("symbol"), function);
-        assert!((by_perf - found).abs() < 0.01, "perf gives {by_perf}%:\n{folded}");
+        // A sample in a prologue has no frame pointer yet, and misses its caller.
+        let own = share(&folded, function);
+        assert!((by_perf - own).abs() < 0.01, "perf gives {by_perf}%:\n{folded}");
     }
     for cpu in ["000", "001"] {
         assert!((percent(&perf("cpu"), cpu) - 50.0).abs() < 2.0);
@@ -45,8 +47,12 @@ fn one_command_draws_the_ray_tracers_flame_graph() {
 #[test]
 #[ignore = "needs qemu-system-x86_64"]
 fn the_ray_tracer_also_samples_by_pmi() {
-    let folded = Booted::new("raytracer", "cpu=icelake").pmu("convert --format folded");
+    let booted = Booted::new("raytracer", "cpu=icelake");
+    let folded = booted.pmu("convert --format folded");
     assert!(share(&folded, "render;brightness;trace") > 50.0, "{folded}");
+    // The kernel does not say that its PMU is simulated. The profiler has found that out.
+    let report = booted.pmu("report");
+    assert!(report.contains("simulated") && report.contains("modelled"), "{report}");
 }
 
 #[test]
@@ -80,9 +86,19 @@ fn by_nmi_the_split_shows_within_2_points_even_with_interrupts_off() {
 #[test]
 #[ignore = "needs qemu-system-x86_64 and perf"]
 fn so_it_does_by_an_ordinary_vector_with_stacks_from_the_lbr() {
-    let booted = Booted::new("split", "cpu=sapphirerapids vector lbr");
+    let booted = Booted::new("split", "cpu=sapphirerapids vector lbr x2apic");
     assert_split(&booted, 2.0);
     let folded = booted.pmu("convert --no-inline --format folded");
     assert_eq!(share(&folded, "on_vector"), 0.0, "the handler's calls are in {folded}");
     assert!(booted.stack_used("vector") < 4 << 10);
+}
+
+#[test]
+#[ignore = "needs qemu-system-x86_64 and perf"]
+fn and_by_pebs() {
+    let booted = Booted::new("split", "cpu=skylake precise");
+    assert_split(&booted, 2.0);
+    let stats = booted.pmu("report --stats");
+    let count = |name| stats.lines().find_map(|line| line.strip_prefix(name)).expect(&stats).trim();
+    assert_eq!(count("samples with exact ip:"), count("samples:"));
 }

@@ -10,7 +10,7 @@ const RECIPES: &[&str] = &[
     "cp \"$TESTS/manual/program.c\" . && cc -g -O1 -o program program.c",
     "pmu record --engine qemu -g -c 1009 ./program",
     "ln -s \"$WORKSPACE\"/{conformance,examples} .",
-    "KERNEL=panic examples/kernel/boot cpu=icelake callback >serial.log",
+    "PMU=pmu KERNEL=panic examples/kernel/boot cpu=icelake callback >serial.log",
     "cp examples/kernel/target/profiling/panic kernel",
     "mv tiny vmlinuz && echo nothing >initrd.img",
 ];

@@ -4,7 +4,7 @@
 #![no_main]
 
 use core::hint::black_box;
-use kernel::traps::{self, Frame, RING_0_CODE, Trap};
+use kernel::traps::{self, Frame, Trap};
 use kernel::{exit, println};
 use pmu_bare::{Apic, Processor};
 use pmu_core::{CountingPmu, Event, Options};
@@ -19,7 +19,7 @@ extern "C" fn kernel_main() -> ! {
     // PMI, the driver never touches the APIC.
     let processor = unsafe {
         traps::init();
-        traps::set_handler(Trap::Protection, RING_0_CODE, on_protection_fault);
+        traps::set_handler(Trap::Protection, on_protection_fault);
         Processor::new(Apic::X2Apic)
     };
     let work = || (0..1000).map(black_box).sum::<u64>();

@@ -4,7 +4,7 @@
 #![no_main]
 
 use core::hint::black_box;
-use kernel::traps::{self, Frame, RING_0_CODE, Trap};
+use kernel::traps::{self, Frame, Trap};
 use kernel::{exit, println};
 
 extern "C" fn on_protection_fault(_: &mut Frame) {
@@ -16,7 +16,7 @@ extern "C" fn kernel_main() -> ! {
     // SAFETY: this is the start of ring 0, and nothing traps yet.
     unsafe {
         traps::init();
-        traps::set_handler(Trap::Protection, RING_0_CODE, on_protection_fault);
+        traps::set_handler(Trap::Protection, on_protection_fault);
     }
     println!("{}", (0..1000).map(black_box).sum::<u64>());
     exit(true)

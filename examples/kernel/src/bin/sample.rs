@@ -4,7 +4,7 @@
 #![no_main]
 
 use core::hint::black_box;
-use kernel::traps::{self, Frame, RING_0_CODE, Trap};
+use kernel::traps::{self, Frame, Trap};
 use kernel::{exit, println};
 use pmu_bare::{Apic, Processor};
 use pmu_core::{Error, Event, Interrupted, Options, Pmi, Pmu};
@@ -34,8 +34,8 @@ extern "C" fn kernel_main() -> ! {
     // memory is mapped to itself.
     let processor = unsafe {
         traps::init();
-        traps::set_handler(Trap::Protection, RING_0_CODE, on_protection_fault);
-        traps::set_handler(Trap::Nmi, RING_0_CODE, on_nmi);
+        traps::set_handler(Trap::Protection, on_protection_fault);
+        traps::set_handler(Trap::Nmi, on_nmi);
         Processor::new(Apic::detect_at_offset(0))
     };
     match sample(processor) {

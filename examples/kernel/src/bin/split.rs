@@ -2,13 +2,15 @@
 //!
 //! | On the command line | Does |
 //! |---|---|
-//! | `cpu=PRESET` | Samples by PMI, on that simulated processor |
+//! | `x2apic` | Reaches the APIC through MSRs |
 //! | `vector` | Takes the PMI as an ordinary vector |
 //! | `lbr` | Takes stacks from the LBR, and has no other unwinder |
 //! | `precise` | Samples by PEBS |
 //! | `binary` | Writes the log in binary |
 //! | `cli` | Runs `warm` with interrupts off, where the timer cannot see it |
 //! | `ticks=N` | Ends after so many ticks of the timer on each CPU |
+//!
+//! A simulated PMU is exact, so on one of those a single round of the work is enough.
 
 #![no_std]
 #![no_main]
@@ -16,10 +18,10 @@
 use core::arch::asm;
 use core::hint::black_box;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use kernel::traps::{self, Frame, RING_0_CODE, Trap};
-use kernel::{StartInfo, apic, console, cpus, monitor, println};
+use kernel::traps::{self, Frame, Trap};
+use kernel::{StartInfo, apic, console, cpus, println};
 use pmu_bare::{Apic, Processor, Profiler, find_image, walk_frames};
-use pmu_core::{Event, Interrupted, LogFormat, Pmi, Precision, ProfilerConfig};
+use pmu_core::{Event, Hardware, Interrupted, LogFormat, Pmi, Precision, ProfilerConfig};
 use pmu_core::{PhysicalAddress, PinnedMemory};
 
 static PROFILER: Profiler<{ cpus::MOST }> = Profiler::new();
@@ -30,39 +32,43 @@ static TICKS: [AtomicU32; cpus::MOST] = [const { AtomicU32::new(0) }; _];
 
 #[unsafe(no_mangle)]
 extern "C" fn kernel_main(start: &StartInfo) -> ! {
-    let machine = monitor::machine(start);
-    let config = config(start).simulated(machine.is_some());
+    let (config, is_precise) = (config(start), start.has("precise"));
     let ticks = start.value("ticks").map_or(1000, |it| it.parse().expect("ticks is a number"));
     let hides_warm = start.has("cli");
     let work = |cpu: usize| {
         // SAFETY: this is ring 0, and interrupts are off until each has its handler. Physical
         // memory is mapped to itself, and this CPU alone uses its part of `RECORDS`.
         let (processor, memory) = unsafe {
-            traps::set_handler(Trap::Protection, RING_0_CODE, on_protection_fault);
-            traps::set_handler(Trap::Nmi, RING_0_CODE, on_nmi);
-            traps::set_handler(Trap::Performance, RING_0_CODE, on_vector);
-            traps::set_handler(Trap::Timer, RING_0_CODE, on_timer);
+            traps::set_handler(Trap::Protection, on_protection_fault);
+            traps::set_handler(Trap::Nmi, on_nmi);
+            traps::set_handler(Trap::Performance, on_vector);
+            traps::set_handler(Trap::Timer, on_timer);
+            apic::choose_mode(start);
             let processor = Processor::new(Apic::detect_at_offset(0));
             let memory =
                 PinnedMemory::new(&RECORDS[cpu], PhysicalAddress(&raw const RECORDS[cpu] as u64));
             apic::start_timer(997);
-            machine.iter().for_each(|machine| monitor::enter(machine, Some(&memory)));
             x86::irq::enable();
             (processor, memory)
         };
+        let is_simulated = processor.is_simulated();
+        let config = match config.clone() {
+            config if is_precise => config.events(&PRECISE),
+            config if is_simulated => config.events(&EVENTS),
+            config => config,
+        };
         let started =
             PROFILER.start(cpu, processor, &config, Some(memory)).expect("the profiler starts");
-        if machine.is_some() {
+        let is_exact = is_simulated && started.why_timer.is_none();
+        if is_exact {
             round(25_000, hides_warm);
         }
         TICKS[cpu].store(0, Relaxed);
-        while machine.is_none() && TICKS[cpu].load(Relaxed) < ticks {
+        while !is_exact && TICKS[cpu].load(Relaxed) < ticks {
             // Rounds of one length could keep time with the timer.
             round(20_000 + u64::from(TICKS[cpu].load(Relaxed) % 101) * 200, hides_warm);
         }
         PROFILER.stop(cpu).expect("the profiler has started");
-        // SAFETY: the profiler has stopped.
-        unsafe { monitor::leave() };
         println!("CPU {cpu}: {started}");
     };
     // SAFETY: this is the start of ring 0.
@@ -79,11 +85,6 @@ fn config(start: &StartInfo) -> ProfilerConfig {
     // SAFETY: the note stays mapped.
     let image = unsafe { find_image(kernel::build_id_note()) };
     let config = ProfilerConfig::new().options(|it| it.pmi(pmi)).format(format).image(image);
-    let config = match start.value("cpu") {
-        _ if start.has("precise") => config.events(&PRECISE),
-        Some(_) => config.events(&EVENTS),
-        None => config,
-    };
     if start.has("lbr") {
         return config.stacks_by_lbr(true);
     }
@@ -96,7 +97,7 @@ fn config(start: &StartInfo) -> ProfilerConfig {
 fn round(turns: u64, hides_warm: bool) {
     hot(turns);
     if hides_warm {
-        // SAFETY: this ring may change the flag, and the handlers are in place.
+        // SAFETY: this is ring 0, and the handlers are in place.
         unsafe { asm!("cli") };
     }
     warm(turns);

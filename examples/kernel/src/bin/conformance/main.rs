@@ -11,6 +11,7 @@ extern crate alloc;
 
 mod acpi;
 mod clock;
+mod heap;
 mod loader;
 mod output;
 mod screen;
@@ -45,6 +46,9 @@ extern "C" fn kernel_main(start: *const StartInfo) -> ! {
     let boot = BOOT.call_once(|| boot);
     apic::enable();
     say!("PMU conformance report, version {}", env!("CARGO_PKG_VERSION"));
+    if silicon::is_simulated() {
+        say!("This machine's PMU is simulated, so the report says nothing of silicon.");
+    }
     check_this_cpu(0);
     if silicon::enumeration().hybrid || boot.has("every-cpu") {
         check_other_cpus(boot);
@@ -90,13 +94,15 @@ fn check_other_cpus(boot: &Boot) {
     }
 }
 
-/// Ends QEMU, if that has loaded the kernel. Otherwise the report stays on the screen.
+/// Ends QEMU, if that has loaded the kernel or simulates the PMU. Otherwise the report stays on the
+/// screen, and the port that would end QEMU is left alone.
 fn finish(verdict: &str, has_passed: bool) -> ! {
     if BOOT.get().is_some_and(|boot| boot.is_by_qemu) {
         exit(has_passed)
-    } else {
-        output::show(verdict)
+    } else if silicon::is_simulated() {
+        kernel::try_exit(has_passed);
     }
+    output::show(verdict)
 }
 
 #[panic_handler]

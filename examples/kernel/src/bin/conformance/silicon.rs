@@ -3,7 +3,7 @@
 use alloc::boxed::Box;
 use core::arch::x86_64::__cpuid_count;
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::SeqCst};
-use kernel::traps::{self, Frame, RING_0_CODE, Trap};
+use kernel::traps::{self, Frame, Trap};
 use pmu_bare::{Apic, Processor};
 use pmu_conformance::{MEMORY_BYTES, NmiHandler, Program, Subject};
 use pmu_core::{
@@ -134,6 +134,11 @@ pub fn enumeration() -> Enumeration {
     })
 }
 
+pub fn is_simulated() -> bool {
+    // SAFETY: this is ring 0, and only CPUID is used.
+    unsafe { Processor::new(Apic::X2Apic) }.is_simulated()
+}
+
 pub fn apic_id() -> u32 {
     const TOPOLOGY: u32 = 0xB;
     let topology = Some(__cpuid_count(TOPOLOGY, 0)).filter(|leaf| leaf.ebx != 0);
@@ -148,11 +153,11 @@ pub fn apic_id() -> u32 {
 pub unsafe fn catch_traps() {
     // SAFETY: nothing has been done yet that could trap, and all code runs in ring 0.
     unsafe {
-        traps::set_handler(Trap::Debug, RING_0_CODE, on_single_step);
-        traps::set_handler(Trap::Nmi, RING_0_CODE, on_nmi);
-        traps::set_handler(Trap::Undefined, RING_0_CODE, on_fault);
-        traps::set_handler(Trap::DoubleFault, RING_0_CODE, on_double_fault);
-        traps::set_handler(Trap::Protection, RING_0_CODE, on_fault);
+        traps::set_handler(Trap::Debug, on_single_step);
+        traps::set_handler(Trap::Nmi, on_nmi);
+        traps::set_handler(Trap::Undefined, on_fault);
+        traps::set_handler(Trap::DoubleFault, on_double_fault);
+        traps::set_handler(Trap::Protection, on_fault);
     }
 }
 

@@ -1,7 +1,7 @@
 //! A unikernel that draws a scene on all its CPUs, and writes its own profile on the console.
 //!
-//! It samples by PMI where there is a PMU, and else by its timer. `cpu=PRESET` on the command line
-//! gives it a simulated PMU, and a far smaller picture.
+//! It samples by PMI where there is a PMU, and else by its timer. On a simulated PMU it draws a
+//! smaller picture.
 
 #![no_std]
 #![no_main]
@@ -11,39 +11,37 @@ mod profiling;
 mod scene;
 mod vector;
 
-use kernel::traps::{self, Frame, RING_0_CODE, Trap};
-use kernel::{StartInfo, apic, cpus, monitor};
+use kernel::traps::{self, Frame, Trap};
+use kernel::{apic, cpus};
 use picture::Picture;
-use pmu_core::{Event, ProfilerConfig};
+use pmu_bare::{Apic, Processor};
+use pmu_core::{Event, Hardware, ProfilerConfig};
 use profiling::PROFILER;
 
 /// Prime, so that it does not keep time with the work.
 const TICKS_A_SECOND: u32 = 997;
 
-static OFTEN: [Event; 1] = [Event::INSTRUCTIONS.period(5003)];
+static OFTEN: [Event; 1] = [Event::CYCLES.period(100_003)];
 
 #[unsafe(no_mangle)]
-extern "C" fn kernel_main(start: &StartInfo) -> ! {
-    let machine = monitor::machine(start);
-    let (picture, config) = match machine {
-        None => (Picture::new(100, 32, 12), ProfilerConfig::new()),
-        Some(_) => (Picture::new(32, 10, 1), ProfilerConfig::new().events(&OFTEN).simulated(true)),
+extern "C" fn kernel_main() -> ! {
+    // SAFETY: this is ring 0, and only CPUID is used.
+    let (picture, config) = match unsafe { Processor::new(Apic::X2Apic) }.is_simulated() {
+        false => (Picture::new(100, 32, 12), ProfilerConfig::new()),
+        true => (Picture::new(100, 32, 1), ProfilerConfig::new().events(&OFTEN)),
     };
     let work = |cpu| {
         // SAFETY: this is ring 0, and interrupts are off until each has its handler.
         unsafe {
-            traps::set_handler(Trap::Protection, RING_0_CODE, on_protection_fault);
-            traps::set_handler(Trap::Nmi, RING_0_CODE, on_nmi);
-            traps::set_handler(Trap::Timer, RING_0_CODE, on_timer);
+            traps::set_handler(Trap::Protection, on_protection_fault);
+            traps::set_handler(Trap::Nmi, on_nmi);
+            traps::set_handler(Trap::Timer, on_timer);
             apic::start_timer(TICKS_A_SECOND);
-            machine.iter().for_each(|machine| monitor::enter(machine, None));
             x86::irq::enable();
         }
         profiling::start(cpu, config.clone());
         picture.render();
         PROFILER.stop(cpu).expect("the profiler has started");
-        // SAFETY: the profiler has stopped.
-        unsafe { monitor::leave() };
     };
     // SAFETY: this is the start of ring 0.
     unsafe { cpus::run_on_all(&work) };

@@ -1,11 +1,16 @@
-//! The part that uses the PMU. It does not know whether that is real.
+//! A kernel that counts and samples its own code, and checks the results. It fails with no PMU.
+//!
+//! With `x2apic` on the command line, it reaches its APIC through MSRs.
+
+#![no_std]
+#![no_main]
 
 use core::arch::naked_asm;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use kernel::traps::Frame;
-use kernel::{exit, println};
+use kernel::traps::{self, Frame, Trap};
+use kernel::{StartInfo, apic, exit, println};
 use pmu_bare::{Apic, Processor};
-use pmu_core::{Error, Event, Interrupted, Options, Pmi, Pmu};
+use pmu_core::{Error, Event, Hardware, Interrupted, Options, Pmi, Pmu};
 
 /// Prime, so that it does not keep time with the loops.
 const PERIOD: u64 = 2003;
@@ -14,16 +19,21 @@ const LOOP_BYTES: u64 = 8;
 static PMU: Pmu<Processor, 4, 256> = Pmu::new();
 static OUR_NMIS: AtomicU64 = AtomicU64::new(0);
 
-pub extern "C" fn on_nmi(frame: &mut Frame) {
-    let handled = PMU.handle_pmi(Interrupted::from_frame(frame.rip, frame.cs, frame.rsp));
-    OUR_NMIS.fetch_add(handled.is_ours().into(), Relaxed);
-}
-
-/// # Safety
-/// As for [`Processor::new`], with [`on_nmi`] as the NMI's handler.
-pub unsafe fn run(apic: Apic) -> ! {
-    // SAFETY: the caller promises all that it asks.
-    let processor = unsafe { Processor::new(apic) };
+#[unsafe(no_mangle)]
+extern "C" fn kernel_main(start: &StartInfo) -> ! {
+    // SAFETY: this is the start of ring 0, both handlers are in place before the driver starts, and
+    // physical memory is mapped to itself.
+    let processor = unsafe {
+        traps::init();
+        traps::set_handler(Trap::Protection, on_protection_fault);
+        traps::set_handler(Trap::Nmi, on_nmi);
+        apic::enable();
+        apic::choose_mode(start);
+        Processor::new(Apic::detect_at_offset(0))
+    };
+    if processor.is_simulated() {
+        println!("The PMU is simulated.");
+    }
     let passed = PMU.init(processor, Options::new().pmi(Pmi::Nmi)).and_then(|found| {
         println!(
             "{:?}, perfmon version {}, counters {}",
@@ -86,4 +96,18 @@ fn sample() -> Result<bool, Error> {
     );
     let all_accounted_for = kept == totals.count.raw() / PERIOD && nmis + 1 >= kept;
     Ok(all_accounted_for && hot_share.abs_diff(75) <= 2 && warm_share.abs_diff(25) <= 2)
+}
+
+extern "C" fn on_nmi(frame: &mut Frame) {
+    let handled = PMU.handle_pmi(Interrupted::from_frame(frame.rip, frame.cs, frame.rsp));
+    OUR_NMIS.fetch_add(handled.is_ours().into(), Relaxed);
+}
+
+extern "C" fn on_protection_fault(frame: &mut Frame) {
+    frame.rip = pmu_bare::recover(frame.rip).unwrap_or_else(|| panic!("#GP: {frame:x?}"));
+}
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
+    kernel::fail(info)
 }

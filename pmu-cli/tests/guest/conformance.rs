@@ -1,7 +1,7 @@
 //! The conformance checks, as a kernel and as a disk image.
 
-use super::{DEBUG_EXIT, pmu};
-use crate::fixture::{Fixture, Ran, single_spaced};
+use super::{DEBUG_EXIT, PASSED};
+use crate::fixture::{Fixture, single_spaced};
 
 /// The exit status of a kernel that has found a difference.
 const DIFFERS: i32 = 35;
@@ -24,11 +24,22 @@ fn differences(report: &str) -> Vec<String> {
     lines.windows(3).filter(starts).map(|three| three.join("; ")).collect()
 }
 
-/// A guest has no branch trace store and no uncore, and gets no spurious NMI for an early unmask.
-const OF_A_GUEST: [&str; 2] = [
+/// The virtual PMU has no branch trace store and no uncore, and gives no spurious NMI for an early unmask.
+const OF_THE_VIRTUAL_PMU: [&str; 2] = [
     "DIFFERENT what IA32_DEBUGCTL (0x1d9) takes; silicon bits 0-1,11-12; simulator bits 0-1,6-13",
     "DIFFERENT NMIs when a PMI's mask is cleared before its status; silicon 0; simulator 1",
 ];
+
+/// The flags of each machine in a variable, between commas. `.ci/long` asks for more than the `usual` one.
+fn machines(variable: &str, usual: &str) -> Vec<String> {
+    std::env::var(variable).unwrap_or(usual.into()).split(',').map(single_spaced).collect()
+}
+
+/// The number of CPUs that a machine's flags give it.
+fn cpus_of(machine: &str) -> usize {
+    let after = |flag| machine.split_once(flag)?.1.split([' ', ':']).next()?.parse().ok();
+    after("--smp ").unwrap_or(1) + after("--add-cpus ").unwrap_or(0)
+}
 
 /// How many pixels of the saved screen are a bright white, and how many a bright yellow.
 fn ink(fixture: &Fixture) -> [usize; 2] {
@@ -42,57 +53,62 @@ fn ink(fixture: &Fixture) -> [usize; 2] {
 }
 
 #[test]
-#[ignore = "needs qemu-system-x86"]
-fn the_virtual_pmu_differs_from_the_simulator_only_as_a_guests_should() {
+#[ignore = "needs qemu-system-x86, grub-pc-bin, grub-efi-amd64-bin, mtools and xorriso"]
+fn the_image_finds_no_difference_on_any_cpu_of_a_guest() {
     let fixture = fixture();
-    fixture.succeed("\"$BUILD\" --kernel conformance");
-    let boot = |cpu: &str| {
-        let mut command = pmu();
-        command.args(["qemu", "--cpu", cpu, "--kernel"]).arg(fixture.path("conformance"));
-        let ran = Ran::of(command.args(DEBUG_EXIT));
-        assert!(ran.status == DIFFERS && ran.out.contains("The report is complete"), "{}", ran.out);
-        ran.out
-    };
+    fixture.succeed("WORDS=every-cpu \"$BUILD\"");
+    for machine in machines("PMU_MACHINES", "--cpu sapphirerapids") {
+        let exit = DEBUG_EXIT.join(" ");
+        let ran = fixture
+            .run(&format!("timeout 600 pmu qemu {machine} --disk pmu-conformance.iso {exit}"));
+        let report = &ran.out;
+        assert_eq!((differences(report), ran.status), (vec![], PASSED), "{machine}: {report}");
+        assert!(report.contains("PMU is simulated"), "{machine}: {report}");
+        for group in ["PMI: delivery", "LBR: entries", "PEBS: the record", "PT: packets"] {
+            let is_same = |line: &&str| line.starts_with(group) && line.contains(" same");
+            let found = report.lines().filter(is_same).count();
+            assert_eq!(found, cpus_of(&machine), "{machine}, {group}: {report}");
+        }
+    }
+}
 
-    let cpus = std::env::var("PMU_GUEST_CPUS").unwrap_or("haswell".into());
-    for cpu in cpus.split_whitespace() {
-        let report = boot(cpu);
+#[test]
+#[ignore = "needs qemu-system-x86, grub-pc-bin, grub-efi-amd64-bin, mtools and xorriso"]
+fn the_virtual_pmu_differs_only_as_it_should_and_the_screen_shows_that() {
+    let fixture = fixture();
+    fixture.succeed("\"$BUILD\"");
+    for machine in machines("PMU_VPMU_MACHINES", "--cpu haswell --vpmu emulated") {
+        let boot = format!("pmu qemu {machine} --disk pmu-conformance.iso -- {WATCHED}");
+        fixture.succeed(&format!("rm -f report screen; {WATCH} | {boot}"));
+        let report = fixture.out("cat report");
+        assert!(report.contains("The report is complete"), "{machine}: {report}");
         // The small cores have no bit 13, for the uncore's PMI.
-        let last_bit = if cpu == "alderlake-e" { "6-12" } else { "6-13" };
-        let expected = OF_A_GUEST.map(|it| it.replace("6-13", last_bit));
-        assert_eq!(differences(&report), expected, "{cpu}: {report}");
+        let last_bit = if machine.contains("alderlake-e") { "6-12" } else { "6-13" };
+        let expected = OF_THE_VIRTUAL_PMU.map(|it| it.replace("6-13", last_bit));
+        assert_eq!(differences(&report), expected, "{machine}: {report}");
         let mut skipped = report.lines().filter(|line| line.contains("skipped:"));
         let needs_more = |line: &&str| {
             !["PEBS", "PT", "bare metal", "METRICS"].iter().any(|it| line.contains(it))
         };
-        assert_eq!(skipped.find(needs_more), None, "{cpu}");
+        assert_eq!(skipped.find(needs_more), None, "{machine}");
+        let [plain, marked] = ink(&fixture);
+        assert!(plain > 5000 && marked > 300, "{machine}: {plain} and {marked} pixels");
     }
-
-    let report = boot("miscounts");
-    let doubled =
-        "DIFFERENT instructions in 100 turns, on fixed counter 0; silicon 600; simulator 300";
-    assert!(differences(&report).iter().any(|line| line == doubled), "{report}");
-    let info = fixture.write("report.txt", report).out("pmu info --cpu report.txt");
-    assert!(info.contains("family 6, model 0x7e"), "{info}");
 }
 
-/// `pmu qemu` boots only kernels, so it is given a GRUB that goes on from the disk.
 #[test]
-#[ignore = "needs qemu-system-x86, grub-pc-bin, grub-efi-amd64-bin, mtools and xorriso"]
-fn the_image_shows_its_differences_on_the_screen() {
+#[ignore = "needs qemu-system-x86"]
+fn the_bare_kernel_finds_a_pmu_that_miscounts() {
     let fixture = fixture();
-    fixture.succeed(
-        "\"$BUILD\" && grub-mkimage -O i386-pc -p '(hd0)/boot/grub' -o grub biosdisk iso9660",
-    );
-    let disk = "-drive file=pmu-conformance.iso,format=raw";
-    fixture.succeed(&format!(
-        "{WATCH} | pmu qemu --cpu sapphirerapids --kernel grub -- {WATCHED} {disk}"
-    ));
-    let report = fixture.out("cat report");
-    assert_eq!(differences(&report), OF_A_GUEST, "{report}");
-    assert!(report.contains("The report is complete"), "{report}");
-    let [plain, marked] = ink(&fixture);
-    assert!(plain > 5000 && marked > 300, "{plain} and {marked} pixels");
+    fixture.succeed("\"$BUILD\" --kernel checks");
+    let exit = DEBUG_EXIT.join(" ");
+    let ran = fixture.run(&format!("timeout 600 pmu qemu --cpu miscounts --kernel checks {exit}"));
+    let doubled =
+        "DIFFERENT instructions in 100 turns, on fixed counter 0; silicon 600; simulator 300";
+    let has_found = differences(&ran.out).iter().any(|line| line == doubled);
+    assert!(has_found && ran.status == DIFFERS, "{}", ran.out);
+    let info = fixture.write("report.txt", ran.out).out("pmu info --cpu report.txt");
+    assert!(info.contains("family 6, model 0x7e"), "{info}");
 }
 
 /// `PMU_FIRMWARE` names another firmware than SeaBIOS.

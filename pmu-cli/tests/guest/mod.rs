@@ -4,6 +4,7 @@ mod conformance;
 mod console;
 mod distribution;
 mod ending;
+mod firmware;
 mod linux;
 mod refusing;
 mod tiny;

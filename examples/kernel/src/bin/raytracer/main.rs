@@ -1,7 +1,7 @@
 //! A unikernel that draws a scene on all its CPUs, and writes its own profile on the console.
 //!
-//! It samples by PMI where there is a PMU, and else by its timer. On a simulated PMU it draws a
-//! smaller picture.
+//! It samples by PMI where there is a PMU, and else by its timer. On a simulated PMU it casts
+//! fewer rays.
 
 #![no_std]
 #![no_main]
@@ -28,7 +28,7 @@ extern "C" fn kernel_main() -> ! {
     // SAFETY: this is ring 0, and only CPUID is used.
     let (picture, config) = match unsafe { Processor::new(Apic::X2Apic) }.is_simulated() {
         false => (Picture::new(100, 32, 12), ProfilerConfig::new()),
-        true => (Picture::new(100, 32, 1), ProfilerConfig::new().events(&OFTEN)),
+        true => (Picture::new(100, 32, 2), ProfilerConfig::new().events(&OFTEN)),
     };
     let work = |cpu| {
         // SAFETY: this is ring 0, and interrupts are off until each has its handler.

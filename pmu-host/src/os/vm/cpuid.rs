@@ -41,8 +41,6 @@ const HYBRID: u32 = 1 << 15;
 const ARCH_LBR: u32 = 1 << 19;
 /// A bit of EAX in subleaf 1 of leaf 7.
 const PERFMON_EXTENSION: u32 = 1 << 8;
-/// A bit of EBX in subleaf 0 of leaf 0x14.
-const PTWRITE: u32 = 1 << 4;
 /// A bit of leaf 0x80000001's ECX.
 const SVM: u32 = 1 << 2;
 /// Bits of CR4.
@@ -72,7 +70,6 @@ pub(super) fn inside_qemu(machine: Machine) -> Machine {
             leaf.ecx &= !(LA57 | BUS_LOCK_DETECT);
             leaf.edx &= !TSX_FORCE_ABORT;
         })
-        .with_cpuid(0x14, 0, |leaf| leaf.ebx &= !PTWRITE)
         .with_cpuid(0x14, 1, |leaf| leaf.eax &= !(((1 << LEAST_MTC_PERIOD) - 1) << 16))
         .with_cpuid(0x15, 0, |leaf| *leaf = Cpuid { eax: 1, ebx: 1, ecx: HZ, edx: 0 })
         .with_cpuid(0x16, 0, |leaf| {

@@ -2,8 +2,7 @@
 //!
 //! Outside ring 0, RDMSR, WRMSR and RDPMC raise #GP. Whoever catches that can have the simulator
 //! answer, and so run any driver, unchanged, against it. This module is the part that knows no
-//! operating system. `pmu-host` builds on it for a Linux process, and the example kernel for a
-//! machine with nothing under it.
+//! operating system. `pmu-host` builds on it for a Linux process.
 
 use crate::{Fault, Simulator};
 use pmu_core::Ring;

@@ -6,7 +6,7 @@
 
 use super::blocks::{Ending, GuestBlock, Location};
 use crate::os::vm::Vcpu;
-use pmu_core::Ring;
+use pmu_core::{Hardware, Ring};
 use pmu_qemu::system::Allowance;
 use pmu_sim::internal::{Distance, Modelling, RunAhead};
 
@@ -21,12 +21,17 @@ const BLOCKS_TO_LENGTHEN: u64 = 8;
 const NEAR: u64 = 4096;
 /// A repeated string instruction gets an SMI for each of so many last iterations.
 const LAST_ITERATIONS: u64 = 2;
+/// A write to the LVT entry does not exit. While one could cause a PMI, a CPU exits after so many
+/// instructions to have the entry read. A correct handler has cleared the overflow long before.
+const LVT_POLL: u64 = 1 << 16;
 
 /// The pacing of one CPU.
 #[derive(Default)]
 pub(super) struct Pacer {
     needs_short_blocks: bool,
-    /// Whether it has been sent an SMI since its last exit.
+    /// The time stamp of its last exit.
+    exit_time: u64,
+    /// Whether it has been sent an SMI since then.
     is_kicked: bool,
     /// How far it had come at the last exit for an SMI: its retired instructions, and RCX.
     progress: (u64, u64),
@@ -43,6 +48,7 @@ impl Pacer {
     /// The CPU has exited at `location`, with this RCX.
     pub(super) fn exit(&mut self, vcpu: &Vcpu, location: Location, rcx: u64) {
         (self.repeat, self.iterations, self.pauses_at_once) = (None, None, false);
+        self.exit_time = vcpu.simulator().timestamp();
         if std::mem::take(&mut self.is_kicked) {
             let truth = vcpu.simulator().truth();
             let progress = (truth.kernel.instructions + truth.user.instructions, rcx);
@@ -93,7 +99,9 @@ impl Pacer {
         // Chained blocks lead to each other whatever their length should be, until something interrupts them.
         let (has_pmi, must_leave_chain) =
             (vcpu.has_pmi(), self.needs_short_blocks && !has_short_blocks);
-        let wants_exit = has_pmi || may_end || must_leave_chain;
+        let polls_lvt =
+            ahead.watches_lvt && vcpu.simulator().timestamp() - self.exit_time >= LVT_POLL / 2;
+        let wants_exit = has_pmi || may_end || must_leave_chain || polls_lvt;
         let can_exit = begun.ending == Ending::Plain || begun.ending == Ending::Halt && has_pmi;
         self.pauses_at_once = wants_exit && !can_exit;
         wants_exit && can_exit && !std::mem::replace(&mut self.is_kicked, true)
@@ -127,7 +135,8 @@ impl Pacer {
         Allowance {
             instructions: distance
                 .instructions
-                .saturating_sub(1 + instructions + margin * MOST_INSTRUCTIONS),
+                .saturating_sub(1 + instructions + margin * MOST_INSTRUCTIONS)
+                .min(if ahead.watches_lvt { LVT_POLL } else { u64::MAX }),
             blocks: match may_retire_misses || self.pauses_at_once {
                 true => 0,
                 false => distance.branches.saturating_sub(1 + blocks),

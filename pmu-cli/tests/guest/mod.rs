@@ -5,6 +5,7 @@ mod console;
 mod distribution;
 mod ending;
 mod firmware;
+mod hybrid;
 mod linux;
 mod precise;
 mod refusing;

@@ -35,7 +35,7 @@ fn perf_decodes_exactly_what_ran_in_either_ring() {
         else {
             panic!("the snapshot is not the end of the loop");
         };
-        assert!((1000..6 * 8192).contains(&turns), "{turns} turns");
+        assert!((100_000..6 * 65_536).contains(&turns), "{turns} turns");
         let [before, after] = console.counts("pmis")[..] else { panic!() };
         assert!(after - before >= 2, "{before} and {after} PMIs");
         assert_eq!(console.tallies("long"), [(19, "401005"), (1, "401010")]);

@@ -3,6 +3,7 @@
 use super::distribution::{COMMAND_LINE, Linux};
 use super::pmu;
 use crate::fixture::Ran;
+use std::process::Command;
 
 /// The words of a variable, by which `.ci/long` asks for more than the `usual` ones.
 fn listed(variable: &str, usual: &str) -> Vec<String> {
@@ -26,9 +27,14 @@ impl Console {
         let mut command = pmu();
         command.args(["qemu", "--append", &format!("{COMMAND_LINE} {words}")]);
         command.arg("--kernel").arg(&linux.kernel).arg("--initrd").arg(linux.initrd());
-        let console = Self(Ran::of(command.args(arguments)));
-        let Ran { out, err, status } = &console.0;
         println!("== {} {arguments:?}", linux.kernel.display());
+        Self::of_command(command.args(arguments), expected)
+    }
+
+    /// The same for a whole `pmu qemu` command.
+    pub(super) fn of_command(command: &mut Command, expected: &[&str]) -> Self {
+        let console = Self(Ran::of(command));
+        let Ran { out, err, status } = &console.0;
         out.lines().filter(|line| !line.starts_with("dmesg: ")).for_each(|line| println!("{line}"));
         print!("{err}");
         assert_eq!((*status, console.results("end").count()), (0, 1));

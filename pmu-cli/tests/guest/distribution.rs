@@ -41,6 +41,12 @@ impl Linux {
             .with_file("/script", format!("{HERE}/scripts/{script}"))
     }
 
+    /// Adds the RAM disk that the script `debian` makes of this.
+    pub(crate) fn with_debian(mut self, what: &str) -> Self {
+        self.archive.extend(fs::read(debian(what).join("root.cpio")).unwrap());
+        self
+    }
+
     pub(crate) fn with_file(mut self, name: &str, source: impl AsRef<Path>) -> Self {
         for (end, _) in name.match_indices('/').skip(1) {
             add_entry(&mut self.archive, &name[1..end], DIRECTORY, &[]);

@@ -6,6 +6,7 @@ mod distribution;
 mod ending;
 mod linux;
 mod refusing;
+mod slow;
 mod tiny;
 mod unikernel;
 

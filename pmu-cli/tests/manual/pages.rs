@@ -51,7 +51,7 @@ impl Page {
         Self { name: name.into(), blocks }
     }
 
-    pub(super) fn steps(&self) -> Vec<Step> {
+    pub(crate) fn steps(&self) -> Vec<Step> {
         self.blocks.iter().flat_map(Block::steps).collect()
     }
 }

@@ -48,7 +48,7 @@ fn shape(line: &str) -> String {
 }
 
 /// A folder of small inputs, under the names that the manual uses.
-pub(crate) struct Inputs(pub(super) Fixture);
+pub(crate) struct Inputs(pub(crate) Fixture);
 
 impl Inputs {
     pub(crate) fn make() -> Self {

@@ -1,0 +1,6 @@
+//! Guests that take minutes. `.ci/long` runs them, and `.ci/run` does not.
+
+mod perf_tests;
+mod recipes;
+mod threads;
+mod xen;

@@ -1,0 +1,19 @@
+//! The manual's recipes for rr and Xen, as they are written.
+
+use crate::fixture::Fixture;
+use crate::guest::distribution::debian;
+use crate::manual::{Inputs, Page};
+use pmu_tests::workspace;
+use std::os::unix::fs::symlink;
+
+#[test]
+#[ignore = "needs qemu-system-x86, gcc, cpio, and apt for Debian's kernel, rr and Xen"]
+fn the_recipes_work() {
+    let fixture = Fixture::new();
+    symlink(workspace().join("pmu-cli"), fixture.path("pmu-cli")).unwrap();
+    // That spares the downloads.
+    for what in ["linux-6.12", "rr-6.12", "xen"] {
+        symlink(debian(what), fixture.path(what)).unwrap();
+    }
+    assert_eq!(Inputs(fixture).carry_out(&Page::read("docs/guest-recipes.md").steps()), Ok(()));
+}

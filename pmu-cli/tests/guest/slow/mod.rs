@@ -1,0 +1,7 @@
+//! Guests that take minutes. `.ci/long` runs them, and `.ci/run` does not.
+
+mod hybrid;
+mod perf_tests;
+mod recipes;
+mod threads;
+mod xen;

@@ -18,11 +18,14 @@ pub(crate) use running::{Inputs, Step};
 
 use crate::fixture::Fixture;
 
+/// This page boots Linux several times, so `guest::slow` runs it.
+pub(crate) const SLOW_PAGE: &str = "docs/guest-recipes.md";
+
 #[test]
 #[ignore = "needs qemu-user, qemu-system-x86, gcc, clang, llvm, perf and cpuid"]
 fn the_commands_of_every_page_work() {
     let inputs = Inputs::make();
-    let failures = pages::all().into_iter().filter_map(|page| {
+    let failures = pages::all().into_iter().filter(|it| it.name != SLOW_PAGE).filter_map(|page| {
         let mut steps = page.steps();
         steps.retain(|step| !elsewhere::cannot_run_here(&step.command));
         inputs.carry_out(&steps).err()

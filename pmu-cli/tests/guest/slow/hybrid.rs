@@ -10,9 +10,8 @@ fn each_cpu_of_a_hybrid_machine_counts_and_samples_with_its_own_pmu() {
     let machine = ["--cpu", "alderlake-p", "--smp", "4", "--add-cpus", "4:alderlake-e"];
     let console = Console::of(&linux, "nmi_watchdog=0", &machine, &[]);
     assert_eq!(Vec::from_iter(console.results("cpus")), ["0-3", "4-7"]);
-    assert_eq!(console.counts("counts"), [20_000_000; 2]);
-    // The instructions before the loop decide whether a twentieth sample falls into it.
+    assert_eq!(console.counts("counts"), [20_000_000; 8]);
     let samples = console.tallies("samples");
-    assert_eq!(samples.len(), 8, "{samples:?}");
-    assert!(samples.iter().all(|(count, _)| (19..=20).contains(count)), "{samples:?}");
+    let expected = Vec::from_iter((0..8).map(|cpu| format!("[00{cpu}]")));
+    assert_eq!(samples, Vec::from_iter(expected.iter().map(|cpu| (19, &**cpu))));
 }

@@ -2,7 +2,7 @@
 
 use crate::fixture::Fixture;
 use crate::guest::distribution::debian;
-use crate::manual::{Inputs, Page};
+use crate::manual::{Inputs, Page, SLOW_PAGE};
 use pmu_tests::workspace;
 use std::os::unix::fs::symlink;
 
@@ -15,5 +15,5 @@ fn the_recipes_work() {
     for what in ["linux-6.12", "rr-6.12", "xen"] {
         symlink(debian(what), fixture.path(what)).unwrap();
     }
-    assert_eq!(Inputs(fixture).carry_out(&Page::read("docs/guest-recipes.md").steps()), Ok(()));
+    assert_eq!(Inputs(fixture).carry_out(&Page::read(SLOW_PAGE).steps()), Ok(()));
 }

@@ -163,7 +163,7 @@ impl Input {
                 note(format_args!("{} lacks {count} {what} that were lost", self.name));
             }
         }
-        if shows_stacks && self.description().events.iter().any(|event| event.has_stack_copy) {
+        if shows_stacks && self.description().events.iter().any(|event| event.stack_copy != 0) {
             note(
                 "stacks that were copied for --call-graph dwarf are not unwound; record with fp or lbr",
             );

@@ -16,6 +16,10 @@ pub struct Recorded<'a> {
     pub fields: Fields,
     /// Whether their samples keep the general registers.
     pub registers: bool,
+    /// As in the [`Job`](crate::Job).
+    pub user_registers: u64,
+    /// Likewise.
+    pub stack_copy: u16,
     /// The name and the configuration of the trace, if there is one.
     pub trace: Option<(&'a str, TraceConfig)>,
 }
@@ -68,6 +72,7 @@ pub fn describe(session: &Session, recorded: Recorded<'_>) -> Result<Description
         info.is_modelled = fidelity != Fidelity::Exact;
         info.fields = recorded.fields;
         info.registers = if recorded.registers { EventInfo::GENERAL_REGISTERS } else { 0 };
+        (info.user_registers, info.stack_copy) = (recorded.user_registers, recorded.stack_copy.into());
         description.events.push(info);
     }
     if let Some((name, config)) = recorded.trace {

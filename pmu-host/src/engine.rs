@@ -1,46 +1,26 @@
-//! The choice of a source of instructions for a program.
+//! The choice of how a program's instructions are found.
 
-use crate::source::ProgramSource;
-use crate::source::ptrace::SingleSteps;
-use crate::source::qemu_user::{NoQemu, Qemu};
-use std::path::{Path, PathBuf};
-
-/// A source of instructions.
+/// A way of running a program. Both need nothing installed, and give the same counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Engine {
-    name: &'static str,
-    pub(crate) source: Box<dyn ProgramSource>,
-    program: Option<PathBuf>,
-}
-
-impl std::fmt::Debug for Engine {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Engine").field("name", &self.name).finish_non_exhaustive()
-    }
+    pub(crate) translates: bool,
 }
 
 impl Engine {
-    /// Single steps, with ptrace. It needs nothing installed and runs the program natively, at some
-    /// tens of thousands of instructions a second.
+    /// Translates the program's code into code that logs what it runs, at about a billion instructions a second.
+    pub fn translate() -> Self {
+        Self { translates: true }
+    }
+
+    /// Single steps, at about a hundred thousand instructions a second. It is what the translator is checked
+    /// against.
     #[doc(alias = "ptrace")]
     pub fn step() -> Self {
-        Self { name: "step", source: Box::new(SingleSteps), program: None }
+        Self { translates: false }
     }
 
-    /// A plugin in `qemu-x86_64`, at hundreds of millions of instructions a second. The error says
-    /// why that is not to be had, and what to install.
-    pub fn qemu() -> Result<Self, NoQemu> {
-        let qemu = Qemu::find()?;
-        Ok(Self { name: "qemu", program: Some(qemu.path.clone()), source: Box::new(qemu) })
-    }
-
-    /// `step` or `qemu`.
+    /// `translate` or `step`.
     pub fn name(&self) -> &'static str {
-        self.name
-    }
-
-    /// The outside program that it runs, if any.
-    #[doc(hidden)]
-    pub fn program(&self) -> Option<&Path> {
-        self.program.as_deref()
+        if self.translates { "translate" } else { "step" }
     }
 }

@@ -19,6 +19,20 @@ pub struct Job {
     /// How to trace each thread with Intel PT. Its mode must be [`Stream`](pmu_core::TraceMode::Stream).
     #[doc(alias = "intel_pt")]
     pub trace: Option<TraceConfig>,
+    /// The registers that each sample has of the moment of its interrupt, with the bits of
+    /// [`EventInfo::user_registers`](pmu_trace::EventInfo::user_registers).
+    #[doc(alias = "sample_regs_user")]
+    pub user_registers: u64,
+    /// How many bytes of the stack each sample has a copy of.
+    #[doc(alias = "sample_stack_user")]
+    pub stack_copy: u16,
+    /// The program's variables, if they are not to be this process's.
+    pub environment: Option<Vec<(OsString, OsString)>>,
+    /// Whether the program gets this machine's own CPUID, RDTSC, RDRAND and random bytes. Otherwise they are the
+    /// same on every run, so **a key that it makes is no secret**.
+    pub host_values: bool,
+    /// The seed of those random values.
+    pub seed: u64,
 }
 
 /// Why a program could not be run to its end. If it had started, it has been killed.
@@ -50,8 +64,8 @@ pub enum Error {
     /// The job's trace is not a stream.
     #[error("a program's trace must be a stream")]
     NotAStream,
-    /// What came from QEMU made no sense.
-    #[error("the program has written over the memory that QEMU shares with the simulator")]
+    /// The translator's code or its logs have been damaged.
+    #[error("the program has written over the translator's memory, or tried to unmap it; use the step engine")]
     Overwritten,
     /// A record could not be written.
     #[error("cannot write the recording")]
@@ -73,8 +87,19 @@ pub struct Outcome {
     pub randomised: bool,
     /// The programs that it started, and that ran uncounted.
     pub not_followed: Vec<PathBuf>,
+    /// The programs that could not be translated and were single-stepped, each with the reason.
+    pub stepped: Vec<(PathBuf, io::Error)>,
+    /// Whether this machine lacks a feature of the fixed CPUID, so that counts may differ from another's.
+    pub lacks_features: bool,
     /// Each event of the job, over all threads.
     pub totals: Vec<Totals>,
     /// The top-down analysis of all threads, if it was asked for and its events have run.
     pub top_down: Option<Breakdown>,
+}
+
+impl Outcome {
+    /// Whether some of the program's work is missing from the totals.
+    pub fn is_partial(&self) -> bool {
+        !(self.left_running.is_empty() && self.not_followed.is_empty())
+    }
 }

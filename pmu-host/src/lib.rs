@@ -27,7 +27,6 @@ pub use engine::Engine;
 pub use job::{Error, Job, Outcome};
 pub use os::linux::Driver;
 pub use session::Session;
-pub use source::qemu_user::NoQemu;
 pub use source::trap_flag::{step, step_modelled, trap, with_handlers_in_place, xapic_page};
 pub use sys::maps::own_mappings;
 

@@ -3,7 +3,8 @@
 use crate::engine::Engine;
 use crate::job::{Error, Job, Outcome};
 use crate::os::linux::{Driver, Kernel, Processor, System, hooks};
-use pmu_core::{Capabilities, Details, EventId, TraceConfig};
+use crate::source::ptrace;
+use pmu_core::{Capabilities, Details, Event, EventId, TraceConfig};
 use pmu_sim::{Machine, Simulator};
 use pmu_trace::{EventInfo, Record, Thread, TraceInfo, What};
 use std::ffi::{OsStr, OsString};
@@ -17,10 +18,9 @@ use std::io;
 /// use pmu_sim::Machine;
 ///
 /// let session = Session::new(Machine::preset("icelake").unwrap())?;
-/// let engine = Engine::qemu().unwrap_or_else(|_| Engine::step());
 /// let mut job = Job::default();
 /// job.groups.push(vec![Event::BRANCHES.user_only()]);
-/// let outcome = session.run(&engine, "true", &[], &job, |_| Ok(()))?;
+/// let outcome = session.run(&Engine::translate(), "true", &[], &job, |_| Ok(()))?;
 /// assert!(outcome.status.success() && outcome.totals[0].count.exact() > Some(100));
 /// # Ok::<(), pmu_host::Error>(())
 /// ```
@@ -99,12 +99,11 @@ impl Session {
     ) -> Result<Outcome, Error> {
         self.check(job)?;
         let kernel = Kernel::new(&self.0, job, &mut on_record)?;
-        let supplies = engine.source.supplies();
-        if let Some(what) = kernel.needs.first_missing_from(supplies) {
-            return Err(Error::Unsupplied { engine: engine.name(), what });
+        if job.groups.iter().flatten().any(Event::has_xmm) {
+            return Err(Error::Unsupplied { engine: engine.name(), what: "XMM registers" });
         }
-        let mut system = System::new(kernel, supplies);
-        let outcome = engine.source.run(program.as_ref(), arguments, &mut system)?;
+        let mut system = System::new(kernel);
+        let outcome = ptrace::run(program.as_ref(), arguments, job, engine.translates, &mut system)?;
         system.kernel.finish(outcome)
     }
 

@@ -1,6 +1,6 @@
 //! The few functions of QEMU's plugin interface that are used.
 //!
-//! A plugin must call only those that every QEMU which loads it has, since all that it names are
+//! The plugin must call only those that every QEMU which loads it has, since all that it names are
 //! looked up as it is loaded.
 
 use std::borrow::Cow;
@@ -25,8 +25,6 @@ pub(crate) struct Info {
     pub(crate) most_cpus: c_int,
 }
 
-type OnSyscall = extern "C" fn(Id, c_uint, i64, u64, u64, u64, u64, u64, u64, u64, u64);
-
 unsafe extern "C" {
     pub(crate) safe fn _exit(status: c_int) -> !;
 
@@ -37,11 +35,6 @@ unsafe extern "C" {
         callback: extern "C" fn(Id, Block),
         data: usize,
     );
-    pub(crate) safe fn qemu_plugin_register_vcpu_syscall_cb(id: Id, callback: OnSyscall);
-    pub(crate) safe fn qemu_plugin_register_vcpu_syscall_ret_cb(
-        id: Id,
-        callback: extern "C" fn(Id, c_uint, i64, i64),
-    );
     pub(crate) safe fn qemu_plugin_register_flush_cb(
         id: Id,
         callback: extern "C" fn(Id),
@@ -50,7 +43,6 @@ unsafe extern "C" {
     pub(crate) safe fn qemu_plugin_reset(id: Id, when_done: extern "C" fn(Id), data: usize);
     pub(crate) safe fn qemu_plugin_mem_size_shift(info: u32) -> c_uint;
     pub(crate) safe fn qemu_plugin_mem_is_store(info: u32) -> bool;
-    pub(crate) fn qemu_plugin_path_to_binary() -> *const c_char;
 
     pub(crate) fn qemu_plugin_tb_n_insns(block: Block) -> usize;
     pub(crate) fn qemu_plugin_tb_get_insn(block: Block, index: usize) -> Instruction;
@@ -69,13 +61,6 @@ unsafe extern "C" {
     );
     pub(crate) fn qemu_plugin_register_vcpu_insn_exec_inline(
         instruction: Instruction,
-        operation: c_int,
-        to: *mut u64,
-        amount: u64,
-    );
-    pub(crate) fn qemu_plugin_register_vcpu_mem_inline(
-        instruction: Instruction,
-        kinds: c_int,
         operation: c_int,
         to: *mut u64,
         amount: u64,

@@ -31,6 +31,23 @@ impl Access {
         Self(address & ADDRESS | (is_store as u64) << 57 | (size.ilog2() as u64) << 58)
     }
 
+    /// Its bits.
+    #[inline]
+    pub const fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The same access, of another address.
+    #[inline]
+    pub const fn at(self, address: u64) -> Self {
+        Self(self.0 & !ADDRESS | address & ADDRESS)
+    }
+
+    /// An access of a block's first instruction, as one of the instruction at `index`.
+    pub const fn by_instruction(self, index: usize) -> Self {
+        Self(self.0 | (index as u64) << 48)
+    }
+
     /// The low 48 bits of the address of its first byte.
     #[inline]
     pub const fn address(self) -> u64 {
@@ -56,8 +73,9 @@ impl Access {
         taken
     }
 
+    /// Whether it writes.
     #[inline]
-    pub(crate) const fn is_store(self) -> bool {
+    pub const fn is_store(self) -> bool {
         self.0 >> 57 & 1 == 1
     }
 

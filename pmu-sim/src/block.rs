@@ -190,19 +190,6 @@ impl Block {
         }
     }
 
-    /// How many bytes at the start of `code` are whole instructions, valid or not.
-    #[cfg(feature = "decode")]
-    pub fn whole_bytes(code: &[u8]) -> usize {
-        let mut decoder = iced_x86::Decoder::new(64, code, iced_x86::DecoderOptions::NONE);
-        loop {
-            let start = decoder.position();
-            if decoder.decode().is_invalid() {
-                let is_cut = decoder.last_error() == iced_x86::DecoderError::NoMoreBytes;
-                return if is_cut { start } else { code.len() };
-            }
-        }
-    }
-
     /// The address of its first instruction.
     #[inline]
     pub fn ip(&self) -> u64 {

@@ -1,5 +1,6 @@
 //! What the PMU sees in an instruction of machine code.
 
+use crate::access::Access;
 use crate::instruction::{Branch, Instruction};
 use iced_x86::{
     FlowControl, InstructionInfoFactory, InstructionInfoOptions, Mnemonic, OpAccess, UsedMemory,
@@ -38,12 +39,26 @@ pub(crate) fn used_memory<'a>(
     factory.info_options(decoded, InstructionInfoOptions::NO_REGISTER_USAGE).used_memory()
 }
 
-pub(crate) fn reads(memory: &UsedMemory) -> bool {
+/// The accesses that an instruction with these `operands` makes, loads first, each but for its address. For a
+/// repeated instruction they are those of one iteration.
+pub fn accesses_of(
+    decoded: &iced_x86::Instruction,
+    operands: &[UsedMemory],
+) -> impl Iterator<Item = (UsedMemory, Access)> {
+    let loads = operands.iter().filter(|it| reads(it)).map(|it| (it, false));
+    loads.chain(operands.iter().filter(|it| writes(it)).map(|it| (it, true))).map(|(memory, is_store)| {
+        // The decoder gives no size to all the iterations together.
+        let size = if repeats(decoded) { decoded.memory_size() } else { memory.memory_size() };
+        (*memory, Access::new(0, size.size(), is_store))
+    })
+}
+
+fn reads(memory: &UsedMemory) -> bool {
     use OpAccess::*;
     matches!(memory.access(), Read | CondRead | ReadWrite | ReadCondWrite)
 }
 
-pub(crate) fn writes(memory: &UsedMemory) -> bool {
+fn writes(memory: &UsedMemory) -> bool {
     use OpAccess::*;
     matches!(memory.access(), Write | CondWrite | ReadWrite | ReadCondWrite)
 }

@@ -82,7 +82,8 @@ pub use stepper::Stepper;
 pub mod internal {
     pub use crate::access::Access;
     pub use crate::block::{Block, Run};
-
+    #[cfg(feature = "decode")]
+    pub use crate::decode::accesses_of;
     pub use crate::cpu::{Distance, RegisterSource, RunAhead};
     pub use crate::model::Modelling;
     pub use crate::pipeline::{Pipeline, RetireObserver};

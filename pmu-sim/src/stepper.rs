@@ -114,17 +114,11 @@ impl Stepper {
             _ => None,
         };
         let (used, mut made) = (decode::used_memory(&mut self.factory, decoded), 0);
-        for is_store in [false, true] {
-            let applies = if is_store { decode::writes } else { decode::reads };
-            for memory in used.iter().filter(|memory| applies(memory)) {
-                // The decoder gives no size to all the iterations together.
-                let size = if *repeats { decoded.memory_size() } else { memory.memory_size() };
-                if let Some(address) = memory.virtual_address(0, value)
-                    && let Some(access) = self.accesses.get_mut(made)
-                {
-                    *access = Access::new(address, size.size(), is_store);
-                    made += 1;
-                }
+        for (memory, access) in decode::accesses_of(decoded, used) {
+            if let Some(address) = memory.virtual_address(0, value)
+                && let Some(room) = self.accesses.get_mut(made)
+            {
+                (*room, made) = (access.at(address), made + 1);
             }
         }
         &self.accesses[..made]
@@ -134,6 +128,12 @@ impl Stepper {
     #[doc(hidden)]
     pub fn pending(&self) -> Option<Instruction> {
         self.pending.map(|pending| pending.instruction)
+    }
+
+    /// The same, as the decoder has it.
+    #[doc(hidden)]
+    pub fn decoded(&self) -> Option<&iced_x86::Instruction> {
+        self.pending.as_ref().map(|pending| &pending.decoded)
     }
 
     /// Its bytes.

@@ -103,8 +103,12 @@ pub struct EventInfo {
     /// Whether its samples have call stacks.
     #[doc(alias = "PERF_SAMPLE_CALLCHAIN")]
     pub has_stack: bool,
-    /// Whether Linux copied the user stack for `--call-graph dwarf`. A sample keeps none of it.
-    pub has_stack_copy: bool,
+    /// How many bytes of the user stack its samples have a copy of, for `--call-graph dwarf`.
+    #[doc(alias = "sample_stack_user")]
+    pub stack_copy: u32,
+    /// The registers that its samples have of the user code that was interrupted, with the bits of `registers`.
+    #[doc(alias = "sample_regs_user")]
+    pub user_registers: u64,
     /// The branches that its samples have, if they have any.
     pub branches: Option<BranchFilter>,
     /// The registers that its samples have, a bit for each. From bit 0 they are AX, BX, CX, DX, SI,

@@ -58,12 +58,13 @@ impl Sample {
         let xmm = details.xmm().into_iter().flatten().flat_map(|it| [it as u64, (it >> 64) as u64]);
         let general = general.into_iter().flat_map(|it| in_order(it.flags, it.ip, it.general));
         let registers: Vec<_> = general.chain(xmm).collect();
+        let is_cut = sample.flags.contains(SampleFlags::STACK_CUT_SHORT);
         Self {
             is_exact: sample.flags.contains(SampleFlags::EXACT_IP),
             in_kernel: sample.interrupted.is_some_and(|state| state.ring == Ring::Kernel),
             in_guest: sample.flags.contains(SampleFlags::GUEST)
                 || sample.interrupted.is_some_and(|state| state.is_guest),
-            stack: details.stack().to_vec(),
+            stack: details.stack().iter().copied().chain(is_cut.then_some(Self::TRUNCATED)).collect(),
             branches: details.branches().map(BranchEntry::from).collect(),
             address: access.and_then(|it| it.address).unwrap_or(0),
             weight: access.and_then(|it| it.latency).unwrap_or(0).into(),
@@ -75,6 +76,13 @@ impl Sample {
             code_page_size: sample.code_page_size,
             ..Self::new(event, sample.period, sample.interrupted.map(|state| state.ip))
         }
+    }
+
+    /// Keeps those of the general registers that have a bit in `mask`. `general` is in the processor's order.
+    pub fn set_user_registers(&mut self, mask: u64, flags: u64, ip: u64, general: [u64; 16]) {
+        let bits = (0..64).filter(|bit| EventInfo::GENERAL_REGISTERS >> bit & 1 == 1);
+        let chosen = bits.zip(in_order(flags, ip, general)).filter(|(bit, _)| mask >> bit & 1 == 1);
+        self.user_registers = chosen.map(|(_, value)| value).collect();
     }
 }
 

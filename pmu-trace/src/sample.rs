@@ -25,7 +25,8 @@ pub struct Sample {
     pub is_group_read: bool,
     /// The CPU that it was taken on.
     pub cpu: Option<u32>,
-    /// The return addresses, innermost first, if the event has call stacks.
+    /// The return addresses, innermost first, if the event has call stacks. The last is
+    /// [`TRUNCATED`](Self::TRUNCATED) if there were more.
     #[doc(alias = "callchain")]
     pub stack: Vec<u64>,
     /// The last branches, newest first.
@@ -33,6 +34,10 @@ pub struct Sample {
     /// The values of the event's [`registers`](crate::EventInfo::registers), lowest bit first, or
     /// none.
     pub registers: Vec<u64>,
+    /// Likewise for its [`user_registers`](crate::EventInfo::user_registers).
+    pub user_registers: Vec<u64>,
+    /// The user stack from its stack pointer up, if the event has a [copy](crate::EventInfo::stack_copy).
+    pub user_stack: Vec<u8>,
     /// The address of the data, or 0.
     pub address: u64,
     /// The cost of the access, usually its latency in cycles, or 0.
@@ -51,6 +56,9 @@ pub struct Sample {
 }
 
 impl Sample {
+    /// The frame that stands for those that a stack has lost. No code can be at this address.
+    pub const TRUNCATED: u64 = 0xFFF;
+
     /// A sample in user code.
     pub fn new(event: usize, period: u64, ip: Option<u64>) -> Self {
         Self { event, period, ip, ..Self::default() }

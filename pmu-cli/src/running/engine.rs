@@ -1,45 +1,38 @@
-//! Choosing where a program's instructions come from.
+//! Choosing how a program runs.
 
-use crate::messages::printable;
-use anyhow::{Result, bail};
-use pmu_host::Engine;
+use pmu_host::{Engine, Job};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum Kind {
-    /// Run under qemu-user, which is fast enough for whole programs
-    Qemu,
-    /// Single-step with ptrace, which needs nothing installed
+enum Kind {
+    /// Translate its code, which is fast enough for whole programs
+    Translate,
+    /// Single-step it, which gives the same counts and suits only short programs
     Step,
 }
 
 #[derive(clap::Args)]
 #[group(id = "engine-choice")]
 pub(crate) struct Choice {
-    /// How to run the program [default: qemu if it can be had, and otherwise step]
+    /// How to run the program
+    #[arg(long, default_value = "translate")]
+    engine: Kind,
+    /// Give the program this machine's CPUID, RDTSC and random bytes, in place of the same on every run
     #[arg(long)]
-    engine: Option<Kind>,
-}
-
-pub(crate) struct Found {
-    pub(crate) engine: Engine,
-    pub(crate) kind: Kind,
-    /// What to tell a user who gets single steps without having asked for them. It is one line.
-    pub(crate) fallback: Option<String>,
+    host_values: bool,
+    /// The seed of the program's random bytes
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "host_values")]
+    seed: u64,
 }
 
 impl Choice {
-    pub(crate) fn resolve(&self) -> Result<Found> {
-        let step = |fallback| Found { engine: Engine::step(), kind: Kind::Step, fallback };
-        if self.engine == Some(Kind::Step) {
-            return Ok(step(None));
+    pub(crate) fn engine(&self) -> Engine {
+        match self.engine {
+            Kind::Translate => Engine::translate(),
+            Kind::Step => Engine::step(),
         }
-        match Engine::qemu() {
-            Ok(engine) => Ok(Found { engine, kind: Kind::Qemu, fallback: None }),
-            Err(why) if self.engine.is_some() => bail!("cannot use --engine qemu: {why}"),
-            Err(why) => {
-                let why = printable(&why.to_string().replace('\n', " "));
-                Ok(step(Some(format!("single-stepping, which is slow: {why}"))))
-            }
-        }
+    }
+
+    pub(crate) fn apply(&self, job: &mut Job) {
+        (job.host_values, job.seed) = (self.host_values, self.seed);
     }
 }

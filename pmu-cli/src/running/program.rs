@@ -19,7 +19,7 @@ pub(crate) struct Program {
     /// The program and its arguments. It keeps its input, output and exit status
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
-    words: Vec<OsString>,
+    pub(super) words: Vec<OsString>,
 }
 
 impl Program {
@@ -28,12 +28,11 @@ impl Program {
     }
 
     /// The files that it is known to read before it runs: its own, those that its arguments name,
-    /// and standard input. The engine's program is one too.
-    pub(crate) fn inputs(&self, engine: &Engine) -> Vec<PathBuf> {
+    /// and standard input.
+    pub(crate) fn inputs(&self) -> Vec<PathBuf> {
         let mut inputs = vec!["-".into()];
         inputs.extend(self.words.first().and_then(|name| pmu_host::internal::search_path(name)));
         inputs.extend(self.words.iter().skip(1).map(PathBuf::from));
-        inputs.extend(engine.program().map(PathBuf::from));
         inputs
     }
 
@@ -61,6 +60,12 @@ impl Program {
         }
         if outcome.randomised {
             note("address randomisation could not be turned off, so counts may vary between runs");
+        }
+        if outcome.lacks_features {
+            note("this machine lacks a feature of the fixed CPUID, so counts may differ from other machines'");
+        }
+        for (program, why) in &outcome.stepped {
+            note(format_args!("{} was single-stepped, which is slow: {why}", printable(&program.to_string_lossy())));
         }
         if !outcome.left_running.is_empty() {
             note(format_args!(

@@ -1,11 +1,13 @@
 //! `pmu stat` and `pmu record`.
 
+mod agreement;
 mod baseline;
 mod branches;
 mod engines;
 mod fixtures;
 mod outliving;
 mod precise;
+mod random_program;
 mod record;
 mod stat;
 mod traces;

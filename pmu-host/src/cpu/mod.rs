@@ -15,17 +15,12 @@
 //! The `observer` of those calls is the operating system above the CPU. It can work between two
 //! instructions, as on a timer tick. A source that has none passes `&mut ()`.
 
-mod supplies;
-
-pub(crate) use supplies::{Supplies, Supply};
-
 use pmu_core::{Interrupted, Ring};
 use pmu_sim::internal::{Access, Block, Modelling, Pipeline, RetireObserver, Run, RunAhead};
 use pmu_sim::{Instruction, RegisterFile, Simulator};
 
 /// A simulator, and the pipeline that retires code on it.
 pub(crate) struct Cpu {
-    supplies: Supplies,
     simulator: Simulator,
     pipeline: Pipeline,
 }
@@ -34,20 +29,14 @@ impl Cpu {
     /// The most runs that [`retire_blocks`](Self::retire_blocks) takes at once.
     pub(crate) const MOST_RUNS: usize = Pipeline::MOST_RUNS;
 
-    /// The CPU for a source that `supplies` so much. It models as much as is `wanted`.
-    pub(crate) fn new(simulator: &Simulator, supplies: Supplies, wanted: Modelling) -> Self {
-        let pipeline = Pipeline::new(simulator, Modelling::Nothing);
-        let mut cpu = Self { supplies, simulator: simulator.clone(), pipeline };
-        cpu.set_modelling(wanted);
-        cpu
+    /// It models as much as is `wanted`.
+    pub(crate) fn new(simulator: &Simulator, wanted: Modelling) -> Self {
+        Self { simulator: simulator.clone(), pipeline: Pipeline::new(simulator, wanted) }
     }
 
-    /// Models as much as is `wanted` from now on, except that the caches need the addresses of data.
+    /// Models as much as is `wanted` from now on.
     pub(crate) fn set_modelling(&mut self, wanted: Modelling) {
-        self.pipeline.set_modelling(match self.supplies.data_addresses {
-            Supply::Available => wanted,
-            Supply::Missing(_) => wanted.min(Modelling::Branches),
-        });
+        self.pipeline.set_modelling(wanted);
     }
 
     /// Retires whole blocks, which made `accesses`. They must all be of one ring, and stay in it.
@@ -116,13 +105,12 @@ impl Cpu {
         self.simulator.set_registers(registers);
     }
 
-    /// Whether the source should emulate PTWRITE: it can, and the simulated processor has it.
+    /// Whether the simulated processor has PTWRITE. Few hosts do, so a source has to carry it out.
     pub(crate) fn has_ptwrite(&self) -> bool {
         use pmu_core::Hardware;
         const PT_LEAF: u32 = 0x14;
         const PTWRITE: u32 = 1 << 4;
-        self.supplies.ptwrite == Supply::Available
-            && self.simulator.cpuid(0, 0).eax >= PT_LEAF
+        self.simulator.cpuid(0, 0).eax >= PT_LEAF
             && self.simulator.cpuid(PT_LEAF, 0).ebx & PTWRITE != 0
     }
 }
@@ -161,7 +149,7 @@ mod tests {
             (0x1D9, 1),
         ];
         let (in_bulk, scripted) = (skylake(&writes), skylake(&writes));
-        let mut cpu = Cpu::new(&in_bulk, Supplies::EVERYTHING, Modelling::Nothing);
+        let mut cpu = Cpu::new(&in_bulk, Modelling::Nothing);
         for (ring, turns) in [(Ring::Kernel, 100), (Ring::User, 41)] {
             let block = Block::decode_in_mode(START, ring, 64, LOOP.into_iter());
             let Ok(()) = cpu.retire_blocks(&vec![Run::new(&block, START, 0); turns], &[], &mut ());
@@ -179,25 +167,11 @@ mod tests {
     }
 
     #[test]
-    fn the_caches_are_modelled_only_for_a_source_with_data_addresses() {
-        let cycles = |data_addresses| {
-            let simulator = skylake(&[]);
-            let supplies = Supplies { data_addresses, ..Supplies::EVERYTHING };
-            let mut cpu = Cpu::new(&simulator, supplies, Modelling::Everything);
-            let load = Instruction::at(START, Ring::User).load();
-            let Ok(()) = cpu.retire(load, 0, &[Access::new(0x8000, 8, false)], &mut ());
-            pmu_core::Hardware::timestamp(&simulator)
-        };
-        assert_eq!(cycles(Supply::Missing("data addresses")), 1);
-        assert!(cycles(Supply::Available) > 100);
-    }
-
-    #[test]
     fn the_misses_of_a_repeated_instruction_count_in_its_own_ring() {
         const L1_REPLACEMENTS: u64 = 0x0151;
         let simulator =
             skylake(&[(0x186, L1_REPLACEMENTS | OS | EN), (0x187, L1_REPLACEMENTS | USR | EN)]);
-        let mut cpu = Cpu::new(&simulator, Supplies::EVERYTHING, Modelling::Everything);
+        let mut cpu = Cpu::new(&simulator, Modelling::Everything);
         (0..5).for_each(|line| cpu.access(&[Access::new(line * 64, 1, true)], Ring::Kernel));
         assert_eq!([0xC1, 0xC2].map(|msr| simulator.read_msr(msr).unwrap()), [5, 0]);
     }
@@ -206,7 +180,7 @@ mod tests {
     fn a_source_may_run_ahead_until_a_counter_would_interrupt() {
         const INT: u64 = 1 << 20;
         let simulator = skylake(&[]);
-        let cpu = Cpu::new(&simulator, Supplies::EVERYTHING, Modelling::Nothing);
+        let cpu = Cpu::new(&simulator, Modelling::Nothing);
         assert!(!cpu.run_ahead().is_observed);
         simulator.write_msr(0xC1, 500u64.wrapping_neg()).unwrap();
         simulator.write_msr(0x186, 0xC0 | USR | INT | EN).unwrap();

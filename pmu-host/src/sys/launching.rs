@@ -1,4 +1,4 @@
-//! What it takes to start either of QEMU's emulators.
+//! What it takes to find a program, and to start QEMU.
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::ffi::{CStr, OsStr, OsString};

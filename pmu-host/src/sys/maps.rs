@@ -2,7 +2,8 @@
 
 use pmu_trace::Mapping;
 use procfs_core::FromBufRead;
-use procfs_core::process::{MMPermissions, MemoryMaps};
+use procfs_core::process::{MMPermissions, MemoryMap, MemoryMaps};
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -11,14 +12,39 @@ use std::{fs, io};
 /// The executable mappings of this process, to name the functions in samples from
 /// [`step`](crate::step).
 pub fn own_mappings() -> io::Result<Vec<Mapping>> {
-    mappings(std::process::id())
+    Ok(code(&fs::read("/proc/self/maps")?).into_iter().map(|it| it.mapping).collect())
 }
 
-pub(crate) fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
-    Ok(fs::read(format!("/proc/{tid}/maps"))?
-        .split(|&byte| byte == b'\n')
-        .filter_map(executable)
-        .collect())
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct CodeMapping {
+    pub(crate) mapping: Mapping,
+    /// Whether its bytes can change without a system call that maps or protects it.
+    pub(crate) may_change: bool,
+}
+
+impl CodeMapping {
+    /// Whether it has all of `other`. Linux joins a mapping to its neighbours where it can.
+    pub(crate) fn extends(&self, other: &Self) -> bool {
+        let (own, theirs) = (&self.mapping, &other.mapping);
+        self.may_change == other.may_change && own.path == theirs.path && own.addresses.end >= theirs.addresses.end
+    }
+}
+
+/// The executable mappings in the text of `maps`.
+pub(crate) fn code(maps: &[u8]) -> Vec<CodeMapping> {
+    // Most lines are of no interest, and are not parsed.
+    let with = |letter: u8| {
+        let has_letter = move |line: &&[u8]| line.split(|&it| it == b' ').nth(1).is_some_and(|it| it.contains(&letter));
+        maps.split(|&byte| byte == b'\n').filter(has_letter).filter_map(parse)
+    };
+    let shared = HashSet::<_>::from_iter(with(b's').map(|(_, map)| (map.dev, map.inode)));
+    let classify = |(mapping, map): (Mapping, MemoryMap)| {
+        // A private mapping shows what is written to its file. A file with no name is there to be written to.
+        let is_unnamed = mapping.path.as_os_str().as_bytes().ends_with(b" (deleted)");
+        let may_change = map.perms.contains(MMPermissions::WRITE) || is_unnamed || shared.contains(&(map.dev, map.inode));
+        CodeMapping { mapping, may_change }
+    };
+    with(b'x').map(classify).collect()
 }
 
 /// The mapping of any kind that holds an address.
@@ -34,16 +60,12 @@ pub(crate) fn part_of(mapping: &Mapping, addresses: Range<u64>) -> Mapping {
     Mapping::new(addresses, mapping.path.clone(), offset)
 }
 
-fn executable(line: &[u8]) -> Option<Mapping> {
-    parse(line).and_then(|(mapping, is_executable)| is_executable.then_some(mapping))
-}
-
-/// Parses one line of `maps`, and says whether the mapping is executable.
-pub(crate) fn parse(line: &[u8]) -> Option<(Mapping, bool)> {
+/// Parses one line of `maps`.
+pub(crate) fn parse(line: &[u8]) -> Option<(Mapping, MemoryMap)> {
     let (fields, path) = split_at_path(line);
     let map = MemoryMaps::from_buf_read(&fields[..]).ok()?.0.pop()?;
     let mapping = Mapping::new(map.address.0..map.address.1, OsStr::from_bytes(path), map.offset);
-    Some((mapping, map.perms.contains(MMPermissions::EXECUTE)))
+    Some((mapping, map))
 }
 
 /// A line of `maps` as it would be with no path, and its path. procfs-core is given only the former,
@@ -61,8 +83,8 @@ mod tests {
 
     #[test]
     fn only_code_is_kept_and_a_path_keeps_its_spaces_and_bytes() {
-        let mapping =
-            executable(b"400000-401000 r-xp 00002000 fe:00 77      /tmp/a b\xff").unwrap();
+        let executable = |line: &[u8]| code(line).pop().map(|it| it.mapping);
+        let mapping = executable(b"400000-401000 r-xp 00002000 fe:00 77      /tmp/a b\xff").unwrap();
         assert_eq!((mapping.addresses, mapping.offset), (0x400000..0x401000, 0x2000));
         assert_eq!(mapping.path.as_os_str().as_bytes(), b"/tmp/a b\xff");
         assert_eq!(executable(b"7000-8000 rwxp 00000000 00:00 0").unwrap().path.as_os_str(), "");

@@ -3,4 +3,5 @@
 pub(crate) mod launching;
 pub(crate) mod maps;
 pub(crate) mod process;
+pub(crate) mod registers;
 pub(crate) mod signals;

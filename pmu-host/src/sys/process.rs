@@ -5,7 +5,9 @@ use nix::sys::personality::{self, Persona};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::unistd::{getpid, getppid};
+use std::ffi::OsString;
 use std::fs;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -41,13 +43,42 @@ pub(crate) fn is_alive(tid: pid_t) -> bool {
     status_line(tid, "State:").is_some_and(|state| !state.starts_with(['Z', 'X']))
 }
 
-pub(crate) fn status_field(tid: pid_t, name: &str) -> Option<u32> {
-    status_line(tid, name)?.parse().ok()
+pub(crate) fn is_traced(tid: pid_t) -> bool {
+    status_line(tid, "TracerPid:").is_some_and(|tracer| tracer != "0")
+}
+
+pub(crate) fn name(tid: u32) -> Option<OsString> {
+    let mut name = fs::read(format!("/proc/{tid}/task/{tid}/comm")).ok()?;
+    name.pop_if(|last| *last == b'\n');
+    Some(OsString::from_vec(name))
+}
+
+/// A thread's signals, with a bit for each. They are empty once it has gone.
+pub(crate) struct SignalSets {
+    /// Those for this very thread.
+    pub(crate) pending: u64,
+    pub(crate) blocked: u64,
+    pub(crate) ignored: u64,
+    pub(crate) caught: u64,
+}
+
+impl SignalSets {
+    pub(crate) fn of(tid: pid_t) -> Self {
+        let status = status(tid);
+        let [pending, blocked, ignored, caught] = ["SigPnd:", "SigBlk:", "SigIgn:", "SigCgt:"]
+            .map(|name| field(&status, name).and_then(|set| u64::from_str_radix(set, 16).ok()).unwrap_or(0));
+        Self { pending, blocked, ignored, caught }
+    }
 }
 
 fn status_line(tid: pid_t, name: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{tid}/status")).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+    field(&status(tid), name).map(String::from)
+}
+
+fn status(tid: pid_t) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{tid}/status")).unwrap_or_default()).into_owned()
+}
+
+fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+    status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim()))
 }

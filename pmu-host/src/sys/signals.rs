@@ -3,32 +3,16 @@
 use libc::{c_int, c_void, siginfo_t};
 use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal};
 use nix::unistd::Pid;
-use std::process::{Child, Command};
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::{io, mem, ptr};
+use std::{mem, ptr};
 
 pub(crate) type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
 /// The program that a session started last and is still running, or 0.
 pub(crate) static RUNNING_PROGRAM: AtomicI32 = AtomicI32::new(0);
 
-/// The value of [`RUNNING_PROGRAM`] while a program is being started.
-const STARTING: i32 = -1;
 /// The last signal that asked this process to end, or 0.
 static INTERRUPTION: AtomicI32 = AtomicI32::new(0);
-
-/// Starts a program that would outlive this process. A signal that comes meanwhile is passed on
-/// to it, and so leaves no orphan.
-pub(crate) fn start_program(command: &mut Command) -> io::Result<Child> {
-    RUNNING_PROGRAM.store(STARTING, Ordering::SeqCst);
-    let started = command.spawn();
-    let pid = started.as_ref().map_or(0, |child| child.id() as i32);
-    RUNNING_PROGRAM.store(pid, Ordering::SeqCst);
-    if pid > 0 {
-        send(pid, INTERRUPTION.load(Ordering::SeqCst));
-    }
-    started
-}
 
 /// Whether one of the signals of [`outlive_programs`] has come.
 pub fn was_interrupted() -> bool {
@@ -36,7 +20,7 @@ pub fn was_interrupted() -> bool {
 }
 
 /// Sends the signal with this number to a process, unless it is 0. A signal handler may call this.
-pub(crate) fn send(pid: i32, number: c_int) {
+fn send(pid: i32, number: c_int) {
     if let Ok(signal) = Signal::try_from(number) {
         _ = signal::kill(Pid::from_raw(pid), signal);
     }
@@ -81,7 +65,6 @@ pub fn outlive_programs() {
         INTERRUPTION.store(signal, Ordering::SeqCst);
         match RUNNING_PROGRAM.load(Ordering::SeqCst) {
             0 => raise_unhandled(signal),
-            STARTING => {}
             // The terminal has sent it to the whole process group.
             _ if from_terminal => {}
             pid => send(pid, signal),

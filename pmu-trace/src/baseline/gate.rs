@@ -1,7 +1,8 @@
 //! Comparing a run with its baseline. An event that cannot be compared is always reported.
 
-use super::{Baseline, BaselineError};
-use crate::text::with_commas;
+use super::{Baseline, BaselineError, Run};
+use crate::text::{printable, with_commas};
+use std::path::Path;
 
 /// Fails a run in which an event has grown too much.
 #[derive(Debug)]
@@ -28,8 +29,32 @@ pub struct Measurement<'a> {
 pub struct Verdict {
     /// The run has passed if there are none.
     pub failures: Vec<String>,
-    /// The events that only one of the two runs has.
+    /// What could not be compared, such as an event that only one of the two runs has.
     pub warnings: Vec<String>,
+}
+
+impl Run {
+    /// Why its counts say nothing of a run of `command` on `cpu`.
+    fn objection(&self, cpu: &str, command: &[String]) -> Option<String> {
+        // Two builds of one program are often in two directories.
+        let is_same = |then: &[String]| match (then, command) {
+            ([then, arguments @ ..], [now, same @ ..]) => {
+                Path::new(then).file_name() == Path::new(now).file_name() && arguments == same
+            }
+            _ => false,
+        };
+        Some(if self.engine.eq_ignore_ascii_case("qemu") {
+            "it was counted under qemu-user, where programs ran other code; make the baseline again".into()
+        } else if !self.cpu.eq_ignore_ascii_case(cpu) {
+            format!("it was counted with --cpu {}, and this run has {cpu}; use the same, or make a new baseline", self.cpu)
+        } else if self.is_partial {
+            "its count is partial, since some of the program ran uncounted; make the baseline again".into()
+        } else {
+            let then = self.command.as_deref().filter(|then| !is_same(then))?;
+            let [then, now] = [then, command].map(|words| printable(&words.join(" ")));
+            format!("it is of the command `{then}`, and this run has `{now}`; use the same, or make a new baseline")
+        })
+    }
 }
 
 impl Gate {
@@ -37,19 +62,13 @@ impl Gate {
     pub fn check<'a>(
         &self,
         cpu: &str,
-        engine: &str,
+        command: &[String],
         events: impl Iterator<Item = &'a str>,
     ) -> Result<(), BaselineError> {
         let baseline = &self.baseline;
         for entry in &baseline.entries {
-            for (flag, then, now) in [("cpu", &entry.cpu, cpu), ("engine", &entry.engine, engine)] {
-                if !then.eq_ignore_ascii_case(now) {
-                    return Err(BaselineError(format!(
-                        "{}: it was counted with --{flag} {then}, and this run has {now}; use the \
-                         same, or make a new baseline",
-                        baseline.location(entry)
-                    )));
-                }
+            if let Some(why) = entry.run.objection(cpu, command) {
+                return Err(BaselineError(format!("{}: {why}", baseline.location(entry))));
             }
         }
         let common: Vec<_> = events.filter_map(|event| baseline.find(event)).collect();
@@ -70,13 +89,19 @@ impl Gate {
         }
     }
 
-    /// Compares the results of a run with the baseline.
-    pub fn judge(&self, results: &[Measurement<'_>], was_interrupted: bool) -> Verdict {
+    /// Compares the results of a run with the baseline. It fails if they are only a part of the program's work,
+    /// which `incompleteness` then says why.
+    pub fn judge(&self, results: &[Measurement<'_>], incompleteness: Option<&str>) -> Verdict {
         let (mut verdict, limit) = (Verdict::default(), self.limit);
-        // A program may answer Ctrl-C with a status of 0, and its counts would then look good.
-        if was_interrupted {
-            verdict.failures.push("the run was interrupted, so it cannot be compared".into());
+        if let Some(why) = incompleteness {
+            verdict.failures.push(format!("{why}, so it cannot be compared"));
             return verdict;
+        }
+        if self.baseline.entries.iter().any(|entry| entry.run.command.is_none()) {
+            verdict.warnings.push(format!(
+                "baseline {} does not say which command it is of, so that is not checked; make it again",
+                self.baseline.name
+            ));
         }
         for Measurement { name, value, is_modelled } in results {
             let Some(before) = self.baseline.find(name).and_then(|entry| entry.count) else {

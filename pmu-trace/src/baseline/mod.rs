@@ -3,8 +3,10 @@
 //! The report shares standard error with the program, and may have been through `jq` or an editor.
 //! So its objects are looked for anywhere in the text, and all else is passed over.
 
+mod environment;
 mod gate;
 
+pub use environment::Environment;
 pub use gate::{Gate, Measurement, Verdict};
 
 use crate::text::printable;
@@ -29,9 +31,18 @@ pub struct BaselineEntry {
     /// The event, as it was written.
     pub event: String,
     count: Option<u64>,
+    run: Run,
+    line: usize,
+}
+
+/// How an entry was counted. The first release wrote only the first two fields.
+#[derive(Clone, Debug, PartialEq)]
+struct Run {
     cpu: String,
     engine: String,
-    line: usize,
+    command: Option<Vec<String>>,
+    environment: Option<Environment>,
+    is_partial: bool,
 }
 
 impl Baseline {
@@ -52,6 +63,11 @@ impl Baseline {
         format!("baseline {}: line {}", self.name, entry.line)
     }
 
+    /// The shape of the environment in which it was counted, if it says.
+    pub fn environment(&self) -> Option<&Environment> {
+        self.entries.iter().find_map(|entry| entry.run.environment.as_ref())
+    }
+
     fn find(&self, event: &str) -> Option<&BaselineEntry> {
         self.entries.iter().find(|entry| entry.event.eq_ignore_ascii_case(event))
     }
@@ -65,7 +81,7 @@ fn parse(text: &str) -> Result<Vec<BaselineEntry>, String> {
         previous = start;
         let found = entry_at(&text[start..], line).map_err(|why| format!("line {line}: {why}"))?;
         let Some(entry) = found else { continue };
-        let facts = (entry.count, entry.cpu.clone(), entry.engine.clone());
+        let facts = (entry.count, entry.run.clone());
         match seen.insert(entry.event.to_ascii_lowercase(), (facts.clone(), line)) {
             None => entries.push(entry),
             Some((earlier, _)) if earlier == facts => {}
@@ -118,7 +134,17 @@ fn entry_at(text: &str, line: usize) -> Result<Option<BaselineEntry>, String> {
         }
         (count, value) => count.or(value).flatten(),
     };
-    Ok(Some(BaselineEntry { event, count, cpu, engine, line }))
+    let damaged = |key| format!("`{key}` of {event} is damaged");
+    let command = object.get("command").cloned().map(serde_json::from_value).transpose();
+    let environment = object.get("environment").map(|it| it.as_str().ok_or(())?.parse()).transpose();
+    let run = Run {
+        cpu,
+        engine,
+        command: command.map_err(|_| damaged("command"))?,
+        environment: environment.map_err(|()| damaged("environment"))?,
+        is_partial: object["partial"] == true,
+    };
+    Ok(Some(BaselineEntry { event, count, run, line }))
 }
 
 /// `None` stands for an event that had no count.

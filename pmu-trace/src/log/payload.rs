@@ -8,6 +8,7 @@ use crate::sample::Sample;
 use pmu_core::{BranchEntry, BranchKind, MemoryLevel, Snoop};
 
 /// Among a sample's flags.
+const STACK_CUT_SHORT: u64 = 8;
 const EXACT_IP: u64 = 32;
 const GUEST: u64 = 64;
 
@@ -176,6 +177,7 @@ impl<'a> Payload<'a> {
         }
         if stack {
             sample.stack = self.list(Self::address)?;
+            sample.stack.extend((sample_flags & STACK_CUT_SHORT != 0).then_some(Sample::TRUNCATED));
         }
         Some((sample, task))
     }

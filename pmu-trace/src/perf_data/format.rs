@@ -94,6 +94,7 @@ pub(super) mod flag {
     pub(crate) const PRECISE_IP: u32 = 15;
     pub(crate) const MMAP_DATA: u32 = 17;
     pub(crate) const SAMPLE_ID_ALL: u32 = 18;
+    pub(crate) const EXCLUDE_CALLCHAIN_USER: u32 = 22;
     pub(crate) const MMAP2: u32 = 23;
     pub(crate) const COMM_EXEC: u32 = 24;
 }

@@ -248,13 +248,26 @@ impl Symbolizer {
         let user = if event.has_branch_call_stack() { &[] } else { user };
         // Where the kernel was entered is no return address.
         for (frames, back) in [(kernel, 1), (entry, 0), (user, 1)] {
-            let frames = frames.iter().filter(|&&frame| frame != 0);
-            stack.extend(frames.map(|frame| self.index_of(pid, frame - back)));
+            for &frame in frames.iter().filter(|&&frame| frame != 0) {
+                let is_mark = frame == Sample::TRUNCATED;
+                stack.push(if is_mark { self.truncated() } else { self.index_of(pid, frame - back) });
+            }
         }
         if event.has_branch_call_stack() {
             let calls = sample.branches.iter().filter(|call| call.from != 0);
             stack.extend(calls.map(|call| self.index_of(pid, call.from)));
         }
+    }
+
+    /// The location that stands for the frames that a stack has lost.
+    fn truncated(&mut self) -> u32 {
+        let (mapped, address) = (None, Sample::TRUNCATED);
+        *self.indices.entry((Some(u32::MAX), address)).or_insert_with(|| {
+            let (function, id) = (Arc::<str>::from("[truncated]"), self.functions.id(Key::Address { mapped, address }));
+            let frames = vec![Frame { function: function.clone(), source: None }];
+            self.locations.push(Location { function, offset: None, file: None, frames, ids: vec![id], mapped, address });
+            self.locations.len() as u32 - 1
+        })
     }
 
     /// The variable at an address of a process, or failing that what is mapped there.

@@ -2,14 +2,15 @@
 
 mod sampling;
 mod summary;
+mod user_state;
 
 use super::ending;
-use super::engine::{self, Kind};
+use super::engine;
 use super::program::{self, Program};
 use crate::cpu;
 use crate::events::{self, Chosen};
 use crate::location;
-use crate::messages::{note, printable, say};
+use crate::messages::{printable, say};
 use crate::output::{Output, Permissions};
 use anyhow::{Result, anyhow, ensure};
 use pmu_events::internal::take_trace_event;
@@ -70,17 +71,14 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let session = program::session(&cpu)?;
     let catalogue = arguments.event_files.catalogue(&cpu)?;
     let mut groups = events::parse_all(&lists, &catalogue)?;
-    let found = arguments.engine.resolve()?;
-    found.fallback.iter().for_each(note);
-    ensure!(
-        !(found.kind == Kind::Qemu && arguments.sampling.wants_registers()),
-        "-I (--intr-regs) needs the program's registers, which QEMU does not show; use --engine step"
-    );
+    let engine = arguments.engine.engine();
     for chosen in groups.iter_mut().flatten() {
-        chosen.event = arguments.sampling.apply(chosen.event, found.kind)?;
+        chosen.event = arguments.sampling.apply(chosen.event, engine)?;
     }
     let mut job = program::job(&groups);
     job.trace = traced.as_ref().map(|traced| traced.config);
+    (job.user_registers, job.stack_copy) = arguments.sampling.user_state()?;
+    arguments.engine.apply(&mut job);
     session.check(&job).map_err(program::explain)?;
     let chosen: Vec<&Chosen> = groups.iter().flatten().collect();
     let named: Vec<_> = chosen.iter().map(|chosen| (&*chosen.name, chosen.event)).collect();
@@ -90,18 +88,20 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         events: &named,
         fields: arguments.sampling.fields(),
         registers: arguments.sampling.wants_registers(),
+        user_registers: job.user_registers,
+        stack_copy: job.stack_copy,
         trace: trace_name.as_deref().zip(job.trace),
     };
     let description = describe(&session, recorded)?;
     let modelled = modelled_parts(&description);
     let output = Output::new(&arguments.output, Permissions::PRIVATE)?;
-    output.protect(arguments.program.inputs(&found.engine))?;
+    output.protect(arguments.program.inputs())?;
     output.protect(catalogue.inputs().chain(arguments.cpu.file()))?;
     output.check_keeping()?;
     let mut writer = Writer::new(output.draft(), description)?;
 
     let mut summary = Summary::new(chosen.len(), arguments.sampling.fields());
-    let (outcome, mapped) = arguments.program.run(&session, &found.engine, &job, |record| {
+    let (outcome, mapped) = arguments.program.run(&session, &engine, &job, |record| {
         summary.add(&record);
         writer.write(&record)
     })?;
@@ -119,9 +119,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         job.trace.map(|_| format!("{} bytes of trace", summary.trace_bytes)),
     ];
     let contents = contents.into_iter().flatten().collect::<Vec<_>>().join(", ");
-    let (path, engine) = (&output.name, found.engine.name());
+    let (path, engine) = (&output.name, engine.name());
+    let partial = if outcome.is_partial() { ", partial" } else { "" };
     say(format_args!(
-        "[ pmu record: Captured and wrote {megabytes:.3} MB {path} ({contents}), on a simulated \
+        "[ pmu record: Captured and wrote {megabytes:.3} MB {path} ({contents}{partial}), on a simulated \
          {}{modelled}; engine: {engine} ]",
         cpu.name
     ));

@@ -1,24 +1,25 @@
 //! The flags that say when to take a sample, and what it holds.
 
 use crate::messages::printable;
-use crate::running::engine::Kind;
+use super::user_state;
 use crate::values::Suggesting;
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::StringValueParser;
 use pmu_core::{BranchFilter, Event, Sampling};
 use pmu_events::internal::parse_branch_filter;
-use pmu_trace::Fields;
+use pmu_host::Engine;
+use pmu_trace::{EventInfo, Fields};
 
 /// The usual periods are prime, so that they do not keep time with a loop.
-const QEMU_PERIOD: u64 = 100_003;
+const PERIOD: u64 = 100_003;
 /// Short, since stepped programs are.
 const STEP_PERIOD: u64 = 1009;
 
 #[derive(clap::Args)]
 pub(super) struct Flags {
     #[arg(short = 'c', long = "count", value_name = "PERIOD", help = format!(
-        "Take a sample after every PERIOD events [default: {QEMU_PERIOD} with qemu, and \
-         {STEP_PERIOD} with step]"
+        "Take a sample after every PERIOD events [default: {PERIOD}, and {STEP_PERIOD} with \
+         --engine step]"
     ))]
     period: Option<u64>,
     /// Take HZ samples in each simulated second, which is one to four billion cycles
@@ -27,9 +28,10 @@ pub(super) struct Flags {
     /// Record call stacks. The program needs no frame pointers
     #[arg(short = 'g')]
     stacks: bool,
-    /// Record call stacks: fp is the same as -g, and lbr takes them from the LBR
+    /// Record call stacks: fp is the same as -g, lbr takes them from the LBR, and dwarf[,SIZE] copies
+    /// the registers and the stack for perf to unwind
     #[arg(long, value_name = "MODE", hide_possible_values = true)]
-    #[arg(value_parser = Suggesting(StringValueParser::new(), vec!["fp", "lbr"]))]
+    #[arg(value_parser = Suggesting(StringValueParser::new(), vec!["fp", "lbr", "dwarf"]))]
     call_graph: Option<String>,
     /// Record the last taken branches, with modelled mispredictions and cycles
     #[arg(short = 'b', long = "branch-any")]
@@ -50,31 +52,29 @@ pub(super) struct Flags {
     /// Record the size of the page that holds each sampled instruction
     #[arg(long)]
     code_page_size: bool,
-    /// Record all the general registers. It needs --engine step
+    /// Record all the general registers.
     #[arg(short = 'I', long)]
     intr_regs: bool,
-    // It is known only so that it can be refused by name.
-    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
+    /// Record the general registers at each interrupt, or only those of a list such as ax,sp,r12
+    #[arg(long, value_name = "LIST", num_args = 0..=1, require_equals = true)]
     user_regs: Option<Option<String>>,
 }
 
 impl Flags {
-    /// Refuses what no engine has, and what makes no sense.
+    /// Refuses what makes no sense.
     pub(super) fn check(&self) -> Result<()> {
-        const NO_COPY: &str = "which no engine supplies";
-        ensure!(
-            self.user_regs.is_none(),
-            "--user-regs needs the program's registers at each interrupt, {NO_COPY}; -I records \
-             them with precise samples"
-        );
-        match self.call_graph.as_deref() {
+        let (_, stack_copy) = self.user_state()?;
+        match self.call_graph.as_deref().filter(|_| stack_copy == 0) {
             None | Some("fp" | "lbr") => self.branch_filter().map(drop),
-            Some(mode) if mode.split(',').next() == Some("dwarf") => bail!(
-                "--call-graph dwarf needs the program's registers and a copy of its stack, {NO_COPY}; \
-                 use -g, which needs no frame pointers"
-            ),
-            Some(mode) => bail!("--call-graph {} is not available; use fp or lbr", printable(mode)),
+            Some(mode) => bail!("--call-graph {} is not available; use fp, lbr or dwarf", printable(mode)),
         }
+    }
+
+    /// The mask of the user registers that samples have, and their bytes of stack. Unwinding needs all registers.
+    pub(super) fn user_state(&self) -> Result<(u64, u16)> {
+        let registers = self.user_regs.as_ref().map_or(Ok(0), |list| user_state::registers(list.as_deref()))?;
+        let stack_copy = self.call_graph.as_deref().map_or(Ok(None), user_state::stack_copy)?;
+        Ok(stack_copy.map_or((registers, 0), |bytes| (EventInfo::GENERAL_REGISTERS, bytes)))
     }
 
     /// Whether any of them asks for something of an access to memory.
@@ -91,11 +91,12 @@ impl Flags {
         let has_rate = self.period.is_some() || self.frequency.is_some();
         let has_calls = self.stacks || self.call_graph.is_some();
         let has_branches = self.branches || self.branch_filter.is_some();
-        has_rate || has_calls || has_branches || !self.fields().is_empty() || self.wants_registers()
+        let has_registers = self.wants_registers() || self.user_regs.is_some();
+        has_rate || has_calls || has_branches || has_registers || !self.fields().is_empty()
     }
 
     /// An event's own `period=` or `freq=` holds over the flags.
-    pub(super) fn apply(&self, mut event: Event, engine: Kind) -> Result<Event> {
+    pub(super) fn apply(&self, mut event: Event, engine: Engine) -> Result<Event> {
         let has_stack = self.call_graph.as_deref().map_or(self.stacks, |mode| mode == "fp");
         for (is_wanted, add) in [
             (has_stack, Event::with_stack as fn(_) -> _),
@@ -107,10 +108,7 @@ impl Flags {
             event = if is_wanted { add(event) } else { event };
         }
         let event = self.branch_filter()?.map_or(event, |filter| event.with_branches(filter));
-        let usual_period = match engine {
-            Kind::Qemu => QEMU_PERIOD,
-            Kind::Step => STEP_PERIOD,
-        };
+        let usual_period = if engine == Engine::step() { STEP_PERIOD } else { PERIOD };
         Ok(match (event.sampling(), self.frequency) {
             (Sampling::Off, Some(hz)) => event.frequency(hz),
             (Sampling::Off, None) => event.period(self.period.unwrap_or(usual_period)),

@@ -1,5 +1,6 @@
 //! `pmu stat`: choosing the events, and deciding what becomes of the report.
 
+mod environment;
 mod report;
 mod rows;
 
@@ -13,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use pmu_core::{Error, Refusal};
 use pmu_events::Catalogue;
 use pmu_host::Session;
-use pmu_trace::internal::{Baseline, Gate};
+use pmu_trace::internal::{Baseline, Environment, Gate};
 use report::Report;
 use rows::Row;
 use std::io::{self, Write};
@@ -80,31 +81,34 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let supported: Vec<_> = groups.iter().map(|group| is_supported(&session, group)).collect();
     let mut job = program::job(groups.iter().zip(&supported).filter(|it| *it.1).map(|it| it.0));
     job.top_down = top_down;
+    arguments.engine.apply(&mut job);
     session.check(&job).map_err(program::explain)?;
 
     let path = Some(&*arguments.output).filter(|path| *path != "-");
     let output = path.map(|path| Output::new(path, Permissions::USUAL)).transpose()?;
     let replaces_baseline = arguments.replaces_baseline(path)?;
-    let mut found = arguments.engine.resolve()?;
     if let Some(output) = &output {
         output.protect(catalogue.inputs().chain(arguments.cpu.file()))?;
         // A baseline is replaced on purpose, even one that came from standard input.
         let inputs =
-            arguments.program.inputs(&found.engine).into_iter().chain(arguments.baseline.clone());
+            arguments.program.inputs().into_iter().chain(arguments.baseline.clone());
         output
             .protect(inputs.filter(|input| {
                 !(replaces_baseline && Some(input) == arguments.baseline.as_ref())
             }))?;
     }
-    // A line of prose in the middle of the report would keep it from parsing.
-    let is_parsed = output.is_none() && (arguments.json || arguments.separator.is_some());
-    found.fallback.take_if(|_| !is_parsed).into_iter().for_each(note);
     // The processors of one dump need not be alike.
     let cpu = match cpu.one_of {
         1 => cpu.name,
         _ => format!("{} #{}", cpu.name, arguments.cpu.index()),
     };
-    let engine = found.engine.name();
+    let engine = arguments.engine.engine();
+    let command = Vec::from_iter(arguments.program.words.iter().map(|word| word.to_string_lossy().into_owned()));
+    let (variables, withheld) = match baseline.as_ref().and_then(Baseline::environment) {
+        Some(shape) => environment::like(shape, &arguments.program),
+        None => (std::env::vars_os().collect(), None),
+    };
+    let environment = Environment::of(job.environment.insert(variables));
     let gate =
         baseline.zip(arguments.max_regression).map(|(baseline, limit)| Gate { baseline, limit });
     if let Some(gate) = &gate {
@@ -112,11 +116,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         if top_down {
             names.extend(rows::classes().map(|name| -> &str { name }));
         }
-        gate.check(&cpu, engine, names.into_iter())
-            .inspect_err(|_| found.fallback.iter().for_each(note))?;
+        gate.check(&cpu, &command, names.into_iter())?;
     }
 
-    let (outcome, mapped) = arguments.program.run(&session, &found.engine, &job, |_| Ok(()))?;
+    let (outcome, mapped) = arguments.program.run(&session, &engine, &job, |_| Ok(()))?;
 
     let (mut rows, mut totals) = (Vec::new(), outcome.totals.iter());
     for (group, is_supported) in groups.iter().zip(supported) {
@@ -130,7 +133,13 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     }
     rows::derive_metrics(&mut rows);
     rows.extend(outcome.top_down.iter().flat_map(rows::of_slots));
-    let report = Report { rows: &rows, cpu: &cpu, engine, fallback: found.fallback.as_deref() };
+    // A program may answer Ctrl-C with a status of 0, and its counts would then look good.
+    let incompleteness = match pmu_host::internal::was_interrupted() {
+        true => Some("the run was interrupted"),
+        false => outcome.is_partial().then_some("the count is partial: some of the program ran uncounted"),
+    };
+    let (engine, is_partial) = (engine.name(), incompleteness.is_some());
+    let report = Report { rows: &rows, cpu: &cpu, engine, command: &command, environment, is_partial };
     let text = match &arguments.separator {
         Some(separator) => report.fields(separator),
         None if arguments.json => report.json(),
@@ -139,7 +148,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
 
     let results: Vec<_> = rows.iter().map(Row::measurement).collect();
     let verdict = gate
-        .map(|gate| gate.judge(&results, pmu_host::internal::was_interrupted()))
+        .map(|gate| gate.judge(&results, incompleteness))
         .unwrap_or_default();
     let status = match ending::passed_on(outcome.status) {
         0 => u8::from(!verdict.failures.is_empty()),
@@ -149,7 +158,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let is_no_input = output.iter().try_for_each(|output| output.protect(&mapped));
     let may_write = !spares_baseline && is_no_input.is_ok();
     let delivered = deliver(&text, if may_write { output } else { None });
-    verdict.warnings.iter().chain(&verdict.failures).for_each(note);
+    withheld.iter().chain(&verdict.warnings).chain(&verdict.failures).for_each(note);
     if spares_baseline {
         note("the run failed, so the baseline is left as it was");
     }

@@ -1,15 +1,17 @@
 //! The three forms of the report.
 
 use super::rows::{Kind, Row};
-use pmu_trace::internal::with_commas;
+use pmu_trace::internal::{Environment, with_commas};
 use serde_json::json;
 
 pub(super) struct Report<'a> {
     pub(super) rows: &'a [Row],
     pub(super) cpu: &'a str,
     pub(super) engine: &'a str,
-    /// Why the program was single-stepped, if the user has yet to hear it.
-    pub(super) fallback: Option<&'a str>,
+    pub(super) command: &'a [String],
+    pub(super) environment: Environment,
+    /// Whether some of the program's work is missing from the counts.
+    pub(super) is_partial: bool,
 }
 
 impl Report<'_> {
@@ -34,7 +36,8 @@ impl Report<'_> {
                 None if is_estimated(row) => "(estimated)".into(),
                 None => String::new(),
             };
-            format!("{value:>18}      {name:width$} {remark:12} {running}").trim_end().to_owned()
+            let partial = if self.is_partial { " (partial)" } else { "" };
+            format!("{value:>18}      {name:width$} {remark:12} {running}{partial}").trim_end().to_owned()
                 + "\n"
         };
         let lines: String = self.rows.iter().map(line).collect();
@@ -45,7 +48,7 @@ impl Report<'_> {
     }
 
     /// perf's fields: count, unit, event, nanoseconds running, percentage running, and a derived
-    /// value with its unit. The last of these says `modelled` where the count is, so only a
+    /// value with its unit. The last of these says `modelled` and `partial` where the count is, so only a
     /// top-down class, which always is, has a derived value here.
     pub(super) fn fields(&self, separator: &str) -> String {
         let separator = if separator == "\\t" { "\t" } else { separator };
@@ -60,10 +63,11 @@ impl Report<'_> {
             let (share, unit) = match row.metric {
                 Some((share, unit)) if matches!(row.kind, Kind::Class { .. }) => {
                     let estimated = if is_estimated(row) { " and estimated" } else { "" };
-                    (format!("{share:.2}"), quoted(&format!("{unit} (modelled{estimated})")))
+                    (format!("{share:.2}"), format!("{unit} (modelled{estimated})"))
                 }
                 _ => (String::new(), if row.is_modelled { "modelled" } else { "" }.into()),
             };
+            let unit = quoted(format!("{unit} {}", if self.is_partial { "partial" } else { "" }).trim());
             let fields = [
                 row.value.map_or_else(String::from, |value| value.to_string()),
                 String::new(),
@@ -75,9 +79,7 @@ impl Report<'_> {
             ];
             fields.join(separator) + "\n"
         };
-        let origin = self.origin();
-        let comments = self.fallback.into_iter().chain([&*origin]).map(|it| format!("# {it}\n"));
-        self.rows.iter().map(line).chain(comments).collect()
+        self.rows.iter().map(line).chain([format!("# {}\n", self.origin())]).collect()
     }
 
     /// One object a line, with perf's keys first.
@@ -93,6 +95,7 @@ impl Report<'_> {
                 "pcnt-running": rounded(row.percent_running.unwrap_or(100.0)),
                 "count": row.value.ok(),
                 "modelled": row.is_modelled,
+                "partial": self.is_partial,
                 "cpu": self.cpu,
                 "engine": self.engine,
             });
@@ -104,9 +107,8 @@ impl Report<'_> {
                 object["topdown-level"] = level.into();
                 object["estimated"] = estimated.into();
             }
-            if let Some(fallback) = self.fallback {
-                object["engine-note"] = fallback.into();
-            }
+            object["command"] = self.command.into();
+            object["environment"] = self.environment.to_string().into();
             format!("{object}\n")
         };
         self.rows.iter().map(line).collect()

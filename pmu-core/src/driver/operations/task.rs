@@ -89,6 +89,19 @@ impl<const EVENTS: usize, const CALLS: usize> Task<EVENTS, CALLS> {
         event.map(EventState::totals).ok_or(Error::NotOpen)
     }
 
+    /// Brings an event's next sample so many `events` closer, while the task is switched out. It stays at least
+    /// one event away, and only a fixed period changes.
+    ///
+    /// A task that is shorter than a period is never sampled. To sample many such tasks in proportion, give each
+    /// new one another part of the period.
+    #[doc(alias = "period_left")]
+    pub fn advance_period(&mut self, id: EventId, events: u64) -> Result<(), Error> {
+        let mut table = self.events.table();
+        let event = table.iter_mut().find(|event| event.id == id).ok_or(Error::NotOpen)?;
+        event.period.advance(event.attr.sampling, &event.count, events);
+        Ok(())
+    }
+
     /// Closes an event, while the task is switched out. While it runs, ask its CPU.
     pub fn close(&mut self, id: EventId) -> Result<Totals, Error> {
         let mut events = self.events.table();

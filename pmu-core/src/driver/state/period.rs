@@ -168,6 +168,14 @@ impl Period {
         count.value.saturating_sub(self.next_overflow)
     }
 
+    /// Makes the present one of a fixed period shorter.
+    pub(crate) fn advance(&mut self, sampling: Sampling, count: &Count, events: u64) {
+        if let Sampling::Period(_) = sampling {
+            let soonest = count.value.saturating_add(1).min(self.next_overflow);
+            self.next_overflow = self.next_overflow.saturating_sub(events).max(soonest);
+        }
+    }
+
     /// Makes a fixed period longer, from the present one on.
     pub(crate) const fn lengthen(&mut self, period: u64) {
         self.next_overflow = self.next_overflow.saturating_add(period.saturating_sub(self.period));

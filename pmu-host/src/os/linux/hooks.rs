@@ -8,20 +8,27 @@ use super::stack::CallStack;
 use pmu_core::{Interrupted, Options};
 use pmu_trace::Thread;
 use std::cell::RefCell;
+use std::ffi::OsString;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// What the hooks know of a thread.
 pub(super) struct Context {
     pub(super) thread: Thread,
     pub(super) stack: CallStack,
+    /// As the recording has it.
+    pub(super) name: OsString,
     /// The threads of a process share it.
     pub(super) space: Arc<Mutex<Space>>,
 }
 
 impl Context {
     pub(super) fn space(&self) -> MutexGuard<'_, Space> {
-        self.space.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.space)
     }
+}
+
+pub(super) fn lock(space: &Mutex<Space>) -> MutexGuard<'_, Space> {
+    space.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 thread_local! {

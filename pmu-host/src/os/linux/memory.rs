@@ -6,19 +6,10 @@ use crate::job::Error;
 use pmu_trace::{Mapping, Thread, What};
 
 impl Kernel<'_> {
-    /// The process of `thread` has mapped code. Linux sees it `base` bytes higher.
-    pub(crate) fn map_code(
-        &mut self,
-        thread: Thread,
-        mapping: Mapping,
-        base: u64,
-    ) -> Result<(), Error> {
+    /// The process of `thread` has mapped code.
+    pub(crate) fn map_code(&mut self, thread: Thread, mapping: Mapping) -> Result<(), Error> {
         self.switch_to(thread)?;
-        let is_new = self.context.as_ref().is_some_and(|context| {
-            let mut space = context.space();
-            space.base = base;
-            space.map_code(&mapping)
-        });
+        let is_new = self.context.as_ref().is_some_and(|context| context.space().map_code(&mapping));
         if !is_new {
             return Ok(());
         }
@@ -36,18 +27,20 @@ impl Kernel<'_> {
     }
 
     /// The thread is about to run `code` at `address`. The code is added to its trace, unless the
-    /// mapped file has the same bytes or the trace has them already.
-    pub(crate) fn before_code(&mut self, address: u64, code: &[u8]) -> Result<(), Error> {
+    /// mapped file has the same bytes or the trace has them already. Returns whether that has replaced code which
+    /// was there before.
+    pub(crate) fn before_code(&mut self, address: u64, code: &[u8]) -> Result<bool, Error> {
         let trace = self.running.as_mut().and_then(|running| running.trace.as_mut());
-        let (Some(trace), Some(context)) = (trace, &self.context) else { return Ok(()) };
+        let (Some(trace), Some(context)) = (trace, &self.context) else { return Ok(false) };
         let mut in_file = vec![0; code.len()];
         let length = context.space().read_file(address, &mut in_file);
-        if trace.has_code(address, code, &in_file[..length]) {
-            return Ok(());
+        let (is_missing, replaces) = trace.compare(address, code, &in_file[..length]);
+        if !is_missing {
+            return Ok(false);
         }
         let (versions, thread) = (trace.load(self.processor, address, code)?, context.thread);
         self.drain()?;
-        versions.into_iter().try_for_each(|version| self.record(thread, version))
+        versions.into_iter().try_for_each(|version| self.record(thread, version)).map(|()| replaces)
     }
 
     pub(super) fn flush_samples(&mut self) -> Result<(), Error> {

@@ -8,39 +8,44 @@ mod memory;
 mod needs;
 mod pages;
 mod processor;
+mod samples;
 mod space;
 mod stack;
+mod system;
+mod thread;
 mod timer;
 mod tracing;
 
 pub(crate) use needs::Needs;
 pub use processor::Driver;
 pub(crate) use processor::Processor;
-pub(crate) use space::open_regular;
+pub(crate) use stack::StackLoad;
+pub(crate) use system::{System, ThreadState};
 
-use crate::cpu::{Cpu, Supplies};
 use crate::job::{Error, Job, Outcome};
 use hooks::{Context, as_current};
-use pmu_core::{Breakdown, Details, EventId, Task, TopDown, Totals};
+use pmu_core::{Breakdown, Details, Event, EventId, Sampling, Task, TopDown, Totals};
 use pmu_trace::{Record, Thread, What};
+use space::Space;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use timer::Timer;
 use tracing::ThreadTrace;
 
-/// What a source feeds while it runs a program. The kernel is the observer of the CPU's calls.
-pub(crate) struct System<'a> {
-    pub(crate) cpu: Cpu,
-    pub(crate) kernel: Kernel<'a>,
-}
+/// The fractions of the golden ratio and of the root of 2, in 2⁻⁶⁴. Multiples of either spread evenly.
+const STRIDES: [u64; 2] = [0x9E37_79B9_7F4A_7C15, 0x6A09_E667_F3BC_C908];
 
-impl<'a> System<'a> {
-    pub(crate) fn new(kernel: Kernel<'a>, supplies: Supplies) -> Self {
-        let cpu = Cpu::new(&kernel.processor.simulator, supplies, kernel.needs.modelling);
-        Self { cpu, kernel }
-    }
+/// How much of a period has passed when a thread starts.
+///
+/// If each began a whole one, a short thread would never be sampled, and threads that do the same would be
+/// sampled at the same places. This follows from the thread's ancestry alone, so the schedule does not matter.
+#[derive(Clone, Copy, Default)]
+struct Phase {
+    /// In 2⁻⁶⁴ of the period.
+    fraction: u64,
+    generation: usize,
 }
 
 /// A thread's events and its trace.
@@ -48,6 +53,8 @@ struct Counted {
     /// The task has room for the deepest LBR call stack.
     task: Task<64, 32>,
     ids: Vec<EventId>,
+    /// That of its last child, or at first its own.
+    phase: Phase,
     top_down: Option<TopDown>,
     trace: Option<ThreadTrace>,
 }
@@ -66,6 +73,8 @@ pub(crate) struct Kernel<'a> {
     context: Option<Box<Context>>,
     /// The other threads, by their ids.
     waiting: HashMap<u32, Parked>,
+    /// By the ids of the processes.
+    spaces: HashMap<u32, Weak<Mutex<Space>>>,
     timer: Timer,
     /// A buffer for the details of the sample that is being read.
     details: Details,
@@ -94,6 +103,7 @@ impl<'a> Kernel<'a> {
             running: None,
             context: None,
             waiting: HashMap::new(),
+            spaces: HashMap::new(),
             timer: Timer::default(),
             details: Details::new(),
             totals: vec![Totals::default(); job.groups.iter().flatten().count()],
@@ -108,7 +118,7 @@ impl<'a> Kernel<'a> {
         }
         let (mut next, context) = match self.waiting.remove(&thread.tid) {
             Some(found) => found,
-            None => self.open(thread)?,
+            None => self.open(thread, Phase::default())?,
         };
         if let Some(previous) = self.switch_task(Some(&mut next))? {
             self.waiting.insert(previous.1.thread.tid, previous);
@@ -129,16 +139,20 @@ impl<'a> Kernel<'a> {
     /// The running thread has started `child`.
     pub(crate) fn spawn(&mut self, child: Thread) -> Result<(), Error> {
         let parent = self.thread();
-        if !self.waiting.contains_key(&child.tid) {
-            let (counted, mut context) = self.open(child)?;
-            if child.pid != parent.pid
-                && let Some(forker) = &self.context
-            {
-                context.stack = forker.stack.clone();
-                *context.space() = forker.space().forked();
+        let phase = self.running.as_mut().map_or(Phase::default(), |parent| {
+            let phase = &mut parent.phase;
+            phase.fraction = phase.fraction.wrapping_add(STRIDES[phase.generation % STRIDES.len()]);
+            Phase { generation: phase.generation + 1, ..*phase }
+        });
+        let (counted, mut context) = self.open(child, phase)?;
+        if let Some(spawner) = &self.context {
+            context.name.clone_from(&spawner.name);
+            if child.pid != parent.pid {
+                context.stack = spawner.stack.clone();
+                *context.space() = spawner.space().forked();
             }
-            self.waiting.insert(child.tid, (counted, context));
         }
+        self.waiting.insert(child.tid, (counted, context));
         self.record(child, What::Fork(parent))
     }
 
@@ -147,7 +161,8 @@ impl<'a> Kernel<'a> {
         self.before_unmap()?;
         self.pause_trace()?;
         if let Some(context) = &mut self.context {
-            (context.stack, context.space) = Default::default();
+            (context.stack, *context.space()) = Default::default();
+            context.name.clone_from(&name);
         }
         self.trace().into_iter().for_each(ThreadTrace::outdate_code);
         let pid = self.thread().pid;
@@ -158,6 +173,9 @@ impl<'a> Kernel<'a> {
     pub(crate) fn exit(&mut self) -> Result<(), Error> {
         let Some((counted, context)) = self.switch_task(None)? else { return Ok(()) };
         self.close(context.thread, *counted)?;
+        if Arc::strong_count(&context.space) == 1 {
+            self.spaces.remove(&context.thread.pid);
+        }
         self.record(context.thread, What::Exit)
     }
 
@@ -170,6 +188,11 @@ impl<'a> Kernel<'a> {
             self.close(context.thread, *counted)?;
         }
         Ok(Outcome { totals: std::mem::take(&mut self.totals), top_down: self.slots, ..outcome })
+    }
+
+    /// Those that all threads have retired.
+    pub(crate) fn instructions(&self) -> u64 {
+        self.timer.instructions
     }
 
     fn thread(&self) -> Thread {
@@ -185,16 +208,24 @@ impl<'a> Kernel<'a> {
     }
 
     /// Opens a new thread's events.
-    fn open(&self, thread: Thread) -> Result<Parked, pmu_core::Error> {
+    fn open(&mut self, thread: Thread, phase: Phase) -> Result<Parked, pmu_core::Error> {
+        // A sample with a stack never waits in the debug store, so it is seen at the moment of its interrupt.
+        let is_at_once = self.job.user_registers != 0 || self.job.stack_copy != 0;
+        let adapt = |event: &Event| if is_at_once && event.sampling() != Sampling::Off { event.with_stack() } else { *event };
         let (mut task, mut ids) = (Task::new(thread.tid), Vec::new());
         for group in &self.job.groups {
-            ids.extend(self.processor.driver.open_for(&mut task, group)?.ids());
+            ids.extend(self.processor.driver.open_for(&mut task, &Vec::from_iter(group.iter().map(adapt)))?.ids());
         }
-        let mut others = self.context.iter().chain(self.waiting.values().map(|(_, it)| it));
-        let sibling = others.find(|other| other.thread.pid == thread.pid);
-        let space = sibling.map_or_else(Arc::<Mutex<_>>::default, |it| it.space.clone());
-        let counted = Counted { task, ids, top_down: None, trace: None };
-        Ok((Box::new(counted), Box::new(Context { thread, stack: Default::default(), space })))
+        for (event, id) in self.job.groups.iter().flatten().zip(&ids) {
+            if let Sampling::Period(period) = event.sampling() {
+                task.advance_period(*id, ((u128::from(period) * u128::from(phase.fraction)) >> 64) as u64)?;
+            }
+        }
+        let shared = self.spaces.entry(thread.pid).or_default();
+        let space = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&space);
+        let (counted, (stack, name)) = (Counted { task, ids, phase, top_down: None, trace: None }, Default::default());
+        Ok((Box::new(counted), Box::new(Context { thread, stack, name, space })))
     }
 
     /// Returns the thread that was running, with all of its samples and its trace taken out.
@@ -229,28 +260,6 @@ impl<'a> Kernel<'a> {
         Ok(())
     }
 
-    /// Writes the samples and the trace that the driver has ready. Every switch does that before it
-    /// ends, so they all belong to the running thread.
-    fn drain(&mut self) -> Result<(), Error> {
-        let (Some(running), Some(context)) = (&mut self.running, &self.context) else {
-            return Ok(());
-        };
-        let (processor, thread) = (self.processor, context.thread);
-        let mut emit = |record| (self.on_record)(record).map_err(Error::Output);
-        while let Some(record) = processor.next_sample(thread, &running.ids, &mut self.details) {
-            if let What::Sample(sample) = &record.what
-                && sample.address != 0
-                && let Some(mapping) = context.space().map_data(thread.tid, sample.address)
-            {
-                emit(Record::new(record.time, thread, What::MapData(mapping)))?;
-            }
-            emit(record)?;
-        }
-        while let Some(mut parts) = running.trace.as_mut().and_then(ThreadTrace::read) {
-            parts.try_for_each(|what| emit(processor.record(thread, what)))?;
-        }
-        Ok(())
-    }
 }
 
 /// Leaves the driver ready for another run, also after an error.

@@ -1,9 +1,8 @@
 //! What a job asks of the model, the engine and the driver. Nothing runs that it does not ask for.
 
 use super::processor::Processor;
-use crate::cpu::{Supplies, Supply};
 use crate::job::Job;
-use pmu_core::{Event, Precision};
+use pmu_core::{Event, Precision, Sampling};
 use pmu_sim::internal::Modelling;
 
 #[derive(Clone, Copy)]
@@ -12,13 +11,15 @@ pub(crate) struct Needs {
     pub(crate) stacks: bool,
     pub(crate) pebs: bool,
     pub(crate) lbr: bool,
+    /// Whether samples have registers, from PEBS or from the moment of their interrupt.
     pub(crate) registers: bool,
-    pub(crate) xmm: bool,
+    pub(crate) stack_copies: bool,
+    /// Whether anything is recorded that a thread's name goes with.
+    pub(crate) names: bool,
     /// Whether samples are looked up in the program's address space, so that an engine must stop the
     /// program before that loses a mapping.
     pub(crate) lookups: bool,
     pub(crate) trace: bool,
-    pub(crate) ptwrite: bool,
 }
 
 impl Needs {
@@ -42,26 +43,12 @@ impl Needs {
             stacks: has(Event::has_stack),
             pebs: any(&|event| event.precision() != Precision::None),
             lbr,
-            registers: has(Event::has_registers),
-            xmm: has(Event::has_xmm),
+            registers: has(Event::has_registers) || job.user_registers != 0 || job.stack_copy != 0,
+            stack_copies: job.stack_copy != 0,
+            names: job.trace.is_some() || any(&|event| event.sampling() != Sampling::Off),
             lookups: memory || has(Event::has_code_page_size),
             trace: job.trace.is_some(),
-            ptwrite: job.trace.is_some_and(|it| it.ptwrite(true) == it),
         }
-    }
-
-    /// The first thing that is needed and that a source lacks, in words.
-    pub(crate) fn first_missing_from(self, supplies: Supplies) -> Option<&'static str> {
-        let all = [
-            (self.xmm, supplies.xmm),
-            (self.registers, supplies.registers),
-            (self.ptwrite, supplies.ptwrite),
-            (self.all_accesses(), supplies.data_addresses),
-        ];
-        all.into_iter().find_map(|pair| match pair {
-            (true, Supply::Missing(what)) => Some(what),
-            _ => None,
-        })
     }
 
     /// Whether an engine must report every access to memory, and not only those of calls.

@@ -1,6 +1,7 @@
 //! A process's address space: what the recording has been told of it, and what is in it now.
 
 use super::pages;
+use super::stack::Suspended;
 use crate::sys::maps;
 use pmu_trace::Mapping;
 use std::collections::HashMap;
@@ -14,8 +15,7 @@ const MOST_FILES: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Space {
-    /// What the engine adds to the program's addresses to get those that Linux sees.
-    pub(super) base: u64,
+    pub(super) stacks: Suspended,
     /// The mappings that have been reported, none of which overlap.
     code: Vec<Mapping>,
     data: Vec<Mapping>,
@@ -30,7 +30,7 @@ impl Space {
     /// The address space that a child of fork starts with.
     pub(super) fn forked(&self) -> Self {
         Self {
-            base: self.base,
+            stacks: self.stacks.clone(),
             code: self.code.clone(),
             data: self.data.clone(),
             ..Self::default()
@@ -62,33 +62,15 @@ impl Space {
         if self.known_data.iter().any(|addresses| addresses.contains(&address)) {
             return None;
         }
-        let mut found = maps::holding(tid, address.wrapping_add(self.base));
-        let Some(mapping) = &mut found else {
-            self.known_data.push(pages::around(address));
-            return None;
-        };
-        let Range { start, end } = mapping.addresses;
-        mapping.addresses = start.wrapping_sub(self.base)..end.wrapping_sub(self.base);
-        // Under QEMU a file's code and constants are one mapping, whose code must keep its place.
-        let path = mapping.path.clone();
-        for code in self.code.iter().filter(|code| code.path == path) {
-            if code.addresses.contains(&address) {
-                self.known_data.push(code.addresses.clone());
-                return None;
-            }
-            let side =
-                parts_beside(mapping, &code.addresses).find(|it| it.addresses.contains(&address));
-            *mapping = side?;
-        }
-        self.known_data.push(mapping.addresses.clone());
-        let mapping = found.filter(|mapping| !self.data.contains(mapping))?;
+        let found = maps::holding(tid, address);
+        self.known_data.push(found.as_ref().map_or(pages::around(address), |it| it.addresses.clone()));
+        let mapping = found.filter(|mapping| !self.data.contains(mapping) && !self.code.contains(mapping))?;
         self.cut_out(&mapping.addresses);
         self.data.push(mapping.clone());
         Some(mapping)
     }
 
     pub(super) fn page_size(&mut self, tid: u32, address: u64) -> Option<u64> {
-        let address = address.wrapping_add(self.base);
         let huge_page = address / pages::HUGE;
         *self.page_sizes.entry(huge_page).or_insert_with(|| pages::size_at(tid, address))
     }
@@ -114,7 +96,7 @@ impl Space {
     pub(super) fn read_code(&mut self, tid: u32, address: u64, bytes: &mut [u8]) -> usize {
         match self.read_file(address, bytes) {
             0 => File::open(format!("/proc/{tid}/mem"))
-                .and_then(|memory| memory.read_at(bytes, address.wrapping_add(self.base)))
+                .and_then(|memory| memory.read_at(bytes, address))
                 .unwrap_or(0),
             read => read,
         }
@@ -128,7 +110,7 @@ impl Space {
 }
 
 /// A name such as `[vdso]` is no path, and a device must not be opened.
-pub(crate) fn open_regular(path: &Path) -> Option<File> {
+fn open_regular(path: &Path) -> Option<File> {
     (path.is_absolute() && path.is_file()).then(|| File::open(path).ok()).flatten()
 }
 

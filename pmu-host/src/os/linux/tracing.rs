@@ -45,19 +45,19 @@ impl ThreadTrace {
         Some(loss.into_iter().chain([What::Trace(TraceChunk::new(start, bytes))]))
     }
 
-    /// Whether a decoder would find `code` at `address`. The mapped file has `in_file` there.
-    pub(super) fn has_code(&self, address: u64, code: &[u8], in_file: &[u8]) -> bool {
-        if self.known.is_empty() {
-            return code == in_file;
-        }
-        code.iter().enumerate().all(|(offset, byte)| {
+    /// Whether a decoder would not find `code` at `address`, and whether it would find other code. The mapped file
+    /// has `in_file` there.
+    pub(super) fn compare(&self, address: u64, code: &[u8], in_file: &[u8]) -> (bool, bool) {
+        let found = |offset: usize| {
             let at = address.wrapping_add(offset as u64);
-            match self.known.get(&(at / LINE)).map_or(Known::Nothing, |it| it[(at % LINE) as usize])
-            {
-                Known::Nothing => in_file.get(offset) == Some(byte),
-                known => known == Known::Byte(*byte),
+            match self.known.get(&(at / LINE)).map_or(Known::Nothing, |it| it[(at % LINE) as usize]) {
+                Known::Nothing => in_file.get(offset).copied(),
+                Known::Byte(byte) => Some(byte),
+                Known::Outdated => None,
             }
-        })
+        };
+        let wrong = || (0..code.len()).filter(|&offset| found(offset) != Some(code[offset]));
+        (wrong().next().is_some(), wrong().any(|offset| found(offset).is_some()))
     }
 
     /// Tells the trace, which is on the processor, of code. Returns the records of its versions.

@@ -3,7 +3,7 @@
 use super::lvt::Lvt;
 use super::virtual_pmu::VirtualPmu;
 use super::{AccessLog, GuestError, PmuAccess, cpuid};
-use crate::cpu::{Cpu, Supplies};
+use crate::cpu::Cpu;
 use pmu_core::vpmu::Mode;
 use pmu_core::{Cpuid, Enumeration, Interrupted, Vpmu};
 use pmu_sim::internal::{Modelling, RegisterSource};
@@ -77,7 +77,6 @@ impl Vcpu {
         number: u32,
         processors: &Processors,
         emulator: impl Memory + RegisterSource + Clone + 'static,
-        supplies: Supplies,
     ) -> Result<Self, GuestError> {
         let Processors { machines, vpmu, skid, seed } = processors;
         let machine =
@@ -91,7 +90,7 @@ impl Vcpu {
         if virtual_pmu.is_none() {
             simulator.use_external_apic();
         }
-        let cpu = Cpu::new(&simulator, supplies, Modelling::Nothing);
+        let cpu = Cpu::new(&simulator, Modelling::Nothing);
         let has_ptwrite = virtual_pmu.is_none() && cpu.has_ptwrite();
         Ok(Self { number, cpu, machine, simulator, virtual_pmu, lvt: Lvt::default(), has_ptwrite })
     }

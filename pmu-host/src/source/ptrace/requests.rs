@@ -3,38 +3,43 @@
 //! nix makes them, except for those that take or give a signal. Its `Signal` has no real-time signals,
 //! which a traced program must be able to receive.
 
-use crate::sys::process;
+use crate::sys::registers::Registers;
 use libc::{c_int, c_long, c_uint, c_void, pid_t};
 use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus};
-use std::{io, mem, ptr};
-
-/// RFLAGS.TF.
-pub(super) const TRAP_FLAG: u64 = 1 << 8;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::{io, ptr};
 
 /// What [`wait`] saw.
+#[derive(Clone, Copy)]
 pub(super) enum Stop {
     Ended(ExitStatus),
-    /// One of the `PTRACE_EVENT_` values.
+    /// One of the `PTRACE_EVENT_` values, but for `PTRACE_EVENT_STOP`.
     Event(c_int),
+    /// A signal is about to be delivered.
     Signal(c_int),
+    /// The start or the end of a system call.
+    Syscall,
+    /// The thread is new, has been interrupted, or has been continued by job control.
+    Paused,
+    /// Job control has stopped its process.
+    Suspended,
 }
 
-/// Starts a program that stops before its first instruction, at the same addresses on every run.
-pub(super) fn spawn(command: &mut Command) -> io::Result<pid_t> {
-    process::end_with_this_thread(command);
-    // SAFETY: the closure makes only system calls, which is allowed between fork and exec.
-    unsafe {
-        command.pre_exec(|| {
-            process::stop_randomising();
-            Ok(ptrace::traceme()?)
-        });
-    }
-    Ok(command.spawn()?.id() as pid_t)
+/// How far a thread runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Resume {
+    Run,
+    Step,
+    /// To the start or the end of a system call.
+    Syscall,
+    /// Not at all, until job control continues it.
+    Listen,
+    /// It is no longer traced.
+    Detach,
 }
 
 /// Keeps this thread, and the programs that it starts, on the CPU that it is on. Each step is two
@@ -44,6 +49,18 @@ pub(super) fn stay_on_this_cpu() {
     if sched_getcpu().and_then(|cpu| set.set(cpu)).is_ok() {
         _ = sched_setaffinity(Pid::from_raw(0), &set);
     }
+}
+
+/// Traces a process and all that it starts. They are killed if this thread ends first.
+pub(super) fn seize(pid: pid_t) -> io::Result<()> {
+    let options = Options::PTRACE_O_TRACECLONE
+        | Options::PTRACE_O_TRACEFORK
+        | Options::PTRACE_O_TRACEVFORK
+        | Options::PTRACE_O_TRACEEXEC
+        | Options::PTRACE_O_TRACEEXIT
+        | Options::PTRACE_O_TRACESYSGOOD
+        | Options::PTRACE_O_EXITKILL;
+    Ok(ptrace::seize(Pid::from_raw(pid), options)?)
 }
 
 /// Waits for a thread that this thread traces: `tid`, or with -1 any.
@@ -62,71 +79,49 @@ pub(super) fn poll() -> Option<(pid_t, Stop)> {
 }
 
 fn wait_once(tid: pid_t, flags: c_int) -> io::Result<(pid_t, Stop)> {
+    const SYSCALL: c_int = libc::SIGTRAP | 0x80;
     let mut status = 0;
     // SAFETY: the pointer is good for the call.
-    let result =
-        unsafe { libc::waitpid(tid, &mut status, libc::__WALL | libc::__WNOTHREAD | flags) };
-    let stop = match status >> 16 {
+    let result = unsafe { libc::waitpid(tid, &mut status, libc::__WALL | libc::__WNOTHREAD | flags) };
+    let stop = match (status >> 16, libc::WSTOPSIG(status)) {
         _ if !libc::WIFSTOPPED(status) => Stop::Ended(ExitStatus::from_raw(status)),
-        0 => Stop::Signal(libc::WSTOPSIG(status)),
-        event => Stop::Event(event),
+        (0, SYSCALL) => Stop::Syscall,
+        (0, signal) => Stop::Signal(signal),
+        (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => Stop::Paused,
+        (libc::PTRACE_EVENT_STOP, _) => Stop::Suspended,
+        (event, _) => Stop::Event(event),
     };
     Ok((Errno::result(result)?, stop))
 }
 
-/// Restarts a stopped thread with `request`, and delivers `signal` to it unless that is 0.
-fn restart(request: c_uint, tid: pid_t, signal: c_int) -> io::Result<()> {
+/// Restarts a stopped thread, and delivers `signal` to it unless that is 0.
+pub(super) fn resume(tid: pid_t, how: Resume, signal: c_int) -> io::Result<()> {
+    let request = match how {
+        Resume::Run => libc::PTRACE_CONT,
+        Resume::Step => libc::PTRACE_SINGLESTEP,
+        Resume::Syscall => libc::PTRACE_SYSCALL,
+        Resume::Listen => libc::PTRACE_LISTEN,
+        Resume::Detach => libc::PTRACE_DETACH,
+    };
     // SAFETY: the requests that restart a thread follow no pointer.
-    let result =
-        unsafe { libc::ptrace(request as _, tid, ptr::null_mut::<c_void>(), signal as usize) };
-    Errno::result(result)?;
-    Ok(())
+    let result = unsafe { libc::ptrace(request, tid, ptr::null_mut::<c_void>(), signal as usize) };
+    Ok(Errno::result(result).map(drop)?)
 }
 
-pub(super) fn follow_children(tid: pid_t) -> io::Result<()> {
-    let options = Options::PTRACE_O_TRACECLONE
-        | Options::PTRACE_O_TRACEFORK
-        | Options::PTRACE_O_TRACEVFORK
-        | Options::PTRACE_O_TRACEEXEC
-        | Options::PTRACE_O_EXITKILL;
-    Ok(ptrace::setoptions(Pid::from_raw(tid), options)?)
+/// Asks for a [`Stop::Paused`].
+pub(super) fn interrupt(tid: pid_t) {
+    _ = ptrace::interrupt(Pid::from_raw(tid));
 }
 
-/// Runs one instruction, after delivering `signal` unless that is 0.
-pub(super) fn step(tid: pid_t, signal: c_int) -> io::Result<()> {
-    restart(libc::PTRACE_SINGLESTEP as _, tid, signal)
+pub(super) fn registers(tid: pid_t) -> io::Result<Registers> {
+    Ok(Registers(ptrace::getregs(Pid::from_raw(tid))?))
 }
 
-pub(super) fn resume(tid: pid_t, signal: c_int) -> io::Result<()> {
-    clear_trap_flag(tid)?;
-    restart(libc::PTRACE_CONT as _, tid, signal)
+pub(super) fn set_registers(tid: pid_t, registers: &Registers) -> io::Result<()> {
+    Ok(ptrace::setregs(Pid::from_raw(tid), registers.0)?)
 }
 
-pub(super) fn detach(tid: pid_t) -> io::Result<()> {
-    clear_trap_flag(tid)?;
-    Ok(ptrace::detach(Pid::from_raw(tid), None)?)
-}
-
-/// Once a stepped program has run POPF, Linux assumes that the program set the flag, and leaves it set.
-fn clear_trap_flag(tid: pid_t) -> io::Result<()> {
-    let flags = registers(tid)?.eflags & !TRAP_FLAG;
-    set_register(tid, mem::offset_of!(libc::user_regs_struct, eflags), flags)
-}
-
-pub(super) fn set_ip(tid: pid_t, ip: u64) -> io::Result<()> {
-    set_register(tid, mem::offset_of!(libc::user_regs_struct, rip), ip)
-}
-
-fn set_register(tid: pid_t, offset: usize, value: u64) -> io::Result<()> {
-    let offset = ptr::without_provenance_mut(offset);
-    Ok(ptrace::write_user(Pid::from_raw(tid), offset, value as c_long)?)
-}
-
-pub(super) fn registers(tid: pid_t) -> io::Result<libc::user_regs_struct> {
-    Ok(ptrace::getregs(Pid::from_raw(tid))?)
-}
-
-/// The `si_code` of the signal that stopped a thread. It fails for a stop by job control.
+/// The `si_code` of the signal that stopped a thread.
 pub(super) fn signal_cause(tid: pid_t) -> io::Result<c_int> {
     Ok(ptrace::getsiginfo(Pid::from_raw(tid))?.si_code)
 }
@@ -136,21 +131,20 @@ pub(super) fn event_thread(tid: pid_t) -> io::Result<pid_t> {
     Ok(ptrace::getevent(Pid::from_raw(tid))? as pid_t)
 }
 
-/// Reads memory by aligned words, which never reach into another page. What cannot be read is zero,
-/// and makes the result false.
-pub(super) fn read(tid: pid_t, address: u64, bytes: &mut [u8]) -> bool {
-    let (mut word, mut is_whole) = ([0; 8], true);
-    for (index, byte) in bytes.iter_mut().enumerate() {
-        let at = address.wrapping_add(index as u64);
-        if index == 0 || at.is_multiple_of(8) {
-            let read =
-                ptrace::read(Pid::from_raw(tid), ptr::without_provenance_mut(at as usize & !7));
-            is_whole &= read.is_ok();
-            word = read.unwrap_or(0).to_le_bytes();
-        }
-        *byte = word[at as usize % 8];
-    }
-    is_whole
+/// The signals that a thread blocks.
+pub(super) fn signal_mask(tid: pid_t) -> io::Result<u64> {
+    let mut mask = 0;
+    with_mask(libc::PTRACE_GETSIGMASK as _, tid, &mut mask).map(|()| mask)
+}
+
+pub(super) fn set_signal_mask(tid: pid_t, mut mask: u64) -> io::Result<()> {
+    with_mask(libc::PTRACE_SETSIGMASK as _, tid, &mut mask)
+}
+
+fn with_mask(request: c_uint, tid: pid_t, mask: &mut u64) -> io::Result<()> {
+    // SAFETY: both requests take the size of the mask, and its address.
+    let result = unsafe { libc::ptrace(request as _, tid, size_of::<u64>(), ptr::from_mut(mask)) };
+    Ok(Errno::result(result).map(drop)?)
 }
 
 pub(super) fn signal_thread(tid: pid_t, signal: c_int) {

@@ -1,132 +1,337 @@
-//! One thread that is stepped, from each of its stops to the next.
+//! One traced thread, from each of its stops to the next.
 
-use super::requests::{self, TRAP_FLAG};
-use crate::job::Error;
-use crate::sys::maps;
-
+use super::answers::Answers;
+use super::requests::{self, Resume, Stop};
+use super::signals::{self, FAULTS, Restarter, TRAP, TrapSignal, will_restart};
+use super::space::Space;
+use super::stepping::Stepping;
+use super::syscalls::Call;
+use crate::job::{Error, Outcome};
 use crate::os::linux::System;
-use libc::{pid_t, user_regs_struct};
-use pmu_core::Ring;
-use pmu_sim::internal::Access;
-use pmu_sim::{RegisterFile, Stepper};
+use crate::source::translator::{Detail, Trap};
+use crate::sys::process::SignalSets;
+use crate::sys::registers::{Registers, TRAP_FLAG};
+use libc::{c_int, pid_t};
 use pmu_trace::Thread;
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::rc::Rc;
 
 const CS_64_BIT: u64 = 0x33;
+/// The cause that Linux gives for the stop at the first instruction of a signal handler.
+const ENTERED_HANDLER: c_int = libc::SIGTRAP;
+/// Where a handler's stack has the mask to go back to: after the return address, in `struct ucontext`.
+const SAVED_MASK: u64 = 8 + 296;
 
-const MAPS_CODE: [i64; 6] = [
-    libc::SYS_mmap,
-    libc::SYS_mprotect,
-    libc::SYS_mremap,
-    libc::SYS_munmap,
-    libc::SYS_pkey_mprotect,
-    libc::SYS_shmat,
-];
+/// What the threads of a run share.
+pub(super) struct Run<'a, 'b> {
+    pub(super) system: &'a mut System<'b>,
+    pub(super) outcome: Outcome,
+    /// What translated code logs, if there is to be any.
+    pub(super) detail: Option<Detail>,
+    /// The stops that have been reported and not dealt with.
+    pub(super) stops: VecDeque<(pid_t, Stop)>,
+    /// The threads that are in a restartable sequence. Only the first may run.
+    pub(super) in_sections: VecDeque<pid_t>,
+    /// Whether each thread is to be let go at its next stop.
+    pub(super) is_ending: bool,
+}
 
 pub(super) struct Tracee {
     pub(super) thread: Thread,
-    pub(super) stepper: Stepper,
-    /// The accesses that its next instruction makes, if anybody wants them.
-    accesses: Vec<Access>,
-    /// RAX at its last stop: the number of the system call, if it is about to make one.
-    rax: i64,
-    /// A new thread has a SIGSTOP waiting, which is the tracer's and not the program's.
-    pub(super) is_new: bool,
+    pub(super) space: Rc<RefCell<Space>>,
+    pub(super) stepping: Stepping,
+    pub(super) trap: TrapSignal,
+    pub(super) answers: Option<Answers>,
+    /// The address of the field that tells Linux which restartable sequence the thread is in.
+    pub(super) rseq_pointer: Option<u64>,
+    /// The system call that it is in, unless translated code has made that.
+    pub(super) call: Option<Call>,
+    /// Whether it has had its last stop, and so runs nothing more.
+    pub(super) has_exited: bool,
+    restarter: Restarter,
+    /// How it was last resumed. It is in translated code if that is `Run`.
+    last: Resume,
+    /// Where the signal that is being delivered has interrupted it, and its stack pointer there.
+    interrupted: [u64; 2],
+}
+
+/// What a thread does after a stop.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Course {
+    /// It goes on, in translated code if it can.
+    Free,
+    /// It runs one instruction natively.
+    Native,
+    /// It is given this signal.
+    Signal(c_int),
 }
 
 impl Tracee {
-    pub(super) fn new(thread: Thread, is_new: bool) -> Self {
-        Self { thread, stepper: Stepper::new(), accesses: Vec::new(), rax: 0, is_new }
+    pub(super) fn new(thread: Thread, space: Rc<RefCell<Space>>, trap: TrapSignal, answers: Option<Answers>) -> Self {
+        let (stepping, restarter, interrupted) = Default::default();
+        let (rseq_pointer, call, last) = (None, None, Resume::Step);
+        Self { thread, space, stepping, trap, answers, rseq_pointer, call, has_exited: false, restarter, last, interrupted }
     }
 
-    pub(super) fn is_at_syscall(&self, numbers: &[i64]) -> bool {
-        self.stepper.is_at_syscall() && numbers.contains(&self.rax)
+    pub(super) fn tid(&self) -> pid_t {
+        self.thread.tid as pid_t
     }
 
-    /// Retires what the stopped thread has done, and decodes what it does next. Unless it is known
-    /// to have `stepped`, it has done something only if it has moved.
-    pub(super) fn arrive(&mut self, stepped: bool, system: &mut System<'_>) -> Result<(), Error> {
-        let tid = self.thread.tid as pid_t;
-        let mut registers = requests::registers(tid).map_err(Error::Engine)?;
-        if registers.cs != CS_64_BIT {
-            return Err(Error::Not64Bit);
-        } else if !stepped && self.stepper.pending().is_some_and(|it| it.ip == registers.rip) {
+    pub(super) fn program(&self) -> PathBuf {
+        std::fs::read_link(format!("/proc/{}/exe", self.tid())).unwrap_or_default()
+    }
+
+    pub(super) fn is_detached(&self) -> bool {
+        self.last == Resume::Detach
+    }
+
+    pub(super) fn resume(&mut self, how: Resume, signal: c_int) -> Result<(), Error> {
+        self.last = how;
+        requests::resume(self.tid(), how, signal).map_err(Error::Engine)
+    }
+
+    /// Lets it go on as it was last told to.
+    pub(super) fn resume_again(&mut self) -> Result<(), Error> {
+        self.resume(self.last, 0)
+    }
+
+    pub(super) fn on_signal(&mut self, signal: c_int, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        let cause = requests::signal_cause(self.tid()).map_err(Error::Engine)?;
+        let (mut registers, was_translated) = (self.registers()?, self.last == Resume::Run);
+        if was_translated && (signal, cause) == (libc::SIGTRAP, libc::SI_KERNEL) {
+            return self.on_trap(registers, run);
+        }
+        let (has_stepped, steps_itself) = ((signal, cause) == (libc::SIGTRAP, libc::TRAP_TRACE), self.stepping.has_trap_flag);
+        let course = match (signal, cause) {
+            _ if has_stepped && !steps_itself => Course::Free,
+            // The end of a system call that was made with INT 0x80.
+            (libc::SIGTRAP, libc::TRAP_BRKPT) => Course::Free,
+            (libc::SIGTRAP, ENTERED_HANDLER) => self.enter_handler(&registers, run).map(|()| Course::Free)?,
+            (libc::SIGTRAP, ..=libc::SI_USER) if self.trap.is_ignored.get() => Course::Free,
+            // The fault is raised again by the original instruction, so all that its handler sees is true.
+            (_, 1..) if was_translated && signals::bit(signal) & FAULTS != 0 => Course::Native,
+            _ => Course::Signal(signal),
+        };
+        let before = registers;
+        self.catch_up(&mut registers, has_stepped, run)?;
+        self.go_on(registers, &before, course, run)
+    }
+
+    pub(super) fn on_syscall(&mut self, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        let before = self.registers()?;
+        let Some(call) = self.call.take() else {
+            let call = *self.call.insert(Call::of(&before));
+            let unfollowed = self.before_syscall(call, run)?;
+            let how = if unfollowed.is_some() { Resume::Detach } else { Resume::Syscall };
+            run.outcome.not_followed.extend(unfollowed);
+            return self.resume(how, 0);
+        };
+        let mut registers = before;
+        self.catch_up(&mut registers, false, run)?;
+        self.after_syscall(call, &registers, run)?;
+        self.go_on(registers, &before, Course::Free, run)
+    }
+
+    /// It has stopped for no reason of its own. If it `is_suspended`, job control has stopped it.
+    pub(super) fn on_pause(&mut self, is_suspended: bool, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        let SignalSets { pending, blocked, .. } = SignalSets::of(self.tid());
+        if is_suspended && !run.is_ending {
+            return requests::resume(self.tid(), Resume::Listen, 0).map_err(Error::Engine);
+        } else if pending & !blocked & (TRAP | FAULTS) != 0 {
+            // Its last instruction has raised a signal, and the stop for that comes next.
+            return self.resume_again();
+        }
+        let (before, mut registers) = self.registers().map(|it| (it, it))?;
+        self.catch_up(&mut registers, false, run)?;
+        self.go_on(registers, &before, Course::Free, run)
+    }
+
+    /// It is new, and has not run.
+    pub(super) fn on_start(&mut self, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        self.trap.unblock(self.tid()).map_err(Error::Engine)?;
+        let registers = self.registers()?;
+        self.go_on(registers, &registers, Course::Free, run)
+    }
+
+    /// It is about to end, and still has its memory.
+    pub(super) fn on_exit(&mut self, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        let mut registers = self.registers()?;
+        self.has_exited = true;
+        self.catch_up(&mut registers, false, run)?;
+        self.stepping.abandon();
+        run.system.kernel.check_name()?;
+        run.system.kernel.before_unmap()?;
+        self.resume(Resume::Syscall, 0)
+    }
+
+    fn registers(&self) -> Result<Registers, Error> {
+        requests::registers(self.tid()).map_err(Error::Engine)
+    }
+
+    fn on_trap(&mut self, mut registers: Registers, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        let (before, shared) = (registers, self.space.clone());
+        let trap = {
+            let Space { translator, memory, .. } = &mut *shared.borrow_mut();
+            let translator = translator.as_mut().ok_or(Error::Overwritten)?;
+            translator.on_trap(self.thread.tid, &mut registers, memory, run.system)?
+        };
+        if let Trap::Left = trap {
+            self.last = Resume::Step;
+            // Entering is tried again only where something else kept it from that, such as an unknown mapping.
+            let is_known = shared.borrow().memory.mapping_at(registers.rip).is_some();
+            return self.go_on(registers, &before, if is_known { Course::Native } else { Course::Free }, run);
+        }
+        let resumed = requests::set_registers(self.tid(), &registers).map_err(Error::Engine);
+        let resumed = resumed.and_then(|()| self.resume(Resume::Run, 0));
+        if run.is_ending {
+            requests::interrupt(self.tid());
+        }
+        if let (Trap::HasFullLog, Some(translator)) = (trap, &mut shared.borrow_mut().translator) {
+            translator.retire_full_log(self.thread.tid, run.system)?;
+        }
+        resumed
+    }
+
+    /// Retires all that the thread has run, and makes its registers the program's own.
+    fn catch_up(&mut self, registers: &mut Registers, has_stepped: bool, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        let Space { translator, memory, .. } = &mut *self.space.borrow_mut();
+        if let Some(translator) = translator.as_mut().filter(|_| self.last == Resume::Run) {
+            self.last = Resume::Step;
+            translator.leave(self.thread.tid, registers, memory, run.system)?;
+        }
+        self.restarter.review(registers);
+        run.system.kernel.switch_to(self.thread)?;
+        self.stepping.retire(registers, has_stepped, memory, run.system)
+    }
+
+    fn enter_handler(&mut self, registers: &Registers, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        self.stepping.abandon();
+        self.stepping.has_trap_flag = false;
+        if self.trap.is_blocked {
+            let (memory, place) = (&self.space.borrow().memory, registers.rsp + SAVED_MASK);
+            memory.write(place, &(memory.word(place) | TRAP).to_le_bytes());
+        }
+        self.trap.unblock(self.tid()).map_err(Error::Engine)?;
+        let [ip, stack_pointer] = self.interrupted;
+        run.system.kernel.switch_to(self.thread)?;
+        run.system.kernel.enter_handler(ip, stack_pointer, registers.rsp);
+        Ok(())
+    }
+
+    /// Resumes a thread that has nothing left to retire, and is to have these `registers`. It has those from
+    /// `before` now.
+    fn go_on(
+        &mut self,
+        mut registers: Registers,
+        before: &Registers,
+        mut course: Course,
+        run: &mut Run<'_, '_>,
+    ) -> Result<(), Error> {
+        let (tid, is_restarting) = (self.tid(), will_restart(&registers));
+        registers.eflags = registers.eflags & !TRAP_FLAG | if self.stepping.has_trap_flag { TRAP_FLAG } else { 0 };
+        let signal = if let Course::Signal(signal) = course { signal } else { 0 };
+        let is_caught = signal != 0 && SignalSets::of(tid).caught & signals::bit(signal) != 0;
+        if is_caught || run.is_ending {
+            self.abort_section(&mut registers);
+            self.interrupted = [registers.rip, registers.rsp];
+        }
+        let mut is_unchanged = true;
+        let how = loop {
+            if registers.cs != CS_64_BIT {
+                return Err(Error::Not64Bit);
+            } else if run.is_ending {
+                self.trap.block_again(tid).map_err(Error::Engine)?;
+                break Resume::Detach;
+            } else if self.space.borrow().memory.mapping_at(registers.rip).is_none() {
+                self.space.borrow_mut().review_code(self.thread, run.system)?;
+            }
+            if course == Course::Free && !is_restarting && !self.stepping.has_trap_flag && let Some(detail) = run.detail {
+                is_unchanged = false;
+                if self.enter(&mut registers, detail, run)? {
+                    break Resume::Run;
+                }
+            }
+            run.system.kernel.switch_to(self.thread)?;
+            self.stepping.prepare(&registers, &mut self.space.borrow_mut().memory, run.system)?;
+            // A system call is not stepped, since its SIGTRAP would come while the program's own mask holds.
+            if is_caught {
+                break Resume::Step;
+            } else if is_restarting || self.stepping.is_at_syscall() {
+                break Resume::Syscall;
+            } else if !self.emulate(&mut registers, run)? {
+                break Resume::Step;
+            }
+            course = if course == Course::Native { Course::Free } else { course };
+        };
+        if !is_unchanged || registers.0 != before.0 {
+            requests::set_registers(tid, &registers).map_err(Error::Engine)?;
+        }
+        if self.must_wait_for_section(&registers, run) {
+            self.last = how;
+            // A stop cannot hold a signal for later, so one without a handler is sent again.
+            (signal != 0).then(|| requests::signal_thread(tid, signal));
             return Ok(());
         }
-        system.kernel.switch_to(self.thread)?;
-        loop {
-            self.retire(&registers, stepped, system)?;
-            self.prepare(&registers, system)?;
-            let bases = [registers.fs_base, registers.gs_base];
-            let read = |address, bytes: &mut [u8]| requests::read(tid, address, bytes);
-            match self.stepper.emulate_ptwrite(&general(&registers), bases, read) {
-                Some(ip) if system.cpu.has_ptwrite() => registers.rip = ip,
-                _ => return Ok(()),
-            }
-            requests::set_ip(tid, registers.rip).map_err(Error::Engine)?;
+        self.resume(how, signal)
+    }
+
+    /// Changes the registers to those of translated code, if the thread can run that.
+    fn enter(&mut self, registers: &mut Registers, detail: Detail, run: &mut Run<'_, '_>) -> Result<bool, Error> {
+        let space = &mut *self.space.borrow_mut();
+        match space.admit(self.thread, registers, detail, run.system.kernel.needs.lookups, &mut run.stops) {
+            Ok(true) => {}
+            Ok(false) => return Ok(false),
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Err(Error::Engine(error)),
+            Err(error) => return Ok((run.outcome.stepped.push((self.program(), error)), false).1),
+        }
+        // A full cache is cleared once all threads have left it. Until then they are stepped.
+        if let Some(full) = space.translator.take_if(|it| it.is_full() && it.inside().next().is_none()) {
+            space.translator = Some(full.cleared());
+        }
+        let Some(translator) = &mut space.translator else { return Ok(false) };
+        if translator.is_full() {
+            translator.inside().for_each(|tid| requests::interrupt(tid as pid_t));
+        }
+        let has_entered = translator.enter(self.thread.tid, registers, &mut space.memory);
+        has_entered.then(|| self.stepping.abandon());
+        Ok(has_entered)
+    }
+
+    /// Carries out and retires the next instruction, if it is one that the thread must not run itself.
+    fn emulate(&mut self, registers: &mut Registers, run: &mut Run<'_, '_>) -> Result<bool, Error> {
+        let memory = &self.space.borrow().memory;
+        let answered = self.stepping.next().copied().filter(|it| memory.is_answered(it)).zip(self.answers.as_mut());
+        match answered {
+            Some((instruction, answers)) => answers.carry_out(&instruction, registers, run.system.kernel.instructions()),
+            None if run.system.has_ptwrite && self.stepping.emulate_ptwrite(registers, memory) => {}
+            None => return Ok(false),
+        }
+        self.stepping.retire(registers, true, memory, run.system).map(|()| true)
+    }
+
+    fn abort_section(&mut self, registers: &mut Registers) {
+        if let Some(section) = self.space.borrow().memory.sections.holding(registers.rip) {
+            registers.rip = section.abort_ip;
+            self.stepping.abandon();
         }
     }
 
-    /// Retires a system call that does not come back to the program that made it.
-    pub(super) fn retire_syscall(&mut self, system: &mut System<'_>) -> Result<(), Error> {
-        let Some(syscall) = self.stepper.pending() else { return Ok(()) };
-        self.stepper.abandon();
-        system.kernel.switch_to(self.thread)?;
-        system.cpu.retire(syscall, syscall.next_ip, &[], &mut system.kernel)
+    /// Joins or leaves the queue of the threads that are in restartable sequences. A `membarrier` waits there too,
+    /// since it has to end those that have begun.
+    fn must_wait_for_section(&mut self, registers: &Registers, run: &mut Run<'_, '_>) -> bool {
+        let (tid, memory) = (self.tid(), &self.space.borrow().memory);
+        let is_in_section = memory.sections.holding(registers.rip).is_some();
+        let is_barrier = self.stepping.is_at_syscall() && registers.rax as i64 == libc::SYS_membarrier;
+        if run.is_ending || !is_in_section && !is_barrier {
+            run.in_sections.retain(|&other| other != tid);
+            return false;
+        }
+        if !run.in_sections.contains(&tid) {
+            run.in_sections.push_back(tid);
+            self.rseq_pointer.filter(|_| is_in_section).inspect(|&pointer| memory.write(pointer, &[0; 8]));
+        }
+        run.in_sections.front() != Some(&tid)
     }
-
-    fn retire(
-        &mut self,
-        now: &user_regs_struct,
-        stepped: bool,
-        system: &mut System<'_>,
-    ) -> Result<(), Error> {
-        if system.kernel.needs.registers {
-            let mut file = RegisterFile::default();
-            (file.general, file.flags) = (general(now), now.eflags & !TRAP_FLAG);
-            system.cpu.set_registers(file);
-        }
-        let may_have_mapped = self.is_at_syscall(&MAPS_CODE);
-        let following_ip = self.stepper.pending().map_or(0, |pending| pending.next_ip);
-        match self.stepper.retired(now.rip) {
-            Some(instruction) => {
-                system.cpu.retire(instruction, following_ip, &self.accesses, &mut system.kernel)?
-            }
-            None if stepped => system.cpu.access(&self.accesses, Ring::User),
-            None => {}
-        }
-        if may_have_mapped { report_code(self.thread, system) } else { Ok(()) }
-    }
-
-    fn prepare(&mut self, now: &user_regs_struct, system: &mut System<'_>) -> Result<(), Error> {
-        let (tid, needs) = (self.thread.tid as pid_t, system.kernel.needs);
-        let fetch = |address, bytes: &mut [u8]| _ = requests::read(tid, address, bytes);
-        self.stepper.stop_at(now.rip, Ring::User, now.rcx, fetch);
-        self.rax = now.rax as i64;
-        if needs.stacks || needs.all_accesses() {
-            self.stepper
-                .accesses(&general(now), now.fs_base, now.gs_base)
-                .clone_into(&mut self.accesses);
-        }
-        if needs.lookups
-            && self.stepper.is_at_syscall()
-            && pmu_qemu::user::may_unmap(self.rax, now.r10)
-        {
-            system.kernel.before_unmap()?;
-        }
-        system.kernel.before_code(now.rip, self.stepper.pending_code())
-    }
-}
-
-/// Tells the kernel of all the code that a thread's process has mapped.
-pub(super) fn report_code(thread: Thread, system: &mut System<'_>) -> Result<(), Error> {
-    let mut mappings = maps::mappings(thread.tid).unwrap_or_default().into_iter();
-    mappings.try_for_each(|mapping| system.kernel.map_code(thread, mapping, 0))
-}
-
-/// In the processor's order.
-fn general(it: &user_regs_struct) -> [u64; 16] {
-    [
-        it.rax, it.rcx, it.rdx, it.rbx, it.rsp, it.rbp, it.rsi, it.rdi, it.r8, it.r9, it.r10,
-        it.r11, it.r12, it.r13, it.r14, it.r15,
-    ]
 }

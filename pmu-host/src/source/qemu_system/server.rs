@@ -8,7 +8,6 @@ use super::inspector::Inspector;
 use super::launch::Connection;
 use super::pacing::Pacer;
 use super::startup::{self, RESET_VECTOR, Startup};
-use crate::cpu::Supplies;
 use crate::os::vm::{AccessLog, GuestError, Processors, Vcpu};
 use pmu_core::{Hardware, Ring};
 use pmu_qemu::system::monitor::layout::MOST_CPUS;
@@ -98,7 +97,7 @@ impl<'a, 'b> Server<'a, 'b> {
     fn reset(&mut self, cpus: u32) -> Result<(), GuestError> {
         let new = |number| {
             let vcpu =
-                Vcpu::new(number, self.processors, self.inspector.clone(), Supplies::EVERYTHING)?;
+                Vcpu::new(number, self.processors, self.inspector.clone())?;
             Ok(PerCpu { vcpu, flow: Flow::default(), cr3: 0, pacer: Pacer::default() })
         };
         self.cpus = (0..cpus).map(new).collect::<Result<_, GuestError>>()?;

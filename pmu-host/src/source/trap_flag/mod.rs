@@ -11,7 +11,7 @@ mod interrupt_flag;
 mod scope;
 mod steps;
 
-use crate::cpu::{Cpu, Supplies};
+use crate::cpu::Cpu;
 use controls::{can_fault_on_cpuid, rdpmc_faults, set_trap_flag};
 use handler::{IS_IN_SIGNAL, previous_actions};
 use pmu_core::Ring;
@@ -197,7 +197,7 @@ fn enter<R>(simulator: &Simulator, mode: Mode, code: impl FnOnce() -> R) -> (R, 
 
     let outer = current_scope();
     let modelling = if mode.is_modelled { Modelling::Everything } else { Modelling::Nothing };
-    let new_cpu = || RefCell::new(Cpu::new(simulator, Supplies::EVERYTHING, modelling));
+    let new_cpu = || RefCell::new(Cpu::new(simulator, modelling));
     let scope = Scope {
         simulator,
         mode,

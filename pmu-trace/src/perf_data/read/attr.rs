@@ -20,6 +20,7 @@ pub(super) struct Attr {
     config1: u64,
     pub(super) branch_filter: u64,
     pub(super) user_registers: u64,
+    stack_copy: u32,
     pub(super) registers: u64,
 }
 
@@ -50,6 +51,7 @@ impl Attr {
             config1: word(7),
             branch_filter: word(9),
             user_registers: word(10),
+            stack_copy: word(11) as u32,
             registers: word(12),
         }
     }
@@ -122,7 +124,8 @@ impl Attr {
             is_modelled: false,
             precision: (self.flags >> flag::PRECISE_IP & 3) as u8,
             has_stack: self.has(field::CALLCHAIN),
-            has_stack_copy: self.has(field::STACK_USER),
+            stack_copy: if self.has(field::STACK_USER) { self.stack_copy } else { 0 },
+            user_registers: if self.has(field::REGS_USER) { self.user_registers } else { 0 },
             branches: (self.has(field::BRANCH_STACK))
                 .then(|| BranchFilter::of_linux(self.branch_filter)),
             registers: if self.has(field::REGS_INTR) { self.registers } else { 0 },

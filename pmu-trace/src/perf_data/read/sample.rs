@@ -108,12 +108,12 @@ fn tail(attr: &Attr, at: &mut Cursor<'_>, sample: &mut Sample) -> Option<()> {
         sample.branches = branches(attr, at)?;
     }
     if attr.has(field::REGS_USER) {
-        registers(attr.user_registers, at).map(drop)?;
+        sample.user_registers = registers(attr.user_registers, at)?.collect();
     }
     if attr.has(field::STACK_USER) {
         let size = at.u64()?;
-        at.bytes(size)?;
-        at.u64_if(size != 0)?;
+        sample.user_stack = at.bytes(size)?.to_vec();
+        sample.user_stack.truncate(at.u64_if(size != 0)? as usize);
     }
     sample.weight = at.u64_if(attr.has(field::OLD_WEIGHT | field::WEIGHT))?;
     if attr.has(field::WEIGHT) {

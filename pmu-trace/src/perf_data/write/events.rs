@@ -13,6 +13,7 @@ pub(super) const TRACE_PMU: u32 = 8;
 // A record's size has 16 bits, and must hold the most of both.
 const DEEPEST_STACK: usize = 7000;
 const MOST_BRANCHES: usize = 256;
+const LONGEST_STACK_COPY: usize = 56 << 10;
 
 /// perf takes the identifier 0 to mean none.
 pub(super) fn id(event: usize) -> u64 {
@@ -21,7 +22,7 @@ pub(super) fn id(event: usize) -> u64 {
 
 /// perf looks for a stack of branches only where a call chain reaches user code.
 fn has_call_chain(event: &EventInfo) -> bool {
-    event.has_stack || event.has_branch_call_stack()
+    event.has_stack || event.has_branch_call_stack() || event.stack_copy != 0
 }
 
 fn sample_type(event: &EventInfo) -> u64 {
@@ -29,6 +30,8 @@ fn sample_type(event: &EventInfo) -> u64 {
     let optional = [
         (field::CALLCHAIN, has_call_chain(event)),
         (field::BRANCH_STACK, event.branches.is_some()),
+        (field::REGS_USER, event.user_registers != 0),
+        (field::STACK_USER, event.stack_copy != 0),
         (field::REGS_INTR, event.registers != 0),
     ];
     let optional: u64 = optional.iter().map(|&(bit, set)| if set { bit } else { 0 }).sum();
@@ -57,6 +60,7 @@ impl Bytes {
             (flag::TASK, tracks),
             (flag::MMAP_DATA, tracks && event.fields.contains(Fields::ADDRESS)),
             (flag::SAMPLE_ID_ALL, true),
+            (flag::EXCLUDE_CALLCHAIN_USER, event.stack_copy != 0),
             (flag::MMAP2, tracks),
             (flag::COMM_EXEC, tracks),
         ];
@@ -64,13 +68,13 @@ impl Bytes {
         let flags = flags | u64::from(event.precision.min(3)) << flag::PRECISE_IP;
         let branches = event.branches.unwrap_or_default().bits();
         self.u32(pmu).u32(ATTR_SIZE as u32).u64(config).u64(event.rate).u64(sample_type(event));
-        self.words([READ_ID, flags, 0, event.config1, 0, branches, 0, 0, event.registers]);
+        self.words([READ_ID, flags, 0, event.config1, 0, branches]);
+        self.words([event.user_registers, event.stack_copy.into(), event.registers]);
         self.0.resize(end, 0);
         self
     }
 
     pub(super) fn sample(&mut self, record: &Record, sample: &Sample, event: &EventInfo) {
-        const ABI_64: u64 = 2;
         let mode = match (sample.in_guest, sample.in_kernel) {
             (false, true) => misc::KERNEL,
             (false, false) => misc::USER,
@@ -84,7 +88,10 @@ impl Bytes {
             body.thread(record.thread).u64(record.time);
             body.words(optional(Fields::ADDRESS, sample.address));
             body.words(optional(Fields::CPU, sample.cpu.unwrap_or(NONE).into())).u64(sample.period);
-            if has_call_chain(event) {
+            if event.stack_copy != 0 && !sample.user_stack.is_empty() {
+                // perf adds the frames that it unwinds to these.
+                body.u64(0);
+            } else if has_call_chain(event) {
                 body.call_chain(sample, event.has_branch_call_stack());
             }
             if event.branches.is_some() {
@@ -92,21 +99,35 @@ impl Bytes {
                 body.u64(branches.len() as u64);
                 body.words(branches.iter().flat_map(|it| [it.from, it.to, it.flags]));
             }
+            body.registers(event.user_registers, &sample.user_registers);
+            if event.stack_copy != 0 {
+                body.stack_copy(&sample.user_stack);
+            }
             let weight = sample.weight.min(u32::MAX.into());
             let weight = weight | u64::from(sample.instruction_latency) << 32;
             body.words(optional(Fields::WEIGHT, weight));
             body.words(optional(Fields::DATA_SOURCE, sample.data_source.0));
             body.words(optional(Fields::TRANSACTION, sample.transaction));
-            match event.registers.count_ones() as usize {
-                0 => {}
-                count if count == sample.registers.len() => {
-                    body.u64(ABI_64).words(sample.registers.iter().copied());
-                }
-                _ => _ = body.u64(0),
-            }
+            body.registers(event.registers, &sample.registers);
             body.words(optional(Fields::DATA_PAGE_SIZE, sample.data_page_size));
             body.words(optional(Fields::CODE_PAGE_SIZE, sample.code_page_size));
         });
+    }
+
+    fn registers(&mut self, mask: u64, values: &[u64]) {
+        const ABI_64: u64 = 2;
+        match mask.count_ones() as usize {
+            0 => {}
+            count if count == values.len() => _ = self.u64(ABI_64).words(values.iter().copied()),
+            _ => _ = self.u64(0),
+        }
+    }
+
+    /// As much as leaves the record room for the rest of its sample.
+    fn stack_copy(&mut self, stack: &[u8]) {
+        let length = stack.len().min(LONGEST_STACK_COPY) / 8 * 8;
+        self.u64(length as u64).0.extend(&stack[..length]);
+        self.words((length != 0).then_some(length as u64));
     }
 
     /// The sample's own address and then its stack, with a marker wherever the mode changes.

@@ -27,7 +27,8 @@ use std::num::NonZero;
 ///
 /// Real code does not pair its calls and returns. A jump into another function counts as a call that
 /// shares its caller's return. A return or a jump to a function lower on the stack, as `longjmp` and
-/// exceptions make, leaves all above it. An interrupt or a signal counts as a call.
+/// exceptions make, leaves all above it. An interrupt or a signal counts as a call. A switch of coroutines leaves
+/// the one stack, and enters the other again from its root.
 ///
 /// ```
 /// use pmu_trace::pt::{CallObserver, Program, TraceFile, follow_calls};

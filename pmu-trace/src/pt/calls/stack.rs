@@ -14,6 +14,10 @@ const DEEPEST: usize = 1 << 16;
 /// How many frames are searched for the one that a transfer goes back to.
 const SEARCHED: usize = 512;
 
+/// So many stacks of coroutines are remembered, and a return is looked for in so many frames at the top of each.
+const MOST_SUSPENDED: usize = 1024;
+const SEARCHED_IN_SUSPENDED: usize = 8;
+
 /// How many of the last transfers are remembered.
 const RECENT: usize = 64;
 
@@ -24,6 +28,8 @@ struct Frame {
     function: Function,
     /// `None` if it was jumped to, or its call is not in the trace.
     returns_to: Option<u64>,
+    /// Whether a call instruction led to its first instruction. That is not so for a signal or a retpoline.
+    is_called: bool,
     /// Its latest instruction.
     last: Spot,
 }
@@ -49,6 +55,8 @@ pub struct Calls<'a, O> {
     names: &'a mut Names,
     observer: &'a mut O,
     stack: Vec<Frame>,
+    /// The stacks that the stream has switched away from, oldest first.
+    suspended: VecDeque<Vec<Frame>>,
     arrival: Arrival,
     /// Whether the next asynchronous branch goes to a transaction's handler, never to come back.
     has_aborted: bool,
@@ -69,6 +77,7 @@ impl<'a, O: CallObserver> Calls<'a, O> {
             names,
             observer,
             stack: Vec::new(),
+            suspended: VecDeque::new(),
             arrival: Arrival::Straight,
             has_aborted: false,
             space: 0,
@@ -156,7 +165,11 @@ impl<'a, O: CallObserver> Calls<'a, O> {
     fn arrive(&mut self, position: u64, address: u64) -> io::Result<()> {
         let space = self.layout.image().space_at(position);
         if std::mem::replace(&mut self.space, space) != space || self.stack.len() == DEEPEST {
+            self.suspended.clear();
             self.unwind(0)?;
+        }
+        if matches!(self.arrival, Arrival::Return) {
+            self.switch_stacks(position, address)?;
         }
         let mut function = || self.names.function(self.layout, position, address);
         let arrival = std::mem::replace(&mut self.arrival, Arrival::Straight);
@@ -198,8 +211,35 @@ impl<'a, O: CallObserver> Calls<'a, O> {
         self.unwind(depth)?;
         if let Some(function) = entered {
             self.observer.enter(self.instructions, &function.name)?;
-            self.stack.push(Frame { function, returns_to, last: to });
+            let is_called = function.is_entry && matches!((arrival, from), (Arrival::Call { .. }, Some((Exit::Call, _))));
+            self.stack.push(Frame { function, returns_to, is_called, last: to });
         }
+        Ok(())
+    }
+
+    /// Changes to another coroutine's stack, if a return to `address` shows that the program has. It then goes
+    /// back into a stack that was left, or to the start of a function.
+    fn switch_stacks(&mut self, position: u64, address: u64) -> io::Result<()> {
+        let Some(top) = find(&self.stack, |frame| frame.returns_to.is_some()).map(|depth| &self.stack[depth]) else {
+            return Ok(());
+        };
+        if top.returns_to == Some(address) || !top.is_called {
+            return Ok(());
+        }
+        let height = |stack: &Vec<Frame>| {
+            stack.iter().rev().take(SEARCHED_IN_SUSPENDED).position(|frame| frame.returns_to == Some(address))
+        };
+        let heights = self.suspended.iter().enumerate().filter_map(|(index, it)| Some((height(it)?, index)));
+        let mut next = match heights.min() {
+            Some((_, index)) => self.suspended.remove(index).unwrap_or_default(),
+            None if self.names.function(self.layout, position, address).is_entry => Vec::new(),
+            None => return Ok(()),
+        };
+        next.truncate(height(&next).map_or(0, |height| next.len() - height));
+        self.stack.iter().try_for_each(|_| self.observer.leave(self.instructions))?;
+        next.iter().try_for_each(|frame| self.observer.enter(self.instructions, &frame.function.name))?;
+        self.suspended.drain(..self.suspended.len().saturating_sub(MOST_SUSPENDED - 1));
+        self.suspended.push_back(std::mem::replace(&mut self.stack, next));
         Ok(())
     }
 

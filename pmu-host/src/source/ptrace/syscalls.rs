@@ -1,0 +1,209 @@
+//! The system calls that the tracer has to know of, and what it does before and after each.
+
+#![expect(non_upper_case_globals, reason = "the numbers have the C library's names")]
+
+use super::launch::would_lose_privileges;
+use super::rseq::DESCRIPTOR_POINTER;
+use super::signals::TRAP;
+use super::space::{Memory, Space};
+use super::tracee::{Run, Tracee};
+use crate::job::Error;
+use crate::source::translator::{Argument, Program, Watched};
+use crate::sys::process::SignalSets;
+use crate::sys::registers::{Registers, TRAP_FLAG};
+use libc::{
+    SYS_arch_prctl, SYS_brk, SYS_clone, SYS_clone3, SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_fork,
+    SYS_getrandom, SYS_madvise, SYS_membarrier, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap, SYS_open,
+    SYS_openat, SYS_pkey_mprotect, SYS_prctl, SYS_rseq, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn,
+    SYS_seccomp, SYS_shmat, SYS_shmdt, SYS_vfork,
+};
+use std::ffi::{CStr, OsStr};
+use std::fs;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+const PAGE: u64 = 4096;
+const PR_SET_SYSCALL_USER_DISPATCH: i32 = 59;
+
+/// These read or change the mask of signals, or hand it on.
+const WITH_SIGNAL_MASK: [i64; 8] =
+    [SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_clone, SYS_clone3, SYS_fork, SYS_vfork, SYS_execve, SYS_execveat];
+/// These change the memory that their first two arguments give.
+const WITH_RANGE: [i64; 5] = [SYS_mprotect, SYS_pkey_mprotect, SYS_munmap, SYS_mremap, SYS_madvise];
+const OTHERS: [i64; 10] = [
+    SYS_exit, SYS_exit_group, SYS_shmat, SYS_shmdt, SYS_arch_prctl, SYS_prctl, SYS_seccomp, SYS_rseq,
+    SYS_membarrier, SYS_getrandom,
+];
+
+const SOMETIMES: [Argument; 5] = [
+    Argument { call: SYS_mmap, position: 2, stops: |access| i32::from(access) & libc::PROT_EXEC != 0 },
+    Argument { call: SYS_mmap, position: 3, stops: |flags| i32::from(flags) & (libc::MAP_FIXED | libc::MAP_SHARED) != 0 },
+    Argument { call: SYS_rt_sigaction, position: 0, stops: |signal| i32::from(signal) == libc::SIGTRAP },
+    Argument { call: SYS_open, position: 1, stops: opens_to_write },
+    Argument { call: SYS_openat, position: 2, stops: opens_to_write },
+];
+
+fn opens_to_write(flags: u8) -> bool {
+    i32::from(flags) & libc::O_ACCMODE != libc::O_RDONLY
+}
+
+/// The calls that must not run in translated code. The end of the heap matters only for samples of data.
+pub(super) fn watched(watches_heap: bool) -> Watched {
+    let always = [&WITH_SIGNAL_MASK[..], &WITH_RANGE, &OTHERS, if watches_heap { &[SYS_brk] } else { &[] }].concat();
+    Watched { always, sometimes: &SOMETIMES }
+}
+
+/// A system call that has begun.
+#[derive(Clone, Copy)]
+pub(super) struct Call {
+    number: i64,
+    arguments: [u64; 6],
+}
+
+impl Call {
+    pub(super) fn of(registers: &Registers) -> Self {
+        Self { number: registers.orig_rax as i64, arguments: registers.arguments() }
+    }
+
+    /// The flags of a call that makes a thread or a process.
+    pub(super) fn clone_flags(self, memory: &Memory) -> Option<u64> {
+        match self.number {
+            SYS_clone => Some(self.arguments[0]),
+            SYS_clone3 => Some(memory.word(self.arguments[0])),
+            SYS_vfork => Some(libc::CLONE_VM as u64),
+            SYS_fork => Some(0),
+            _ => None,
+        }
+    }
+
+    /// The addresses whose contents or protection it may change.
+    fn ranges(self) -> impl Iterator<Item = Range<u64>> {
+        let [address, length, new_length, flags, new_address, _] = self.arguments;
+        let has = |flag: i32| flags & flag as u64 != 0;
+        let first = WITH_RANGE.contains(&self.number) || self.number == SYS_mmap && has(libc::MAP_FIXED);
+        let second = self.number == SYS_mremap && has(libc::MREMAP_FIXED);
+        let all = [first.then_some((address, length)), second.then_some((new_address, new_length))];
+        all.into_iter().flatten().map(|(start, length)| start..start.saturating_add(length.div_ceil(PAGE).saturating_mul(PAGE)))
+    }
+
+    fn may_unmap(self) -> bool {
+        self.ranges().next().is_some() || [SYS_brk, SYS_shmat, SYS_shmdt, SYS_execve, SYS_execveat].contains(&self.number)
+    }
+
+    /// Whether it may make code, or a second way to write to some.
+    fn may_map_code(self) -> bool {
+        let [_, _, access, flags, ..] = self.arguments.map(|it| it as i32);
+        let shares_a_file = flags & (libc::MAP_SHARED | libc::MAP_ANONYMOUS) == libc::MAP_SHARED;
+        match self.number {
+            SYS_mmap => access & libc::PROT_EXEC != 0 || shares_a_file,
+            SYS_mprotect | SYS_pkey_mprotect => access & libc::PROT_EXEC != 0,
+            number => number == SYS_shmat || number == SYS_shmdt,
+        }
+    }
+
+    /// The file that it execs, as this process can reach it.
+    fn program(self, tid: u32, memory: &Memory) -> Option<PathBuf> {
+        let (directory, name) = match (self.number, self.arguments) {
+            (SYS_execve, [name, ..]) => (libc::AT_FDCWD, name),
+            (SYS_execveat, [directory, name, ..]) => (directory as i32, name),
+            _ => return None,
+        };
+        let mut bytes = [0; libc::PATH_MAX as usize];
+        memory.read(name, &mut bytes);
+        let name = Path::new(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes()));
+        let start = match directory {
+            _ if name.has_root() => "root".into(),
+            libc::AT_FDCWD => "cwd".into(),
+            _ => format!("fd/{directory}"),
+        };
+        // A descriptor may be the file itself, which takes no slash.
+        Some(Path::new(&format!("/proc/{tid}/{start}")).join(name.strip_prefix("/").unwrap_or(name)).iter().collect())
+    }
+}
+
+impl Tracee {
+    /// Returns the program that the call starts, if the thread has to be let go for it.
+    pub(super) fn before_syscall(&mut self, call: Call, run: &mut Run<'_, '_>) -> Result<Option<PathBuf>, Error> {
+        let space = &mut *self.space.borrow_mut();
+        if WITH_SIGNAL_MASK.contains(&call.number) {
+            self.trap.block_again(self.tid()).map_err(Error::Engine)?;
+        }
+        let arena = space.arena();
+        if call.number != SYS_madvise && call.ranges().any(|it| it.start < arena.end && arena.start < it.end) {
+            return Err(Error::Overwritten);
+        }
+        if run.system.kernel.needs.lookups && call.may_unmap() {
+            space.translator.iter_mut().try_for_each(|it| it.catch_up_with_all(run.system))?;
+            run.system.kernel.switch_to(self.thread)?;
+            run.system.kernel.before_unmap()?;
+        }
+        if call.clone_flags(&space.memory).is_some_and(|flags| flags & libc::CLONE_UNTRACED as u64 != 0) {
+            run.outcome.not_followed.push(self.program());
+        }
+        let program = call.program(self.thread.tid, &space.memory).filter(|path| would_lose_privileges(path));
+        Ok(program.map(|path| path.canonicalize().unwrap_or(path)))
+    }
+
+    /// The call has retired. Its result is in `now`, unless Linux will start it again.
+    pub(super) fn after_syscall(&mut self, call: Call, now: &Registers, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        let (tid, [first, second, third, fourth, ..]) = (self.tid(), call.arguments);
+        if WITH_SIGNAL_MASK.contains(&call.number) {
+            self.trap.unblock(tid).map_err(Error::Engine)?;
+        }
+        let space = &mut *self.space.borrow_mut();
+        // A call that fails may have changed a part of its range.
+        let changed = Vec::from_iter(call.ranges().filter(|it| space.memory.has_code_in(it)));
+        changed.iter().try_for_each(|it| space.invalidate(it.clone(), run.system))?;
+        if call.may_map_code() || !changed.is_empty() {
+            space.review_code(self.thread, run.system)?;
+        }
+        run.system.kernel.switch_to(self.thread)?;
+        match (call.number, first as i32) {
+            (SYS_rt_sigreturn, _) => {
+                self.stepping.has_trap_flag = now.eflags & TRAP_FLAG != 0;
+                run.system.kernel.leave_handler(now.rsp);
+            }
+            _ if (now.rax as i64) < 0 => {}
+            (SYS_getrandom, _) if let Some(answers) = &mut self.answers => {
+                space.memory.write(first, &answers.random_bytes(now.rax as usize));
+            }
+            (SYS_rt_sigaction, libc::SIGTRAP) if second != 0 => {
+                self.trap.is_ignored.set(SignalSets::of(tid).ignored & TRAP != 0);
+            }
+            (SYS_rseq, _) => {
+                self.rseq_pointer = (third == 0).then_some(first + DESCRIPTOR_POINTER);
+                // Code that has been translated ahead was not searched for sections.
+                if space.memory.sections.signature.replace(fourth as u32) != Some(fourth as u32) {
+                    space.invalidate(0..u64::MAX, run.system)?;
+                }
+            }
+            (SYS_prctl, libc::PR_SET_NAME) => run.system.kernel.check_name()?,
+            (SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH) => step_syscalls(space, run)?,
+            (SYS_prctl, libc::PR_SET_SECCOMP) | (SYS_seccomp, 0 | 1) => {
+                // Strict mode has no `struct sock_fprog`, and so gets a filter of no instructions.
+                let mut program = vec![0; 8 * usize::from(space.memory.word(third) as u16)];
+                space.memory.read(space.memory.word(third.wrapping_add(8)), &mut program);
+                space.memory.filters.add(&program);
+                step_syscalls(space, run)?;
+            }
+            (SYS_open | SYS_openat, _) if opens_to_write(if call.number == SYS_open { second } else { third } as u8) => {
+                let path = fs::read_link(format!("/proc/{tid}/fd/{}", now.rax)).unwrap_or_default();
+                if path.starts_with("/proc") && path.ends_with("mem") {
+                    space.memory.is_open_to_writes = true;
+                    space.invalidate(0..u64::MAX, run.system)?;
+                } else if path.starts_with("/proc") && path.ends_with("comm") {
+                    // What a thread has run so far goes with its old name.
+                    space.translator.iter_mut().try_for_each(|it| it.catch_up_with_all(run.system))?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn step_syscalls(space: &mut Space, run: &mut Run<'_, '_>) -> Result<(), Error> {
+    space.memory.steps_syscalls = true;
+    space.invalidate(0..u64::MAX, run.system)
+}

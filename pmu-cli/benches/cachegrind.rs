@@ -5,6 +5,8 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use serde_json::Value;
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -24,9 +26,9 @@ const CACHEGRIND: &str = "valgrind --tool=cachegrind --cache-sim=yes --branch-si
     --I1=32768,8,64 --D1=49152,12,64 --LL=8388608,16,64 --cachegrind-out-file=cachegrind.out";
 
 /// A name, the arguments, and the largest share of cachegrind's time that is aimed at.
-const MODES: [(&str, &str, f64); 5] = [
-    ("count", "stat --json -o count.json -e instructions:u,branches:u", 0.35),
-    ("sample", "record -e instructions:u,branches:u -c 100003", 0.35),
+const MODES: [(&str, &str, f64); 6] = [
+    ("count", "stat --json -o count.json -e instructions:u,branches:u", 0.20),
+    ("sample", "record -e instructions:u,branches:u -c 100003", 0.25),
     (
         "model",
         "stat --json -o model.json \
@@ -34,6 +36,7 @@ const MODES: [(&str, &str, f64); 5] = [
         0.60,
     ),
     ("branches", "record -b -e instructions:u -c 100003", 0.35),
+    ("dwarf", "record --call-graph dwarf -e instructions:u -c 100003", 1.0),
     ("trace", "record -e intel_pt//u", 1.0),
 ];
 
@@ -48,7 +51,14 @@ fn main() -> Result<()> {
         }
     }
     // `cargo test --all-targets` runs this too, without the flag.
-    let chosen = if is_bench { chosen } else { Vec::new() };
+    if !is_bench {
+        return Ok(());
+    }
+    let directory = tempfile::tempdir()?;
+    let starts = (0..20).map(|_| Ok(run(directory.path(), "pmu stat /bin/true")?.seconds));
+    let mut starts = starts.collect::<Result<Vec<_>>>()?;
+    starts.sort_by(f64::total_cmp);
+    println!("/bin/true: {:.0} ms at the median, with a target of 50", 1000.0 * starts[starts.len() / 2]);
     for (name, prepare) in chosen {
         let directory = tempfile::tempdir()?;
         let program = prepare(directory.path(), scale)?;
@@ -60,15 +70,17 @@ fn main() -> Result<()> {
 fn compare(name: &str, directory: &Path, program: &str) -> Result<()> {
     let native = run(directory, program)?;
     let cachegrind = run(directory, &format!("{CACHEGRIND} {program}"))?;
-    println!("{name:16}{:>9}{:>8}{:>8}{:>22}", "seconds", "share", "target", "MiB above its own");
-    println!("  {:14}{:9.2}", "alone", native.seconds);
-    println!("  {:14}{:9.2}", "cachegrind", cachegrind.seconds);
+    let titles = ["seconds", "share", "target", "CPU share"].map(|title| format!("{title:>10}")).concat();
+    println!("{name:16}{titles}{:>22}", "MiB above its own");
+    println!("  {:14}{:10.2}", "alone", native.seconds);
+    println!("  {:14}{:10.2}", "cachegrind", cachegrind.seconds);
     for (mode, arguments, target) in MODES {
-        let cost = run(directory, &format!("pmu {arguments} --engine qemu -- {program}"))?;
+        let cost = run(directory, &format!("pmu {arguments} -- {program}"))?;
         let share = cost.seconds / cachegrind.seconds;
         println!(
-            "  {mode:14}{:9.2}{share:8.3}{target:8.2}{:22.1}{}",
+            "  {mode:14}{:10.2}{share:10.3}{target:10.2}{:10.3}{:22.1}{}",
             cost.seconds,
+            cost.processor_seconds / cachegrind.processor_seconds,
             cost.mebibytes - native.mebibytes,
             if share > target { "  too slow" } else { "" }
         );
@@ -93,6 +105,30 @@ fn compare(name: &str, directory: &Path, program: &str) -> Result<()> {
         "  instructions: {:+.2}% against --vex-guest-chase=no",
         100.0 * (ours as f64 / theirs as f64 - 1.0)
     );
+    compare_with_hardware(directory, program)
+}
+
+/// Sets our counts beside the machine's own, if it has counters.
+fn compare_with_hardware(directory: &Path, program: &str) -> Result<()> {
+    const EVENTS: &str = "instructions:u,branches:u,branch-misses:u,L1-dcache-load-misses:u,cycles:u";
+    let has_run = run(directory, &format!("perf stat -x, -o real.csv -e {EVENTS} {program}")).is_ok();
+    let report = if has_run { fs::read_to_string(directory.join("real.csv"))? } else { String::new() };
+    let count = |line: &str| {
+        let [count, _, event, ..] = Vec::from_iter(line.split(','))[..] else { return None };
+        Some((event.to_owned(), count.parse::<u64>().ok()?))
+    };
+    let real = Vec::from_iter(report.lines().filter_map(count));
+    if real.is_empty() {
+        println!("  perf finds no counters on this machine, so nothing is compared with them");
+        return Ok(());
+    }
+    // With the host's CPUID the program chooses the same code as it does natively.
+    run(directory, &format!("pmu stat --host-values --json -o ours.json -e {EVENTS} -- {program}"))?;
+    for (event, theirs) in real {
+        let ours = count_of_pmu(&directory.join("ours.json"), &event)?;
+        let kind = if event.contains("misses") || event.contains("cycles") { " (modelled)" } else { "" };
+        println!("  {event}{kind}: {ours}, {:+.2}% against this machine's {theirs}", 100.0 * (ours as f64 / theirs as f64 - 1.0));
+    }
     Ok(())
 }
 
@@ -111,6 +147,8 @@ fn count_of_cachegrind(output: &str, columns: &[&str]) -> Option<u64> {
 
 struct Cost {
     seconds: f64,
+    /// Those of all its processes.
+    processor_seconds: f64,
     /// The sum of the peaks of its processes, in which what they share counts twice.
     mebibytes: f64,
 }
@@ -126,7 +164,7 @@ fn run(directory: &Path, line: &str) -> Result<Cost> {
     let errors = directory.join("errors");
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&errors)?);
 
-    let start = Instant::now();
+    let (start, spent_before) = (Instant::now(), children_seconds()?);
     let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
     let (pid, has_ended, mut peaks) = (child.id(), AtomicBool::new(false), HashMap::new());
     // `wait4` would give the largest of the processes, and not their sum.
@@ -142,9 +180,15 @@ fn run(directory: &Path, line: &str) -> Result<Cost> {
         ended
     });
     ensure!(status?.success(), "`{line}` failed:\n{}", fs::read_to_string(errors)?);
-    ensure!(program != "pmu" || peaks.len() > 1, "/proc did not show QEMU, so memory is unknown");
     let mebibytes = peaks.values().sum::<u64>() as f64 / 1024.0;
-    Ok(Cost { seconds: elapsed.as_secs_f64(), mebibytes })
+    Ok(Cost { seconds: elapsed.as_secs_f64(), processor_seconds: children_seconds()? - spent_before, mebibytes })
+}
+
+/// The processor time of all the children that have been waited for.
+fn children_seconds() -> Result<f64> {
+    const TICKS_PER_SECOND: f64 = 100.0;
+    let stat = Stat::from_file("/proc/self/stat")?;
+    Ok((stat.cutime + stat.cstime) as f64 / TICKS_PER_SECOND)
 }
 
 /// Notes the most KiB that a process, and each of its descendants, has had resident.

@@ -2,7 +2,7 @@
 //!
 //! `cargo bench -p pmu-cli --bench convert -- [MIB]`. It records `pmu` itself with call stacks, and
 //! gives those to a kernel's profiler again and again, until its text log has so many MiB. It needs
-//! perf, binutils, GNU time, qemu-user and inferno's programs.
+//! perf, binutils, GNU time and inferno's programs.
 
 use anyhow::{Context, Result, ensure};
 use pmu_core::{Image, Interrupted, Profiler, ProfilerConfig, Ring};
@@ -44,7 +44,7 @@ fn main() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let at = directory.path();
     fs::copy(PMU, at.join("kernel"))?;
-    time(at, "pmu record --engine qemu -g -c 211 -o short.data -- ./kernel list >/dev/null")?;
+    time(at, "pmu record -g -c 211 -o short.data -- ./kernel list >/dev/null")?;
     let samples = write_log(at, size << 20)?;
     time(at, "pmu convert long.log --elf kernel -o long.data")?;
 

@@ -47,7 +47,7 @@ print(sorted(seen.values())[0])
 pub(crate) fn record(directory: &Path, event: &str, program: [&str; 3]) -> Result<PathBuf> {
     let path = directory.join(event.replace('/', "-") + ".data");
     let mut pmu = Command::new(env!("CARGO_BIN_EXE_pmu"));
-    pmu.args(["record", "--engine", "qemu", "-e", event, "-o"]).arg(&path).arg("--").args(program);
+    pmu.args(["record", "-e", event, "-o"]).arg(&path).arg("--").args(program);
     let pmu =
         pmu.current_dir(directory).env("PYTHONHASHSEED", "0").stdout(Stdio::null()).output()?;
     ensure!(pmu.status.success(), "cannot record: {}", String::from_utf8_lossy(&pmu.stderr));

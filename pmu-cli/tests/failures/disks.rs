@@ -132,18 +132,18 @@ fn a_draft_that_must_be_copied_needs_its_room_twice_and_is_as_safe() {
 }
 
 #[test]
-#[ignore = "needs unshare, leave to mount a tmpfs, and qemu-user"]
+#[ignore = "needs unshare, leave to mount a tmpfs"]
 fn a_disk_that_fills_during_a_run_ends_the_program_and_its_children() {
     let fixture = fixture();
     fixture.compile("failures/programs/twins.s", &[]);
-    for engine in ["step", "qemu"] {
+    for engine in ["step", "translate"] {
         let line = format!("pmu record --engine {engine} -c 5 -o out ./twins >&-");
         is_harmless(&fixture, &on_small_disk(&line, 1), "cannot write disk/out: No space left");
     }
 }
 
 #[test]
-#[ignore = "needs unshare, leave to mount a tmpfs, qemu-system-x86 and gcc"]
+#[ignore = "needs unshare, leave to mount a tmpfs, translated-system-x86 and gcc"]
 fn a_guest_with_no_room_for_its_trace_keeps_the_earlier_one() {
     let fixture = with_guest(TRIPLE_FAULT);
     is_harmless(&fixture, &on_small_disk(GUEST, 1), "pmu: cannot write disk/out: No space left");

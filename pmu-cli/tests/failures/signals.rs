@@ -108,9 +108,8 @@ fn a_stepped_run_keeps_the_earlier_output_and_leaves_no_orphan() {
 }
 
 #[test]
-#[ignore = "needs qemu-user"]
-fn so_does_a_run_under_qemu() {
-    a_run_keeps_the_earlier_output_and_leaves_no_orphan("qemu");
+fn so_does_a_translated_run() {
+    a_run_keeps_the_earlier_output_and_leaves_no_orphan("translate");
 }
 
 #[test]
@@ -129,16 +128,14 @@ fn a_signal_at_the_fork_leaves_no_orphan(fixture: &Fixture, line: &str) {
 }
 
 #[test]
-fn a_signal_as_a_stepped_program_starts_leaves_no_orphan() {
-    let line = "pmu record --engine step -o out ./forever";
+fn a_signal_as_a_program_starts_leaves_no_orphan() {
+    let line = "pmu record -o out ./forever";
     a_signal_at_the_fork_leaves_no_orphan(fixture().build("forever.s", &[]), line);
 }
 
 #[test]
-#[ignore = "needs qemu-user, qemu-system-x86 and gcc"]
+#[ignore = "needs qemu-system-x86 and gcc"]
 fn nor_does_one_as_qemu_starts() {
-    let line = "pmu record --engine qemu -o out ./forever";
-    a_signal_at_the_fork_leaves_no_orphan(fixture().build("forever.s", &[]), line);
     a_signal_at_the_fork_leaves_no_orphan(&with_guest(FOR_EVER), GUEST);
 }
 
@@ -163,7 +160,7 @@ fn a_signal_waits_for_as_long_as_the_new_file_has_a_name_of_its_own() {
 fn an_interrupted_run_neither_passes_a_baseline_nor_replaces_it() {
     let fixture = fixture();
     let stat = "pmu stat --engine step --json -o base";
-    fixture.compile("failures/programs/calm.s", &[]).out(&format!("{stat} ./loop"));
+    fixture.compile("failures/programs/calm.s", &[]).out(&format!("mkdir short && cp loop short/calm && {stat} short/calm && rm -r short"));
     let before = files(&fixture);
     let mut child = start(&fixture, &format!("{stat} --baseline base --max-regression 0 ./calm"));
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();

@@ -32,7 +32,7 @@ fn the_help_of_every_command_has_examples_of_it() {
 }
 
 #[test]
-#[ignore = "needs qemu-user, qemu-system-x86, gcc and cpuid"]
+#[ignore = "needs qemu-system-x86, gcc and cpuid"]
 fn the_examples_in_the_help_work() {
     let inputs = Inputs::make();
     for (command, help) in helps() {

@@ -22,7 +22,7 @@ use crate::fixture::Fixture;
 pub(crate) const SLOW_PAGE: &str = "docs/guest-recipes.md";
 
 #[test]
-#[ignore = "needs qemu-user, qemu-system-x86, gcc, clang, llvm, perf and cpuid"]
+#[ignore = "needs qemu-system-x86, gcc, clang, llvm, perf and cpuid"]
 fn the_commands_of_every_page_work() {
     let inputs = Inputs::make();
     let failures = pages::all().into_iter().filter(|it| it.name != SLOW_PAGE).filter_map(|page| {

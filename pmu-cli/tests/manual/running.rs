@@ -8,7 +8,7 @@ use std::fs;
 /// Each makes files that the manual takes for its reader's own.
 const RECIPES: &[&str] = &[
     "cp \"$TESTS/manual/program.c\" . && cc -g -O1 -o program program.c",
-    "pmu record --engine qemu -g -c 1009 ./program",
+    "pmu record -g -c 1009 ./program",
     "ln -s \"$WORKSPACE\"/{conformance,examples} .",
     "PMU=pmu KERNEL=panic examples/kernel/boot cpu=icelake callback >serial.log",
     "cp examples/kernel/target/profiling/panic kernel",

@@ -3,7 +3,6 @@
 use crate::fixture::Fixture;
 
 #[test]
-#[ignore = "needs qemu-user"]
 fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
     let fixture = Fixture::with_shell();
     for (name, turns) in [("first", 3), ("second", 5), ("third", 4)] {
@@ -14,7 +13,7 @@ fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
     }
     fixture.compile("pt/programs/loader.c", &[]);
     for event in ["intel_pt//u", "intel_pt/tsc=0,mtc=0,noretcomp/u"] {
-        fixture.out(&format!("pmu record --engine qemu -e {event} -- ./loader"));
+        fixture.out(&format!("pmu record -e {event} -- ./loader"));
         let ran = fixture.run("pmu pt calls perf.data");
         // The C library's symbols need not be installed.
         assert!(ran.status == 0 && ran.err.lines().all(|it| it.contains("is stripped")), "{ran:?}");

@@ -33,7 +33,6 @@ fn stepped_samples_have_the_last_branches() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
 fn each_filter_keeps_its_kinds_on_every_generation() {
     let fixture = Fixture::new();
     fixture.build("loads.s", &[]);
@@ -46,7 +45,7 @@ fn each_filter_keeps_its_kinds_on_every_generation() {
         ] {
             check_branches(
                 &fixture,
-                &format!("--engine qemu --cpu {cpu} {filter}"),
+                &format!("--cpu {cpu} {filter}"),
                 chosen,
                 at_least,
             );
@@ -55,32 +54,30 @@ fn each_filter_keeps_its_kinds_on_every_generation() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
 fn the_engines_agree_on_mispredictions_and_cycles() {
     let fixture = Fixture::new();
     fixture.build("loads.s", &[]);
     for event in ["instructions:u", "instructions:upp", "MEM_LOAD_RETIRED.L1_HIT:u"] {
-        let [step, qemu] = ["step", "qemu"].map(|engine| {
+        let [step, translated] = ["step", "translate"].map(|engine| {
             fixture.succeed(&format!("pmu record --engine {engine} -b -e {event} -c 131 ./loads"));
             fixture.samples().into_iter().map(|sample| sample.branches).collect::<Vec<_>>()
         });
-        // The stacks lie elsewhere, and may miss otherwise at first.
-        assert!(step.len() > 20 && step[10..] == qemu[10..], "{event}");
+        assert!(step.len() > 20 && step == translated, "{event}");
         let is_mispredicted = |branch: &pmu_trace::BranchEntry| branch.flags & 1 == 1;
-        assert!(!qemu[10].iter().any(is_mispredicted));
+        assert!(!translated[10].iter().any(is_mispredicted));
         assert!(
-            !event.starts_with("instructions") || qemu[0].iter().any(is_mispredicted),
+            !event.starts_with("instructions") || translated[0].iter().any(is_mispredicted),
             "{event}"
         );
     }
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64 and perf"]
+#[ignore = "needs perf"]
 fn perf_reads_the_branches_and_the_call_stacks() {
     let fixture = Fixture::new();
     let at = fixture.build("loads.s", &[]).labels("loads");
-    fixture.succeed("pmu record --engine qemu -b -c 1009 ./loads");
+    fixture.succeed("pmu record -b -c 1009 ./loads");
     let script = fixture.succeed("perf script -i perf.data -F brstack").out;
     let pair = |entry: &str| entry.split('/').take(2).collect::<Vec<_>>().join("/");
     let expected = TURN.map(|(from, to)| format!("{:#x}/{:#x}", at[from], at[to]));
@@ -94,7 +91,7 @@ fn perf_reads_the_branches_and_the_call_stacks() {
         assert!(report.lines().any(has_both), "{from}: {report}");
     }
 
-    fixture.succeed("pmu record --engine qemu --call-graph lbr -c 101 ./loads");
+    fixture.succeed("pmu record --call-graph lbr -c 101 ./loads");
     let script = fixture.succeed("perf script -i perf.data -F ip,sym").out;
     let names =
         |sample: &str| sample.split_whitespace().skip(1).step_by(2).collect::<Vec<_>>().join(" ");
@@ -104,13 +101,13 @@ fn perf_reads_the_branches_and_the_call_stacks() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64, perf, clang and llvm-profgen"]
+#[ignore = "needs perf, clang and llvm-profgen"]
 fn clang_optimises_by_a_profile_from_the_branches() {
     let fixture = Fixture::new();
     std::fs::write(fixture.path("lopsided.c"), include_str!("programs/lopsided.c")).unwrap();
     let clang = "clang -O2 -gline-tables-only -fdebug-info-for-profiling lopsided.c";
     fixture.succeed(&format!("{clang} -o lopsided"));
-    fixture.succeed("pmu record --engine qemu -b -e branches:u -c 1009 ./lopsided");
+    fixture.succeed("pmu record -b -e branches:u -c 1009 ./lopsided");
     let profgen = fixture.succeed("clang -print-prog-name=llvm-profgen").out;
     let flags = "--binary=lopsided --perfdata=perf.data --format=text --output=profile";
     fixture.succeed(&format!("{} {flags}", profgen.trim()));

@@ -1,4 +1,4 @@
-//! The QEMU engine, against single steps, known programs and perf.
+//! The translator, against known programs and perf.
 
 use crate::fixture::Fixture;
 use std::fs;
@@ -20,29 +20,6 @@ fn script(fixture: &Fixture, name: &str, text: &str) {
 }
 
 #[test]
-fn without_qemu_programs_are_stepped_and_the_user_is_told_what_to_install() {
-    let fixture = Fixture::new();
-    fixture.build_loop(1);
-    for (qemu, why) in [("/missing", "not found"), ("/bin/false", "cannot load our plugin")] {
-        for (flags, status) in [("", 0), ("--engine qemu ", 1)] {
-            let output = fixture
-                .command(&format!("pmu stat {flags}./loop"))
-                .env("PMU_QEMU", qemu)
-                .output()
-                .unwrap();
-            let said = String::from_utf8_lossy(&output.stderr);
-            assert!(
-                output.status.code() == Some(status)
-                    && said.contains(why)
-                    && said.contains("qemu-user"),
-                "{said}"
-            );
-        }
-    }
-}
-
-#[test]
-#[ignore = "needs qemu-x86_64"]
 fn the_engines_agree_exactly() {
     let fixture = Fixture::new();
     fixture
@@ -65,68 +42,61 @@ fn the_engines_agree_exactly() {
         for events in
             [kinds, "instructions,branches,L1-dcache-loads,L1-dcache-stores,branches,cycles"]
         {
-            let [step, qemu] = ["step", "qemu"]
+            let [step, translated] = ["step", "translate"]
                 .map(|engine| counts(&fixture, engine, &format!("-e {events} {program}")));
             let exact = |(status, counts): &(i32, Vec<u64>)| (*status, counts[..5].to_vec());
-            assert_eq!(exact(&qemu), exact(&step), "{program}");
+            assert_eq!(exact(&translated), exact(&step), "{program}");
         }
     }
-    assert_eq!(counts(&fixture, "qemu", "-e instructions ./faults").0, 128 + 11);
+    assert_eq!(counts(&fixture, "translate", "-e instructions ./faults").0, 128 + 11);
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
 fn a_long_loop_is_counted_and_sampled_exactly() {
     let fixture = Fixture::new();
     fixture.build_loop(20_000_000);
     let events = "instructions,branches,L1-dcache-loads,L1-dcache-stores";
     assert_eq!(
-        counts(&fixture, "qemu", &format!("-e {events} ./loop")),
+        counts(&fixture, "translate", &format!("-e {events} ./loop")),
         (0, vec![100_000_004, 20_000_001, 40_000_000, 20_000_000])
     );
     assert!(
         fixture
-            .succeed("pmu record --engine qemu -e instructions,branches -c 10000 ./loop")
+            .succeed("pmu record -e instructions,branches -c 10000 ./loop")
             .err
             .contains("(12000 samples)")
     );
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
-fn scripts_and_what_they_exec_are_followed_or_named() {
+fn scripts_and_what_they_exec_are_followed() {
     let fixture = Fixture::new();
     fixture.build_loop(10_000_000);
     script(&fixture, "twice", "#!/bin/sh -e\n./missing 2>/dev/null || ./loop | ./loop\nexit $1\n");
     script(&fixture, "nested", "#!/bin/sh\nexec ./twice 3\n");
-    let (status, count) = counts(&fixture, "qemu", "-e instructions ./nested");
+    let (status, count) = counts(&fixture, "translate", "-e instructions ./nested");
     assert!(status == 3 && (100_000_000..103_000_000).contains(&count[0]), "{status} {count:?}");
-
-    fs::set_permissions(fixture.path("loop"), fs::Permissions::from_mode(0o4755)).unwrap();
-    fixture.fail("pmu stat --engine qemu ./nested", 3, "./loop could not be followed");
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
 fn a_program_sees_its_own_name_arguments_and_environment() {
     let fixture = Fixture::new();
     script(&fixture, "show", "#!/bin/sh\necho \"$0|$1|$2\"\nexec env -i A=1 B=2,3 /usr/bin/env\n");
     assert_eq!(
-        fixture.succeed("pmu stat --engine qemu -- ./show -d a,b").out,
+        fixture.succeed("pmu stat -- ./show -d a,b").out,
         "./show|-d|a,b\nA=1\nB=2,3\n"
     );
-    fixture.fail("pmu stat --engine qemu missing", 127, "cannot run missing");
-    fixture.fail("pmu stat --engine qemu /dev/null", 126, "cannot run /dev/null");
+    fixture.fail("pmu stat missing", 127, "cannot run missing");
+    fixture.fail("pmu stat /dev/null", 126, "cannot run /dev/null");
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
 fn counts_are_the_same_on_every_run() {
     let fixture = Fixture::new();
     let run = || {
         counts(
             &fixture,
-            "qemu",
+            "translate",
             "-e instructions,branches,cycles,branch-misses,L1-dcache-load-misses sort /etc/passwd",
         )
     };
@@ -134,7 +104,6 @@ fn counts_are_the_same_on_every_run() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
 fn a_pointer_chase_is_back_end_bound_and_random_bits_are_bad_speculation() {
     let fixture = Fixture::new();
     fixture.build("chase.c", &["-O1"]);
@@ -142,7 +111,7 @@ fn a_pointer_chase_is_back_end_bound_and_random_bits_are_bad_speculation() {
         for (argument, class) in [("chase", "back"), ("coin", "spec")] {
             let report = fixture
                 .succeed(&format!(
-                    "pmu stat --engine qemu --cpu {cpu} --topdown -x ; ./chase {argument}"
+                    "pmu stat --cpu {cpu} --topdown -x ; ./chase {argument}"
                 ))
                 .err;
             let shares = report
@@ -157,14 +126,14 @@ fn a_pointer_chase_is_back_end_bound_and_random_bits_are_bad_speculation() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64 and perf"]
+#[ignore = "needs perf"]
 fn threads_children_signals_libraries_and_written_code_have_their_samples_and_stacks() {
     let fixture = Fixture::new();
     fixture.build("busy.c", &["-O2", "-shared", "-fPIC", "-DLIBRARY"]);
     fs::rename(fixture.path("busy"), fixture.path("library.so")).unwrap();
     fixture
         .build("busy.c", &["-O2", "-fomit-frame-pointer", "-pthread"])
-        .succeed("pmu record --engine qemu -g -c 20000 ./busy");
+        .succeed("pmu record -g -c 20000 ./busy");
     let script = fixture.succeed("perf script -i perf.data -F tid,ip,sym").out;
     let stacks: Vec<Vec<&str>> = script
         .split("\n\n")
@@ -200,13 +169,13 @@ fn threads_children_signals_libraries_and_written_code_have_their_samples_and_st
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64 and perf"]
+#[ignore = "needs perf"]
 fn a_killed_or_crashed_program_leaves_a_whole_recording() {
     let fixture = Fixture::new();
     let samples = || fixture.succeed("perf script -i perf.data -F ip").out.lines().count() as u64;
     let mut pmu = fixture
         .build("forever.s", &[])
-        .command("pmu record --engine qemu -c 100 ./forever")
+        .command("pmu record -c 100 ./forever")
         .spawn()
         .unwrap();
     pmu.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
@@ -214,7 +183,7 @@ fn a_killed_or_crashed_program_leaves_a_whole_recording() {
     assert_eq!((pmu.wait().unwrap().code(), samples()), (Some(128 + 15), 100));
 
     fixture.build("faults.s", &[]).fail(
-        "pmu record --engine qemu -c 2 ./faults",
+        "pmu record -c 2 ./faults",
         128 + 11,
         "killed by signal 11",
     );
@@ -222,14 +191,13 @@ fn a_killed_or_crashed_program_leaves_a_whole_recording() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
-fn a_child_that_outlives_the_program_runs_on_under_qemu_too() {
+fn a_child_that_outlives_the_program_runs_on_natively() {
     let fixture = Fixture::new();
     script(&fixture, "leave", "#!/bin/sh\n(sleep 1; ./loop; echo x) &\nsleep 0.2\n");
     fixture.build_loop(1_000_000).build("orphan.s", &[]);
     // The second parent ends at once, often before its child has run at all.
     for program in ["./leave", "./orphan", "./orphan", "./orphan"] {
-        let ran = fixture.succeed(&format!("pmu stat --engine qemu {program}"));
+        let ran = fixture.succeed(&format!("pmu stat {program}"));
         assert!(ran.out.trim() == "x" && ran.err.contains("outlive the program"), "{ran:?}");
     }
 }

@@ -5,10 +5,12 @@ mod baseline;
 mod branches;
 mod engines;
 mod fixtures;
+mod natively;
 mod outliving;
 mod precise;
 mod random_program;
 mod record;
+mod stacks;
 mod stat;
 mod traces;
 

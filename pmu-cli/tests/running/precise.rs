@@ -32,15 +32,13 @@ fn stepped_loads_have_their_addresses_latencies_and_pages() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
-fn loads_under_qemu_have_their_addresses_latencies_and_pages() {
+fn translated_loads_have_their_addresses_latencies_and_pages() {
     ["haswell", "skylake", "icelake", "alderlake-p", "sapphirerapids"]
         .into_iter()
-        .for_each(|cpu| check_loads("qemu", cpu));
+        .for_each(|cpu| check_loads("translate", cpu));
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
 fn a_threshold_or_a_kind_of_access_picks_its_instruction() {
     let fixture = Fixture::new();
     let at = fixture.build("loads.s", &[]).labels("loads");
@@ -49,22 +47,22 @@ fn a_threshold_or_a_kind_of_access_picks_its_instruction() {
         ("MEM_LOAD_RETIRED.L1_MISS:upp", &["misses"]),
         ("mem-stores:upp", &["stores", "calls", "outer"]),
     ] {
-        fixture.succeed(&format!("pmu record --engine qemu -d -c 10 -e {event} ./loads"));
+        fixture.succeed(&format!("pmu record -d -c 10 -e {event} ./loads"));
         let found: BTreeSet<_> =
             fixture.samples().iter().map(|sample| sample.ip.unwrap()).collect();
         assert_eq!(found, places.iter().map(|place| at[*place]).collect(), "{event}");
     }
-    let said = fixture.succeed("pmu record --engine qemu -d -c 100 -e branches:u ./loads").err;
+    let said = fixture.succeed("pmu record -d -c 100 -e branches:u ./loads").err;
     assert!(said.contains("records no address for branches:u"), "{said}");
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64 and perf"]
+#[ignore = "needs perf"]
 fn perf_finds_the_load_that_misses_and_its_variable() {
     let fixture = Fixture::new();
     let at = fixture.build("loads.s", &[]).labels("loads");
     fixture
-        .succeed("pmu record --engine qemu -d -W --data-page-size --code-page-size -c 7 ./loads");
+        .succeed("pmu record -d -W --data-page-size --code-page-size -c 7 ./loads");
     let script =
         fixture.succeed("perf script -i perf.data -F ip,addr,data_page_size,code_page_size").out;
     let third: Vec<_> = script.lines().nth(1).unwrap().split_whitespace().collect();
@@ -84,11 +82,11 @@ fn perf_finds_the_load_that_misses_and_its_variable() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64, and a static C library"]
+#[ignore = "needs a static C library"]
 fn pages_that_are_gone_by_the_end_have_the_size_that_they_had() {
     let fixture = Fixture::new();
     fixture.build("remap.c", &["-O1", "-static"]);
-    for engine in ["step", "qemu"] {
+    for engine in ["step", "translate"] {
         let ran = fixture
             .succeed(&format!("pmu record --engine {engine} --data-page-size -c 11 ./remap"));
         let sizes: BTreeSet<_> = (1..).zip(ran.out.lines().map(|it| it.parse().unwrap())).collect();
@@ -102,12 +100,11 @@ fn pages_that_are_gone_by_the_end_have_the_size_that_they_had() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
 fn every_load_of_a_program_with_threads_has_an_address_and_pages() {
     let fixture = Fixture::new();
     fixture.build("written.c", &["-O1", "-pthread"]);
     let said = fixture
-        .succeed("pmu record --engine qemu --data-page-size --code-page-size -c 3 ./written")
+        .succeed("pmu record --data-page-size --code-page-size -c 3 ./written")
         .err;
     let samples = fixture.samples();
     let is_whole =
@@ -124,23 +121,6 @@ fn stepped_samples_have_the_registers_after_their_instruction() {
     let (samples, misses) = (fixture.samples(), fixture.labels("loads")["misses"]);
     let through_bx: Vec<_> = samples.iter().filter(|sample| sample.ip == Some(misses)).collect();
     assert!(through_bx.len() == 143 && through_bx.iter().all(|it| it.registers[BX] == it.address));
-}
-
-#[test]
-#[ignore = "needs qemu-x86_64"]
-fn what_qemu_cannot_supply_is_refused_by_name() {
-    let fixture = Fixture::new();
-    fixture.fail(
-        "pmu record --engine qemu -I touch ran",
-        1,
-        "-I (--intr-regs) needs the program's registers",
-    );
-    fixture.fail(
-        "pmu record --engine qemu --cpu alderlake-p -e intel_pt/ptw/u touch ran",
-        1,
-        "cannot supply PTWRITE",
-    );
-    assert!(!fixture.path("ran").exists() && !fixture.path("perf.data").exists());
 }
 
 #[test]

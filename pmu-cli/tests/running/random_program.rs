@@ -47,7 +47,7 @@ _start:
     mov eax, 158; mov edi, 0x1001; lea rsi, [r15 + 64]; syscall
     mov eax, 10; lea rdi, [rip + patched]; mov esi, 4096; mov edx, 7; syscall
     timer TIMER
-1:  call function_4
+1:  call function_0; call function_1; call function_2; call function_3; call function_4
     .irp register, rax, rcx, rdx, rbx, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14
     add [rip + seen], \\register; rol qword ptr [rip + seen], 1
     .endr
@@ -93,7 +93,7 @@ impl Writer {
 
     /// They may call so many functions, and have statements within them to this `depth`.
     fn statements(&mut self, most: usize, callees: usize, depth: u32) -> String {
-        (0..self.random.usize(1..=most)).map(|_| self.statement(callees, depth) + "\n").collect()
+        (0..self.random.usize(most / 2..=most)).map(|_| self.statement(callees, depth) + "\n").collect()
     }
 
     /// An operand in the data, and the instructions that must come before it.

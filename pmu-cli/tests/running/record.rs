@@ -187,9 +187,8 @@ fn stepped_stacks_need_no_frame_pointers() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
-fn qemus_stacks_need_no_frame_pointers() {
-    stacks_need_no_frame_pointers("qemu");
+fn translated_stacks_need_no_frame_pointers() {
+    stacks_need_no_frame_pointers("translate");
 }
 
 #[test]
@@ -203,26 +202,25 @@ fn perf_names_the_callers() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
-fn the_usual_period_is_longer_under_qemu() {
+fn the_usual_period_is_longer_than_when_stepping() {
     let fixture = Fixture::new();
     let ran = fixture.build_loop(50_000).succeed("pmu record ./loop");
-    assert!(ran.err.contains("engine: qemu"), "{ran:?}");
+    assert!(ran.err.contains("engine: translate"), "{ran:?}");
     assert_eq!(read(&fixture, "perf.data").samples, vec![(0, 100_003, "loop".into()); 2]);
 }
 
 #[test]
-fn what_needs_registers_is_refused_by_name() {
+fn what_a_sample_cannot_have_is_refused_by_name() {
     let fixture = Fixture::new();
     for (flags, message) in [
-        ("--call-graph dwarf,4096", "--call-graph dwarf needs the program's registers"),
+        ("--call-graph dwarf,65536", "the size must be from 1 to 57344 bytes"),
         ("--call-graph sp", "--call-graph sp is not available"),
         ("--call-graph lbr -b", "cannot go with -b or -j"),
         ("-j any,calls", "-j has no filter `calls`; it has any, "),
         ("-j any,k", "Linux's own code is not seen"),
         ("--cpu nehalem --call-graph lbr", "no call-stack mode"),
         ("--cpu nehalem -e instructions:pp", "use one `p`"),
-        ("--user-regs", "--user-regs needs the program's registers"),
+        ("--user-regs=ax,xmm0", "there is no register `xmm0`; use ax, bx"),
     ] {
         fixture.fail(&format!("pmu record {flags} touch ran"), 1, message);
     }

@@ -207,29 +207,8 @@ fn the_top_down_shares_add_up_at_each_level_and_are_marked_in_every_form() {
 }
 
 #[test]
-fn without_qemu_the_program_is_stepped_and_the_report_still_parses() {
-    let fixture = Fixture::new();
-    fixture.build_loop(10);
-    let run = |flags: &str| {
-        let mut command = fixture.command(&format!("pmu stat {flags} ./loop"));
-        let output = command.env("PATH", fixture.path("nothing")).output().unwrap();
-        (output.status.code().unwrap(), String::from_utf8(output.stderr).unwrap())
-    };
-    let (status, table) = run("-e branches");
-    assert!(status == 0 && table.starts_with("pmu: single-stepping"), "{table}");
-    assert!(table.contains("qemu-user") && table.contains("Engine: step."), "{table}");
-    let (_, fields) = run("-e branches -x,");
-    assert!(fields.starts_with("11,") && fields.contains("\n# single-stepping"), "{fields}");
-    let rows = objects(&run("-j").1);
-    assert!(rows[0]["engine-note"].as_str().unwrap().contains("qemu-user"));
-    let (status, refusal) = run("--engine qemu");
-    assert!(status == 1 && refusal.starts_with("pmu: cannot use --engine qemu"), "{refusal}");
-}
-
-#[test]
-#[ignore = "needs qemu-x86_64"]
-fn qemu_is_the_usual_engine() {
+fn the_translator_is_the_usual_engine() {
     let fixture = Fixture::new();
     let rows = objects(&fixture.build_loop(1000).succeed("pmu stat -j ./loop").err);
-    assert_eq!((&rows[0]["engine"], &rows[0]["count"]), (&json!("qemu"), &json!(5004)));
+    assert_eq!((&rows[0]["engine"], &rows[0]["count"]), (&json!("translate"), &json!(5004)));
 }

@@ -141,12 +141,12 @@ fn a_stepped_trace_has_exactly_the_instructions_of_the_source() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64, perf and libipt-dev"]
+#[ignore = "needs perf and libipt-dev"]
 fn libipt_and_perf_find_exactly_the_instructions_that_ran() {
     let fixture = Fixture::new();
     build_all(&fixture);
     for program in ["./faults", "./signals", "./pages", "./family ./loop"] {
-        let [step, qemu] = ["step", "qemu"].map(|engine| {
+        let [step, translated] = ["step", "translate"].map(|engine| {
             let (ran, case) =
                 (record(&fixture, engine, "intel_pt//u", program), format!("{engine} {program}"));
             assert_same(&by_perf(&fixture), &ran, &case);
@@ -155,28 +155,28 @@ fn libipt_and_perf_find_exactly_the_instructions_that_ran() {
             }
             ran
         });
-        assert_same(&qemu, &step, program);
+        assert_same(&translated, &step, program);
     }
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64, perf and libipt-dev"]
+#[ignore = "needs perf and libipt-dev"]
 fn a_real_program_decodes_with_every_term_and_beside_samples() {
     let fixture = Fixture::new();
     let program = "sort /etc/passwd";
-    let ran = record(&fixture, "qemu", "intel_pt//u", program);
+    let ran = record(&fixture, "translate", "intel_pt//u", program);
     for flags in [
         "-e intel_pt//u",
         "-e intel_pt/cyc,mtc,noretcomp,psb_period=0/u",
         "-e intel_pt/tsc=0/u --cpu alderlake-p",
         "-e intel_pt//u --cpu broadwell",
     ] {
-        fixture.succeed(&format!("pmu record --engine qemu {flags} {program}"));
+        fixture.succeed(&format!("pmu record {flags} {program}"));
         assert_same(&by_libipt(&fixture), &ran, flags);
         assert_same(&by_perf(&fixture), &ran, flags);
     }
     fixture
-        .succeed(&format!("pmu record --engine qemu -e cycles:u,intel_pt//u -b -c 1000 {program}"));
+        .succeed(&format!("pmu record -e cycles:u,intel_pt//u -b -c 1000 {program}"));
     assert!(fixture.samples().len() > 100);
     assert_same(&by_libipt(&fixture), &ran, "beside samples");
 
@@ -186,12 +186,11 @@ fn a_real_program_decodes_with_every_term_and_beside_samples() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64"]
 fn a_trace_longer_than_its_buffer_loses_nothing() {
     let fixture = Fixture::new();
     fixture.build_loop(8_000_000);
     for cpu in ["icelake", "broadwell"] {
-        fixture.succeed(&format!("pmu record --engine qemu --cpu {cpu} -e intel_pt//u ./loop"));
+        fixture.succeed(&format!("pmu record --cpu {cpu} -e intel_pt//u ./loop"));
         assert!(streams(&fixture).0.values().all(|stream| stream.len() > 1 << 20));
         assert_eq!(
             fixture.succeed("pmu pt flow --count perf.data").out.trim(),
@@ -202,12 +201,12 @@ fn a_trace_longer_than_its_buffer_loses_nothing() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64, and a static C library"]
+#[ignore = "needs a static C library"]
 fn code_that_is_in_no_file_decodes_in_each_version() {
     let fixture = Fixture::new();
     let patched =
         fixture.build("written.c", &["-O1", "-pthread", "-static"]).labels("written")["patched"];
-    for engine in ["step", "qemu"] {
+    for engine in ["step", "translate"] {
         let flags = "-e intel_pt//u,instructions:u -c 1000000000";
         let said = fixture.succeed(&format!("pmu record --engine {engine} {flags} ./written")).err;
         let paths = by_pmu(&fixture);
@@ -219,12 +218,12 @@ fn code_that_is_in_no_file_decodes_in_each_version() {
 }
 
 #[test]
-#[ignore = "needs qemu-x86_64, perf and libipt-dev"]
+#[ignore = "needs perf and libipt-dev"]
 fn signals_that_come_between_any_two_blocks_leave_the_trace_exact() {
     let fixture = Fixture::new();
     let handler = fixture.build("alarms.c", &["-O1", "-no-pie"]).labels("alarms")["handler"];
     let flags = "-e intel_pt/psb_period=0/u,instructions:u -c 1000000000";
-    let said = fixture.succeed(&format!("pmu record --engine qemu {flags} ./alarms")).err;
+    let said = fixture.succeed(&format!("pmu record {flags} ./alarms")).err;
     let paths = by_libipt(&fixture);
     assert!(said.contains(&format!("only {} times", paths[0].len())), "{said}");
     assert!(paths[0].iter().filter(|ip| **ip == handler).count() >= 20);
@@ -233,13 +232,14 @@ fn signals_that_come_between_any_two_blocks_leave_the_trace_exact() {
 }
 
 #[test]
-fn ptwrite_and_an_address_filter_work_when_stepping() {
+fn ptwrite_and_an_address_filter_work() {
     let fixture = Fixture::new();
-    fixture
-        .build("ptwrite.s", &[])
-        .succeed("pmu record --engine step --cpu alderlake-p -e intel_pt/ptw/u ./ptwrite");
-    let flow = fixture.succeed("pmu pt flow perf.data").out;
-    assert!(flow.contains("1122334455667788") && flow.contains("4d2"), "{flow}");
+    fixture.build("ptwrite.s", &[]);
+    for engine in ["step", "translate"] {
+        fixture.succeed(&format!("pmu record --engine {engine} --cpu alderlake-p -e intel_pt/ptw/u ./ptwrite"));
+        let flow = fixture.succeed("pmu pt flow perf.data").out;
+        assert!(flow.contains("1122334455667788") && flow.contains("4d2"), "{flow}");
+    }
 
     let at = fixture.build("loads.s", &[]).labels("loads");
     let mut pmu = fixture.command("pmu record --engine step -e intel_pt//u --filter");

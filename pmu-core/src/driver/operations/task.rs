@@ -90,7 +90,7 @@ impl<const EVENTS: usize, const CALLS: usize> Task<EVENTS, CALLS> {
     }
 
     /// Brings an event's next sample so many `events` closer, while the task is switched out. It stays at least
-    /// one event away, and only a fixed period changes.
+    /// two events away, and only a fixed period changes.
     ///
     /// A task that is shorter than a period is never sampled. To sample many such tasks in proportion, give each
     /// new one another part of the period.

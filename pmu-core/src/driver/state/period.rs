@@ -171,7 +171,8 @@ impl Period {
     /// Makes the present one of a fixed period shorter.
     pub(crate) fn advance(&mut self, sampling: Sampling, count: &Count, events: u64) {
         if let Sampling::Period(_) = sampling {
-            let soonest = count.value.saturating_add(1).min(self.next_overflow);
+            // A counter is never given less than that, so its sample would be late.
+            let soonest = count.value.saturating_add(2).min(self.next_overflow);
             self.next_overflow = self.next_overflow.saturating_sub(events).max(soonest);
         }
     }

@@ -58,6 +58,46 @@ impl TrapSignal {
     }
 }
 
+/// Keeps a fast timer from starving the program.
+///
+/// A signal takes several stops to deliver, so the next may be due before its handler has returned. That one is
+/// blocked until the thread has got on a little, as if the timer had been late.
+#[derive(Default)]
+pub(super) struct Postponer {
+    /// Where the last handler has returned to.
+    pub(super) returned_to: u64,
+    /// The signal that is blocked, and for how many more stops.
+    held: Option<(c_int, u32)>,
+}
+
+impl Postponer {
+    /// Blocks a signal that is about to be delivered at `ip`, if that is called for. Linux then queues it again.
+    pub(super) fn postpones(&mut self, tid: pid_t, signal: c_int, cause: c_int, ip: u64) -> io::Result<bool> {
+        const STOPS: u32 = 64;
+        let is_interval_timer = matches!(signal, libc::SIGALRM | libc::SIGVTALRM | libc::SIGPROF);
+        let is_timer = cause == libc::SI_TIMER || cause == libc::SI_KERNEL && is_interval_timer;
+        if !is_timer || self.held.is_some() || std::mem::take(&mut self.returned_to) != ip {
+            return Ok(false);
+        }
+        self.held = Some((signal, STOPS));
+        requests::set_signal_mask(tid, requests::signal_mask(tid)? | bit(signal)).map(|()| true)
+    }
+
+    /// Whether a signal is still blocked after one more stop. It is not if the thread `could_tell`.
+    pub(super) fn holds_on(&mut self, tid: pid_t, could_tell: bool) -> io::Result<bool> {
+        self.held = match self.held.take() {
+            Some((signal, stops @ 1..)) if !could_tell => Some((signal, stops - 1)),
+            Some((signal, _)) => return requests::set_signal_mask(tid, requests::signal_mask(tid)? & !bit(signal)).map(|()| false),
+            None => None,
+        };
+        Ok(self.held.is_some())
+    }
+
+    pub(super) fn holds(&self, signal: c_int) -> bool {
+        self.held.is_some_and(|(held, _)| held == signal)
+    }
+}
+
 /// Whether Linux will move the thread back to its last system call, unless a handler runs.
 pub(super) fn will_restart(registers: &Registers) -> bool {
     registers.orig_rax != NO_SYSCALL && RESTARTS.contains(&(registers.rax as i64))

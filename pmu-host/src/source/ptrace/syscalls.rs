@@ -66,6 +66,10 @@ impl Call {
         Self { number: registers.orig_rax as i64, arguments: registers.arguments() }
     }
 
+    pub(super) fn returns_from_handler(self) -> bool {
+        self.number == SYS_rt_sigreturn
+    }
+
     /// The flags of a call that makes a thread or a process.
     pub(super) fn clone_flags(self, memory: &Memory) -> Option<u64> {
         match self.number {
@@ -162,6 +166,7 @@ impl Tracee {
         match (call.number, first as i32) {
             (SYS_rt_sigreturn, _) => {
                 self.stepping.has_trap_flag = now.eflags & TRAP_FLAG != 0;
+                self.postponer.returned_to = now.rip;
                 run.system.kernel.leave_handler(now.rsp);
             }
             _ if (now.rax as i64) < 0 => {}

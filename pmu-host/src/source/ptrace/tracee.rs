@@ -2,7 +2,7 @@
 
 use super::answers::Answers;
 use super::requests::{self, Resume, Stop};
-use super::signals::{self, FAULTS, Restarter, TRAP, TrapSignal, will_restart};
+use super::signals::{self, FAULTS, Postponer, Restarter, TRAP, TrapSignal, will_restart};
 use super::space::Space;
 use super::stepping::Stepping;
 use super::syscalls::Call;
@@ -21,7 +21,9 @@ use std::rc::Rc;
 const CS_64_BIT: u64 = 0x33;
 /// The cause that Linux gives for the stop at the first instruction of a signal handler.
 const ENTERED_HANDLER: c_int = libc::SIGTRAP;
-/// Where a handler's stack has the mask to go back to: after the return address, in `struct ucontext`.
+/// Where a handler's stack has the flags and the mask to go back to: after the return address, in
+/// `struct ucontext`.
+const SAVED_FLAGS: u64 = 8 + 176;
 const SAVED_MASK: u64 = 8 + 296;
 
 /// What the threads of a run share.
@@ -50,6 +52,7 @@ pub(super) struct Tracee {
     pub(super) call: Option<Call>,
     /// Whether it has had its last stop, and so runs nothing more.
     pub(super) has_exited: bool,
+    pub(super) postponer: Postponer,
     restarter: Restarter,
     /// How it was last resumed. It is in translated code if that is `Run`.
     last: Resume,
@@ -64,15 +67,17 @@ enum Course {
     Free,
     /// It runs one instruction natively.
     Native,
+    /// Like `Free`, and Linux is handed back this signal, which has been blocked.
+    Postponing(c_int),
     /// It is given this signal.
     Signal(c_int),
 }
 
 impl Tracee {
     pub(super) fn new(thread: Thread, space: Rc<RefCell<Space>>, trap: TrapSignal, answers: Option<Answers>) -> Self {
-        let (stepping, restarter, interrupted) = Default::default();
+        let (stepping, postponer, restarter, interrupted) = Default::default();
         let (rseq_pointer, call, last) = (None, None, Resume::Step);
-        Self { thread, space, stepping, trap, answers, rseq_pointer, call, has_exited: false, restarter, last, interrupted }
+        Self { thread, space, stepping, trap, answers, rseq_pointer, call, has_exited: false, postponer, restarter, last, interrupted }
     }
 
     pub(super) fn tid(&self) -> pid_t {
@@ -89,6 +94,10 @@ impl Tracee {
 
     pub(super) fn resume(&mut self, how: Resume, signal: c_int) -> Result<(), Error> {
         self.last = how;
+        let could_tell = how == Resume::Detach || signal != 0 && !self.postponer.holds(signal);
+        let holds_signal = self.postponer.holds_on(self.tid(), could_tell).map_err(Error::Engine)?;
+        // No system call may wait with a signal blocked that the program has not blocked.
+        let how = if holds_signal && how == Resume::Run { Resume::Syscall } else { how };
         requests::resume(self.tid(), how, signal).map_err(Error::Engine)
     }
 
@@ -104,7 +113,7 @@ impl Tracee {
             return self.on_trap(registers, run);
         }
         let (has_stepped, steps_itself) = ((signal, cause) == (libc::SIGTRAP, libc::TRAP_TRACE), self.stepping.has_trap_flag);
-        let course = match (signal, cause) {
+        let mut course = match (signal, cause) {
             _ if has_stepped && !steps_itself => Course::Free,
             // The end of a system call that was made with INT 0x80.
             (libc::SIGTRAP, libc::TRAP_BRKPT) => Course::Free,
@@ -116,10 +125,20 @@ impl Tracee {
         };
         let before = registers;
         self.catch_up(&mut registers, has_stepped, run)?;
+        if course == Course::Signal(signal)
+            && !will_restart(&registers)
+            && self.postponer.postpones(self.tid(), signal, cause, registers.rip).map_err(Error::Engine)?
+        {
+            course = Course::Postponing(signal);
+        }
         self.go_on(registers, &before, course, run)
     }
 
     pub(super) fn on_syscall(&mut self, run: &mut Run<'_, '_>) -> Result<(), Error> {
+        self.postponer.holds_on(self.tid(), true).map_err(Error::Engine)?;
+        if self.last == Resume::Run {
+            return self.resume_again();
+        }
         let before = self.registers()?;
         let Some(call) = self.call.take() else {
             let call = *self.call.insert(Call::of(&before));
@@ -129,7 +148,8 @@ impl Tracee {
             return self.resume(how, 0);
         };
         let mut registers = before;
-        self.catch_up(&mut registers, false, run)?;
+        // A handler can return to the very instruction that returns from it.
+        self.catch_up(&mut registers, call.returns_from_handler(), run)?;
         self.after_syscall(call, &registers, run)?;
         self.go_on(registers, &before, Course::Free, run)
     }
@@ -183,6 +203,9 @@ impl Tracee {
             let is_known = shared.borrow().memory.mapping_at(registers.rip).is_some();
             return self.go_on(registers, &before, if is_known { Course::Native } else { Course::Free }, run);
         }
+        if let Trap::HasFullLog = trap {
+            _ = self.postponer.holds_on(self.tid(), true);
+        }
         let resumed = requests::set_registers(self.tid(), &registers).map_err(Error::Engine);
         let resumed = resumed.and_then(|()| self.resume(Resume::Run, 0));
         if run.is_ending {
@@ -208,11 +231,12 @@ impl Tracee {
 
     fn enter_handler(&mut self, registers: &Registers, run: &mut Run<'_, '_>) -> Result<(), Error> {
         self.stepping.abandon();
-        self.stepping.has_trap_flag = false;
-        if self.trap.is_blocked {
-            let (memory, place) = (&self.space.borrow().memory, registers.rsp + SAVED_MASK);
-            memory.write(place, &(memory.word(place) | TRAP).to_le_bytes());
-        }
+        let set_bit = |offset, bit: u64, is_set| {
+            let (memory, place) = (&self.space.borrow().memory, registers.rsp + offset);
+            memory.write(place, &(memory.word(place) & !bit | if is_set { bit } else { 0 }).to_le_bytes());
+        };
+        set_bit(SAVED_FLAGS, TRAP_FLAG, std::mem::take(&mut self.stepping.has_trap_flag));
+        self.trap.is_blocked.then(|| set_bit(SAVED_MASK, TRAP, true));
         self.trap.unblock(self.tid()).map_err(Error::Engine)?;
         let [ip, stack_pointer] = self.interrupted;
         run.system.kernel.switch_to(self.thread)?;
@@ -231,8 +255,11 @@ impl Tracee {
     ) -> Result<(), Error> {
         let (tid, is_restarting) = (self.tid(), will_restart(&registers));
         registers.eflags = registers.eflags & !TRAP_FLAG | if self.stepping.has_trap_flag { TRAP_FLAG } else { 0 };
-        let signal = if let Course::Signal(signal) = course { signal } else { 0 };
-        let is_caught = signal != 0 && SignalSets::of(tid).caught & signals::bit(signal) != 0;
+        let (signal, is_caught) = match course {
+            Course::Signal(signal) => (signal, SignalSets::of(tid).caught & signals::bit(signal) != 0),
+            Course::Postponing(signal) => (signal, false),
+            _ => (0, false),
+        };
         if is_caught || run.is_ending {
             self.abort_section(&mut registers);
             self.interrupted = [registers.rip, registers.rsp];
@@ -247,7 +274,7 @@ impl Tracee {
             } else if self.space.borrow().memory.mapping_at(registers.rip).is_none() {
                 self.space.borrow_mut().review_code(self.thread, run.system)?;
             }
-            if course == Course::Free && !is_restarting && !self.stepping.has_trap_flag && let Some(detail) = run.detail {
+            if matches!(course, Course::Free | Course::Postponing(_)) && !is_restarting && !self.stepping.has_trap_flag && let Some(detail) = run.detail {
                 is_unchanged = false;
                 if self.enter(&mut registers, detail, run)? {
                     break Resume::Run;

@@ -125,7 +125,7 @@ fn perf_reports_two_functions_at_75_and_25_percent() {
     let fixture = Fixture::new();
     fixture
         .build("split.c", &["-O1", "-static"])
-        .succeed("pmu record --engine step -e instructions:u -c 10007 -- ./split");
+        .succeed("pmu record -e instructions:u -c 10007 -- ./split");
     let report = fixture.succeed("perf report -i perf.data --stdio --sort symbol");
     println!("{}", report.out);
     for (function, expected) in [("three_quarters", 75.0), ("one_quarter", 25.0)] {

@@ -47,6 +47,12 @@ pub(crate) fn code(maps: &[u8]) -> Vec<CodeMapping> {
     with(b'x').map(classify).collect()
 }
 
+/// The parts of files that are mapped and are not executable, in the text of `maps`.
+pub(crate) fn data_of_files(maps: &[u8]) -> impl Iterator<Item = Mapping> {
+    let of_files = maps.split(|&byte| byte == b'\n').filter(|line| line.contains(&b'/')).filter_map(parse);
+    of_files.filter(|(_, map)| !map.perms.contains(MMPermissions::EXECUTE)).map(|(mapping, _)| mapping)
+}
+
 /// The mapping of any kind that holds an address.
 pub(crate) fn holding(tid: u32, address: u64) -> Option<Mapping> {
     let maps = fs::read(format!("/proc/{tid}/maps")).ok()?;

@@ -18,6 +18,13 @@ impl Kernel<'_> {
         self.record(thread, What::Map(mapping))
     }
 
+    /// The same for the rest of a file, in which an unwinder finds its tables.
+    pub(crate) fn map_data(&mut self, thread: Thread, mapping: Mapping) -> Result<(), Error> {
+        self.switch_to(thread)?;
+        let is_new = self.context.as_ref().is_some_and(|context| context.space().add_data(&mapping));
+        if is_new { self.record(thread, What::MapData(mapping)) } else { Ok(()) }
+    }
+
     /// The thread is stopped, and may be about to lose a mapping. Samples that are still in the
     /// debug store are taken out while their pages can be looked up.
     pub(crate) fn before_unmap(&mut self) -> Result<(), Error> {

@@ -13,6 +13,7 @@ pub(crate) struct Needs {
     pub(crate) lbr: bool,
     /// Whether samples have registers, from PEBS or from the moment of their interrupt.
     pub(crate) registers: bool,
+    pub(crate) pebs_registers: bool,
     pub(crate) stack_copies: bool,
     /// Whether anything is recorded that a thread's name goes with.
     pub(crate) names: bool,
@@ -44,6 +45,7 @@ impl Needs {
             pebs: any(&|event| event.precision() != Precision::None),
             lbr,
             registers: has(Event::has_registers) || job.user_registers != 0 || job.stack_copy != 0,
+            pebs_registers: has(Event::has_registers),
             stack_copies: job.stack_copy != 0,
             names: job.trace.is_some() || any(&|event| event.sampling() != Sampling::Off),
             lookups: memory || has(Event::has_code_page_size),

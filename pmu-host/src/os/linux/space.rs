@@ -64,10 +64,17 @@ impl Space {
         }
         let found = maps::holding(tid, address);
         self.known_data.push(found.as_ref().map_or(pages::around(address), |it| it.addresses.clone()));
-        let mapping = found.filter(|mapping| !self.data.contains(mapping) && !self.code.contains(mapping))?;
-        self.cut_out(&mapping.addresses);
-        self.data.push(mapping.clone());
-        Some(mapping)
+        found.filter(|mapping| self.add_data(mapping))
+    }
+
+    /// Returns whether the recording has yet to be told of the mapping.
+    pub(super) fn add_data(&mut self, mapping: &Mapping) -> bool {
+        let is_new = !self.data.contains(mapping) && !self.code.contains(mapping);
+        if is_new {
+            self.cut_out(&mapping.addresses);
+            self.data.push(mapping.clone());
+        }
+        is_new
     }
 
     pub(super) fn page_size(&mut self, tid: u32, address: u64) -> Option<u64> {

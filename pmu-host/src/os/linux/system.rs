@@ -103,7 +103,7 @@ impl RetireObserver for Observer<'_, '_> {
         if let Some(context) = kernel.context.as_mut().filter(|_| kernel.needs.stacks) {
             context.stack.follow(instruction.branch, following_ip, accesses);
         }
-        if kernel.needs.registers {
+        if kernel.needs.pebs_registers {
             state.registers().inspect(|&registers| kernel.processor.simulator.set_registers(registers));
         }
         as_current(&mut kernel.context, retire);

@@ -18,6 +18,8 @@ const NEAR: u64 = 4096;
 pub(super) struct Section {
     pub(super) addresses: Range<u64>,
     pub(super) abort_ip: u64,
+    /// The word before its abort handler.
+    signature: u32,
 }
 
 /// The critical sections that have been found in an address space.
@@ -30,7 +32,12 @@ pub(super) struct Sections {
 
 impl Sections {
     pub(super) fn holding(&self, ip: u64) -> Option<&Section> {
-        self.known.iter().find(|section| section.addresses.contains(&ip))
+        self.known.iter().find(|it| it.addresses.contains(&ip) && Some(it.signature) == self.signature)
+    }
+
+    /// Whether some section would hold `ip`, if a thread were to register its signature.
+    pub(super) fn may_hold(&self, ip: u64) -> bool {
+        self.known.iter().any(|section| section.addresses.contains(&ip))
     }
 
     pub(super) fn forget(&mut self, addresses: &Range<u64>) {
@@ -39,12 +46,12 @@ impl Sections {
 
     /// Notes the section whose descriptor an instruction takes the address of, if it does.
     pub(super) fn discover(&mut self, instruction: &Instruction, read: impl Fn(u64, &mut [u8]) -> usize) {
-        let found = self.signature.and_then(|signature| named_by(instruction, signature, read));
+        let found = named_by(instruction, read);
         self.known.extend(found.filter(|section| !self.known.contains(section)));
     }
 }
 
-fn named_by(instruction: &Instruction, signature: u32, read: impl Fn(u64, &mut [u8]) -> usize) -> Option<Section> {
+fn named_by(instruction: &Instruction, read: impl Fn(u64, &mut [u8]) -> usize) -> Option<Section> {
     let address = match (instruction.code(), instruction.op1_kind()) {
         (Code::Lea_r64_m, _) if instruction.is_ip_rel_memory_operand() => instruction.ip_rel_memory_address(),
         (Code::Mov_r32_imm32 | Code::Mov_r64_imm64, _) | (Code::Mov_rm64_imm32, OpKind::Immediate32to64) => {
@@ -58,6 +65,6 @@ fn named_by(instruction: &Instruction, signature: u32, read: impl Fn(u64, &mut [
     }
     let [version, start, length, abort_ip] = std::array::from_fn(|it| u64::from_le_bytes(descriptor.as_chunks().0[it]));
     let is_plausible = version as u32 == 0 && start.wrapping_sub(instruction.next_ip()) < NEAR && length < NEAR;
-    (is_plausible && read(abort_ip.wrapping_sub(4), &mut before_abort) == 4 && before_abort == signature.to_le_bytes())
-        .then(|| Section { addresses: start..start + length, abort_ip })
+    (is_plausible && read(abort_ip.wrapping_sub(4), &mut before_abort) == 4)
+        .then(|| Section { addresses: start..start + length, abort_ip, signature: u32::from_le_bytes(before_abort) })
 }

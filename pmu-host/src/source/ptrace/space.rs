@@ -73,8 +73,11 @@ impl Space {
 
     /// Reads the mappings again, tells the kernel of new code, and drops the translations of code that has gone.
     pub(super) fn review_code(&mut self, thread: Thread, system: &mut System<'_>) -> Result<(), Error> {
-        let arena = self.arena();
-        let mut code = maps::code(&self.memory.read_maps(thread.tid));
+        let (arena, text) = (self.arena(), self.memory.read_maps(thread.tid));
+        if system.kernel.needs.stack_copies {
+            maps::data_of_files(&text).try_for_each(|mapping| system.kernel.map_data(thread, mapping))?;
+        }
+        let mut code = maps::code(&text);
         code.retain(|it| !arena.contains(&it.mapping.addresses.start));
         let old = std::mem::replace(&mut self.memory.code, code);
         let is_unchanged = |it: &&CodeMapping| {
@@ -208,6 +211,6 @@ impl Program for Memory {
         self.inspect(instruction);
         self.is_answered(instruction)
             || self.steps_syscalls && instruction.mnemonic() == Mnemonic::Syscall
-            || self.sections.holding(instruction.ip()).is_some()
+            || self.sections.may_hold(instruction.ip())
     }
 }

@@ -159,7 +159,8 @@ impl Tracee {
         // A call that fails may have changed a part of its range.
         let changed = Vec::from_iter(call.ranges().filter(|it| space.memory.has_code_in(it)));
         changed.iter().try_for_each(|it| space.invalidate(it.clone(), run.system))?;
-        if call.may_map_code() || !changed.is_empty() {
+        let may_map_tables = run.system.kernel.needs.stack_copies && call.number == SYS_mmap;
+        if call.may_map_code() || may_map_tables || !changed.is_empty() {
             space.review_code(self.thread, run.system)?;
         }
         run.system.kernel.switch_to(self.thread)?;
@@ -178,10 +179,7 @@ impl Tracee {
             }
             (SYS_rseq, _) => {
                 self.rseq_pointer = (third == 0).then_some(first + DESCRIPTOR_POINTER);
-                // Code that has been translated ahead was not searched for sections.
-                if space.memory.sections.signature.replace(fourth as u32) != Some(fourth as u32) {
-                    space.invalidate(0..u64::MAX, run.system)?;
-                }
+                space.memory.sections.signature = Some(fourth as u32);
             }
             (SYS_prctl, libc::PR_SET_NAME) => run.system.kernel.check_name()?,
             (SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH) => step_syscalls(space, run)?,

@@ -22,7 +22,7 @@ use std::num::NonZero;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-const PAGE: u64 = 4096;
+pub(super) const PAGE: u64 = 4096;
 pub(super) const FILTER: u64 = 0;
 pub(super) const LOOKUP: u64 = 128 << 10;
 pub(super) const LANDINGS: u64 = 512 << 10;
@@ -66,7 +66,7 @@ impl Stream {
     /// Its most entries. A longer log needs fewer stops, and a shorter one is quicker to undo.
     pub(super) fn length(self, detail: Detail) -> u64 {
         match self {
-            Self::Undo if detail.old_registers => 64 << 10,
+            Self::Undo if detail.old_registers => 128 << 10,
             Self::Undo => 0,
             _ if detail.old_registers => 16 << 10,
             Self::Data if detail.accesses => 256 << 10,

@@ -72,8 +72,9 @@ pub(super) struct Assembler {
     pub(super) ip: u64,
     /// The state there. The caller changes it as the code does.
     pub(super) point: Point,
-    /// The state at the start of each instruction.
-    pub(super) points: Vec<(u64, Point)>,
+    /// An address whose state is wanted, and that state.
+    sought: u64,
+    pub(super) found: Option<Point>,
     pub(super) exits: Vec<Exit>,
     /// The registers that the rest of the block uses.
     pub(super) needed_later: Mask,
@@ -83,10 +84,22 @@ pub(super) struct Assembler {
 }
 
 impl Assembler {
-    pub(super) fn new(ip: u64, point: Point) -> Self {
-        let (points, exits) = (Vec::with_capacity(64), Vec::new());
-        let (encoder, cursors) = (Encoder::new(64), [Register::None; 3]);
-        Self { encoder, ip, point, points, exits, needed_later: 0, cursors, has_failed: false }
+    /// Starts code at the address `ip`, which stands for the program's at `original`.
+    pub(super) fn new(ip: u64, original: u64) -> Self {
+        let (mut encoder, cursors) = (Encoder::new(64), [Register::None; 3]);
+        encoder.set_buffer(Vec::with_capacity(512));
+        let (point, exits) = (Point::before(Next::At(original)), Vec::new());
+        Self { encoder, ip, point, sought: 0, found: None, exits, needed_later: 0, cursors, has_failed: false }
+    }
+
+    pub(super) fn seeking(self, address: u64) -> Self {
+        Self { sought: address, ..self }
+    }
+
+    fn begin_instruction(&mut self) {
+        if self.ip <= self.sought {
+            self.found = Some(self.point);
+        }
     }
 
     /// The code, unless some instruction had no encoding.
@@ -95,13 +108,13 @@ impl Assembler {
     }
 
     pub(super) fn bytes(&mut self, bytes: &[u8]) {
-        self.points.push((self.ip, self.point));
+        self.begin_instruction();
         bytes.iter().for_each(|&byte| self.encoder.write_u8(byte));
         self.ip += bytes.len() as u64;
     }
 
     pub(super) fn emit(&mut self, instruction: Result<Instruction, IcedError>) {
-        self.points.push((self.ip, self.point));
+        self.begin_instruction();
         match instruction.and_then(|it| self.encoder.encode(&it, self.ip)) {
             Ok(length) => self.ip += length as u64,
             Err(_) => self.has_failed = true,
@@ -164,7 +177,8 @@ impl Assembler {
     pub(super) fn exit(&mut self, opcode: &[u8], target: u64) {
         self.align_exit(opcode.len() as u64);
         self.exits.push(Exit { site: self.ip + opcode.len() as u64, target });
-        self.bytes(&[opcode, &[0; 4]].concat());
+        self.bytes(opcode);
+        self.bytes(&[0; 4]);
     }
 
     /// Pads, so that an exit needs no padding if its displacement starts so many bytes on.
@@ -198,11 +212,12 @@ impl Assembler {
     /// Borrows a register that is not to be `avoided`, and if possible one that can stay borrowed.
     pub(super) fn scratch(&mut self, avoided: Mask) -> Register {
         let cursors = self.cursors.iter().fold(0, |all, &it| all | bit(it));
-        let cost = |register: &Register| {
-            [cursors, self.needed_later, !self.point.borrowed].map(|set| set & bit(*register) != 0)
-        };
+        let mut choices = !(avoided | bit(Register::RSP));
+        for preferred in [!cursors, !self.needed_later, self.point.borrowed] {
+            choices = if choices & preferred == 0 { choices } else { choices & preferred };
+        }
         // No instruction uses more than seven registers.
-        let register = members(!(avoided | bit(Register::RSP))).min_by_key(cost).unwrap_or(Register::None);
+        let register = members(choices).next().unwrap_or(Register::None);
         self.borrow(register);
         register
     }
@@ -225,8 +240,12 @@ impl Assembler {
 }
 
 /// The registers of a set, by their numbers.
-pub(super) fn members(set: Mask) -> impl Iterator<Item = Register> {
-    (0..16u32).filter(move |number| set >> number & 1 == 1).map(|number| Register::RAX + number)
+pub(super) fn members(mut set: Mask) -> impl Iterator<Item = Register> {
+    std::iter::from_fn(move || {
+        let number = std::num::NonZero::new(set)?.trailing_zeros();
+        set &= set - 1;
+        Some(Register::RAX + number)
+    })
 }
 
 pub(super) fn at(base: Register, displacement: i64) -> MemoryOperand {

@@ -6,9 +6,9 @@
 //! Every link to a block leads to its *entry*, the start of its first translation. Once the program's code has
 //! changed, the entry is an INT3, and then a jump to the newest translation.
 
-use super::arena::{Arena, LOOKUP};
+use super::arena::{Arena, LOOKUP, PAGE};
 use super::assembler::{Assembler, Cause, Exit, INT3, JMP, JMP_BYTES, Next, Point};
-use super::plan::{Kind, Logged, MOST_BYTES, Plan, Planner};
+use super::plan::{Kind, Logged, MOST_BYTES, Mask, Plan, Planner};
 use super::syscalls::Watched;
 use super::{Program, emit};
 use foldhash::HashMap;
@@ -31,6 +31,9 @@ const TRAP_BYTES: u64 = 2;
 pub(super) struct Translated {
     pub(super) ip: u64,
     pub(super) data_words: u16,
+    pub(super) undo_words: u16,
+    /// The registers whose old values it logs.
+    pub(super) written: Mask,
     pub(super) kind: Kind,
     /// Many blocks never run, so this is decoded at first use.
     block: OnceCell<Block>,
@@ -42,6 +45,11 @@ pub(super) struct Translated {
 impl Translated {
     #[inline]
     pub(super) fn block(&self) -> &Block {
+        self.block.get().unwrap_or_else(|| self.decode())
+    }
+
+    #[cold]
+    fn decode(&self) -> &Block {
         self.block.get_or_init(|| Block::decode(self.ip, &self.bytes))
     }
 }
@@ -62,7 +70,9 @@ pub(super) struct Cache {
     /// The address of each, in ascending order, and whether it checks the program's code.
     placed: Vec<(u64, bool)>,
     /// By the program's addresses.
-    entries: BTreeMap<u64, Entry>,
+    entries: HashMap<u64, Entry>,
+    /// The addresses of those that are valid, by the numbers of their pages.
+    by_page: BTreeMap<u64, Vec<u64>>,
     /// The sites of the exits that lead to a trap, by their targets.
     unlinked: HashMap<u64, Vec<u64>>,
     /// The target of each trap.
@@ -76,10 +86,10 @@ impl Cache {
         watched.write_tables(&arena);
         // An empty chain leads to the first landing.
         arena.write(arena.landings().start, &[INT3; TRAP_BYTES as usize]);
-        let (blocks, placed, entries, unlinked, traps) = Default::default();
+        let (blocks, placed, entries, by_page, unlinked, traps) = Default::default();
         let (next_code, next_landing) = (arena.code().start, arena.landings().start + TRAP_BYTES);
         let planner = Planner::new(arena.detail);
-        Self { arena, watched, planner, blocks, placed, entries, unlinked, traps, next_code, next_landing }
+        Self { arena, watched, planner, blocks, placed, entries, by_page, unlinked, traps, next_code, next_landing }
     }
 
     /// Forgets every translation. No thread may be in one, or have one in its log.
@@ -111,13 +121,18 @@ impl Cache {
 
     /// Takes the translations of some of the program's addresses out of use. Returns whether there were any.
     pub(super) fn invalidate(&mut self, addresses: Range<u64>) -> bool {
-        let mut has_found = false;
-        let first = addresses.start.saturating_sub(MOST_BYTES as u64);
-        for (&ip, entry) in self.entries.range_mut(first..addresses.end.max(first)) {
+        let (first, mut has_found) = (addresses.start.saturating_sub(MOST_BYTES as u64) / PAGE, false);
+        let mut is_kept = |ip: &u64| {
+            let Some(entry) = self.entries.get_mut(ip).filter(|_| *ip < addresses.end) else { return true };
             let overlaps = |number: &mut u32| ip + self.blocks[*number as usize].bytes.len() as u64 > addresses.start;
             if entry.current.take_if(overlaps).is_some() {
                 self.arena.store(entry.address, INT3);
                 has_found = true;
+            }
+            entry.current.is_some()
+        };
+        self.by_page.range_mut(first..=first.max(addresses.end / PAGE)).for_each(|(_, all)| all.retain(&mut is_kept));
+        has_found = true;
             }
         }
         has_found
@@ -137,16 +152,15 @@ impl Cache {
         let number = self.placed.partition_point(|&(start, _)| start <= address).checked_sub(1)?;
         let ((start, is_checked), block) = (self.placed[number], &self.blocks[number]);
         let plan = self.planner.plan(block.ip, &block.bytes, is_checked, |_| false)?;
-        let points = self.emit(&plan, number as u32, start).points;
-        points.iter().rfind(|(start, _)| *start <= address).map(|(_, point)| *point)
+        self.emit(&plan, number as u32, Assembler::new(start, plan.ip).seeking(address)).found
     }
 
     fn is_translated(&self, ip: u64) -> bool {
         self.entries.get(&ip).is_some_and(|entry| entry.current.is_some())
     }
 
-    fn emit(&self, plan: &Plan, number: u32, address: u64) -> Assembler {
-        emit::block(plan, number, address, &self.arena, &self.watched)
+    fn emit(&self, plan: &Plan, number: u32, asm: Assembler) -> Assembler {
+        emit::block(plan, number, asm, &self.arena, &self.watched)
     }
 
     /// Translates the block at `first`, and some of those to which it may lead.
@@ -174,7 +188,9 @@ impl Cache {
         for number in numbers.clone() {
             let (address, current) = (self.placed[number].0, Some(number as u32));
             let entry = Entry { address, current, has_landing: false };
-            self.entries.entry(self.blocks[number].ip).or_insert(entry).current = current;
+            let ip = self.blocks[number].ip;
+            self.entries.entry(ip).or_insert(entry).current = current;
+            self.by_page.entry(ip / PAGE).or_default().push(ip);
         }
         exits.into_iter().for_each(|exit| self.link(exit));
         numbers.for_each(|number| self.publish(number));
@@ -196,7 +212,7 @@ impl Cache {
         let falls_through = earlier.last().is_some_and(is_next) && !self.entries.contains_key(&ip);
         let address = self.next_code - if falls_through { JMP_BYTES } else { 0 };
         let (code, exits) = loop {
-            let mut asm = self.emit(&plan, self.blocks.len() as u32, address);
+            let mut asm = self.emit(&plan, self.blocks.len() as u32, Assembler::new(address, ip));
             if let Some(code) = asm.finish() {
                 break (code, asm.exits);
             }
@@ -211,6 +227,8 @@ impl Cache {
         self.blocks.push(Translated {
             ip,
             data_words: plan.data_words() as u16,
+            undo_words: plan.undo_words() as u16,
+            written: plan.steps.iter().fold(0, |all, step| all | step.logged.registers),
             kind: plan.kind,
             block: OnceCell::new(),
             bytes: plan.bytes.clone(),

@@ -4,7 +4,7 @@
 //! anywhere in that code, the original instruction can be run again.
 
 use super::arena::{Arena, LANDINGS, LOOKUP, Stream, local as offset};
-use super::assembler::{Assembler, Cause, JMP, Next, Point, at, indexed, local, members, near};
+use super::assembler::{Assembler, Cause, JMP, Next, at, indexed, local, members, near};
 use super::plan::{Kind, Mask, Plan, Step, bit};
 use super::syscalls::Watched;
 use iced_x86::Register::{self, RAX, RCX, RSP};
@@ -14,9 +14,8 @@ const ALL: Mask = Mask::MAX;
 /// The registers that stay borrowed from an indirect branch to its landing.
 pub(super) const IN_LOOKUP: Mask = 0b11;
 
-/// Translates a block with this `number`, for `address`. The same arguments give the same code.
-pub(super) fn block(plan: &Plan, number: u32, address: u64, arena: &Arena, watched: &Watched) -> Assembler {
-    let asm = Assembler::new(address, Point::before(Next::At(plan.ip)));
+/// Translates a block with this `number`. The same arguments give the same code.
+pub(super) fn block(plan: &Plan, number: u32, asm: Assembler, arena: &Arena, watched: &Watched) -> Assembler {
     let words = [1, plan.data_words(), plan.undo_words()].map(|count| count as i64);
     let mut emitter = Emitter { asm, plan, arena, next_words: words.map(|count| -count) };
     emitter.asm.needed_later = uses_of(&plan.steps);
@@ -36,7 +35,8 @@ pub(super) fn block(plan: &Plan, number: u32, address: u64, arena: &Arena, watch
 /// Code for `address` that goes to `entry` if an indirect branch's target is `ip`, and otherwise to the `next`
 /// landing of its chain.
 pub(super) fn landing(address: u64, ip: u64, entry: u64, next: u64) -> Option<Vec<u8>> {
-    let mut asm = Assembler::new(address, Point { borrowed: IN_LOOKUP, ..Point::before(Next::InTarget) });
+    let mut asm = Assembler::new(address, ip);
+    asm.point.borrowed = IN_LOOKUP;
     asm.load(RAX, local(offset::TARGET));
     asm.constant(RCX, ip.wrapping_neg());
     asm.lea(RCX, MemoryOperand::with_base_index(RCX, RAX));

@@ -10,6 +10,7 @@ use crate::os::linux::{System, ThreadState};
 use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory, Register};
 use pmu_core::Ring;
 use pmu_sim::internal::{Access, Run, accesses_of};
+use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
 /// So many iterations of a repeated instruction go to the model at once.
 const ITERATIONS_AT_ONCE: u64 = 1024;
@@ -70,6 +71,9 @@ impl<'a> Reader<'a, '_> {
             gather(self.blocks, first, batch, &mut runs);
             let words = runs.last().map_or(first.data_words.into(), Run::end_of_accesses);
             let (data, rest) = entries.data.split_at_checked(words).ok_or(Error::Overwritten)?;
+            // The entries come from another core, so those of the next batch are asked for now.
+            prefetch(following.get(runs.len()..).unwrap_or_default(), runs.len());
+            prefetch(rest, words);
             if !runs.is_empty() {
                 self.system.retire_blocks(&runs, data, self.state)?;
             } else if let Some(next) = following.first() {
@@ -161,6 +165,14 @@ impl<'a> Reader<'a, '_> {
             let run = Run::new(block, ending.next_ip, accesses.len() as u32);
             self.system.retire_blocks(&[run], &accesses, self.state)
         }
+    }
+}
+
+fn prefetch<T>(entries: &[T], count: usize) {
+    const LINE: usize = 64;
+    for entry in entries.iter().take(count).step_by(LINE / size_of::<T>()) {
+        // SAFETY: a prefetch has no effect but on speed, and every x86-64 has it.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(entry).cast()) };
     }
 }
 

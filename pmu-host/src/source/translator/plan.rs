@@ -52,12 +52,13 @@ pub(super) struct Logged {
     pub(super) bytes: u8,
     /// The arithmetic flags, as LAHF and SETO leave them in AX.
     pub(super) flags: bool,
+    /// How many entries those three take.
+    undo_words: u8,
 }
 
 impl Logged {
     pub(super) fn undo_words(self) -> usize {
-        let memory = if self.bytes == 0 { 0 } else { 1 + usize::from(self.bytes).div_ceil(8) };
-        self.registers.count_ones() as usize + memory + usize::from(self.flags)
+        self.undo_words.into()
     }
 }
 
@@ -118,7 +119,7 @@ impl Planner {
         is_checked: bool,
         mut is_stepped: impl FnMut(&Instruction) -> bool,
     ) -> Option<Plan> {
-        let (mut steps, mut block_kind, mut needs_empty_log) = (Vec::new(), Kind::Plain, false);
+        let (mut steps, mut block_kind, mut needs_empty_log) = (Vec::with_capacity(8), Kind::Plain, false);
         for decoded in Decoder::with_ip(64, code, ip, DecoderOptions::NONE).into_iter().take(MOST_INSTRUCTIONS) {
             if self.is_awkward(&decoded) || is_stepped(&decoded) {
                 break;
@@ -215,6 +216,8 @@ impl Planner {
         if detail.old_registers && can_undo {
             (logged.registers, logged.flags) = (written, decoded.rflags_modified() & ARITHMETIC != 0);
             logged.bytes = if detail.old_memory { bytes as u8 } else { 0 };
+            let memory = if logged.bytes == 0 { 0 } else { 1 + logged.bytes.div_ceil(8) };
+            logged.undo_words = written.count_ones() as u8 + memory + u8::from(logged.flags);
         }
         let step = Step { decoded, uses, accesses, logged, store: store.filter(|_| logged.bytes != 0) };
         (step, can_undo, store.is_some())

@@ -225,13 +225,9 @@ impl Translator {
                 arena.store(place, registers.general()[register.number()]);
             }
         }
-        let mut rewinder = None;
-        if arena.detail.old_registers {
-            let run = numbers.iter().filter_map(|&number| blocks.get(number as usize));
-            let words = rest_of(arena, unread, Stream::Undo);
-            rewinder = Some(Rewinder::new(run, retired, words, registers, program).ok_or(Error::Overwritten)?);
-        }
-        let state: &mut dyn ThreadState = if let Some(it) = &mut rewinder { it } else { &mut () };
+        let words = rest_of(arena, unread, Stream::Undo);
+        let mut rewinder = Rewinder { program, now: registers, blocks, numbers, words, retired: 0, of_last: retired };
+        let state: &mut dyn ThreadState = if arena.detail.old_registers { &mut rewinder } else { &mut () };
         let ending = Ending { retired, has_begun, next_ip: registers.rip };
         let result = retire(&self.cache, own, &mut unread, Some(ending), state, system);
         own.unread = empty(arena, unread.log, count);

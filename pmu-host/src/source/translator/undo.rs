@@ -1,117 +1,99 @@
 //! The registers and the stack at a sample, long after the thread has run past it.
 //!
-//! Each instruction logs what it overwrites. The thread is stopped while its log is retired, so undoing the
-//! instructions after the sample gives the state there.
+//! Each instruction logs what it overwrites, and the thread is stopped while its log is retired. So a register or
+//! a byte had, at the sample, the value that the first later instruction to write it has logged. If there is no
+//! such instruction, it has that value still.
 
 use super::Program;
 use super::cache::Translated;
-use super::plan::Logged;
+use super::plan::{Logged, Mask};
 use crate::os::linux::ThreadState;
 use crate::sys::registers::{ARITHMETIC_FLAGS, Registers};
 use pmu_sim::RegisterFile;
 
-/// One instruction that has been undone.
-struct Undone<'a> {
-    overwritten: Logged,
-    words: &'a [u64],
-}
-
 pub(super) struct Rewinder<'a> {
-    program: &'a dyn Program,
-    /// The registers before the last of `undone`.
-    registers: RegisterFile,
-    /// Each instruction of the log that has not been undone, and their words.
-    blocks: Vec<&'a [Logged]>,
-    words: &'a [u64],
-    /// The instructions after the one that is retiring, the latest first, if they have been undone.
-    undone: Vec<Undone<'a>>,
-    /// The values that they gave to registers and flags, in the same order.
-    newer: Vec<u64>,
-    /// How many instructions have not retired.
-    left: usize,
+    pub(super) program: &'a dyn Program,
+    /// The registers at the end of the log.
+    pub(super) now: &'a Registers,
+    pub(super) blocks: &'a [Translated],
+    /// The rest of the log, from some block that has retired or is retiring.
+    pub(super) numbers: &'a [u32],
+    pub(super) words: &'a [u64],
+    /// How many instructions of that have retired.
+    pub(super) retired: usize,
+    /// How many of the last block have run, if not all.
+    pub(super) of_last: Option<usize>,
 }
 
-impl<'a> Rewinder<'a> {
-    /// The thread has these registers `now`. It has run the `blocks`, of the last of which so many instructions
-    /// may have `retired`. They have logged at least the first of `words`.
-    pub(super) fn new(
-        blocks: impl Iterator<Item = &'a Translated>,
-        retired: Option<usize>,
-        words: &'a [u64],
-        now: &Registers,
-        program: &'a dyn Program,
-    ) -> Option<Self> {
-        let mut blocks = Vec::from_iter(blocks.map(|block| &*block.logs));
-        if let Some((last, retired)) = blocks.last_mut().zip(retired) {
-            *last = last.get(..retired)?;
-        }
-        let all = || blocks.iter().copied().flatten();
-        let (left, words) = (all().count(), words.get(..all().map(|it| it.undo_words()).sum())?);
-        let (registers, undone, newer) = (now.file(), Vec::new(), Vec::new());
-        Some(Self { program, registers, blocks, words, undone, newer, left })
-    }
-
-    /// Undoes or redoes instructions, until just those that have not retired are undone.
-    fn seek(&mut self) {
-        while self.undone.len() < self.left
-            && let Some(block) = self.blocks.last_mut()
+impl Rewinder<'_> {
+    /// Visits each instruction that has run and has not retired, with its words. `visit` may return the
+    /// registers that it still wants, and blocks that write none of them are then passed over.
+    fn for_each_later(&mut self, mut visit: impl FnMut(Logged, &[u64]) -> Option<Mask>) -> Option<()> {
+        while let [number, rest @ ..] = self.numbers
+            && let block = self.blocks.get(*number as usize)?
+            && block.logs.len() <= self.retired
         {
-            match block.split_off_last() {
-                Some(&overwritten) => self.undo(overwritten),
-                None => _ = self.blocks.pop(),
+            (self.numbers, self.retired) = (rest, self.retired - block.logs.len());
+            self.words = self.words.get(block.undo_words.into()..)?;
+        }
+        let (mut words, mut retired, mut wanted) = (self.words, self.retired, None::<Mask>);
+        for (number, left) in self.numbers.iter().zip((0..self.numbers.len()).rev()) {
+            let block = self.blocks.get(*number as usize)?;
+            let mut own = words.split_off(..usize::from(block.undo_words))?;
+            if wanted.is_none_or(|wanted| block.written & wanted != 0) {
+                let run = self.of_last.filter(|_| left == 0).unwrap_or(usize::MAX);
+                for (index, &logged) in block.logs.iter().enumerate().take(run) {
+                    let words = own.split_off(..logged.undo_words())?;
+                    wanted = if index < retired { wanted } else { visit(logged, words) };
+                }
             }
+            retired = 0;
         }
-        while self.undone.len() > self.left
-            && let Some(Undone { overwritten, .. }) = self.undone.pop()
-        {
-            self.registers.flags = self.newer.pop().unwrap_or_default();
-            for number in numbers_in(overwritten).rev() {
-                self.registers.general[number] = self.newer.pop().unwrap_or_default();
-            }
-        }
+        Some(())
     }
-
-    fn undo(&mut self, overwritten: Logged) {
-        let words;
-        (self.words, words) = self.words.split_at(self.words.len() - overwritten.undo_words());
-        for (number, old) in numbers_in(overwritten).zip(words) {
-            self.newer.push(std::mem::replace(&mut self.registers.general[number], *old));
-        }
-        self.newer.push(self.registers.flags);
-        if let Some(ax) = words.last().filter(|_| overwritten.flags) {
-            let (low_flags, overflow) = (ax >> 8 & 0xFF, ax & 1);
-            let flags = &mut self.registers.flags;
-            *flags = *flags & !ARITHMETIC_FLAGS | (low_flags | overflow << 11) & ARITHMETIC_FLAGS;
-        }
-        self.undone.push(Undone { overwritten, words });
-    }
-}
-
-fn numbers_in(overwritten: Logged) -> impl DoubleEndedIterator<Item = usize> {
-    (0..16).filter(move |number| overwritten.registers >> number & 1 == 1)
 }
 
 impl ThreadState for Rewinder<'_> {
     fn advance(&mut self, instructions: u64) {
-        self.left = self.left.saturating_sub(instructions as usize);
+        self.retired += instructions as usize;
     }
 
     fn registers(&mut self) -> Option<RegisterFile> {
-        self.seek();
-        Some(self.registers)
+        let (mut file, mut wanted, mut wants_flags) = (self.now.file(), Mask::MAX, true);
+        self.for_each_later(|logged, words| {
+            let numbers = (0..16).filter(|number| logged.registers >> number & 1 == 1);
+            for (number, old) in numbers.zip(words).filter(|(number, _)| wanted >> number & 1 == 1) {
+                file.general[number] = *old;
+            }
+            if let Some(ax) = words.last().filter(|_| logged.flags && wants_flags) {
+                let old = ax >> 8 & 0xFF | (ax & 1) << 11;
+                (file.flags, wants_flags) = (file.flags & !ARITHMETIC_FLAGS | old & ARITHMETIC_FLAGS, false);
+            }
+            wanted &= !logged.registers;
+            (!wants_flags).then_some(wanted)
+        })?;
+        Some(file)
     }
 
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> usize {
-        self.seek();
         let length = self.program.read(address, bytes);
-        for Undone { overwritten, words } in self.undone.iter().filter(|it| it.overwritten.bytes != 0) {
-            let [start, old @ ..] = &words[overwritten.registers.count_ones() as usize..] else { continue };
-            let old = old.iter().flat_map(|word| word.to_le_bytes()).take(overwritten.bytes.into());
-            let first = start.wrapping_sub(address);
-            for (index, byte) in old.enumerate() {
-                bytes[..length].get_mut(first.wrapping_add(index as u64) as usize).into_iter().for_each(|it| *it = byte);
+        let mut is_known = vec![false; length];
+        let visited = self.for_each_later(|logged, words| {
+            if logged.bytes == 0 {
+                return None;
             }
-        }
-        length
+            let [start, old @ ..] = words.get(logged.registers.count_ones() as usize..)? else { return None };
+            let first = start.wrapping_sub(address) as usize;
+            if first.wrapping_add(logged.bytes.into()) < length + usize::from(logged.bytes) {
+                for (offset, byte) in old.iter().flat_map(|word| word.to_le_bytes()).take(logged.bytes.into()).enumerate() {
+                    let index = first.wrapping_add(offset);
+                    if is_known.get_mut(index).is_some_and(|it| !std::mem::replace(it, true)) {
+                        bytes[index] = byte;
+                    }
+                }
+            }
+            None
+        });
+        visited.map_or(0, |()| length)
     }
 }

@@ -9,8 +9,9 @@ const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guest");
 const DIRECTORY: u32 = 0o040_755;
 const PROGRAM: u32 = 0o100_755;
 
-/// `panic=-1` ends QEMU if something goes wrong. Nothing here changes how the PMU is driven.
-pub(crate) const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1";
+/// `panic=-1` ends QEMU if something goes wrong, and the self-tests of ciphers would be most of the boot. Nothing
+/// here changes how the PMU is driven.
+pub(crate) const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 cryptomgr.notests";
 
 /// The directory into which the script `debian` has unpacked this. It downloads only once.
 pub(crate) fn debian(what: &str) -> PathBuf {

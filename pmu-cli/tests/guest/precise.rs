@@ -24,8 +24,9 @@ fn each_precise_sample_has_the_instruction_the_registers_and_the_address_that_ar
     for (release, cpu) in releases_and_cpus("6.1", "skylake") {
         let linux = Linux::new(&release, "precise").with_program("array.s", &[]);
         let console = Console::of(&linux, "nmi_watchdog=0", &["--cpu", &cpu], &[]);
-        // Skylake's counter records the event after its overflow. Fixed counter 0 of the others has PDIR.
-        let step = PERIOD + u64::from(cpu == "skylake");
+        // Ice Lake's driver takes fixed counter 0, which has PDIR. The others take a counter that records the
+        // event after its overflow.
+        let step = PERIOD + u64::from(cpu != "icelake");
         let expected = Vec::from_iter((1..=(BEFORE_LOOP + 7 * TURNS) / step).map(|sample| {
             let in_loop = sample * step - BEFORE_LOOP - 1;
             // The registers are those after the instruction, and the sixth decrements RCX.

@@ -37,12 +37,13 @@ fn check(kind: &str, icount: &str) {
             .with_debian(&format!("tests-{release}"))
             .with_file("/chosen", fixture.path("chosen"));
         let arguments = ["--cpu", &cpu, "--smp", "2", "--", "-m", "2G", "-icount", icount];
-        let console = Console::of(&linux, "nmi_watchdog=0", &arguments, &[]);
+        let console = Console::of(&linux, &format!("nmi_watchdog=0 KIND={kind}"), &arguments, &[]);
 
         assert_eq!(BTreeSet::from_iter(console.results("test").map(String::from)), chosen);
         let exceptions = last_column("perf_exceptions.tsv", [&release, &cpu]);
-        let is_wrong =
-            |verdict: &&str| !verdict.ends_with(": Ok") && !exceptions.contains(*verdict);
+        // A test's number differs between releases.
+        let is_excepted = |verdict: &str| verdict.split_once(": ").is_some_and(|it| exceptions.contains(it.1));
+        let is_wrong = |verdict: &&str| !verdict.ends_with(": Ok") && !is_excepted(verdict);
         let verdicts = console.results("verdict").filter(is_wrong);
         wrong.extend(verdicts.map(|verdict| format!("{release} on {cpu}: {verdict}")));
     }

@@ -41,8 +41,7 @@ fn check(kind: &str, icount: &str) {
 
         assert_eq!(BTreeSet::from_iter(console.results("test").map(String::from)), chosen);
         let exceptions = last_column("perf_exceptions.tsv", [&release, &cpu]);
-        // A test's number differs between releases.
-        let is_excepted = |verdict: &str| verdict.split_once(": ").is_some_and(|it| exceptions.contains(it.1));
+        let is_excepted = |verdict: &str| exceptions.iter().any(|it| verdict.ends_with(it));
         let is_wrong = |verdict: &&str| !verdict.ends_with(": Ok") && !is_excepted(verdict);
         let verdicts = console.results("verdict").filter(is_wrong);
         wrong.extend(verdicts.map(|verdict| format!("{release} on {cpu}: {verdict}")));

@@ -10,7 +10,7 @@ fn boot(linux: &Linux, cpu: &str) -> Console {
 #[test]
 #[ignore = "needs qemu-system-x86, gcc, and apt for Debian's kernel"]
 fn the_counts_of_four_cpus_are_exact_in_sum() {
-    for (release, cpu) in releases_and_cpus("6.12", "skylake") {
+    for (release, cpu) in releases_and_cpus("6.1", "skylake") {
         let console = boot(&Linux::new(&release, "threads").with_program("threads.s", &[]), &cpu);
         assert_eq!(console.counts("stat"), [16_000_268, 8_000_061]);
         // Each CPU runs 40 periods. Each of the four threads may end with a part of one left over.

@@ -145,7 +145,8 @@ impl GuestCounters {
             && let Some(fractions) = metrics
         {
             if !holds_it || self.metrics != metrics {
-                counters.write_metrics(value, fractions);
+                // A guest that is zeroing both has no slots, and for a moment still has fractions of them.
+                counters.write_metrics(value, when(value != 0, fractions));
             }
         } else if !holds_it {
             counters.write(counter, value);

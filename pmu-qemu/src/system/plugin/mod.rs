@@ -23,7 +23,7 @@ use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use tracer::Tracer;
 use translations::Translation;
-use versions::{Marker, ShortBlocks};
+use versions::{Marker, ShortBlocks, Turns};
 
 const PAGE: u64 = 4096;
 const RESET_VECTOR: u64 = 0xFFFF_FFF0;
@@ -84,7 +84,7 @@ unsafe extern "C" fn install(
     let hello = Question::Hello { cpus, pid, shortens_blocks: short_blocks.is_some() };
     link.ask(&Message::Question(hello).to_words());
     let plugin = Plugin {
-        tracer: Tracer::new(link, marker, short_blocks, cpus),
+        tracer: Tracer::new(link, marker, short_blocks, Turns::find(info.version, cpus), cpus),
         id,
         version: info.version,
         instrumented: Watch::Nothing,

@@ -4,13 +4,16 @@
 
 use super::states::{State, States};
 use super::translations::{Translation, Translations};
-use super::versions::{Marker, ShortBlocks};
+use super::versions::{Marker, ShortBlocks, Turns};
 use crate::qemu::{qemu_plugin_mem_is_store, qemu_plugin_mem_size_shift};
 use crate::system::link::Writer;
 use crate::system::wire::{Allowance, Message, Question, Reply, Watch, Word};
 
 /// While nothing is watched, the callbacks are reviewed after so many blocks.
 const REVIEW_PERIOD: u64 = 1 << 20;
+
+/// Where QEMU needs it, a CPU's turn is ended after about so much work.
+const TURN: u64 = 1 << 15;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -39,6 +42,9 @@ pub(super) struct Tracer {
     cpus: Vec<PerCpu>,
     pub(super) translations: Translations,
     short_blocks: Option<ShortBlocks>,
+    turns: Option<Turns>,
+    /// The work at which the present CPU's turn ends.
+    end_of_turn: u64,
     unwatched_runs: u64,
     /// The bits of an access's word, by the low bits of QEMU's description, which is kept beside them.
     kinds: [(u32, u64); 256],
@@ -49,6 +55,7 @@ impl Tracer {
         link: Writer,
         marker: Marker,
         short_blocks: Option<ShortBlocks>,
+        turns: Option<Turns>,
         cpus: u32,
     ) -> Self {
         let present =
@@ -66,14 +73,17 @@ impl Tracer {
             cpus: vec![present; cpus as usize],
             translations: Translations::default(),
             short_blocks,
+            turns,
+            end_of_turn: TURN,
             unwatched_runs: 0,
             kinds: [(u32::MAX, 0); _],
         }
     }
 
-    /// The most that the host wants to hear of any CPU.
+    /// The most that the host wants to hear of any CPU. Ending turns needs a callback for each block too.
     pub(super) fn most_watched(&self) -> Watch {
-        self.cpus.iter().map(|cpu| cpu.watch).max().unwrap_or_default()
+        let least = if self.turns.is_some() { Watch::Blocks } else { Watch::Nothing };
+        self.cpus.iter().map(|cpu| cpu.watch).fold(least, Ord::max)
     }
 
     /// Grows with each block and each reported access.
@@ -125,6 +135,10 @@ impl Tracer {
         block: *mut Translation,
     ) -> bool {
         self.end_block(cpu);
+        if let Some(turns) = self.turns.filter(|_| self.work() >= self.end_of_turn) {
+            self.end_of_turn = self.work() + TURN;
+            turns.end(self.number);
+        }
         if self.present.watch == Watch::Nothing {
             self.unwatched_runs += 1;
             return self.unwatched_runs.is_multiple_of(REVIEW_PERIOD);
@@ -239,6 +253,7 @@ impl Tracer {
         let number = self.states.number_of(cpu, identify);
         self.cpus[self.number as usize] = self.present;
         (self.state, self.number, self.present) = (cpu, number, self.cpus[number as usize]);
+        self.end_of_turn = self.work() + TURN;
         self.tell(&Message::Switch(number));
     }
 }

@@ -52,6 +52,31 @@ impl ShortBlocks {
     }
 }
 
+/// A way to end a CPU's turn, for QEMU 7.2.
+///
+/// There a CPU runs until the next timer is due, and the CPU after it is then given no instructions at all. So
+/// one that spins without PAUSE starves its neighbour for good, as Linux 6.1 does when it starts a CPU.
+#[derive(Clone, Copy)]
+pub(super) struct Turns {
+    find_cpu: extern "C" fn(c_int) -> *mut c_void,
+    exit: unsafe extern "C" fn(*mut c_void),
+}
+
+impl Turns {
+    /// There is none if QEMU, by the `version` of its interface, shares the time out itself.
+    pub(super) fn find(version: c_int, cpus: u32) -> Option<Self> {
+        // SAFETY: these are the functions' types.
+        let found = || unsafe { Some(Self { find_cpu: optional(c"qemu_get_cpu")?, exit: optional(c"cpu_exit")? }) };
+        (version == 1 && cpus > 1).then(found).flatten()
+    }
+
+    /// Ends the turn of the running CPU, which has this `number`, after its present block.
+    pub(super) fn end(self, number: u32) {
+        // SAFETY: QEMU has that CPU, since it is running.
+        unsafe { (self.exit)((self.find_cpu)(number as c_int)) }
+    }
+}
+
 #[repr(C)]
 struct ScoreboardEntry(*mut c_void, usize);
 

@@ -6,7 +6,6 @@ use crate::fixture::Fixture;
 fn libraries_at_one_address_a_signal_and_an_exec_decode_with_their_own_names() {
     let fixture = Fixture::with_shell();
     for (name, turns) in [("first", 3), ("second", 5), ("third", 4)] {
-        // QEMU reuses addresses only when it is asked to.
         let flags = "-shared -fPIC -Wl,-Ttext-segment=0x10000000";
         let source = "\"$TESTS/pt/programs/plugin.c\"";
         fixture.out(&format!("cc {flags} -DNAME={name} -DTURNS={turns} -o {name}.so {source}"));

@@ -132,9 +132,6 @@ impl Cache {
             entry.current.is_some()
         };
         self.by_page.range_mut(first..=first.max(addresses.end / PAGE)).for_each(|(_, all)| all.retain(&mut is_kept));
-        has_found = true;
-            }
-        }
         has_found
     }
 

@@ -58,7 +58,10 @@ fn main() -> Result<()> {
     let starts = (0..20).map(|_| Ok(run(directory.path(), "pmu stat /bin/true")?.seconds));
     let mut starts = starts.collect::<Result<Vec<_>>>()?;
     starts.sort_by(f64::total_cmp);
-    println!("/bin/true: {:.0} ms at the median, with a target of 50", 1000.0 * starts[starts.len() / 2]);
+    println!(
+        "/bin/true: {:.0} ms at the median, with a target of 50",
+        1000.0 * starts[starts.len() / 2]
+    );
     for (name, prepare) in chosen {
         let directory = tempfile::tempdir()?;
         let program = prepare(directory.path(), scale)?;
@@ -70,7 +73,8 @@ fn main() -> Result<()> {
 fn compare(name: &str, directory: &Path, program: &str) -> Result<()> {
     let native = run(directory, program)?;
     let cachegrind = run(directory, &format!("{CACHEGRIND} {program}"))?;
-    let titles = ["seconds", "share", "target", "CPU share"].map(|title| format!("{title:>10}")).concat();
+    let titles =
+        ["seconds", "share", "target", "CPU share"].map(|title| format!("{title:>10}")).concat();
     println!("{name:16}{titles}{:>22}", "MiB above its own");
     println!("  {:14}{:10.2}", "alone", native.seconds);
     println!("  {:14}{:10.2}", "cachegrind", cachegrind.seconds);
@@ -110,9 +114,12 @@ fn compare(name: &str, directory: &Path, program: &str) -> Result<()> {
 
 /// Sets our counts beside the machine's own, if it has counters.
 fn compare_with_hardware(directory: &Path, program: &str) -> Result<()> {
-    const EVENTS: &str = "instructions:u,branches:u,branch-misses:u,L1-dcache-load-misses:u,cycles:u";
-    let has_run = run(directory, &format!("perf stat -x, -o real.csv -e {EVENTS} {program}")).is_ok();
-    let report = if has_run { fs::read_to_string(directory.join("real.csv"))? } else { String::new() };
+    const EVENTS: &str =
+        "instructions:u,branches:u,branch-misses:u,L1-dcache-load-misses:u,cycles:u";
+    let has_run =
+        run(directory, &format!("perf stat -x, -o real.csv -e {EVENTS} {program}")).is_ok();
+    let report =
+        if has_run { fs::read_to_string(directory.join("real.csv"))? } else { String::new() };
     let count = |line: &str| {
         let [count, _, event, ..] = Vec::from_iter(line.split(','))[..] else { return None };
         Some((event.to_owned(), count.parse::<u64>().ok()?))
@@ -123,11 +130,18 @@ fn compare_with_hardware(directory: &Path, program: &str) -> Result<()> {
         return Ok(());
     }
     // With the host's CPUID the program chooses the same code as it does natively.
-    run(directory, &format!("pmu stat --host-values --json -o ours.json -e {EVENTS} -- {program}"))?;
+    run(
+        directory,
+        &format!("pmu stat --host-values --json -o ours.json -e {EVENTS} -- {program}"),
+    )?;
     for (event, theirs) in real {
         let ours = count_of_pmu(&directory.join("ours.json"), &event)?;
-        let kind = if event.contains("misses") || event.contains("cycles") { " (modelled)" } else { "" };
-        println!("  {event}{kind}: {ours}, {:+.2}% against this machine's {theirs}", 100.0 * (ours as f64 / theirs as f64 - 1.0));
+        let kind =
+            if event.contains("misses") || event.contains("cycles") { " (modelled)" } else { "" };
+        println!(
+            "  {event}{kind}: {ours}, {:+.2}% against this machine's {theirs}",
+            100.0 * (ours as f64 / theirs as f64 - 1.0)
+        );
     }
     Ok(())
 }
@@ -181,7 +195,11 @@ fn run(directory: &Path, line: &str) -> Result<Cost> {
     });
     ensure!(status?.success(), "`{line}` failed:\n{}", fs::read_to_string(errors)?);
     let mebibytes = peaks.values().sum::<u64>() as f64 / 1024.0;
-    Ok(Cost { seconds: elapsed.as_secs_f64(), processor_seconds: children_seconds()? - spent_before, mebibytes })
+    Ok(Cost {
+        seconds: elapsed.as_secs_f64(),
+        processor_seconds: children_seconds()? - spent_before,
+        mebibytes,
+    })
 }
 
 /// The processor time of all the children that have been waited for.

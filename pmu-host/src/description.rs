@@ -72,7 +72,8 @@ pub fn describe(session: &Session, recorded: Recorded<'_>) -> Result<Description
         info.is_modelled = fidelity != Fidelity::Exact;
         info.fields = recorded.fields;
         info.registers = if recorded.registers { EventInfo::GENERAL_REGISTERS } else { 0 };
-        (info.user_registers, info.stack_copy) = (recorded.user_registers, recorded.stack_copy.into());
+        (info.user_registers, info.stack_copy) =
+            (recorded.user_registers, recorded.stack_copy.into());
         description.events.push(info);
     }
     if let Some((name, config)) = recorded.trace {

@@ -65,7 +65,9 @@ pub enum Error {
     #[error("a program's trace must be a stream")]
     NotAStream,
     /// The translator's code or its logs have been damaged.
-    #[error("the program has written over the translator's memory, or tried to unmap it; use the step engine")]
+    #[error(
+        "the program has written over the translator's memory, or tried to unmap it; use the step engine"
+    )]
     Overwritten,
     /// A record could not be written.
     #[error("cannot write the recording")]

@@ -103,7 +103,8 @@ impl Session {
             return Err(Error::Unsupplied { engine: engine.name(), what: "XMM registers" });
         }
         let mut system = System::new(kernel);
-        let outcome = ptrace::run(program.as_ref(), arguments, job, engine.translates, &mut system)?;
+        let outcome =
+            ptrace::run(program.as_ref(), arguments, job, engine.translates, &mut system)?;
         system.kernel.finish(outcome)
     }
 

@@ -46,11 +46,13 @@ pub fn accesses_of(
     operands: &[UsedMemory],
 ) -> impl Iterator<Item = (UsedMemory, Access)> {
     let loads = operands.iter().filter(|it| reads(it)).map(|it| (it, false));
-    loads.chain(operands.iter().filter(|it| writes(it)).map(|it| (it, true))).map(|(memory, is_store)| {
-        // The decoder gives no size to all the iterations together.
-        let size = if repeats(decoded) { decoded.memory_size() } else { memory.memory_size() };
-        (*memory, Access::new(0, size.size(), is_store))
-    })
+    loads.chain(operands.iter().filter(|it| writes(it)).map(|it| (it, true))).map(
+        |(memory, is_store)| {
+            // The decoder gives no size to all the iterations together.
+            let size = if repeats(decoded) { decoded.memory_size() } else { memory.memory_size() };
+            (*memory, Access::new(0, size.size(), is_store))
+        },
+    )
 }
 
 fn reads(memory: &UsedMemory) -> bool {

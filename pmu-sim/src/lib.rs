@@ -82,9 +82,9 @@ pub use stepper::Stepper;
 pub mod internal {
     pub use crate::access::Access;
     pub use crate::block::{Block, Run};
+    pub use crate::cpu::{Distance, RegisterSource, RunAhead};
     #[cfg(feature = "decode")]
     pub use crate::decode::accesses_of;
-    pub use crate::cpu::{Distance, RegisterSource, RunAhead};
     pub use crate::model::Modelling;
     pub use crate::pipeline::{Pipeline, RetireObserver};
 

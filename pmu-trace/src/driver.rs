@@ -64,7 +64,12 @@ impl Sample {
             in_kernel: sample.interrupted.is_some_and(|state| state.ring == Ring::Kernel),
             in_guest: sample.flags.contains(SampleFlags::GUEST)
                 || sample.interrupted.is_some_and(|state| state.is_guest),
-            stack: details.stack().iter().copied().chain(is_cut.then_some(Self::TRUNCATED)).collect(),
+            stack: details
+                .stack()
+                .iter()
+                .copied()
+                .chain(is_cut.then_some(Self::TRUNCATED))
+                .collect(),
             branches: details.branches().map(BranchEntry::from).collect(),
             address: access.and_then(|it| it.address).unwrap_or(0),
             weight: access.and_then(|it| it.latency).unwrap_or(0).into(),

@@ -62,10 +62,15 @@ impl Program {
             note("address randomisation could not be turned off, so counts may vary between runs");
         }
         if outcome.lacks_features {
-            note("this machine lacks a feature of the fixed CPUID, so counts may differ from other machines'");
+            note(
+                "this machine lacks a feature of the fixed CPUID, so counts may differ from other machines'",
+            );
         }
         for (program, why) in &outcome.stepped {
-            note(format_args!("{} was single-stepped, which is slow: {why}", printable(&program.to_string_lossy())));
+            note(format_args!(
+                "{} was single-stepped, which is slow: {why}",
+                printable(&program.to_string_lossy())
+            ));
         }
         if !outcome.left_running.is_empty() {
             note(format_args!(

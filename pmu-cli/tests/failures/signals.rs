@@ -160,7 +160,9 @@ fn a_signal_waits_for_as_long_as_the_new_file_has_a_name_of_its_own() {
 fn an_interrupted_run_neither_passes_a_baseline_nor_replaces_it() {
     let fixture = fixture();
     let stat = "pmu stat --engine step --json -o base";
-    fixture.compile("failures/programs/calm.s", &[]).out(&format!("mkdir short && cp loop short/calm && {stat} short/calm && rm -r short"));
+    fixture
+        .compile("failures/programs/calm.s", &[])
+        .out(&format!("mkdir short && cp loop short/calm && {stat} short/calm && rm -r short"));
     let before = files(&fixture);
     let mut child = start(&fixture, &format!("{stat} --baseline base --max-regression 0 ./calm"));
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();

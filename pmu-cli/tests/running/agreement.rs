@@ -16,10 +16,18 @@ const RECORDINGS: [&str; 6] = [
 ];
 
 /// The program's output, and what has been recorded of each thread in the order of their starts.
-fn record(fixture: &Fixture, engine: &str, flags: &str, program: &str) -> (i32, Vec<u8>, Vec<Vec<String>>) {
+fn record(
+    fixture: &Fixture,
+    engine: &str,
+    flags: &str,
+    program: &str,
+) -> (i32, Vec<u8>, Vec<Vec<String>>) {
     let line = format!("pmu record --engine {engine} {flags} {program}");
     let output = fixture.command(&line).stdin(std::process::Stdio::null()).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stderr).contains("Captured and wrote"), "{line}: {output:?}");
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("Captured and wrote"),
+        "{line}: {output:?}"
+    );
     let mut threads = BTreeMap::<u32, Vec<String>>::new();
     for record in fixture.records() {
         if let What::Sample(mut sample) = record.what {
@@ -30,7 +38,8 @@ fn record(fixture: &Fixture, engine: &str, flags: &str, program: &str) -> (i32, 
     }
     if flags.contains("intel_pt") {
         let flow = fixture.out("pmu pt flow perf.data");
-        let is_instruction = |line: &&str| line.starts_with("0x") || u64::from_str_radix(line.trim(), 16).is_ok();
+        let is_instruction =
+            |line: &&str| line.starts_with("0x") || u64::from_str_radix(line.trim(), 16).is_ok();
         threads.insert(0, flow.lines().filter(is_instruction).map(String::from).collect());
     }
     (output.status.code().unwrap(), output.stdout, threads.into_values().collect())
@@ -38,7 +47,8 @@ fn record(fixture: &Fixture, engine: &str, flags: &str, program: &str) -> (i32, 
 
 #[track_caller]
 fn assert_engines_agree(fixture: &Fixture, flags: &str, program: &str) {
-    let [stepped, translated] = ["step", "translate"].map(|engine| record(fixture, engine, flags, program));
+    let [stepped, translated] =
+        ["step", "translate"].map(|engine| record(fixture, engine, flags, program));
     assert!(stepped.2.iter().flatten().next().is_some(), "{flags} {program} has recorded nothing");
     for (stepped, translated) in stepped.2.iter().flatten().zip(translated.2.iter().flatten()) {
         assert_eq!(translated, stepped, "{flags} {program}");
@@ -75,15 +85,24 @@ fn signals_at_random_moments_change_nothing_but_their_own_instructions() {
         let run = |microseconds, flags: &str| {
             let fixture = build_random(seed, 6, microseconds);
             let output = fixture.command(&format!("pmu {flags} ./random")).output().unwrap();
-            let (ticks, state) = output.stdout.split_first_chunk().unwrap_or_else(|| panic!("{output:?}"));
-            let count = String::from_utf8_lossy(&output.stderr).split(',').next().unwrap().parse::<u64>();
+            let (ticks, state) =
+                output.stdout.split_first_chunk().unwrap_or_else(|| panic!("{output:?}"));
+            let count =
+                String::from_utf8_lossy(&output.stderr).split(',').next().unwrap().parse::<u64>();
             (u64::from_le_bytes(*ticks), count.ok(), state.to_vec())
         };
         let (_, count, state) = run(0, "stat -x, -e instructions:u");
-        for flags in ["stat -x, -e instructions:u", "stat -x, -e instructions:u,cycles:u", "record --call-graph dwarf"] {
+        for flags in [
+            "stat -x, -e instructions:u",
+            "stat -x, -e instructions:u,cycles:u",
+            "record --call-graph dwarf",
+        ] {
             let (ticks, with_ticks, same) = run(250, flags);
             assert!(ticks > 0 && same == state, "seed {seed}, {flags}: {ticks} signals");
-            assert!(with_ticks == count.map(|it| it + 4 * ticks) || flags.starts_with("record"), "seed {seed}, {flags}");
+            assert!(
+                with_ticks == count.map(|it| it + 4 * ticks) || flags.starts_with("record"),
+                "seed {seed}, {flags}"
+            );
         }
     }
 }
@@ -93,7 +112,11 @@ fn programs_with_signals_faults_forks_and_execs_give_the_same_recordings() {
     let fixture = Fixture::new();
     fixture.build_loop(300).build("signals.s", &[]).build("faults.s", &[]).build("family.s", &[]);
     for program in ["./signals", "./faults"] {
-        assert_engines_agree(&fixture, "-e instructions:u,branches:u -c 3 -g --user-regs=bx,sp,ip,flags", program);
+        assert_engines_agree(
+            &fixture,
+            "-e instructions:u,branches:u -c 3 -g --user-regs=bx,sp,ip,flags",
+            program,
+        );
     }
     // A sample that is due at the first event after a task switch comes one later, so only traces are compared.
     for program in ["./signals", "./faults", "./family ./loop", "./family ./signals"] {
@@ -107,6 +130,8 @@ fn a_jit_and_coroutines_give_the_same_recordings() {
     let fixture = Fixture::new();
     fixture.build("natively.c", &["-O1", "-static"]).build("stacks.c", &["-static", "-DALONE"]);
     for program in ["./natively changing_code", "./stacks"] {
-        [0, 2, 5].iter().for_each(|&index| assert_engines_agree(&fixture, RECORDINGS[index], program));
+        [0, 2, 5]
+            .iter()
+            .for_each(|&index| assert_engines_agree(&fixture, RECORDINGS[index], program));
     }
 }

@@ -63,12 +63,28 @@ fn a_baseline_that_cannot_be_compared_is_refused_before_the_program_runs() {
         (entry("branches", "null"), "", "line 1: branches has no count"),
         (entry("branchs", "5"), "", "baseline base: line 1"),
         (r#"{"counter-value":"5.0","event":"branches"}"#.into(), "", "has no `cpu`"),
-        (good.replace("step", "qemu"), "", "under qemu-user, where programs ran other code; make the baseline again"),
+        (
+            good.replace("step", "qemu"),
+            "",
+            "under qemu-user, where programs ran other code; make the baseline again",
+        ),
         (entry("branches", r#"5,"partial":true"#), "", "its count is partial"),
-        (entry("branches", r#"5,"command":["touch","other"]"#), "", "`touch other`, and this run has `touch ran`"),
-        (entry("branches", r#"5,"command":["/bin/true","ran"]"#), "", "it is of the command `/bin/true ran`"),
+        (
+            entry("branches", r#"5,"command":["touch","other"]"#),
+            "",
+            "`touch other`, and this run has `touch ran`",
+        ),
+        (
+            entry("branches", r#"5,"command":["/bin/true","ran"]"#),
+            "",
+            "it is of the command `/bin/true ran`",
+        ),
         (entry("branches", r#"5,"command":"touch ran""#), "", "`command` of branches is damaged"),
-        (entry("branches", r#"5,"environment":"1:2:99999999999""#), "", "`environment` of branches is damaged"),
+        (
+            entry("branches", r#"5,"environment":"1:2:99999999999""#),
+            "",
+            "`environment` of branches is damaged",
+        ),
         (good.clone(), "--cpu skylake ", "--cpu icelake, and this run has skylake"),
         (good.clone(), "-e instructions ", "no event in common"),
         (good.clone(), "-o ./base ", "add --json"),
@@ -114,22 +130,31 @@ fn only_a_run_that_passes_replaces_its_baseline() {
 fn work_that_goes_to_the_background_is_marked_in_every_format_and_fails_the_gate() {
     let fixture = Fixture::with_shell();
     let program = "sh -c 'sleep 0.3 & test -e leave || wait'";
-    let whole = fixture.succeed(&format!("pmu stat -j -o base {program}; cat base; touch leave")).out;
+    let whole =
+        fixture.succeed(&format!("pmu stat -j -o base {program}; cat base; touch leave")).out;
     assert!(whole.contains(r#""partial":false"#), "{whole}");
     for (flags, mark) in [("", "(partial)\n"), ("-x,", ",partial\n"), ("-j", r#""partial":true"#)] {
         let said = fixture.succeed(&format!("pmu stat {flags} {program}")).err;
         assert_eq!(said.matches(mark).count(), 4, "{said}");
     }
-    fixture.fail(&format!("pmu stat --baseline base --max-regression 50 {program}"), 1, "the count is partial");
+    fixture.fail(
+        &format!("pmu stat --baseline base --max-regression 50 {program}"),
+        1,
+        "the count is partial",
+    );
 }
 
 #[test]
 fn the_size_of_the_environment_decides_nothing() {
     let fixture = Fixture::with_shell();
-    let (many, gate) = ("env $(seq -f OTHER_%g=x 300)", "pmu stat --baseline base --max-regression 2");
+    let (many, gate) =
+        ("env $(seq -f OTHER_%g=x 300)", "pmu stat --baseline base --max-regression 2");
     fixture.succeed("pmu stat -j -o base /bin/true");
     let said = fixture.succeed(&format!("{many} {gate} /bin/true")).err;
-    assert!(said.contains("did not get the environment's OTHER_1, ") && said.contains("295 more"), "{said}");
+    assert!(
+        said.contains("did not get the environment's OTHER_1, ") && said.contains("295 more"),
+        "{said}"
+    );
 
     // Fewer variables hide no growth, and a new one that the command names is passed on.
     let program = "sh -c 'for turn in $(echo $TURNS); do :; done'";

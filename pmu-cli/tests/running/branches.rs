@@ -43,12 +43,7 @@ fn each_filter_keeps_its_kinds_on_every_generation() {
             ("-j any_ret,save_type", &[1, 2], 6),
             ("-j cond", &[0], 3),
         ] {
-            check_branches(
-                &fixture,
-                &format!("--cpu {cpu} {filter}"),
-                chosen,
-                at_least,
-            );
+            check_branches(&fixture, &format!("--cpu {cpu} {filter}"), chosen, at_least);
         }
     }
 }

@@ -82,10 +82,7 @@ fn scripts_and_what_they_exec_are_followed() {
 fn a_program_sees_its_own_name_arguments_and_environment() {
     let fixture = Fixture::new();
     script(&fixture, "show", "#!/bin/sh\necho \"$0|$1|$2\"\nexec env -i A=1 B=2,3 /usr/bin/env\n");
-    assert_eq!(
-        fixture.succeed("pmu stat -- ./show -d a,b").out,
-        "./show|-d|a,b\nA=1\nB=2,3\n"
-    );
+    assert_eq!(fixture.succeed("pmu stat -- ./show -d a,b").out, "./show|-d|a,b\nA=1\nB=2,3\n");
     fixture.fail("pmu stat missing", 127, "cannot run missing");
     fixture.fail("pmu stat /dev/null", 126, "cannot run /dev/null");
 }
@@ -110,9 +107,7 @@ fn a_pointer_chase_is_back_end_bound_and_random_bits_are_bad_speculation() {
     for cpu in ["skylake", "icelake", "alderlake-e", "goldmont"] {
         for (argument, class) in [("chase", "back"), ("coin", "spec")] {
             let report = fixture
-                .succeed(&format!(
-                    "pmu stat --cpu {cpu} --topdown -x ; ./chase {argument}"
-                ))
+                .succeed(&format!("pmu stat --cpu {cpu} --topdown -x ; ./chase {argument}"))
                 .err;
             let shares = report
                 .lines()
@@ -173,11 +168,8 @@ fn threads_children_signals_libraries_and_written_code_have_their_samples_and_st
 fn a_killed_or_crashed_program_leaves_a_whole_recording() {
     let fixture = Fixture::new();
     let samples = || fixture.succeed("perf script -i perf.data -F ip").out.lines().count() as u64;
-    let mut pmu = fixture
-        .build("forever.s", &[])
-        .command("pmu record -c 100 ./forever")
-        .spawn()
-        .unwrap();
+    let mut pmu =
+        fixture.build("forever.s", &[]).command("pmu record -c 100 ./forever").spawn().unwrap();
     pmu.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     fixture.feed("sh", format!("kill -TERM {}", pmu.id()).as_bytes());
     assert_eq!((pmu.wait().unwrap().code(), samples()), (Some(128 + 15), 100));

@@ -61,8 +61,7 @@ fn a_threshold_or_a_kind_of_access_picks_its_instruction() {
 fn perf_finds_the_load_that_misses_and_its_variable() {
     let fixture = Fixture::new();
     let at = fixture.build("loads.s", &[]).labels("loads");
-    fixture
-        .succeed("pmu record -d -W --data-page-size --code-page-size -c 7 ./loads");
+    fixture.succeed("pmu record -d -W --data-page-size --code-page-size -c 7 ./loads");
     let script =
         fixture.succeed("perf script -i perf.data -F ip,addr,data_page_size,code_page_size").out;
     let third: Vec<_> = script.lines().nth(1).unwrap().split_whitespace().collect();
@@ -103,9 +102,7 @@ fn pages_that_are_gone_by_the_end_have_the_size_that_they_had() {
 fn every_load_of_a_program_with_threads_has_an_address_and_pages() {
     let fixture = Fixture::new();
     fixture.build("written.c", &["-O1", "-pthread"]);
-    let said = fixture
-        .succeed("pmu record --data-page-size --code-page-size -c 3 ./written")
-        .err;
+    let said = fixture.succeed("pmu record --data-page-size --code-page-size -c 3 ./written").err;
     let samples = fixture.samples();
     let is_whole =
         |it: &&Sample| it.address != 0 && it.data_page_size != 0 && it.code_page_size != 0;

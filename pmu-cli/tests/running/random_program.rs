@@ -6,9 +6,20 @@ use fastrand::Rng;
 
 /// R15 is left out, since it has the address of the data. So is RSP.
 const REGISTERS: [[&str; 3]; 14] = [
-    ["rax", "eax", "al"], ["rcx", "ecx", "cl"], ["rdx", "edx", "dl"], ["rbx", "ebx", "bl"], ["rbp", "ebp", "bpl"],
-    ["rsi", "esi", "sil"], ["rdi", "edi", "dil"], ["r8", "r8d", "r8b"], ["r9", "r9d", "r9b"], ["r10", "r10d", "r10b"],
-    ["r11", "r11d", "r11b"], ["r12", "r12d", "r12b"], ["r13", "r13d", "r13b"], ["r14", "r14d", "r14b"],
+    ["rax", "eax", "al"],
+    ["rcx", "ecx", "cl"],
+    ["rdx", "edx", "dl"],
+    ["rbx", "ebx", "bl"],
+    ["rbp", "ebp", "bpl"],
+    ["rsi", "esi", "sil"],
+    ["rdi", "edi", "dil"],
+    ["r8", "r8d", "r8b"],
+    ["r9", "r9d", "r9b"],
+    ["r10", "r10d", "r10b"],
+    ["r11", "r11d", "r11b"],
+    ["r12", "r12d", "r12b"],
+    ["r13", "r13d", "r13b"],
+    ["r14", "r14d", "r14b"],
 ];
 const CONDITIONS: [&str; 8] = ["o", "b", "e", "be", "s", "p", "l", "le"];
 const FUNCTIONS: usize = 5;
@@ -82,8 +93,12 @@ struct Writer {
 /// The source of a program whose main loop has so many `turns`, with a signal every so many `microseconds`.
 pub(super) fn source(seed: u64, turns: u32, microseconds: u32) -> String {
     let mut writer = Writer { random: Rng::with_seed(seed), labels: 0 };
-    let functions = (0..FUNCTIONS).map(|it| format!("function_{it}:\n{}ret\n", writer.statements(30, it, 2)));
-    format!(".set TURNS, {turns}; .set TIMER, {microseconds}\n{FRAME}{}", String::from_iter(functions))
+    let functions =
+        (0..FUNCTIONS).map(|it| format!("function_{it}:\n{}ret\n", writer.statements(30, it, 2)));
+    format!(
+        ".set TURNS, {turns}; .set TIMER, {microseconds}\n{FRAME}{}",
+        String::from_iter(functions)
+    )
 }
 
 impl Writer {
@@ -93,12 +108,15 @@ impl Writer {
 
     /// They may call so many functions, and have statements within them to this `depth`.
     fn statements(&mut self, most: usize, callees: usize, depth: u32) -> String {
-        (0..self.random.usize(most / 2..=most)).map(|_| self.statement(callees, depth) + "\n").collect()
+        (0..self.random.usize(most / 2..=most))
+            .map(|_| self.statement(callees, depth) + "\n")
+            .collect()
     }
 
     /// An operand in the data, and the instructions that must come before it.
     fn memory(&mut self) -> (String, String) {
-        let (offset, [wide, narrow, byte]) = (self.random.u32(..4000), REGISTERS[self.random.usize(..14)]);
+        let (offset, [wide, narrow, byte]) =
+            (self.random.u32(..4000), REGISTERS[self.random.usize(..14)]);
         let index = format!("movzx {narrow}, {byte};");
         match self.random.u32(..8) {
             0 => (String::new(), format!("[rip + data + {offset}]")),
@@ -119,32 +137,68 @@ impl Writer {
         self.labels += 1;
         let label = format!(".L{}", self.labels);
         // Signals leave their frames below the stack pointer, so nothing is read there before it is written.
-        let before = if memory.contains("rsp") { format!("movups {memory}, xmm1;") } else { before };
+        let before =
+            if memory.contains("rsp") { format!("movups {memory}, xmm1;") } else { before };
         match self.random.u32(..36) {
             0 | 1 => format!("mov {a}, {value}"),
             2..=4 => format!("{operation} {a}, {b}"),
             5 => format!("{operation} {a32}, {b32}; cmov{condition} {b}, {a}; set{condition} {a8}"),
             6..=8 => format!("{before} {operation} {a}, {memory}"),
             9..=11 => format!("{before} {operation} {memory}, {}", self.pick(&[a, a32, a8])),
-            12 => format!("{operation} [rip + data + 9], ah; lock inc dword ptr [r15 + 1]; xchg {a}, [r15 + 24]"),
-            13 => format!("{before} movups xmm0, {memory}; movq xmm1, {a}; paddd xmm0, xmm1; movups {memory}, xmm0"),
-            14 => format!("{before} push qword ptr {memory}; push {a}; pop {b}; pop qword ptr [r15 + 40]"),
+            12 => format!(
+                "{operation} [rip + data + 9], ah; lock inc dword ptr [r15 + 1]; xchg {a}, [r15 + 24]"
+            ),
+            13 => format!(
+                "{before} movups xmm0, {memory}; movq xmm1, {a}; paddd xmm0, xmm1; movups {memory}, xmm0"
+            ),
+            14 => format!(
+                "{before} push qword ptr {memory}; push {a}; pop {b}; pop qword ptr [r15 + 40]"
+            ),
             15 => format!("mul {b}; cmp {a}, {b}; lock cmpxchg16b [rip + data + 48]"),
-            16 => format!("lea rsi, [r15 + 3000]; lea rdi, [r15 + {}]; mov ecx, {}; {}; rep {}; cld", 2000 + value % 999,
-                value % 5 * 9, self.pick(&["cld", "std"]), self.pick(&["movsb", "movsq", "stosd", "cmpsb", "scasb", "lodsw"])),
-            17 => format!("{}; cmp {a}, {b}", self.pick(&["ud2", "int3", "xor eax, eax; mov eax, [rax]", "xor eax, eax; call [rax]"])),
+            16 => format!(
+                "lea rsi, [r15 + 3000]; lea rdi, [r15 + {}]; mov ecx, {}; {}; rep {}; cld",
+                2000 + value % 999,
+                value % 5 * 9,
+                self.pick(&["cld", "std"]),
+                self.pick(&["movsb", "movsq", "stosd", "cmpsb", "scasb", "lodsw"])
+            ),
+            17 => format!(
+                "{}; cmp {a}, {b}",
+                self.pick(&[
+                    "ud2",
+                    "int3",
+                    "xor eax, eax; mov eax, [rax]",
+                    "xor eax, eax; call [rax]"
+                ])
+            ),
             18 => "mov eax, 24; syscall".into(),
             19 => format!("mov [rip + patched + 2], {a32}; call patched"),
-            20 => format!("{}; {operation} {a}, gs:[8]", self.pick(&["pushf; popf", "stc", "rdrand ax", "mov eax, 1; cpuid"])),
+            20 => format!(
+                "{}; {operation} {a}, gs:[8]",
+                self.pick(&["pushf; popf", "stc", "rdrand ax", "mov eax, 1; cpuid"])
+            ),
             21 => format!("mov {a}, rsp; sub {a}, 64; mov rsp, {a}; push {b}; lea rsp, [rsp + 72]"),
             22 => format!("push {a}; call {label}; jmp {label}_; {label}: ret 8; {label}_:"),
             23 | 24 if callees > 0 => format!("call function_{callee}"),
-            25 if callees > 0 => format!("lea {a}, [rip + function_{callee}]; mov [r15 + 6000], {a}; call {}",
-                self.pick(&[a, "[r15 + 6000]", "fs:[6000]", "[rip + pointer]"])),
-            26 => format!("lea {a}, [rip + {label}]; {}; ud2; {label}:", self.pick(&[&format!("jmp {a}"), &format!("push {a}; ret")])),
-            27 => format!("and ecx, 3; jrcxz {label}_; {label}: add {}, rcx; loop {label}; {label}_:", self.pick(&["rax", "r9"])),
-            28 | 29 if depth > 0 => format!("push 3; {label}:\n{}dec qword ptr [rsp]; jnz {label}; pop {a}", self.statements(5, 0, depth - 1)),
-            _ if depth > 0 => format!("j{condition} {label}\n{}{label}:", self.statements(4, callees, depth - 1)),
+            25 if callees > 0 => format!(
+                "lea {a}, [rip + function_{callee}]; mov [r15 + 6000], {a}; call {}",
+                self.pick(&[a, "[r15 + 6000]", "fs:[6000]", "[rip + pointer]"])
+            ),
+            26 => format!(
+                "lea {a}, [rip + {label}]; {}; ud2; {label}:",
+                self.pick(&[&format!("jmp {a}"), &format!("push {a}; ret")])
+            ),
+            27 => format!(
+                "and ecx, 3; jrcxz {label}_; {label}: add {}, rcx; loop {label}; {label}_:",
+                self.pick(&["rax", "r9"])
+            ),
+            28 | 29 if depth > 0 => format!(
+                "push 3; {label}:\n{}dec qword ptr [rsp]; jnz {label}; pop {a}",
+                self.statements(5, 0, depth - 1)
+            ),
+            _ if depth > 0 => {
+                format!("j{condition} {label}\n{}{label}:", self.statements(4, callees, depth - 1))
+            }
             _ => format!("j{condition} {label}; {label}: lea {a}, [{a} + {b} * 2 + 7]"),
         }
     }

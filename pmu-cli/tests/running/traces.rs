@@ -175,8 +175,7 @@ fn a_real_program_decodes_with_every_term_and_beside_samples() {
         assert_same(&by_libipt(&fixture), &ran, flags);
         assert_same(&by_perf(&fixture), &ran, flags);
     }
-    fixture
-        .succeed(&format!("pmu record -e cycles:u,intel_pt//u -b -c 1000 {program}"));
+    fixture.succeed(&format!("pmu record -e cycles:u,intel_pt//u -b -c 1000 {program}"));
     assert!(fixture.samples().len() > 100);
     assert_same(&by_libipt(&fixture), &ran, "beside samples");
 
@@ -236,7 +235,9 @@ fn ptwrite_and_an_address_filter_work() {
     let fixture = Fixture::new();
     fixture.build("ptwrite.s", &[]);
     for engine in ["step", "translate"] {
-        fixture.succeed(&format!("pmu record --engine {engine} --cpu alderlake-p -e intel_pt/ptw/u ./ptwrite"));
+        fixture.succeed(&format!(
+            "pmu record --engine {engine} --cpu alderlake-p -e intel_pt/ptw/u ./ptwrite"
+        ));
         let flow = fixture.succeed("pmu pt flow perf.data").out;
         assert!(flow.contains("1122334455667788") && flow.contains("4d2"), "{flow}");
     }

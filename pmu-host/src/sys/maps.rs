@@ -26,7 +26,9 @@ impl CodeMapping {
     /// Whether it has all of `other`. Linux joins a mapping to its neighbours where it can.
     pub(crate) fn extends(&self, other: &Self) -> bool {
         let (own, theirs) = (&self.mapping, &other.mapping);
-        self.may_change == other.may_change && own.path == theirs.path && own.addresses.end >= theirs.addresses.end
+        self.may_change == other.may_change
+            && own.path == theirs.path
+            && own.addresses.end >= theirs.addresses.end
     }
 }
 
@@ -34,14 +36,18 @@ impl CodeMapping {
 pub(crate) fn code(maps: &[u8]) -> Vec<CodeMapping> {
     // Most lines are of no interest, and are not parsed.
     let with = |letter: u8| {
-        let has_letter = move |line: &&[u8]| line.split(|&it| it == b' ').nth(1).is_some_and(|it| it.contains(&letter));
+        let has_letter = move |line: &&[u8]| {
+            line.split(|&it| it == b' ').nth(1).is_some_and(|it| it.contains(&letter))
+        };
         maps.split(|&byte| byte == b'\n').filter(has_letter).filter_map(parse)
     };
     let shared = HashSet::<_>::from_iter(with(b's').map(|(_, map)| (map.dev, map.inode)));
     let classify = |(mapping, map): (Mapping, MemoryMap)| {
         // A private mapping shows what is written to its file. A file with no name is there to be written to.
         let is_unnamed = mapping.path.as_os_str().as_bytes().ends_with(b" (deleted)");
-        let may_change = map.perms.contains(MMPermissions::WRITE) || is_unnamed || shared.contains(&(map.dev, map.inode));
+        let may_change = map.perms.contains(MMPermissions::WRITE)
+            || is_unnamed
+            || shared.contains(&(map.dev, map.inode));
         CodeMapping { mapping, may_change }
     };
     with(b'x').map(classify).collect()
@@ -49,8 +55,11 @@ pub(crate) fn code(maps: &[u8]) -> Vec<CodeMapping> {
 
 /// The parts of files that are mapped and are not executable, in the text of `maps`.
 pub(crate) fn data_of_files(maps: &[u8]) -> impl Iterator<Item = Mapping> {
-    let of_files = maps.split(|&byte| byte == b'\n').filter(|line| line.contains(&b'/')).filter_map(parse);
-    of_files.filter(|(_, map)| !map.perms.contains(MMPermissions::EXECUTE)).map(|(mapping, _)| mapping)
+    let of_files =
+        maps.split(|&byte| byte == b'\n').filter(|line| line.contains(&b'/')).filter_map(parse);
+    of_files
+        .filter(|(_, map)| !map.perms.contains(MMPermissions::EXECUTE))
+        .map(|(mapping, _)| mapping)
 }
 
 /// The mapping of any kind that holds an address.
@@ -90,7 +99,8 @@ mod tests {
     #[test]
     fn only_code_is_kept_and_a_path_keeps_its_spaces_and_bytes() {
         let executable = |line: &[u8]| code(line).pop().map(|it| it.mapping);
-        let mapping = executable(b"400000-401000 r-xp 00002000 fe:00 77      /tmp/a b\xff").unwrap();
+        let mapping =
+            executable(b"400000-401000 r-xp 00002000 fe:00 77      /tmp/a b\xff").unwrap();
         assert_eq!((mapping.addresses, mapping.offset), (0x400000..0x401000, 0x2000));
         assert_eq!(mapping.path.as_os_str().as_bytes(), b"/tmp/a b\xff");
         assert_eq!(executable(b"7000-8000 rwxp 00000000 00:00 0").unwrap().path.as_os_str(), "");

@@ -65,8 +65,10 @@ pub(crate) struct SignalSets {
 impl SignalSets {
     pub(crate) fn of(tid: pid_t) -> Self {
         let status = status(tid);
-        let [pending, blocked, ignored, caught] = ["SigPnd:", "SigBlk:", "SigIgn:", "SigCgt:"]
-            .map(|name| field(&status, name).and_then(|set| u64::from_str_radix(set, 16).ok()).unwrap_or(0));
+        let [pending, blocked, ignored, caught] =
+            ["SigPnd:", "SigBlk:", "SigIgn:", "SigCgt:"].map(|name| {
+                field(&status, name).and_then(|set| u64::from_str_radix(set, 16).ok()).unwrap_or(0)
+            });
         Self { pending, blocked, ignored, caught }
     }
 }
@@ -76,7 +78,8 @@ fn status_line(tid: pid_t, name: &str) -> Option<String> {
 }
 
 fn status(tid: pid_t) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/proc/{tid}/status")).unwrap_or_default()).into_owned()
+    String::from_utf8_lossy(&fs::read(format!("/proc/{tid}/status")).unwrap_or_default())
+        .into_owned()
 }
 
 fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {

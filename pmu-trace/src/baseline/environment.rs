@@ -33,7 +33,11 @@ fn checksum(name: &OsStr) -> u32 {
 impl Environment {
     /// The shape of these variables.
     pub fn of(variables: &[Variable]) -> Self {
-        let shape = |(name, value): &Variable| Shape { checksum: checksum(name), name: name.len(), value: value.len() };
+        let shape = |(name, value): &Variable| Shape {
+            checksum: checksum(name),
+            name: name.len(),
+            value: value.len(),
+        };
         Self(variables.iter().map(shape).collect())
     }
 
@@ -41,9 +45,15 @@ impl Environment {
     /// new are returned apart.
     pub fn fit(&self, mut present: Vec<Variable>) -> (Vec<Variable>, Vec<Variable>) {
         let mut checksums = Vec::from_iter(present.iter().map(|(name, _)| checksum(name)));
-        let variable = |(number, shape): (usize, &Shape)| match checksums.iter().position(|it| *it == shape.checksum) {
+        let variable = |(number, shape): (usize, &Shape)| match checksums
+            .iter()
+            .position(|it| *it == shape.checksum)
+        {
             Some(index) => (checksums.remove(index), present.remove(index)).1,
-            None => (format!("{:_<1$}", format!("_{number}"), shape.name).into(), "_".repeat(shape.value).into()),
+            None => (
+                format!("{:_<1$}", format!("_{number}"), shape.name).into(),
+                "_".repeat(shape.value).into(),
+            ),
         };
         (self.0.iter().enumerate().map(variable).collect(), present)
     }
@@ -51,7 +61,10 @@ impl Environment {
 
 impl fmt::Display for Environment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let words = self.0.iter().map(|Shape { checksum, name, value }| format!("{checksum:x}:{name}:{value}"));
+        let words = self
+            .0
+            .iter()
+            .map(|Shape { checksum, name, value }| format!("{checksum:x}:{name}:{value}"));
         f.write_str(&Vec::from_iter(words).join(" "))
     }
 }
@@ -64,8 +77,13 @@ impl FromStr for Environment {
         const MOST_BYTES: usize = 6 << 20;
         let shape = |word: &str| {
             let [checksum, name, value] = Vec::from_iter(word.split(':'))[..] else { return None };
-            let [name, value] = [name, value].map(|it| it.parse().ok().filter(|&length| length <= LONGEST_VARIABLE));
-            Some(Shape { checksum: u32::from_str_radix(checksum, 16).ok()?, name: name?, value: value? })
+            let [name, value] = [name, value]
+                .map(|it| it.parse().ok().filter(|&length| length <= LONGEST_VARIABLE));
+            Some(Shape {
+                checksum: u32::from_str_radix(checksum, 16).ok()?,
+                name: name?,
+                value: value?,
+            })
         };
         let shapes: Vec<_> = text.split_whitespace().map(shape).collect::<Option<_>>().ok_or(())?;
         let bytes: usize = shapes.iter().map(|it| it.name + it.value + 10).sum();

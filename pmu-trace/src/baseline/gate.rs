@@ -44,15 +44,22 @@ impl Run {
             _ => false,
         };
         Some(if self.engine.eq_ignore_ascii_case("qemu") {
-            "it was counted under qemu-user, where programs ran other code; make the baseline again".into()
+            "it was counted under qemu-user, where programs ran other code; make the baseline again"
+                .into()
         } else if !self.cpu.eq_ignore_ascii_case(cpu) {
-            format!("it was counted with --cpu {}, and this run has {cpu}; use the same, or make a new baseline", self.cpu)
+            format!(
+                "it was counted with --cpu {}, and this run has {cpu}; use the same, or make a new baseline",
+                self.cpu
+            )
         } else if self.is_partial {
-            "its count is partial, since some of the program ran uncounted; make the baseline again".into()
+            "its count is partial, since some of the program ran uncounted; make the baseline again"
+                .into()
         } else {
             let then = self.command.as_deref().filter(|then| !is_same(then))?;
             let [then, now] = [then, command].map(|words| printable(&words.join(" ")));
-            format!("it is of the command `{then}`, and this run has `{now}`; use the same, or make a new baseline")
+            format!(
+                "it is of the command `{then}`, and this run has `{now}`; use the same, or make a new baseline"
+            )
         })
     }
 }

@@ -136,7 +136,8 @@ fn entry_at(text: &str, line: usize) -> Result<Option<BaselineEntry>, String> {
     };
     let damaged = |key| format!("`{key}` of {event} is damaged");
     let command = object.get("command").cloned().map(serde_json::from_value).transpose();
-    let environment = object.get("environment").map(|it| it.as_str().ok_or(())?.parse()).transpose();
+    let environment =
+        object.get("environment").map(|it| it.as_str().ok_or(())?.parse()).transpose();
     let run = Run {
         cpu,
         engine,

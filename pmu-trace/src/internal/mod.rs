@@ -3,7 +3,9 @@
 
 mod example;
 
-pub use crate::baseline::{Baseline, Environment, BaselineEntry, BaselineError, Gate, Measurement, Verdict};
+pub use crate::baseline::{
+    Baseline, BaselineEntry, BaselineError, Environment, Gate, Measurement, Verdict,
+};
 pub use crate::description::TIMER_REMARK;
 pub use crate::perfetto::PerfettoWriter;
 pub use crate::pt::calls::{CallPath, CallTimeline, CallTree, Calls, Names, Transfers};

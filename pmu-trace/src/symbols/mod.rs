@@ -250,7 +250,11 @@ impl Symbolizer {
         for (frames, back) in [(kernel, 1), (entry, 0), (user, 1)] {
             for &frame in frames.iter().filter(|&&frame| frame != 0) {
                 let is_mark = frame == Sample::TRUNCATED;
-                stack.push(if is_mark { self.truncated() } else { self.index_of(pid, frame - back) });
+                stack.push(if is_mark {
+                    self.truncated()
+                } else {
+                    self.index_of(pid, frame - back)
+                });
             }
         }
         if event.has_branch_call_stack() {
@@ -263,9 +267,20 @@ impl Symbolizer {
     fn truncated(&mut self) -> u32 {
         let (mapped, address) = (None, Sample::TRUNCATED);
         *self.indices.entry((Some(u32::MAX), address)).or_insert_with(|| {
-            let (function, id) = (Arc::<str>::from("[truncated]"), self.functions.id(Key::Address { mapped, address }));
+            let (function, id) = (
+                Arc::<str>::from("[truncated]"),
+                self.functions.id(Key::Address { mapped, address }),
+            );
             let frames = vec![Frame { function: function.clone(), source: None }];
-            self.locations.push(Location { function, offset: None, file: None, frames, ids: vec![id], mapped, address });
+            self.locations.push(Location {
+                function,
+                offset: None,
+                file: None,
+                frames,
+                ids: vec![id],
+                mapped,
+                address,
+            });
             self.locations.len() as u32 - 1
         })
     }

@@ -1,7 +1,7 @@
 //! The flags that say when to take a sample, and what it holds.
 
-use crate::messages::printable;
 use super::user_state;
+use crate::messages::printable;
 use crate::values::Suggesting;
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::StringValueParser;
@@ -66,13 +66,16 @@ impl Flags {
         let (_, stack_copy) = self.user_state()?;
         match self.call_graph.as_deref().filter(|_| stack_copy == 0) {
             None | Some("fp" | "lbr") => self.branch_filter().map(drop),
-            Some(mode) => bail!("--call-graph {} is not available; use fp, lbr or dwarf", printable(mode)),
+            Some(mode) => {
+                bail!("--call-graph {} is not available; use fp, lbr or dwarf", printable(mode))
+            }
         }
     }
 
     /// The mask of the user registers that samples have, and their bytes of stack. Unwinding needs all registers.
     pub(super) fn user_state(&self) -> Result<(u64, u16)> {
-        let registers = self.user_regs.as_ref().map_or(Ok(0), |list| user_state::registers(list.as_deref()))?;
+        let registers =
+            self.user_regs.as_ref().map_or(Ok(0), |list| user_state::registers(list.as_deref()))?;
         let stack_copy = self.call_graph.as_deref().map_or(Ok(None), user_state::stack_copy)?;
         Ok(stack_copy.map_or((registers, 0), |bytes| (EventInfo::GENERAL_REGISTERS, bytes)))
     }

@@ -6,8 +6,8 @@ use pmu_trace::EventInfo;
 
 /// perf's names, by the numbers of their bits.
 const NAMES: [&str; 24] = [
-    "ax", "bx", "cx", "dx", "si", "di", "bp", "sp", "ip", "flags", "", "", "", "", "", "", "r8", "r9", "r10", "r11",
-    "r12", "r13", "r14", "r15",
+    "ax", "bx", "cx", "dx", "si", "di", "bp", "sp", "ip", "flags", "", "", "", "", "", "", "r8",
+    "r9", "r10", "r11", "r12", "r13", "r14", "r15",
 ];
 /// As in perf.
 const USUAL_STACK_COPY: u16 = 8192;
@@ -18,9 +18,12 @@ const LONGEST_STACK_COPY: u16 = 56 << 10;
 pub(super) fn registers(list: Option<&str>) -> Result<u64> {
     let Some(list) = list else { return Ok(EventInfo::GENERAL_REGISTERS) };
     list.split(',').map(str::trim).try_fold(0, |mask, name| {
-        let bit = NAMES.iter().position(|known| !name.is_empty() && known.eq_ignore_ascii_case(name));
+        let bit =
+            NAMES.iter().position(|known| !name.is_empty() && known.eq_ignore_ascii_case(name));
         let known = || Vec::from_iter(NAMES.into_iter().filter(|it| !it.is_empty())).join(", ");
-        let bit = bit.with_context(|| format!("there is no register `{}`; use {}", printable(name), known()))?;
+        let bit = bit.with_context(|| {
+            format!("there is no register `{}`; use {}", printable(name), known())
+        })?;
         Ok(mask | 1 << bit)
     })
 }

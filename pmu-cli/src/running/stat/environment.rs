@@ -18,20 +18,38 @@ const MOST_NAMED: usize = 5;
 ///
 /// A new variable that the program may be looking for is passed on all the same, since the gate could otherwise
 /// pass on other work than was asked for.
-pub(super) fn like(baseline: &Environment, program: &Program) -> (Vec<(OsString, OsString)>, Option<String>) {
+pub(super) fn like(
+    baseline: &Environment,
+    program: &Program,
+) -> (Vec<(OsString, OsString)>, Option<String>) {
     let (mut variables, mut new) = baseline.fit(std::env::vars_os().collect());
-    let is_in = |text: &[u8], name: &OsString| memmem::find(text, name.as_encoded_bytes()).is_some();
-    let in_arguments = |name: &OsString| program.words[1..].iter().any(|word| is_in(word.as_encoded_bytes(), name));
-    variables.extend(new.extract_if(.., |(name, _)| name.as_encoded_bytes().starts_with(b"LD_") || in_arguments(name)));
+    let is_in =
+        |text: &[u8], name: &OsString| memmem::find(text, name.as_encoded_bytes()).is_some();
+    let in_arguments = |name: &OsString| {
+        program.words[1..].iter().any(|word| is_in(word.as_encoded_bytes(), name))
+    };
+    variables.extend(new.extract_if(.., |(name, _)| {
+        name.as_encoded_bytes().starts_with(b"LD_") || in_arguments(name)
+    }));
     for path in program.inputs().into_iter().filter(|path| path.is_file()) {
         let mut text = Vec::new();
-        if !new.is_empty() && File::open(path).and_then(|file| file.take(SEARCHED).read_to_end(&mut text)).is_ok() {
+        if !new.is_empty()
+            && File::open(path).and_then(|file| file.take(SEARCHED).read_to_end(&mut text)).is_ok()
+        {
             let is_script = text.starts_with(b"#!");
-            variables.extend(new.extract_if(.., |(name, _)| (is_script || name.len() >= SHORTEST_NAME) && is_in(&text, name)));
+            variables.extend(new.extract_if(.., |(name, _)| {
+                (is_script || name.len() >= SHORTEST_NAME) && is_in(&text, name)
+            }));
         }
     }
-    let names = Vec::from_iter(new.iter().take(MOST_NAMED).map(|(name, _)| printable(&name.to_string_lossy())));
-    let rest = if new.len() > MOST_NAMED { format!(" and {} more", new.len() - MOST_NAMED) } else { String::new() };
+    let names = Vec::from_iter(
+        new.iter().take(MOST_NAMED).map(|(name, _)| printable(&name.to_string_lossy())),
+    );
+    let rest = if new.len() > MOST_NAMED {
+        format!(" and {} more", new.len() - MOST_NAMED)
+    } else {
+        String::new()
+    };
     let message = format!(
         "the program did not get the environment's {}{rest}, which the baseline's run did not have",
         names.join(", ")

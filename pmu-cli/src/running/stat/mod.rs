@@ -90,8 +90,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     if let Some(output) = &output {
         output.protect(catalogue.inputs().chain(arguments.cpu.file()))?;
         // A baseline is replaced on purpose, even one that came from standard input.
-        let inputs =
-            arguments.program.inputs().into_iter().chain(arguments.baseline.clone());
+        let inputs = arguments.program.inputs().into_iter().chain(arguments.baseline.clone());
         output
             .protect(inputs.filter(|input| {
                 !(replaces_baseline && Some(input) == arguments.baseline.as_ref())
@@ -103,7 +102,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         _ => format!("{} #{}", cpu.name, arguments.cpu.index()),
     };
     let engine = arguments.engine.engine();
-    let command = Vec::from_iter(arguments.program.words.iter().map(|word| word.to_string_lossy().into_owned()));
+    let command = Vec::from_iter(
+        arguments.program.words.iter().map(|word| word.to_string_lossy().into_owned()),
+    );
     let (variables, withheld) = match baseline.as_ref().and_then(Baseline::environment) {
         Some(shape) => environment::like(shape, &arguments.program),
         None => (std::env::vars_os().collect(), None),
@@ -136,10 +137,13 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     // A program may answer Ctrl-C with a status of 0, and its counts would then look good.
     let incompleteness = match pmu_host::internal::was_interrupted() {
         true => Some("the run was interrupted"),
-        false => outcome.is_partial().then_some("the count is partial: some of the program ran uncounted"),
+        false => outcome
+            .is_partial()
+            .then_some("the count is partial: some of the program ran uncounted"),
     };
     let (engine, is_partial) = (engine.name(), incompleteness.is_some());
-    let report = Report { rows: &rows, cpu: &cpu, engine, command: &command, environment, is_partial };
+    let report =
+        Report { rows: &rows, cpu: &cpu, engine, command: &command, environment, is_partial };
     let text = match &arguments.separator {
         Some(separator) => report.fields(separator),
         None if arguments.json => report.json(),
@@ -147,9 +151,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     };
 
     let results: Vec<_> = rows.iter().map(Row::measurement).collect();
-    let verdict = gate
-        .map(|gate| gate.judge(&results, incompleteness))
-        .unwrap_or_default();
+    let verdict = gate.map(|gate| gate.judge(&results, incompleteness)).unwrap_or_default();
     let status = match ending::passed_on(outcome.status) {
         0 => u8::from(!verdict.failures.is_empty()),
         failure => failure,

@@ -37,7 +37,9 @@ impl Report<'_> {
                 None => String::new(),
             };
             let partial = if self.is_partial { " (partial)" } else { "" };
-            format!("{value:>18}      {name:width$} {remark:12} {running}{partial}").trim_end().to_owned()
+            format!("{value:>18}      {name:width$} {remark:12} {running}{partial}")
+                .trim_end()
+                .to_owned()
                 + "\n"
         };
         let lines: String = self.rows.iter().map(line).collect();
@@ -67,7 +69,8 @@ impl Report<'_> {
                 }
                 _ => (String::new(), if row.is_modelled { "modelled" } else { "" }.into()),
             };
-            let unit = quoted(format!("{unit} {}", if self.is_partial { "partial" } else { "" }).trim());
+            let unit =
+                quoted(format!("{unit} {}", if self.is_partial { "partial" } else { "" }).trim());
             let fields = [
                 row.value.map_or_else(String::from, |value| value.to_string()),
                 String::new(),

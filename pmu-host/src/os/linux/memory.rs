@@ -9,7 +9,8 @@ impl Kernel<'_> {
     /// The process of `thread` has mapped code.
     pub(crate) fn map_code(&mut self, thread: Thread, mapping: Mapping) -> Result<(), Error> {
         self.switch_to(thread)?;
-        let is_new = self.context.as_ref().is_some_and(|context| context.space().map_code(&mapping));
+        let is_new =
+            self.context.as_ref().is_some_and(|context| context.space().map_code(&mapping));
         if !is_new {
             return Ok(());
         }
@@ -21,7 +22,8 @@ impl Kernel<'_> {
     /// The same for the rest of a file, in which an unwinder finds its tables.
     pub(crate) fn map_data(&mut self, thread: Thread, mapping: Mapping) -> Result<(), Error> {
         self.switch_to(thread)?;
-        let is_new = self.context.as_ref().is_some_and(|context| context.space().add_data(&mapping));
+        let is_new =
+            self.context.as_ref().is_some_and(|context| context.space().add_data(&mapping));
         if is_new { self.record(thread, What::MapData(mapping)) } else { Ok(()) }
     }
 

@@ -211,20 +211,35 @@ impl<'a> Kernel<'a> {
     fn open(&mut self, thread: Thread, phase: Phase) -> Result<Parked, pmu_core::Error> {
         // A sample with a stack never waits in the debug store, so it is seen at the moment of its interrupt.
         let is_at_once = self.job.user_registers != 0 || self.job.stack_copy != 0;
-        let adapt = |event: &Event| if is_at_once && event.sampling() != Sampling::Off { event.with_stack() } else { *event };
+        let adapt = |event: &Event| {
+            if is_at_once && event.sampling() != Sampling::Off {
+                event.with_stack()
+            } else {
+                *event
+            }
+        };
         let (mut task, mut ids) = (Task::new(thread.tid), Vec::new());
         for group in &self.job.groups {
-            ids.extend(self.processor.driver.open_for(&mut task, &Vec::from_iter(group.iter().map(adapt)))?.ids());
+            ids.extend(
+                self.processor
+                    .driver
+                    .open_for(&mut task, &Vec::from_iter(group.iter().map(adapt)))?
+                    .ids(),
+            );
         }
         for (event, id) in self.job.groups.iter().flatten().zip(&ids) {
             if let Sampling::Period(period) = event.sampling() {
-                task.advance_period(*id, ((u128::from(period) * u128::from(phase.fraction)) >> 64) as u64)?;
+                task.advance_period(
+                    *id,
+                    ((u128::from(period) * u128::from(phase.fraction)) >> 64) as u64,
+                )?;
             }
         }
         let shared = self.spaces.entry(thread.pid).or_default();
         let space = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&space);
-        let (counted, (stack, name)) = (Counted { task, ids, phase, top_down: None, trace: None }, Default::default());
+        let (counted, (stack, name)) =
+            (Counted { task, ids, phase, top_down: None, trace: None }, Default::default());
         Ok((Box::new(counted), Box::new(Context { thread, stack, name, space })))
     }
 
@@ -259,7 +274,6 @@ impl<'a> Kernel<'a> {
         counted.trace.into_iter().for_each(|trace| self.processor.recycle(trace.memory));
         Ok(())
     }
-
 }
 
 /// Leaves the driver ready for another run, also after an error.

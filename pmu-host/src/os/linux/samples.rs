@@ -1,8 +1,8 @@
 //! Taking samples and trace out of the driver, and adding what Linux would.
 
+use super::Kernel;
 use super::system::ThreadState;
 use super::tracing::ThreadTrace;
-use super::Kernel;
 use crate::job::{Error, Job};
 use pmu_trace::{Mapping, Record, Sample, What};
 
@@ -22,7 +22,8 @@ impl Kernel<'_> {
         };
         let (processor, thread) = (self.processor, context.thread);
         let mut emit = |record| (self.on_record)(record).map_err(Error::Output);
-        while let Some(mut record) = processor.next_sample(thread, &running.ids, &mut self.details) {
+        while let Some(mut record) = processor.next_sample(thread, &running.ids, &mut self.details)
+        {
             let What::Sample(sample) = &mut record.what else { continue };
             add_user_state(sample, self.job, ip, state);
             if sample.address != 0

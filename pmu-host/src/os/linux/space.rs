@@ -63,7 +63,8 @@ impl Space {
             return None;
         }
         let found = maps::holding(tid, address);
-        self.known_data.push(found.as_ref().map_or(pages::around(address), |it| it.addresses.clone()));
+        self.known_data
+            .push(found.as_ref().map_or(pages::around(address), |it| it.addresses.clone()));
         found.filter(|mapping| self.add_data(mapping))
     }
 

@@ -30,10 +30,14 @@ impl StackLoad {
         let is_own = |register| matches!(register, Register::RSP | Register::RBP);
         let [to, from] = [0, 1].map(|operand| instruction.op_register(operand));
         match instruction.mnemonic() {
-            Mnemonic::Xchg if to == Register::RSP || from == Register::RSP => Some(Self::FromMemory),
+            Mnemonic::Xchg if to == Register::RSP || from == Register::RSP => {
+                Some(Self::FromMemory)
+            }
             _ if to != Register::RSP => None,
             Mnemonic::Lea => (!is_own(instruction.memory_base())).then_some(Self::FromRegister),
-            Mnemonic::Mov if instruction.op1_kind() == OpKind::Register => (!is_own(from)).then_some(Self::FromRegister),
+            Mnemonic::Mov if instruction.op1_kind() == OpKind::Register => {
+                (!is_own(from)).then_some(Self::FromRegister)
+            }
             Mnemonic::Mov | Mnemonic::Pop => Some(Self::FromMemory),
             _ => None,
         }
@@ -55,7 +59,10 @@ impl Frames {
     /// Whether a thread that has left this stack with RSP at `left` comes back to it by loading `new`.
     fn is_resumed_at(&self, left: u64, new: u64) -> bool {
         let below = self.0.iter().find(|frame| frame.slot < new);
-        new >= left && below.map_or(!self.0.is_empty() || new - left <= ABOVE_CALL, |it| new - it.slot <= ABOVE_CALL)
+        new >= left
+            && below.map_or(!self.0.is_empty() || new - left <= ABOVE_CALL, |it| {
+                new - it.slot <= ABOVE_CALL
+            })
     }
 
     fn unwind_to(&mut self, stack_pointer: u64) {
@@ -88,7 +95,12 @@ pub(super) struct Suspended(BTreeMap<u64, CallStack>);
 impl CallStack {
     /// Follows a branch, which is the cause of the last of `accesses`.
     #[inline]
-    pub(super) fn follow(&mut self, branch: Option<Branch>, following_ip: u64, accesses: &[Access]) {
+    pub(super) fn follow(
+        &mut self,
+        branch: Option<Branch>,
+        following_ip: u64,
+        accesses: &[Access],
+    ) {
         let is_call = matches!(branch, Some(Branch::Call | Branch::IndirectCall));
         if !is_call && branch != Some(Branch::Return) {
             return;
@@ -114,19 +126,31 @@ impl CallStack {
         }
     }
 
-    pub(super) fn load_stack_pointer(&mut self, load: StackLoad, old: u64, new: u64, suspended: &mut Suspended) {
+    pub(super) fn load_stack_pointer(
+        &mut self,
+        load: StackLoad,
+        old: u64,
+        new: u64,
+        suspended: &mut Suspended,
+    ) {
         let own = self.depth_for(old, new);
         // Going back to one of its own frames is the best explanation. A stack that was left may lie there
         // still, in what was an array of a function that has returned.
-        let is_unwinding = |depth| depth < self.interrupted.len() || self.frames.0.last().is_some_and(|it| it.slot < new);
+        let is_unwinding = |depth| {
+            depth < self.interrupted.len() || self.frames.0.last().is_some_and(|it| it.slot < new)
+        };
         let searched = if own.is_some_and(is_unwinding) { 0 } else { SEARCHED };
         let lowest = if own.is_some() { old.min(new) } else { 0 };
         let mut others = suspended.0.range(lowest..=new).rev().take(searched);
         let other = others.find_map(|(&left, it)| Some((left, it.depth_for(left, new)?)));
         let (next, depth) = match (other, own) {
-            (Some((left, depth)), _) if left != old => (suspended.0.remove(&left).unwrap_or_default(), depth),
+            (Some((left, depth)), _) if left != old => {
+                (suspended.0.remove(&left).unwrap_or_default(), depth)
+            }
             (_, Some(depth)) => return self.resume(depth, new),
-            _ if load == StackLoad::FromRegister && old.wrapping_sub(new) <= LARGEST_ALLOCA => return,
+            _ if load == StackLoad::FromRegister && old.wrapping_sub(new) <= LARGEST_ALLOCA => {
+                return;
+            }
             _ => (Self::default(), 0),
         };
         suspended.0.insert(old, std::mem::replace(self, next));
@@ -154,7 +178,8 @@ impl CallStack {
         fn of(frames: &Frames) -> impl Iterator<Item = u64> {
             frames.0.iter().rev().map(|frame| frame.return_address)
         }
-        let outer = self.interrupted.iter().rev().flat_map(|it| [it.ip].into_iter().chain(of(&it.frames)));
+        let outer =
+            self.interrupted.iter().rev().flat_map(|it| [it.ip].into_iter().chain(of(&it.frames)));
         of(&self.frames).chain(outer)
     }
 }

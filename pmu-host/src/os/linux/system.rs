@@ -38,7 +38,12 @@ impl<'a> System<'a> {
     }
 
     /// See [`Cpu::retire_blocks`].
-    pub(crate) fn retire_blocks(&mut self, runs: &[Run<'_>], accesses: &[Access], state: &mut dyn ThreadState) -> Result<(), Error> {
+    pub(crate) fn retire_blocks(
+        &mut self,
+        runs: &[Run<'_>],
+        accesses: &[Access],
+        state: &mut dyn ThreadState,
+    ) -> Result<(), Error> {
         self.cpu.retire_blocks(runs, accesses, &mut Observer { kernel: &mut self.kernel, state })
     }
 
@@ -51,7 +56,13 @@ impl<'a> System<'a> {
         accesses: &[Access],
         state: &mut dyn ThreadState,
     ) -> Result<(), Error> {
-        self.cpu.retire_part_of_block(block, retired, next_ip, accesses, &mut Observer { kernel: &mut self.kernel, state })
+        self.cpu.retire_part_of_block(
+            block,
+            retired,
+            next_ip,
+            accesses,
+            &mut Observer { kernel: &mut self.kernel, state },
+        )
     }
 
     /// See [`Cpu::retire`].
@@ -62,7 +73,12 @@ impl<'a> System<'a> {
         accesses: &[Access],
         state: &mut dyn ThreadState,
     ) -> Result<(), Error> {
-        self.cpu.retire(instruction, following_ip, accesses, &mut Observer { kernel: &mut self.kernel, state })
+        self.cpu.retire(
+            instruction,
+            following_ip,
+            accesses,
+            &mut Observer { kernel: &mut self.kernel, state },
+        )
     }
 }
 
@@ -104,7 +120,9 @@ impl RetireObserver for Observer<'_, '_> {
             context.stack.follow(instruction.branch, following_ip, accesses);
         }
         if kernel.needs.pebs_registers {
-            state.registers().inspect(|&registers| kernel.processor.simulator.set_registers(registers));
+            state
+                .registers()
+                .inspect(|&registers| kernel.processor.simulator.set_registers(registers));
         }
         as_current(&mut kernel.context, retire);
         let is_tick = kernel.timer.advance(1);

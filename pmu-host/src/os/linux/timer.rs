@@ -4,7 +4,7 @@
 /// A short program needs short intervals for every event to get a counter, and they would slow a long one
 /// down. Both limits are prime, so that the ticks do not fall in step with a loop.
 const SHORTEST_TICK: u64 = 251;
-const LONGEST_TICK: u64 = 100_003;
+const LONGEST_TICK: u64 = 4_000_037;
 const TICKS_IN_A_RUN: u64 = 1024;
 
 pub(super) struct Timer {

@@ -50,7 +50,8 @@ impl ThreadTrace {
     pub(super) fn compare(&self, address: u64, code: &[u8], in_file: &[u8]) -> (bool, bool) {
         let found = |offset: usize| {
             let at = address.wrapping_add(offset as u64);
-            match self.known.get(&(at / LINE)).map_or(Known::Nothing, |it| it[(at % LINE) as usize]) {
+            match self.known.get(&(at / LINE)).map_or(Known::Nothing, |it| it[(at % LINE) as usize])
+            {
                 Known::Nothing => in_file.get(offset).copied(),
                 Known::Byte(byte) => Some(byte),
                 Known::Outdated => None,

@@ -35,17 +35,25 @@ impl Answers {
 
     /// Carries out an instruction that it [`covers`](Self::covers). The time-stamp counter counts the
     /// `instructions` that the whole run has retired.
-    pub(super) fn carry_out(&mut self, instruction: &Instruction, registers: &mut Registers, instructions: u64) {
+    pub(super) fn carry_out(
+        &mut self,
+        instruction: &Instruction,
+        registers: &mut Registers,
+        instructions: u64,
+    ) {
         match instruction.mnemonic() {
             Mnemonic::Cpuid => {
-                let answer = profile::cpuid(registers.rax as u32, registers.rcx as u32).map(u64::from);
+                let answer =
+                    profile::cpuid(registers.rax as u32, registers.rcx as u32).map(u64::from);
                 let it = &mut **registers;
                 [it.rax, it.rbx, it.rcx, it.rdx] = answer;
             }
             Mnemonic::Rdrand | Mnemonic::Rdseed => {
                 let register = instruction.op0_register();
-                let (number, written) = (register.full_register().number(), u64::MAX >> (64 - 8 * register.size()));
-                let kept = if register.size() == 2 { registers.general()[number] & !written } else { 0 };
+                let (number, written) =
+                    (register.full_register().number(), u64::MAX >> (64 - 8 * register.size()));
+                let kept =
+                    if register.size() == 2 { registers.general()[number] & !written } else { 0 };
                 registers.set(number, kept | self.0.u64(..) & written);
                 registers.eflags = registers.eflags & !ARITHMETIC_FLAGS | CARRY_FLAG;
             }

@@ -40,9 +40,19 @@ impl<'a> Injector<'a> {
     ) -> io::Result<Self> {
         let (mask, mut before) = (requests::signal_mask(tid)?, [0; 2]);
         requests::set_signal_mask(tid, u64::MAX)?;
-        let has_syscall = memory.read_exact_at(&mut before, registers.rip - 2).is_ok() && before == SYSCALL;
+        let has_syscall =
+            memory.read_exact_at(&mut before, registers.rip - 2).is_ok() && before == SYSCALL;
         registers.rip -= if has_syscall { 2 } else { 0 };
-        let mut injector = Self { tid, registers, memory, filters, stops, mask, replaced: Vec::new(), must_stop: false };
+        let mut injector = Self {
+            tid,
+            registers,
+            memory,
+            filters,
+            stops,
+            mask,
+            replaced: Vec::new(),
+            must_stop: false,
+        };
         if !has_syscall {
             injector.replace(registers.rip, &SYSCALL)?;
         }
@@ -58,7 +68,9 @@ impl<'a> Injector<'a> {
     pub(super) fn call(&mut self, number: i64, arguments: [u64; 6]) -> io::Result<u64> {
         let mut registers = self.registers;
         if !self.filters.allow(number, arguments, registers.rip + 2) {
-            return Err(io::Error::other("its seccomp filter forbids the system calls that set it up"));
+            return Err(io::Error::other(
+                "its seccomp filter forbids the system calls that set it up",
+            ));
         }
         (registers.rax, registers.orig_rax) = (number as u64, NO_SYSCALL);
         registers.set_arguments(arguments);

@@ -11,7 +11,7 @@ use libc::{c_char, pid_t};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
-use nix::unistd::{ForkResult, fork, geteuid, getegid};
+use nix::unistd::{ForkResult, fork, getegid, geteuid};
 use std::ffi::{CString, OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -27,18 +27,23 @@ pub(super) fn start(
     environment: Option<&[(OsString, OsString)]>,
 ) -> io::Result<pid_t> {
     if search_path(program).is_some_and(|path| would_lose_privileges(&path)) {
-        return Err(io::Error::other("it is set-user-ID or set-group-ID, which Linux ignores for a traced program"));
+        return Err(io::Error::other(
+            "it is set-user-ID or set-group-ID, which Linux ignores for a traced program",
+        ));
     }
     let text = |word: &OsStr| CString::new(word.as_bytes());
     let words = [program].into_iter().chain(arguments.iter().map(|it| &**it)).map(text);
     let words: Vec<_> = words.collect::<Result<_, _>>()?;
     let variables = environment.map_or_else(|| std::env::vars_os().collect(), <[_]>::to_vec);
-    let variables = variables.into_iter().map(|(name, value)| text(&[name, value].join(OsStr::new("="))));
+    let variables =
+        variables.into_iter().map(|(name, value)| text(&[name, value].join(OsStr::new("="))));
     let variables: Vec<_> = variables.collect::<Result<_, _>>()?;
-    let [argv, envp] = [&words, &variables]
-        .map(|list| Vec::<*const c_char>::from_iter(list.iter().map(|it| it.as_ptr()).chain([std::ptr::null()])));
+    let [argv, envp] = [&words, &variables].map(|list| {
+        Vec::<*const c_char>::from_iter(list.iter().map(|it| it.as_ptr()).chain([std::ptr::null()]))
+    });
     let (most_files, ceiling) = raise_file_limit()?;
-    let ((mut is_traced, mut tell_traced), (mut failure, mut tell_failure)) = (io::pipe()?, io::pipe()?);
+    let ((mut is_traced, mut tell_traced), (mut failure, mut tell_failure)) =
+        (io::pipe()?, io::pipe()?);
 
     // SAFETY: the child makes only system calls until it execs or exits.
     let ForkResult::Parent { child } = unsafe { fork() }? else {
@@ -46,7 +51,10 @@ pub(super) fn start(
         // The pipe ends if the parent has died.
         if is_traced.read_exact(&mut [0]).is_ok() {
             process::stop_randomising();
-            _ = (setrlimit(Resource::RLIMIT_NOFILE, most_files, ceiling), SigSet::empty().thread_set_mask());
+            _ = (
+                setrlimit(Resource::RLIMIT_NOFILE, most_files, ceiling),
+                SigSet::empty().thread_set_mask(),
+            );
             // SAFETY: Rust has set this signal to be ignored, and the default action runs no code. Both lists
             // end in a null pointer, and the first has a word.
             unsafe {

@@ -13,6 +13,7 @@ mod rseq;
 mod seccomp;
 mod signals;
 mod space;
+mod spinner;
 mod stepping;
 mod syscalls;
 mod tracee;

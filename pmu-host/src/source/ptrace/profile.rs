@@ -26,9 +26,11 @@ const FEATURES: [(u32, u32, [u32; 4]); 4] = [
 /// EAX, EBX, ECX and EDX.
 pub(super) fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
     let subleaf = if matches!(leaf, 4 | 7 | 0xB | 0xD) { subleaf } else { 0 };
-    let words = |text: &[u8]| std::array::from_fn(|index| u32::from_le_bytes(text.as_chunks().0[index]));
+    let words =
+        |text: &[u8]| std::array::from_fn(|index| u32::from_le_bytes(text.as_chunks().0[index]));
     // The type and the level, the ways, and the sets. Each line has 64 bytes.
-    let cache = |kind: u32, ways: u32, sets: u32| [kind | 1 << 8, (ways - 1) << 22 | 63, sets - 1, 0];
+    let cache =
+        |kind: u32, ways: u32, sets: u32| [kind | 1 << 8, (ways - 1) << 22 | 63, sets - 1, 0];
     let mut answer = match (leaf, subleaf) {
         (0, _) => words(b"\x0D\0\0\0GenuntelineI"),
         (1, _) => [0x0005_06E3, 0x0001_0800, 0, 0],
@@ -39,10 +41,14 @@ pub(super) fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
         (4, 2) => cache(0x43, 4, 1024),
         (4, 3) => cache(0x63, 16, 8192),
         (0xB, 0 | 1) => [0, 1, (subleaf + 1) << 8 | subleaf, 0],
-        (LAST_LEAF, 0) => [7, XSAVE_BYTES.max(host(leaf, 0)[1]), XSAVE_BYTES.max(host(leaf, 0)[2]), 0],
+        (LAST_LEAF, 0) => {
+            [7, XSAVE_BYTES.max(host(leaf, 0)[1]), XSAVE_BYTES.max(host(leaf, 0)[2]), 0]
+        }
         (LAST_LEAF, 1) => [0, XSAVE_BYTES.max(host(leaf, 0)[1]), 0, 0],
         // Programs add up the sizes of the parts that they ask XSAVEC for. The offsets must be the host's.
-        (LAST_LEAF, 2..=7) => [[256, 64, 64, 64, 512, 1024][subleaf as usize - 2], host(leaf, subleaf)[1], 0, 0],
+        (LAST_LEAF, 2..=7) => {
+            [[256, 64, 64, 64, 512, 1024][subleaf as usize - 2], host(leaf, subleaf)[1], 0, 0]
+        }
         (LAST_LEAF, _) => host(leaf, subleaf),
         (EXTENDED, _) => [EXTENDED + 8, 0, 0, 0],
         (0x8000_0002..=0x8000_0004, _) => words(&NAME[16 * (leaf - EXTENDED - 2) as usize..]),

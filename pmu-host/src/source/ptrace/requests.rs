@@ -82,7 +82,8 @@ fn wait_once(tid: pid_t, flags: c_int) -> io::Result<(pid_t, Stop)> {
     const SYSCALL: c_int = libc::SIGTRAP | 0x80;
     let mut status = 0;
     // SAFETY: the pointer is good for the call.
-    let result = unsafe { libc::waitpid(tid, &mut status, libc::__WALL | libc::__WNOTHREAD | flags) };
+    let result =
+        unsafe { libc::waitpid(tid, &mut status, libc::__WALL | libc::__WNOTHREAD | flags) };
     let stop = match (status >> 16, libc::WSTOPSIG(status)) {
         _ if !libc::WIFSTOPPED(status) => Stop::Ended(ExitStatus::from_raw(status)),
         (0, SYSCALL) => Stop::Syscall,

@@ -32,7 +32,9 @@ pub(super) struct Sections {
 
 impl Sections {
     pub(super) fn holding(&self, ip: u64) -> Option<&Section> {
-        self.known.iter().find(|it| it.addresses.contains(&ip) && Some(it.signature) == self.signature)
+        self.known
+            .iter()
+            .find(|it| it.addresses.contains(&ip) && Some(it.signature) == self.signature)
     }
 
     /// Whether some section would hold `ip`, if a thread were to register its signature.
@@ -45,7 +47,11 @@ impl Sections {
     }
 
     /// Notes the section whose descriptor an instruction takes the address of, if it does.
-    pub(super) fn discover(&mut self, instruction: &Instruction, read: impl Fn(u64, &mut [u8]) -> usize) {
+    pub(super) fn discover(
+        &mut self,
+        instruction: &Instruction,
+        read: impl Fn(u64, &mut [u8]) -> usize,
+    ) {
         let found = named_by(instruction, read);
         self.known.extend(found.filter(|section| !self.known.contains(section)));
     }
@@ -53,18 +59,27 @@ impl Sections {
 
 fn named_by(instruction: &Instruction, read: impl Fn(u64, &mut [u8]) -> usize) -> Option<Section> {
     let address = match (instruction.code(), instruction.op1_kind()) {
-        (Code::Lea_r64_m, _) if instruction.is_ip_rel_memory_operand() => instruction.ip_rel_memory_address(),
-        (Code::Mov_r32_imm32 | Code::Mov_r64_imm64, _) | (Code::Mov_rm64_imm32, OpKind::Immediate32to64) => {
-            instruction.immediate(1)
+        (Code::Lea_r64_m, _) if instruction.is_ip_rel_memory_operand() => {
+            instruction.ip_rel_memory_address()
         }
+        (Code::Mov_r32_imm32 | Code::Mov_r64_imm64, _)
+        | (Code::Mov_rm64_imm32, OpKind::Immediate32to64) => instruction.immediate(1),
         _ => return None,
     };
     let (mut descriptor, mut before_abort) = ([0; DESCRIPTOR_BYTES], [0; 4]);
-    if address < NEAR || !address.is_multiple_of(DESCRIPTOR_BYTES as u64) || read(address, &mut descriptor) == 0 {
+    if address < NEAR
+        || !address.is_multiple_of(DESCRIPTOR_BYTES as u64)
+        || read(address, &mut descriptor) == 0
+    {
         return None;
     }
-    let [version, start, length, abort_ip] = std::array::from_fn(|it| u64::from_le_bytes(descriptor.as_chunks().0[it]));
-    let is_plausible = version as u32 == 0 && start.wrapping_sub(instruction.next_ip()) < NEAR && length < NEAR;
-    (is_plausible && read(abort_ip.wrapping_sub(4), &mut before_abort) == 4)
-        .then(|| Section { addresses: start..start + length, abort_ip, signature: u32::from_le_bytes(before_abort) })
+    let [version, start, length, abort_ip] =
+        std::array::from_fn(|it| u64::from_le_bytes(descriptor.as_chunks().0[it]));
+    let is_plausible =
+        version as u32 == 0 && start.wrapping_sub(instruction.next_ip()) < NEAR && length < NEAR;
+    (is_plausible && read(abort_ip.wrapping_sub(4), &mut before_abort) == 4).then(|| Section {
+        addresses: start..start + length,
+        abort_ip,
+        signature: u32::from_le_bytes(before_abort),
+    })
 }

@@ -2,8 +2,8 @@
 //! each such call is tried on them first.
 
 use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET,
-    SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW, SECCOMP_RET_LOG,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD,
+    BPF_RET, SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW, SECCOMP_RET_LOG,
 };
 use std::rc::Rc;
 
@@ -27,7 +27,9 @@ impl Filters {
         let words = [AUDIT_ARCH_X86_64 << 32 | number as u64, ip].into_iter().chain(arguments);
         let data = Vec::from_iter(words.flat_map(|word| [word as u32, (word >> 32) as u32]));
         let action = |program| verdict(program, &data).map(|it| it & SECCOMP_RET_ACTION_FULL);
-        self.0.iter().all(|program| matches!(action(program), Some(SECCOMP_RET_ALLOW | SECCOMP_RET_LOG)))
+        self.0
+            .iter()
+            .all(|program| matches!(action(program), Some(SECCOMP_RET_ALLOW | SECCOMP_RET_LOG)))
     }
 }
 
@@ -36,7 +38,8 @@ fn verdict(program: &[u8], data: &[u32]) -> Option<u32> {
     let (mut rest, mut accumulator) = (program.as_chunks::<8>().0, 0);
     loop {
         let &[low, high, if_true, if_false, constant @ ..] = rest.split_off_first()?;
-        let (code, constant) = (u32::from(u16::from_le_bytes([low, high])), u32::from_le_bytes(constant));
+        let (code, constant) =
+            (u32::from(u16::from_le_bytes([low, high])), u32::from_le_bytes(constant));
         let choose = |holds| u32::from(if holds { if_true } else { if_false });
         let mut skipped = 0;
         match (code & 7, code & !7) {

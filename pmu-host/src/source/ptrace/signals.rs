@@ -15,7 +15,8 @@ pub(super) const fn bit(signal: c_int) -> u64 {
 
 pub(super) const TRAP: u64 = bit(libc::SIGTRAP);
 /// The signals that an instruction raises if it does not retire.
-pub(super) const FAULTS: u64 = bit(libc::SIGSEGV) | bit(libc::SIGBUS) | bit(libc::SIGFPE) | bit(libc::SIGILL);
+pub(super) const FAULTS: u64 =
+    bit(libc::SIGSEGV) | bit(libc::SIGBUS) | bit(libc::SIGFPE) | bit(libc::SIGILL);
 
 /// The results of a system call that Linux will start again, unless a handler runs first.
 const RESTARTS: [i64; 4] = [-512, -513, RESTART_UNLESS_HANDLED, -516];
@@ -34,11 +35,15 @@ pub(super) struct TrapSignal {
 
 impl TrapSignal {
     pub(super) fn of(tid: pid_t) -> Self {
-        Self { is_blocked: false, is_ignored: Rc::new(Cell::new(SignalSets::of(tid).ignored & TRAP != 0)) }
+        Self {
+            is_blocked: false,
+            is_ignored: Rc::new(Cell::new(SignalSets::of(tid).ignored & TRAP != 0)),
+        }
     }
 
     pub(super) fn for_child(&self, is_thread: bool) -> Self {
-        let is_ignored = if is_thread { self.is_ignored.clone() } else { Rc::new((*self.is_ignored).clone()) };
+        let is_ignored =
+            if is_thread { self.is_ignored.clone() } else { Rc::new((*self.is_ignored).clone()) };
         Self { is_blocked: false, is_ignored }
     }
 
@@ -72,7 +77,13 @@ pub(super) struct Postponer {
 
 impl Postponer {
     /// Blocks a signal that is about to be delivered at `ip`, if that is called for. Linux then queues it again.
-    pub(super) fn postpones(&mut self, tid: pid_t, signal: c_int, cause: c_int, ip: u64) -> io::Result<bool> {
+    pub(super) fn postpones(
+        &mut self,
+        tid: pid_t,
+        signal: c_int,
+        cause: c_int,
+        ip: u64,
+    ) -> io::Result<bool> {
         const STOPS: u32 = 64;
         let is_interval_timer = matches!(signal, libc::SIGALRM | libc::SIGVTALRM | libc::SIGPROF);
         let is_timer = cause == libc::SI_TIMER || cause == libc::SI_KERNEL && is_interval_timer;
@@ -87,7 +98,10 @@ impl Postponer {
     pub(super) fn holds_on(&mut self, tid: pid_t, could_tell: bool) -> io::Result<bool> {
         self.held = match self.held.take() {
             Some((signal, stops @ 1..)) if !could_tell => Some((signal, stops - 1)),
-            Some((signal, _)) => return requests::set_signal_mask(tid, requests::signal_mask(tid)? & !bit(signal)).map(|()| false),
+            Some((signal, _)) => {
+                return requests::set_signal_mask(tid, requests::signal_mask(tid)? & !bit(signal))
+                    .map(|()| false);
+            }
             None => None,
         };
         Ok(self.held.is_some())
@@ -121,12 +135,22 @@ impl Restarter {
         }
         // A timeout starts afresh, so signals that keep coming must not make it endless.
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
-        let has_timed_out = |milliseconds: i32| u64::try_from(milliseconds).is_ok_and(|it| waited >= Duration::from_millis(it));
+        let has_timed_out = |milliseconds: i32| {
+            u64::try_from(milliseconds).is_ok_and(|it| waited >= Duration::from_millis(it))
+        };
         registers.rax = match number {
-            libc::SYS_epoll_wait | libc::SYS_epoll_pwait if !is_first && has_timed_out(registers.r10 as i32) => 0,
-            libc::SYS_epoll_wait | libc::SYS_epoll_pwait | libc::SYS_semop => RESTART_UNLESS_HANDLED,
+            libc::SYS_epoll_wait | libc::SYS_epoll_pwait
+                if !is_first && has_timed_out(registers.r10 as i32) =>
+            {
+                0
+            }
+            libc::SYS_epoll_wait | libc::SYS_epoll_pwait | libc::SYS_semop => {
+                RESTART_UNLESS_HANDLED
+            }
             libc::SYS_rt_sigtimedwait if is_first || registers.rdx == 0 => RESTART_UNLESS_HANDLED,
-            libc::SYS_epoll_pwait2 | libc::SYS_semtimedop if is_first || registers.r10 == 0 => RESTART_UNLESS_HANDLED,
+            libc::SYS_epoll_pwait2 | libc::SYS_semtimedop if is_first || registers.r10 == 0 => {
+                RESTART_UNLESS_HANDLED
+            }
             _ => -i64::from(libc::EINTR),
         } as u64;
         if !will_restart(registers) {

@@ -67,15 +67,21 @@ impl Space {
     /// The copy that a child of fork has. The arena is not inherited.
     pub(super) fn forked(&self, pid: pid_t) -> io::Result<Self> {
         let mut space = Self::open(pid, self.memory.has_answers, self.memory.filters.clone())?;
-        (space.memory.code, space.memory.sections) = (self.memory.code.clone(), self.memory.sections.clone());
+        (space.memory.code, space.memory.sections) =
+            (self.memory.code.clone(), self.memory.sections.clone());
         Ok(space)
     }
 
     /// Reads the mappings again, tells the kernel of new code, and drops the translations of code that has gone.
-    pub(super) fn review_code(&mut self, thread: Thread, system: &mut System<'_>) -> Result<(), Error> {
+    pub(super) fn review_code(
+        &mut self,
+        thread: Thread,
+        system: &mut System<'_>,
+    ) -> Result<(), Error> {
         let (arena, text) = (self.arena(), self.memory.read_maps(thread.tid));
         if system.kernel.needs.stack_copies {
-            maps::data_of_files(&text).try_for_each(|mapping| system.kernel.map_data(thread, mapping))?;
+            maps::data_of_files(&text)
+                .try_for_each(|mapping| system.kernel.map_data(thread, mapping))?;
         }
         let mut code = maps::code(&text);
         code.retain(|it| !arena.contains(&it.mapping.addresses.start));
@@ -91,7 +97,11 @@ impl Space {
     }
 
     /// The code at some addresses may have changed.
-    pub(super) fn invalidate(&mut self, addresses: Range<u64>, system: &mut System<'_>) -> Result<(), Error> {
+    pub(super) fn invalidate(
+        &mut self,
+        addresses: Range<u64>,
+        system: &mut System<'_>,
+    ) -> Result<(), Error> {
         self.memory.sections.forget(&addresses);
         let Some(translator) = &mut self.translator else { return Ok(()) };
         // What other threads have run there must be in the recording before any new mapping is.
@@ -122,11 +132,16 @@ impl Space {
         let translator = match &mut self.translator {
             Some(translator) => {
                 let Range { start, end } = translator.arena().addresses();
-                let remap = |bytes| injector.call(libc::SYS_mremap, [start, end - start, bytes, 0, 0, 0]).map(drop);
+                let remap = |bytes| {
+                    injector.call(libc::SYS_mremap, [start, end - start, bytes, 0, 0, 0]).map(drop)
+                };
                 translator.arena().grow(remap)?;
                 translator
             }
-            none => none.insert(Translator::new(map_arena(tid, &mut injector, detail)?, syscalls::watched(watches_heap))),
+            none => none.insert(Translator::new(
+                map_arena(tid, &mut injector, detail)?,
+                syscalls::watched(watches_heap),
+            )),
         };
         self.has_failed = false;
         Ok(translator.admit(thread))
@@ -137,12 +152,17 @@ impl Space {
 fn map_arena(tid: pid_t, injector: &mut Injector<'_>, detail: Detail) -> io::Result<Arena> {
     const ACCESS: i32 = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
     let name = injector.lend(b"pmu\0")?;
-    let descriptor = injector.call(libc::SYS_memfd_create, [name, libc::MFD_CLOEXEC.into(), 0, 0, 0, 0])?;
+    let descriptor =
+        injector.call(libc::SYS_memfd_create, [name, libc::MFD_CLOEXEC.into(), 0, 0, 0, 0])?;
     let mut map = || {
-        let file = File::options().read(true).write(true).open(format!("/proc/{tid}/fd/{descriptor}"))?;
+        let file =
+            File::options().read(true).write(true).open(format!("/proc/{tid}/fd/{descriptor}"))?;
         let mut arena = Arena::new(file, detail)?;
         let bytes = arena.addresses().end;
-        let base = injector.call(libc::SYS_mmap, [ARENA, bytes, ACCESS as u64, libc::MAP_SHARED as u64, descriptor, 0])?;
+        let base = injector.call(
+            libc::SYS_mmap,
+            [ARENA, bytes, ACCESS as u64, libc::MAP_SHARED as u64, descriptor, 0],
+        )?;
         arena.place(base);
         for advice in [libc::MADV_DONTFORK, libc::MADV_DONTDUMP] {
             injector.call(libc::SYS_madvise, [base, bytes, advice as u64, 0, 0, 0])?;
@@ -177,13 +197,15 @@ impl Memory {
 
     /// Whether [`Answers`] has to carry an instruction out.
     pub(super) fn is_answered(&self, instruction: &Instruction) -> bool {
-        let is_in_vdso = || self.mapping_at(instruction.ip()).is_some_and(|it| it.mapping.path == *"[vdso]");
+        let is_in_vdso =
+            || self.mapping_at(instruction.ip()).is_some_and(|it| it.mapping.path == *"[vdso]");
         self.has_answers && Answers::covers(instruction, is_in_vdso)
     }
 
     /// Looks for the start of a restartable sequence.
     pub(super) fn inspect(&mut self, instruction: &Instruction) {
-        self.sections.discover(instruction, |address, bytes| self.file.read_at(bytes, address).unwrap_or(0));
+        self.sections
+            .discover(instruction, |address, bytes| self.file.read_at(bytes, address).unwrap_or(0));
     }
 
     /// The thread through which the file was opened may have ended, so that is the second choice.

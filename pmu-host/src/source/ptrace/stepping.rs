@@ -59,13 +59,17 @@ impl Stepping {
         memory: &Memory,
         system: &mut System<'_>,
     ) -> Result<(), Error> {
-        let Some(decoded) = self.next().copied().filter(|it| stepped || it.ip() != now.rip) else { return Ok(()) };
+        let Some(decoded) = self.next().copied().filter(|it| stepped || it.ip() != now.rip) else {
+            return Ok(());
+        };
         let Some(instruction) = self.stepper.retired(now.rip) else {
             system.cpu.access(&self.accesses, Ring::User);
             return Ok(());
         };
         match decoded.mnemonic() {
-            Mnemonic::Popf | Mnemonic::Popfq => self.has_trap_flag = memory.word(self.stack_pointer) & TRAP_FLAG != 0,
+            Mnemonic::Popf | Mnemonic::Popfq => {
+                self.has_trap_flag = memory.word(self.stack_pointer) & TRAP_FLAG != 0
+            }
             Mnemonic::Pushf | Mnemonic::Pushfq if !self.has_trap_flag => {
                 memory.write(now.rsp + 1, &[((memory.word(now.rsp) & !TRAP_FLAG) >> 8) as u8]);
             }
@@ -85,13 +89,22 @@ impl Stepping {
     }
 
     /// Decodes the instruction that the thread runs next.
-    pub(super) fn prepare(&mut self, now: &Registers, memory: &mut Memory, system: &mut System<'_>) -> Result<(), Error> {
+    pub(super) fn prepare(
+        &mut self,
+        now: &Registers,
+        memory: &mut Memory,
+        system: &mut System<'_>,
+    ) -> Result<(), Error> {
         let needs = system.kernel.needs;
-        self.stepper.stop_at(now.rip, Ring::User, now.rcx, |address, bytes| _ = memory.read(address, bytes));
+        self.stepper.stop_at(now.rip, Ring::User, now.rcx, |address, bytes| {
+            _ = memory.read(address, bytes)
+        });
         self.stack_pointer = now.rsp;
         self.next().inspect(|instruction| memory.inspect(instruction));
         if needs.stacks || needs.all_accesses() {
-            self.stepper.accesses(&now.general(), now.fs_base, now.gs_base).clone_into(&mut self.accesses);
+            self.stepper
+                .accesses(&now.general(), now.fs_base, now.gs_base)
+                .clone_into(&mut self.accesses);
         }
         system.kernel.before_code(now.rip, self.stepper.pending_code()).map(drop)
     }

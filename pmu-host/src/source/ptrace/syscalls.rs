@@ -12,10 +12,11 @@ use crate::source::translator::{Argument, Program, Watched};
 use crate::sys::process::SignalSets;
 use crate::sys::registers::{Registers, TRAP_FLAG};
 use libc::{
-    SYS_arch_prctl, SYS_brk, SYS_clone, SYS_clone3, SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_fork,
-    SYS_getrandom, SYS_madvise, SYS_membarrier, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap, SYS_open,
-    SYS_openat, SYS_pkey_mprotect, SYS_prctl, SYS_rseq, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn,
-    SYS_seccomp, SYS_shmat, SYS_shmdt, SYS_vfork,
+    SYS_arch_prctl, SYS_brk, SYS_clone, SYS_clone3, SYS_execve, SYS_execveat, SYS_exit,
+    SYS_exit_group, SYS_fork, SYS_getrandom, SYS_madvise, SYS_membarrier, SYS_mmap, SYS_mprotect,
+    SYS_mremap, SYS_munmap, SYS_open, SYS_openat, SYS_pkey_mprotect, SYS_prctl, SYS_rseq,
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_seccomp, SYS_shmat, SYS_shmdt,
+    SYS_vfork,
 };
 use std::ffi::{CStr, OsStr};
 use std::fs;
@@ -27,19 +28,47 @@ const PAGE: u64 = 4096;
 const PR_SET_SYSCALL_USER_DISPATCH: i32 = 59;
 
 /// These read or change the mask of signals, or hand it on.
-const WITH_SIGNAL_MASK: [i64; 8] =
-    [SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_clone, SYS_clone3, SYS_fork, SYS_vfork, SYS_execve, SYS_execveat];
+const WITH_SIGNAL_MASK: [i64; 8] = [
+    SYS_rt_sigprocmask,
+    SYS_rt_sigreturn,
+    SYS_clone,
+    SYS_clone3,
+    SYS_fork,
+    SYS_vfork,
+    SYS_execve,
+    SYS_execveat,
+];
 /// These change the memory that their first two arguments give.
 const WITH_RANGE: [i64; 5] = [SYS_mprotect, SYS_pkey_mprotect, SYS_munmap, SYS_mremap, SYS_madvise];
 const OTHERS: [i64; 10] = [
-    SYS_exit, SYS_exit_group, SYS_shmat, SYS_shmdt, SYS_arch_prctl, SYS_prctl, SYS_seccomp, SYS_rseq,
-    SYS_membarrier, SYS_getrandom,
+    SYS_exit,
+    SYS_exit_group,
+    SYS_shmat,
+    SYS_shmdt,
+    SYS_arch_prctl,
+    SYS_prctl,
+    SYS_seccomp,
+    SYS_rseq,
+    SYS_membarrier,
+    SYS_getrandom,
 ];
 
 const SOMETIMES: [Argument; 5] = [
-    Argument { call: SYS_mmap, position: 2, stops: |access| i32::from(access) & libc::PROT_EXEC != 0 },
-    Argument { call: SYS_mmap, position: 3, stops: |flags| i32::from(flags) & (libc::MAP_FIXED | libc::MAP_SHARED) != 0 },
-    Argument { call: SYS_rt_sigaction, position: 0, stops: |signal| i32::from(signal) == libc::SIGTRAP },
+    Argument {
+        call: SYS_mmap,
+        position: 2,
+        stops: |access| i32::from(access) & libc::PROT_EXEC != 0,
+    },
+    Argument {
+        call: SYS_mmap,
+        position: 3,
+        stops: |flags| i32::from(flags) & (libc::MAP_FIXED | libc::MAP_SHARED) != 0,
+    },
+    Argument {
+        call: SYS_rt_sigaction,
+        position: 0,
+        stops: |signal| i32::from(signal) == libc::SIGTRAP,
+    },
     Argument { call: SYS_open, position: 1, stops: opens_to_write },
     Argument { call: SYS_openat, position: 2, stops: opens_to_write },
 ];
@@ -50,7 +79,9 @@ fn opens_to_write(flags: u8) -> bool {
 
 /// The calls that must not run in translated code. The end of the heap matters only for samples of data.
 pub(super) fn watched(watches_heap: bool) -> Watched {
-    let always = [&WITH_SIGNAL_MASK[..], &WITH_RANGE, &OTHERS, if watches_heap { &[SYS_brk] } else { &[] }].concat();
+    let always =
+        [&WITH_SIGNAL_MASK[..], &WITH_RANGE, &OTHERS, if watches_heap { &[SYS_brk] } else { &[] }]
+            .concat();
     Watched { always, sometimes: &SOMETIMES }
 }
 
@@ -85,14 +116,18 @@ impl Call {
     fn ranges(self) -> impl Iterator<Item = Range<u64>> {
         let [address, length, new_length, flags, new_address, _] = self.arguments;
         let has = |flag: i32| flags & flag as u64 != 0;
-        let first = WITH_RANGE.contains(&self.number) || self.number == SYS_mmap && has(libc::MAP_FIXED);
+        let first =
+            WITH_RANGE.contains(&self.number) || self.number == SYS_mmap && has(libc::MAP_FIXED);
         let second = self.number == SYS_mremap && has(libc::MREMAP_FIXED);
         let all = [first.then_some((address, length)), second.then_some((new_address, new_length))];
-        all.into_iter().flatten().map(|(start, length)| start..start.saturating_add(length.div_ceil(PAGE).saturating_mul(PAGE)))
+        all.into_iter().flatten().map(|(start, length)| {
+            start..start.saturating_add(length.div_ceil(PAGE).saturating_mul(PAGE))
+        })
     }
 
     fn may_unmap(self) -> bool {
-        self.ranges().next().is_some() || [SYS_brk, SYS_shmat, SYS_shmdt, SYS_execve, SYS_execveat].contains(&self.number)
+        self.ranges().next().is_some()
+            || [SYS_brk, SYS_shmat, SYS_shmdt, SYS_execve, SYS_execveat].contains(&self.number)
     }
 
     /// Whether it may make code, or a second way to write to some.
@@ -115,26 +150,38 @@ impl Call {
         };
         let mut bytes = [0; libc::PATH_MAX as usize];
         memory.read(name, &mut bytes);
-        let name = Path::new(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes()));
+        let name =
+            Path::new(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes()));
         let start = match directory {
             _ if name.has_root() => "root".into(),
             libc::AT_FDCWD => "cwd".into(),
             _ => format!("fd/{directory}"),
         };
         // A descriptor may be the file itself, which takes no slash.
-        Some(Path::new(&format!("/proc/{tid}/{start}")).join(name.strip_prefix("/").unwrap_or(name)).iter().collect())
+        Some(
+            Path::new(&format!("/proc/{tid}/{start}"))
+                .join(name.strip_prefix("/").unwrap_or(name))
+                .iter()
+                .collect(),
+        )
     }
 }
 
 impl Tracee {
     /// Returns the program that the call starts, if the thread has to be let go for it.
-    pub(super) fn before_syscall(&mut self, call: Call, run: &mut Run<'_, '_>) -> Result<Option<PathBuf>, Error> {
+    pub(super) fn before_syscall(
+        &mut self,
+        call: Call,
+        run: &mut Run<'_, '_>,
+    ) -> Result<Option<PathBuf>, Error> {
         let space = &mut *self.space.borrow_mut();
         if WITH_SIGNAL_MASK.contains(&call.number) {
             self.trap.block_again(self.tid()).map_err(Error::Engine)?;
         }
         let arena = space.arena();
-        if call.number != SYS_madvise && call.ranges().any(|it| it.start < arena.end && arena.start < it.end) {
+        if call.number != SYS_madvise
+            && call.ranges().any(|it| it.start < arena.end && arena.start < it.end)
+        {
             return Err(Error::Overwritten);
         }
         if run.system.kernel.needs.lookups && call.may_unmap() {
@@ -142,15 +189,24 @@ impl Tracee {
             run.system.kernel.switch_to(self.thread)?;
             run.system.kernel.before_unmap()?;
         }
-        if call.clone_flags(&space.memory).is_some_and(|flags| flags & libc::CLONE_UNTRACED as u64 != 0) {
+        if call
+            .clone_flags(&space.memory)
+            .is_some_and(|flags| flags & libc::CLONE_UNTRACED as u64 != 0)
+        {
             run.outcome.not_followed.push(self.program());
         }
-        let program = call.program(self.thread.tid, &space.memory).filter(|path| would_lose_privileges(path));
+        let program =
+            call.program(self.thread.tid, &space.memory).filter(|path| would_lose_privileges(path));
         Ok(program.map(|path| path.canonicalize().unwrap_or(path)))
     }
 
     /// The call has retired. Its result is in `now`, unless Linux will start it again.
-    pub(super) fn after_syscall(&mut self, call: Call, now: &Registers, run: &mut Run<'_, '_>) -> Result<(), Error> {
+    pub(super) fn after_syscall(
+        &mut self,
+        call: Call,
+        now: &Registers,
+        run: &mut Run<'_, '_>,
+    ) -> Result<(), Error> {
         let (tid, [first, second, third, fourth, ..]) = (self.tid(), call.arguments);
         if WITH_SIGNAL_MASK.contains(&call.number) {
             self.trap.unblock(tid).map_err(Error::Engine)?;
@@ -190,14 +246,19 @@ impl Tracee {
                 space.memory.filters.add(&program);
                 step_syscalls(space, run)?;
             }
-            (SYS_open | SYS_openat, _) if opens_to_write(if call.number == SYS_open { second } else { third } as u8) => {
+            (SYS_open | SYS_openat, _)
+                if opens_to_write(if call.number == SYS_open { second } else { third } as u8) =>
+            {
                 let path = fs::read_link(format!("/proc/{tid}/fd/{}", now.rax)).unwrap_or_default();
                 if path.starts_with("/proc") && path.ends_with("mem") {
                     space.memory.is_open_to_writes = true;
                     space.invalidate(0..u64::MAX, run.system)?;
                 } else if path.starts_with("/proc") && path.ends_with("comm") {
                     // What a thread has run so far goes with its old name.
-                    space.translator.iter_mut().try_for_each(|it| it.catch_up_with_all(run.system))?;
+                    space
+                        .translator
+                        .iter_mut()
+                        .try_for_each(|it| it.catch_up_with_all(run.system))?;
                 }
             }
             _ => {}

@@ -74,10 +74,28 @@ enum Course {
 }
 
 impl Tracee {
-    pub(super) fn new(thread: Thread, space: Rc<RefCell<Space>>, trap: TrapSignal, answers: Option<Answers>) -> Self {
+    pub(super) fn new(
+        thread: Thread,
+        space: Rc<RefCell<Space>>,
+        trap: TrapSignal,
+        answers: Option<Answers>,
+    ) -> Self {
         let (stepping, postponer, restarter, interrupted) = Default::default();
         let (rseq_pointer, call, last) = (None, None, Resume::Step);
-        Self { thread, space, stepping, trap, answers, rseq_pointer, call, has_exited: false, postponer, restarter, last, interrupted }
+        Self {
+            thread,
+            space,
+            stepping,
+            trap,
+            answers,
+            rseq_pointer,
+            call,
+            has_exited: false,
+            postponer,
+            restarter,
+            last,
+            interrupted,
+        }
     }
 
     pub(super) fn tid(&self) -> pid_t {
@@ -95,7 +113,8 @@ impl Tracee {
     pub(super) fn resume(&mut self, how: Resume, signal: c_int) -> Result<(), Error> {
         self.last = how;
         let could_tell = how == Resume::Detach || signal != 0 && !self.postponer.holds(signal);
-        let holds_signal = self.postponer.holds_on(self.tid(), could_tell).map_err(Error::Engine)?;
+        let holds_signal =
+            self.postponer.holds_on(self.tid(), could_tell).map_err(Error::Engine)?;
         // No system call may wait with a signal blocked that the program has not blocked.
         let how = if holds_signal && how == Resume::Run { Resume::Syscall } else { how };
         requests::resume(self.tid(), how, signal).map_err(Error::Engine)
@@ -112,12 +131,15 @@ impl Tracee {
         if was_translated && (signal, cause) == (libc::SIGTRAP, libc::SI_KERNEL) {
             return self.on_trap(registers, run);
         }
-        let (has_stepped, steps_itself) = ((signal, cause) == (libc::SIGTRAP, libc::TRAP_TRACE), self.stepping.has_trap_flag);
+        let (has_stepped, steps_itself) =
+            ((signal, cause) == (libc::SIGTRAP, libc::TRAP_TRACE), self.stepping.has_trap_flag);
         let mut course = match (signal, cause) {
             _ if has_stepped && !steps_itself => Course::Free,
             // The end of a system call that was made with INT 0x80.
             (libc::SIGTRAP, libc::TRAP_BRKPT) => Course::Free,
-            (libc::SIGTRAP, ENTERED_HANDLER) => self.enter_handler(&registers, run).map(|()| Course::Free)?,
+            (libc::SIGTRAP, ENTERED_HANDLER) => {
+                self.enter_handler(&registers, run).map(|()| Course::Free)?
+            }
             (libc::SIGTRAP, ..=libc::SI_USER) if self.trap.is_ignored.get() => Course::Free,
             // The fault is raised again by the original instruction, so all that its handler sees is true.
             (_, 1..) if was_translated && signals::bit(signal) & FAULTS != 0 => Course::Native,
@@ -127,7 +149,10 @@ impl Tracee {
         self.catch_up(&mut registers, has_stepped, run)?;
         if course == Course::Signal(signal)
             && !will_restart(&registers)
-            && self.postponer.postpones(self.tid(), signal, cause, registers.rip).map_err(Error::Engine)?
+            && self
+                .postponer
+                .postpones(self.tid(), signal, cause, registers.rip)
+                .map_err(Error::Engine)?
         {
             course = Course::Postponing(signal);
         }
@@ -155,7 +180,11 @@ impl Tracee {
     }
 
     /// It has stopped for no reason of its own. If it `is_suspended`, job control has stopped it.
-    pub(super) fn on_pause(&mut self, is_suspended: bool, run: &mut Run<'_, '_>) -> Result<(), Error> {
+    pub(super) fn on_pause(
+        &mut self,
+        is_suspended: bool,
+        run: &mut Run<'_, '_>,
+    ) -> Result<(), Error> {
         let SignalSets { pending, blocked, .. } = SignalSets::of(self.tid());
         if is_suspended && !run.is_ending {
             return requests::resume(self.tid(), Resume::Listen, 0).map_err(Error::Engine);
@@ -201,7 +230,12 @@ impl Tracee {
             self.last = Resume::Step;
             // Entering is tried again only where something else kept it from that, such as an unknown mapping.
             let is_known = shared.borrow().memory.mapping_at(registers.rip).is_some();
-            return self.go_on(registers, &before, if is_known { Course::Native } else { Course::Free }, run);
+            return self.go_on(
+                registers,
+                &before,
+                if is_known { Course::Native } else { Course::Free },
+                run,
+            );
         }
         if let Trap::HasFullLog = trap {
             _ = self.postponer.holds_on(self.tid(), true);
@@ -218,7 +252,12 @@ impl Tracee {
     }
 
     /// Retires all that the thread has run, and makes its registers the program's own.
-    fn catch_up(&mut self, registers: &mut Registers, has_stepped: bool, run: &mut Run<'_, '_>) -> Result<(), Error> {
+    fn catch_up(
+        &mut self,
+        registers: &mut Registers,
+        has_stepped: bool,
+        run: &mut Run<'_, '_>,
+    ) -> Result<(), Error> {
         let Space { translator, memory, .. } = &mut *self.space.borrow_mut();
         if let Some(translator) = translator.as_mut().filter(|_| self.last == Resume::Run) {
             self.last = Resume::Step;
@@ -233,7 +272,10 @@ impl Tracee {
         self.stepping.abandon();
         let set_bit = |offset, bit: u64, is_set| {
             let (memory, place) = (&self.space.borrow().memory, registers.rsp + offset);
-            memory.write(place, &(memory.word(place) & !bit | if is_set { bit } else { 0 }).to_le_bytes());
+            memory.write(
+                place,
+                &(memory.word(place) & !bit | if is_set { bit } else { 0 }).to_le_bytes(),
+            );
         };
         set_bit(SAVED_FLAGS, TRAP_FLAG, std::mem::take(&mut self.stepping.has_trap_flag));
         self.trap.is_blocked.then(|| set_bit(SAVED_MASK, TRAP, true));
@@ -254,9 +296,12 @@ impl Tracee {
         run: &mut Run<'_, '_>,
     ) -> Result<(), Error> {
         let (tid, is_restarting) = (self.tid(), will_restart(&registers));
-        registers.eflags = registers.eflags & !TRAP_FLAG | if self.stepping.has_trap_flag { TRAP_FLAG } else { 0 };
+        registers.eflags =
+            registers.eflags & !TRAP_FLAG | if self.stepping.has_trap_flag { TRAP_FLAG } else { 0 };
         let (signal, is_caught) = match course {
-            Course::Signal(signal) => (signal, SignalSets::of(tid).caught & signals::bit(signal) != 0),
+            Course::Signal(signal) => {
+                (signal, SignalSets::of(tid).caught & signals::bit(signal) != 0)
+            }
             Course::Postponing(signal) => (signal, false),
             _ => (0, false),
         };
@@ -274,7 +319,11 @@ impl Tracee {
             } else if self.space.borrow().memory.mapping_at(registers.rip).is_none() {
                 self.space.borrow_mut().review_code(self.thread, run.system)?;
             }
-            if matches!(course, Course::Free | Course::Postponing(_)) && !is_restarting && !self.stepping.has_trap_flag && let Some(detail) = run.detail {
+            if matches!(course, Course::Free | Course::Postponing(_))
+                && !is_restarting
+                && !self.stepping.has_trap_flag
+                && let Some(detail) = run.detail
+            {
                 is_unchanged = false;
                 if self.enter(&mut registers, detail, run)? {
                     break Resume::Run;
@@ -305,16 +354,31 @@ impl Tracee {
     }
 
     /// Changes the registers to those of translated code, if the thread can run that.
-    fn enter(&mut self, registers: &mut Registers, detail: Detail, run: &mut Run<'_, '_>) -> Result<bool, Error> {
+    fn enter(
+        &mut self,
+        registers: &mut Registers,
+        detail: Detail,
+        run: &mut Run<'_, '_>,
+    ) -> Result<bool, Error> {
         let space = &mut *self.space.borrow_mut();
-        match space.admit(self.thread, registers, detail, run.system.kernel.needs.lookups, &mut run.stops) {
+        match space.admit(
+            self.thread,
+            registers,
+            detail,
+            run.system.kernel.needs.lookups,
+            &mut run.stops,
+        ) {
             Ok(true) => {}
             Ok(false) => return Ok(false),
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Err(Error::Engine(error)),
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {
+                return Err(Error::Engine(error));
+            }
             Err(error) => return Ok((run.outcome.stepped.push((self.program(), error)), false).1),
         }
         // A full cache is cleared once all threads have left it. Until then they are stepped.
-        if let Some(full) = space.translator.take_if(|it| it.is_full() && it.inside().next().is_none()) {
+        if let Some(full) =
+            space.translator.take_if(|it| it.is_full() && it.inside().next().is_none())
+        {
             space.translator = Some(full.cleared());
         }
         let Some(translator) = &mut space.translator else { return Ok(false) };
@@ -329,9 +393,16 @@ impl Tracee {
     /// Carries out and retires the next instruction, if it is one that the thread must not run itself.
     fn emulate(&mut self, registers: &mut Registers, run: &mut Run<'_, '_>) -> Result<bool, Error> {
         let memory = &self.space.borrow().memory;
-        let answered = self.stepping.next().copied().filter(|it| memory.is_answered(it)).zip(self.answers.as_mut());
+        let answered = self
+            .stepping
+            .next()
+            .copied()
+            .filter(|it| memory.is_answered(it))
+            .zip(self.answers.as_mut());
         match answered {
-            Some((instruction, answers)) => answers.carry_out(&instruction, registers, run.system.kernel.instructions()),
+            Some((instruction, answers)) => {
+                answers.carry_out(&instruction, registers, run.system.kernel.instructions())
+            }
             None if run.system.has_ptwrite && self.stepping.emulate_ptwrite(registers, memory) => {}
             None => return Ok(false),
         }
@@ -350,14 +421,17 @@ impl Tracee {
     fn must_wait_for_section(&mut self, registers: &Registers, run: &mut Run<'_, '_>) -> bool {
         let (tid, memory) = (self.tid(), &self.space.borrow().memory);
         let is_in_section = memory.sections.holding(registers.rip).is_some();
-        let is_barrier = self.stepping.is_at_syscall() && registers.rax as i64 == libc::SYS_membarrier;
+        let is_barrier =
+            self.stepping.is_at_syscall() && registers.rax as i64 == libc::SYS_membarrier;
         if run.is_ending || !is_in_section && !is_barrier {
             run.in_sections.retain(|&other| other != tid);
             return false;
         }
         if !run.in_sections.contains(&tid) {
             run.in_sections.push_back(tid);
-            self.rseq_pointer.filter(|_| is_in_section).inspect(|&pointer| memory.write(pointer, &[0; 8]));
+            self.rseq_pointer
+                .filter(|_| is_in_section)
+                .inspect(|&pointer| memory.write(pointer, &[0; 8]));
         }
         run.in_sections.front() != Some(&tid)
     }

@@ -6,6 +6,7 @@ use super::requests::{self, Resume, Stop};
 use super::seccomp::Filters;
 use super::signals::TrapSignal;
 use super::space::{Memory, Space};
+use super::spinner::Spinner;
 use super::tracee::{Run, Tracee};
 use crate::job::{Error, Job, Outcome};
 use crate::os::linux::System;
@@ -34,12 +35,18 @@ pub(super) struct Tracer<'a, 'b> {
     unborn: HashSet<pid_t>,
     /// Those that have had that stop first. They wait in it.
     unannounced: HashSet<pid_t>,
+    spinner: Spinner,
     run: Run<'a, 'b>,
 }
 
 impl<'a, 'b> Tracer<'a, 'b> {
     /// The `first` process has stopped at the end of its exec.
-    pub(super) fn new(first: pid_t, job: &'a Job, translates: bool, system: &'a mut System<'b>) -> Self {
+    pub(super) fn new(
+        first: pid_t,
+        job: &'a Job,
+        translates: bool,
+        system: &'a mut System<'b>,
+    ) -> Self {
         let detail = translates.then(|| Detail::new(system.kernel.needs, system.has_ptwrite));
         let outcome = Outcome {
             randomised: process::is_randomised(first),
@@ -48,7 +55,7 @@ impl<'a, 'b> Tracer<'a, 'b> {
         };
         let (stops, in_sections, threads, unborn, unannounced) = Default::default();
         let run = Run { system, outcome, detail, stops, in_sections, is_ending: false };
-        Self { first, job, threads, unborn, unannounced, run }
+        Self { first, job, threads, unborn, unannounced, spinner: Spinner::new(translates), run }
     }
 
     pub(super) fn trace(mut self) -> Result<Outcome, Error> {
@@ -64,8 +71,10 @@ impl<'a, 'b> Tracer<'a, 'b> {
     }
 
     fn follow(&mut self) -> Result<ExitStatus, Error> {
-        let (pid, answers) = (self.first, (!self.job.host_values).then(|| Answers::new(self.job.seed)));
-        let space = Space::open(pid, answers.is_some(), Filters::default()).map_err(Error::Engine)?;
+        let (pid, answers) =
+            (self.first, (!self.job.host_values).then(|| Answers::new(self.job.seed)));
+        let space =
+            Space::open(pid, answers.is_some(), Filters::default()).map_err(Error::Engine)?;
         let thread = Thread { pid: pid as u32, tid: pid as u32 };
         let first = Tracee::new(thread, Rc::new(space.into()), TrapSignal::of(pid), answers);
         self.threads.insert(pid, first);
@@ -73,8 +82,11 @@ impl<'a, 'b> Tracer<'a, 'b> {
         loop {
             // All that have stopped get a turn before any gets a second.
             if self.run.stops.is_empty() {
-                self.run.stops.push_back(requests::wait(-1).map_err(Error::Engine)?);
-                self.run.stops.extend(std::iter::from_fn(requests::poll).take(self.threads.len().saturating_sub(1)));
+                let stop = self.spinner.poll().map_or_else(|| requests::wait(-1), Ok);
+                self.run.stops.push_back(stop.map_err(Error::Engine)?);
+                self.run.stops.extend(
+                    std::iter::from_fn(requests::poll).take(self.threads.len().saturating_sub(1)),
+                );
             }
             let Some((tid, stop)) = self.run.stops.pop_front() else { continue };
             self.on_stop(tid, stop)?;
@@ -95,7 +107,8 @@ impl<'a, 'b> Tracer<'a, 'b> {
         if self.threads.get(&tid).is_some_and(Tracee::is_detached) {
             self.remove(tid)?;
         }
-        let next = self.run.in_sections.front().filter(|&&next| Some(next) != in_section && next != tid);
+        let next =
+            self.run.in_sections.front().filter(|&&next| Some(next) != in_section && next != tid);
         next.and_then(|next| self.threads.get_mut(next)).map(Tracee::resume_again);
         Ok(())
     }
@@ -105,11 +118,15 @@ impl<'a, 'b> Tracer<'a, 'b> {
             (Stop::Ended(_), _) => self.remove(tid),
             (Stop::Event(libc::PTRACE_EVENT_EXEC), _) => self.on_exec(tid),
             (Stop::Event(_), None) => requests::resume(tid, Resume::Run, 0).map_err(Error::Engine),
-            (_, None) if self.run.is_ending => requests::resume(tid, Resume::Detach, 0).map_err(Error::Engine),
+            (_, None) if self.run.is_ending => {
+                requests::resume(tid, Resume::Detach, 0).map_err(Error::Engine)
+            }
             (_, None) => Ok(_ = self.unannounced.insert(tid)),
             (Stop::Event(libc::PTRACE_EVENT_EXIT), Some(tracee)) => tracee.on_exit(&mut self.run),
             (Stop::Event(_), Some(_)) => self.on_clone(tid),
-            (Stop::Paused, Some(tracee)) if self.unborn.remove(&tid) => tracee.on_start(&mut self.run),
+            (Stop::Paused, Some(tracee)) if self.unborn.remove(&tid) => {
+                tracee.on_start(&mut self.run)
+            }
             (Stop::Paused, Some(tracee)) => tracee.on_pause(false, &mut self.run),
             (Stop::Suspended, Some(tracee)) => tracee.on_pause(true, &mut self.run),
             (Stop::Signal(signal), Some(tracee)) => tracee.on_signal(signal, &mut self.run),
@@ -120,27 +137,44 @@ impl<'a, 'b> Tracer<'a, 'b> {
     fn on_clone(&mut self, tid: pid_t) -> Result<(), Error> {
         let child = requests::event_thread(tid).map_err(Error::Engine)?;
         let Some(parent) = self.threads.get_mut(&tid) else { return Ok(()) };
-        let flags = parent.call.and_then(|call| call.clone_flags(&parent.space.borrow().memory)).unwrap_or(0);
-        let [is_thread, shares_memory] = [libc::CLONE_THREAD, libc::CLONE_VM].map(|flag| flags & flag as u64 != 0);
-        let thread = Thread { pid: if is_thread { parent.thread.pid } else { child as u32 }, tid: child as u32 };
-        let forked = || parent.space.borrow().forked(child).map(|space| Rc::new(RefCell::new(space)));
+        let flags = parent
+            .call
+            .and_then(|call| call.clone_flags(&parent.space.borrow().memory))
+            .unwrap_or(0);
+        let [is_thread, shares_memory] =
+            [libc::CLONE_THREAD, libc::CLONE_VM].map(|flag| flags & flag as u64 != 0);
+        let thread = Thread {
+            pid: if is_thread { parent.thread.pid } else { child as u32 },
+            tid: child as u32,
+        };
+        let forked =
+            || parent.space.borrow().forked(child).map(|space| Rc::new(RefCell::new(space)));
         let space = if shares_memory { Ok(parent.space.clone()) } else { forked() };
-        let (answers, trap) = (parent.answers.as_mut().map(Answers::for_child), parent.trap.for_child(is_thread));
-        let (spawner, rseq_pointer) = (parent.thread, parent.rseq_pointer.filter(|_| !shares_memory));
+        let (answers, trap) =
+            (parent.answers.as_mut().map(Answers::for_child), parent.trap.for_child(is_thread));
+        let (spawner, rseq_pointer) =
+            (parent.thread, parent.rseq_pointer.filter(|_| !shares_memory));
         let resumed = parent.resume_again();
         match space {
             Ok(space) => {
                 self.run.system.kernel.switch_to(spawner)?;
                 self.run.system.kernel.spawn(thread)?;
-                let tracee = self.threads.entry(child).insert_entry(Tracee::new(thread, space, trap, answers));
+                let tracee = self
+                    .threads
+                    .entry(child)
+                    .insert_entry(Tracee::new(thread, space, trap, answers));
                 tracee.into_mut().rseq_pointer = rseq_pointer;
                 self.unborn.insert(child);
-                self.run.stops.extend(self.unannounced.take(&child).map(|child| (child, Stop::Paused)));
+                self.run
+                    .stops
+                    .extend(self.unannounced.take(&child).map(|child| (child, Stop::Paused)));
             }
             // Its parent has forbidden access to its memory.
             Err(_) => {
                 self.run.outcome.not_followed.push(parent.program());
-                if !self.unannounced.remove(&child) && !self.run.stops.iter().any(|it| it.0 == child) {
+                if !self.unannounced.remove(&child)
+                    && !self.run.stops.iter().any(|it| it.0 == child)
+                {
                     _ = requests::wait(child);
                 }
                 self.run.stops.retain(|it| it.0 != child);
@@ -157,20 +191,35 @@ impl<'a, 'b> Tracer<'a, 'b> {
         let system = &mut *self.run.system;
         system.kernel.switch_to(old.thread)?;
         old.stepping.retire_syscall(system)?;
-        old.space.borrow_mut().translator.iter_mut().try_for_each(|it| it.remove(former as u32, system))?;
+        old.space
+            .borrow_mut()
+            .translator
+            .iter_mut()
+            .try_for_each(|it| it.remove(former as u32, system))?;
         if former != pid {
             system.kernel.exit()?;
             if let Some(leader) = self.threads.remove(&pid) {
-                leader.space.borrow_mut().translator.iter_mut().try_for_each(|it| it.remove(pid as u32, system))?;
+                leader
+                    .space
+                    .borrow_mut()
+                    .translator
+                    .iter_mut()
+                    .try_for_each(|it| it.remove(pid as u32, system))?;
             }
         }
         let filters = old.space.borrow().memory.filters.clone();
-        let (thread, space) = (Thread { pid: pid as u32, tid: pid as u32 }, Space::open(pid, old.answers.is_some(), filters));
+        let (thread, space) = (
+            Thread { pid: pid as u32, tid: pid as u32 },
+            Space::open(pid, old.answers.is_some(), filters),
+        );
         let Ok(space) = space else {
             self.threads.insert(pid, Tracee::new(thread, old.space, old.trap, None));
             return self.abandon(pid);
         };
-        self.threads.insert(pid, Tracee::new(thread, Rc::new(space.into()), old.trap.for_child(false), old.answers));
+        self.threads.insert(
+            pid,
+            Tracee::new(thread, Rc::new(space.into()), old.trap.for_child(false), old.answers),
+        );
         self.begin_program(pid)
     }
 
@@ -194,7 +243,10 @@ impl<'a, 'b> Tracer<'a, 'b> {
 
     /// Lets a stopped thread run on, uncounted.
     fn abandon(&mut self, tid: pid_t) -> Result<(), Error> {
-        self.run.outcome.not_followed.push(fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default());
+        self.run
+            .outcome
+            .not_followed
+            .push(fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default());
         _ = requests::resume(tid, Resume::Detach, 0);
         self.remove(tid)
     }
@@ -204,13 +256,22 @@ impl<'a, 'b> Tracer<'a, 'b> {
         _ = (self.unborn.remove(&tid), self.unannounced.remove(&tid));
         let Some(tracee) = self.threads.remove(&tid) else { return Ok(()) };
         let system = &mut *self.run.system;
-        tracee.space.borrow_mut().translator.iter_mut().try_for_each(|it| it.remove(tid as u32, system))?;
+        tracee
+            .space
+            .borrow_mut()
+            .translator
+            .iter_mut()
+            .try_for_each(|it| it.remove(tid as u32, system))?;
         system.kernel.switch_to(tracee.thread)?;
         system.kernel.exit()?;
         // A parent that is killed in its fork never announces the child.
-        let is_cloning = |it: &Tracee| it.call.is_some_and(|call| call.clone_flags(&it.space.borrow().memory).is_some());
+        let is_cloning = |it: &Tracee| {
+            it.call.is_some_and(|call| call.clone_flags(&it.space.borrow().memory).is_some())
+        };
         if !self.unannounced.is_empty() && !self.threads.values().any(is_cloning) {
-            return std::mem::take(&mut self.unannounced).into_iter().try_for_each(|orphan| self.abandon(orphan));
+            return std::mem::take(&mut self.unannounced)
+                .into_iter()
+                .try_for_each(|orphan| self.abandon(orphan));
         }
         Ok(())
     }
@@ -219,14 +280,18 @@ impl<'a, 'b> Tracer<'a, 'b> {
     fn detach_all(&mut self) -> Result<(), Error> {
         self.run.is_ending = true;
         // A process that has ended already was counted whole, even if that has not been reported yet.
-        let living = self.threads.values().filter(|it| process::is_alive(it.tid()) && !it.has_exited);
-        self.run.outcome.left_running = Vec::from_iter(BTreeSet::from_iter(living.map(|it| it.thread.pid)));
+        let living =
+            self.threads.values().filter(|it| process::is_alive(it.tid()) && !it.has_exited);
+        self.run.outcome.left_running =
+            Vec::from_iter(BTreeSet::from_iter(living.map(|it| it.thread.pid)));
         let waiting = self.run.in_sections.drain(..).skip(1).chain(self.unannounced.drain());
         self.run.stops.extend(waiting.map(|tid| (tid, Stop::Paused)));
         self.threads.keys().for_each(|&tid| requests::interrupt(tid));
         // A thread that waits for its child of vfork may not stop for long.
         let deadline = Instant::now() + DETACH_TIMEOUT;
-        while !self.run.stops.is_empty() || self.threads.values().any(|it| !it.has_exited) && Instant::now() < deadline {
+        while !self.run.stops.is_empty()
+            || self.threads.values().any(|it| !it.has_exited) && Instant::now() < deadline
+        {
             match self.run.stops.pop_front().or_else(requests::poll) {
                 Some((tid, stop)) => self.on_stop(tid, stop)?,
                 None => std::thread::sleep(Duration::from_micros(200)),
@@ -237,8 +302,10 @@ impl<'a, 'b> Tracer<'a, 'b> {
 
     fn kill_all(&mut self) {
         let all = self.threads.keys().chain(&self.unannounced).chain([&self.first]);
-        all.filter(|&&tid| process::is_traced(tid)).for_each(|&tid| requests::signal_thread(tid, libc::SIGKILL));
-        while let Some((tid, stop)) = self.run.stops.pop_front().or_else(|| requests::wait(-1).ok()) {
+        all.filter(|&&tid| process::is_traced(tid))
+            .for_each(|&tid| requests::signal_thread(tid, libc::SIGKILL));
+        while let Some((tid, stop)) = self.run.stops.pop_front().or_else(|| requests::wait(-1).ok())
+        {
             if !matches!(stop, Stop::Ended(_)) {
                 requests::signal_thread(tid, libc::SIGKILL);
                 _ = requests::resume(tid, Resume::Run, 0);
@@ -251,7 +318,8 @@ impl<'a, 'b> Tracer<'a, 'b> {
 fn replace_random_bytes(pid: pid_t, memory: &Memory, answers: &mut Answers) {
     let vector = fs::read(format!("/proc/{pid}/auxv")).unwrap_or_default();
     let words = Vec::from_iter(vector.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it)));
-    if let Some([_, address]) = words.as_chunks().0.iter().find(|[key, _]| *key == libc::AT_RANDOM) {
+    if let Some([_, address]) = words.as_chunks().0.iter().find(|[key, _]| *key == libc::AT_RANDOM)
+    {
         memory.write(*address, &answers.random_bytes(16));
     }
 }

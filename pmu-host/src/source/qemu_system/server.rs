@@ -96,8 +96,7 @@ impl<'a, 'b> Server<'a, 'b> {
     /// Gives the machine so many CPUs, as a reset leaves them.
     fn reset(&mut self, cpus: u32) -> Result<(), GuestError> {
         let new = |number| {
-            let vcpu =
-                Vcpu::new(number, self.processors, self.inspector.clone())?;
+            let vcpu = Vcpu::new(number, self.processors, self.inspector.clone())?;
             Ok(PerCpu { vcpu, flow: Flow::default(), cr3: 0, pacer: Pacer::default() })
         };
         self.cpus = (0..cpus).map(new).collect::<Result<_, GuestError>>()?;

@@ -125,11 +125,14 @@ impl Arena {
     /// Makes room for more threads. `remap` must make the program's mapping so many bytes long.
     pub(crate) fn grow(&mut self, remap: impl FnOnce(u64) -> io::Result<()>) -> io::Result<()> {
         let threads = self.threads + self.threads.div_ceil(4);
-        let [old, new] = [self.threads, threads].map(|it| bytes_for(self.code_bytes, self.detail, it));
+        let [old, new] =
+            [self.threads, threads].map(|it| bytes_for(self.code_bytes, self.detail, it));
         resize(&self.file, new)?;
         remap(new)?;
         // SAFETY: the mapping is this one's own, and nothing borrows from it, since `self` is borrowed mutably.
-        self.own = unsafe { mremap(self.own, old as usize, new as usize, MRemapFlags::MREMAP_MAYMOVE, None) }?;
+        self.own = unsafe {
+            mremap(self.own, old as usize, new as usize, MRemapFlags::MREMAP_MAYMOVE, None)
+        }?;
         self.threads = threads;
         Ok(())
     }
@@ -168,7 +171,9 @@ impl Arena {
     pub(super) fn store_u32(&self, address: u64, value: u32) {
         let place = self.pointer::<[u8; 4]>(address, 1);
         // SAFETY: `pointer` has checked the place, and MOV needs no alignment.
-        unsafe { std::arch::asm!("mov [{}], {:e}", in(reg) place, in(reg) value, options(nostack, preserves_flags)) };
+        unsafe {
+            std::arch::asm!("mov [{}], {:e}", in(reg) place, in(reg) value, options(nostack, preserves_flags))
+        };
     }
 
     pub(super) fn store<T: Plain>(&self, address: u64, value: T) {

@@ -54,7 +54,14 @@ pub(super) struct Point {
 impl Point {
     /// The state between two blocks.
     pub(super) fn before(next: Next) -> Self {
-        Self { borrowed: 0, retired: None, has_begun: false, follows_syscall: false, next, cause: Cause::Branch }
+        Self {
+            borrowed: 0,
+            retired: None,
+            has_begun: false,
+            follows_syscall: false,
+            next,
+            cause: Cause::Branch,
+        }
     }
 }
 
@@ -89,7 +96,17 @@ impl Assembler {
         let (mut encoder, cursors) = (Encoder::new(64), [Register::None; 3]);
         encoder.set_buffer(Vec::with_capacity(512));
         let (point, exits) = (Point::before(Next::At(original)), Vec::new());
-        Self { encoder, ip, point, sought: 0, found: None, exits, needed_later: 0, cursors, has_failed: false }
+        Self {
+            encoder,
+            ip,
+            point,
+            sought: 0,
+            found: None,
+            exits,
+            needed_later: 0,
+            cursors,
+            has_failed: false,
+        }
     }
 
     pub(super) fn seeking(self, address: u64) -> Self {
@@ -235,7 +252,8 @@ impl Assembler {
     }
 
     fn forget_cursors(&mut self, registers: Mask) {
-        self.cursors = self.cursors.map(|it| if bit(it) & registers == 0 { it } else { Register::None });
+        self.cursors =
+            self.cursors.map(|it| if bit(it) & registers == 0 { it } else { Register::None });
     }
 }
 

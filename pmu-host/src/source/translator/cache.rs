@@ -11,7 +11,7 @@ use super::assembler::{Assembler, Cause, Exit, INT3, JMP, JMP_BYTES, Next, Point
 use super::plan::{Kind, Logged, MOST_BYTES, Mask, Plan, Planner};
 use super::syscalls::Watched;
 use super::{Program, emit};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use iced_x86::FlowControl;
 use pmu_sim::internal::Block;
 use std::cell::OnceCell;
@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 /// A stop costs as much as translating several blocks, so each one also translates so many that may follow.
-const BLOCKS_AHEAD: usize = 16;
+const BLOCKS_AHEAD: usize = 32;
 /// No translation is longer than the first, and no landing than the second.
 const LONGEST_CODE: u64 = 32 << 10;
 const LONGEST_LANDING: u64 = 64;
@@ -75,6 +75,8 @@ pub(super) struct Cache {
     by_page: BTreeMap<u64, Vec<u64>>,
     /// The sites of the exits that lead to a trap, by their targets.
     unlinked: HashMap<u64, Vec<u64>>,
+    /// The addresses with no translation yet that an indirect branch is likely to lead to.
+    awaiting_landings: HashSet<u64>,
     /// The target of each trap.
     traps: Vec<u64>,
     next_code: u64,
@@ -86,10 +88,24 @@ impl Cache {
         watched.write_tables(&arena);
         // An empty chain leads to the first landing.
         arena.write(arena.landings().start, &[INT3; TRAP_BYTES as usize]);
-        let (blocks, placed, entries, by_page, unlinked, traps) = Default::default();
+        let (blocks, placed, entries, by_page, unlinked, awaiting_landings, traps) =
+            Default::default();
         let (next_code, next_landing) = (arena.code().start, arena.landings().start + TRAP_BYTES);
         let planner = Planner::new(arena.detail);
-        Self { arena, watched, planner, blocks, placed, entries, by_page, unlinked, traps, next_code, next_landing }
+        Self {
+            arena,
+            watched,
+            planner,
+            blocks,
+            placed,
+            entries,
+            by_page,
+            unlinked,
+            awaiting_landings,
+            traps,
+            next_code,
+            next_landing,
+        }
     }
 
     /// Forgets every translation. No thread may be in one, or have one in its log.
@@ -102,13 +118,19 @@ impl Cache {
     pub(super) fn is_full(&self) -> bool {
         let traps = self.traps.len() + 2 * BLOCKS_AHEAD;
         self.next_code + LONGEST_CODE > self.arena.code().end
-            || self.next_landing + (BLOCKS_AHEAD as u64 + 1) * LONGEST_LANDING > self.arena.landings().end
+            || self.next_landing + (3 * BLOCKS_AHEAD as u64 + 1) * LONGEST_LANDING
+                > self.arena.landings().end
             || self.arena.traps().start + traps as u64 * TRAP_BYTES > self.arena.traps().end
     }
 
     /// Where to run the code at `ip`, which is translated if need be. There is nowhere if its first instruction
     /// has to be stepped. The cache must not be full.
-    pub(super) fn entry(&mut self, ip: u64, is_looked_up: bool, program: &mut dyn Program) -> Option<u64> {
+    pub(super) fn entry(
+        &mut self,
+        ip: u64,
+        is_looked_up: bool,
+        program: &mut dyn Program,
+    ) -> Option<u64> {
         if !self.is_translated(ip) {
             self.translate_from(ip, program);
         }
@@ -121,17 +143,24 @@ impl Cache {
 
     /// Takes the translations of some of the program's addresses out of use. Returns whether there were any.
     pub(super) fn invalidate(&mut self, addresses: Range<u64>) -> bool {
-        let (first, mut has_found) = (addresses.start.saturating_sub(MOST_BYTES as u64) / PAGE, false);
+        let (first, mut has_found) =
+            (addresses.start.saturating_sub(MOST_BYTES as u64) / PAGE, false);
         let mut is_kept = |ip: &u64| {
-            let Some(entry) = self.entries.get_mut(ip).filter(|_| *ip < addresses.end) else { return true };
-            let overlaps = |number: &mut u32| ip + self.blocks[*number as usize].bytes.len() as u64 > addresses.start;
+            let Some(entry) = self.entries.get_mut(ip).filter(|_| *ip < addresses.end) else {
+                return true;
+            };
+            let overlaps = |number: &mut u32| {
+                ip + self.blocks[*number as usize].bytes.len() as u64 > addresses.start
+            };
             if entry.current.take_if(overlaps).is_some() {
                 self.arena.store(entry.address, INT3);
                 has_found = true;
             }
             entry.current.is_some()
         };
-        self.by_page.range_mut(first..=first.max(addresses.end / PAGE)).for_each(|(_, all)| all.retain(&mut is_kept));
+        self.by_page
+            .range_mut(first..=first.max(addresses.end / PAGE))
+            .for_each(|(_, all)| all.retain(&mut is_kept));
         has_found
     }
 
@@ -139,9 +168,14 @@ impl Cache {
     /// again to find it, which is cheaper than keeping a table for each.
     pub(super) fn point_at(&mut self, address: u64) -> Option<Point> {
         if self.arena.landings().contains(&address) {
-            return Some(Point { borrowed: emit::IN_LOOKUP, cause: Cause::Lookup, ..Point::before(Next::InTarget) });
+            return Some(Point {
+                borrowed: emit::IN_LOOKUP,
+                cause: Cause::Lookup,
+                ..Point::before(Next::InTarget)
+            });
         } else if self.arena.traps().contains(&address) {
-            let target = self.traps.get(((address - self.arena.traps().start) / TRAP_BYTES) as usize)?;
+            let target =
+                self.traps.get(((address - self.arena.traps().start) / TRAP_BYTES) as usize)?;
             return Some(Point::before(Next::At(*target)));
         } else if address >= self.next_code {
             return None;
@@ -162,23 +196,30 @@ impl Cache {
 
     /// Translates the block at `first`, and some of those to which it may lead.
     fn translate_from(&mut self, first: u64, program: &mut dyn Program) {
-        let (mut waiting, mut exits, mut returns) = (VecDeque::from([first]), Vec::new(), Vec::new());
+        let (mut waiting, mut exits) = (VecDeque::from([first]), Vec::new());
         let mut numbers = self.blocks.len()..self.blocks.len();
-        while let Some(ip) = waiting.pop_front().filter(|_| numbers.len() < BLOCKS_AHEAD && !self.is_full()) {
+        while let Some(ip) =
+            waiting.pop_front().filter(|_| numbers.len() < BLOCKS_AHEAD && !self.is_full())
+        {
             if self.is_translated(ip) || self.blocks[numbers.clone()].iter().any(|it| it.ip == ip) {
                 continue;
             }
             let Some((plan, own_exits)) = self.translate(ip, &mut exits, program) else { continue };
             numbers.end += 1;
-            // The last exit can fall through to its target, if that is translated next.
+            let last = plan.steps.last().map(|step| &step.decoded);
+            let is_call = last.is_some_and(|it| it.is_call_near() || it.is_call_near_indirect());
+            // What is sure to run comes first, and last the target of the last exit, which can then fall through.
+            let sure =
+                [is_call.then_some(plan.end_ip()), last.and_then(|it| likely_target(it, program))];
+            for ip in sure.into_iter().flatten() {
+                waiting.push_front(ip);
+                if !self.add_landing(ip) {
+                    self.awaiting_landings.insert(ip);
+                }
+            }
             if let [others @ .., last] = &own_exits[..] {
                 waiting.extend(others.iter().map(|exit| exit.target));
                 waiting.push_front(last.target);
-            }
-            let flow = plan.steps.last().map(|step| step.decoded.flow_control());
-            if matches!(flow, Some(FlowControl::Call | FlowControl::IndirectCall)) && plan.kind != Kind::Syscall {
-                waiting.push_back(plan.end_ip());
-                returns.push(plan.end_ip());
             }
             exits.extend(own_exits);
         }
@@ -191,7 +232,6 @@ impl Cache {
         }
         exits.into_iter().for_each(|exit| self.link(exit));
         numbers.for_each(|number| self.publish(number));
-        returns.into_iter().for_each(|ip| self.add_landing(ip));
     }
 
     /// Adds a block that nothing leads to yet. It takes the place of the last of the `earlier` exits, if that
@@ -204,7 +244,8 @@ impl Cache {
     ) -> Option<(Plan, Vec<Exit>)> {
         let mut bytes = [0; MOST_BYTES];
         let (length, may_change) = program.read_code(ip, &mut bytes)?;
-        let mut plan = self.planner.plan(ip, &bytes[..length], may_change, |it| program.is_stepped(it))?;
+        let mut plan =
+            self.planner.plan(ip, &bytes[..length], may_change, |it| program.is_stepped(it))?;
         let is_next = |exit: &Exit| exit.target == ip && exit.site + 4 == self.next_code;
         let falls_through = earlier.last().is_some_and(is_next) && !self.entries.contains_key(&ip);
         let address = self.next_code - if falls_through { JMP_BYTES } else { 0 };
@@ -256,21 +297,39 @@ impl Cache {
             self.arena.store(entry, JMP);
         }
         self.unlinked.remove(&ip).into_iter().flatten().for_each(|site| self.aim(site, entry));
+        if self.awaiting_landings.remove(&ip) {
+            self.add_landing(ip);
+        }
     }
 
     fn aim(&self, site: u64, address: u64) {
         self.arena.store_u32(site, address.wrapping_sub(site + 4) as u32);
     }
 
-    /// Lets indirect branches find the block at `ip`, if it has an entry.
-    fn add_landing(&mut self, ip: u64) {
-        let Some(entry) = self.entries.get_mut(&ip).filter(|entry| !entry.has_landing) else { return };
-        let (start, head) = (self.arena.landings().start, self.arena.base + LOOKUP + 4 * (ip & 0xFFFF));
+    /// Lets indirect branches find the block at `ip`. Returns whether it has an entry, which that needs.
+    fn add_landing(&mut self, ip: u64) -> bool {
+        let Some(entry) = self.entries.get_mut(&ip) else { return false };
+        let (start, head) =
+            (self.arena.landings().start, self.arena.base + LOOKUP + 4 * (ip & 0xFFFF));
         let next = start + u64::from(self.arena.load::<u32>(head));
-        if let Some(code) = emit::landing(self.next_landing, ip, entry.address, next) {
+        if !entry.has_landing
+            && let Some(code) = emit::landing(self.next_landing, ip, entry.address, next)
+        {
             self.arena.write(self.next_landing, &code);
             self.arena.store_u32(head, (self.next_landing - start) as u32);
             (self.next_landing, entry.has_landing) = (self.next_landing + code.len() as u64, true);
         }
+        true
     }
+}
+
+/// Where an indirect branch leads at present, if it takes that from a fixed address.
+fn likely_target(branch: &iced_x86::Instruction, program: &dyn Program) -> Option<u64> {
+    let is_indirect =
+        matches!(branch.flow_control(), FlowControl::IndirectBranch | FlowControl::IndirectCall);
+    let mut bytes = [0; 8];
+    (is_indirect
+        && branch.is_ip_rel_memory_operand()
+        && program.read(branch.ip_rel_memory_address(), &mut bytes) == 8)
+        .then_some(u64::from_le_bytes(bytes))
 }

@@ -15,7 +15,13 @@ const ALL: Mask = Mask::MAX;
 pub(super) const IN_LOOKUP: Mask = 0b11;
 
 /// Translates a block with this `number`. The same arguments give the same code.
-pub(super) fn block(plan: &Plan, number: u32, asm: Assembler, arena: &Arena, watched: &Watched) -> Assembler {
+pub(super) fn block(
+    plan: &Plan,
+    number: u32,
+    asm: Assembler,
+    arena: &Arena,
+    watched: &Watched,
+) -> Assembler {
     let words = [1, plan.data_words(), plan.undo_words()].map(|count| count as i64);
     let mut emitter = Emitter { asm, plan, arena, next_words: words.map(|count| -count) };
     emitter.asm.needed_later = uses_of(&plan.steps);
@@ -80,7 +86,8 @@ impl Emitter<'_> {
     /// Traps unless the log has room, logs the block's number, and reserves its other `words`.
     fn begin(&mut self, number: u32, words: [i64; 3]) {
         let (asm, detail, blocks) = (&mut self.asm, self.arena.detail, Stream::Blocks);
-        let others = || [Stream::Data, Stream::Undo].into_iter().filter(|&it| words[it as usize] != 0);
+        let others =
+            || [Stream::Data, Stream::Undo].into_iter().filter(|&it| words[it as usize] != 0);
         for stream in others() {
             // Bits 16 to 31 of a cursor are zero only once it has passed the end.
             asm.load_bytes(RCX, local(stream.cursor() + 2), 2);
@@ -93,7 +100,11 @@ impl Emitter<'_> {
         }
         asm.load(RCX, local(blocks.cursor()));
         asm.trap_if_zero(Cause::Log);
-        asm.emit(Instruction::with2(Code::Mov_rm32_imm32, indexed(blocks.end(detail) as i64, RCX, 4), number));
+        asm.emit(Instruction::with2(
+            Code::Mov_rm32_imm32,
+            indexed(blocks.end(detail) as i64, RCX, 4),
+            number,
+        ));
         asm.lea(RCX, at(RCX, 1));
         asm.store(local(blocks.cursor()), RCX);
         asm.point.retired = Some(0);
@@ -155,7 +166,8 @@ impl Emitter<'_> {
             return self.asm.constant(decoded.op0_register(), decoded.ip_rel_memory_address());
         }
         // An instruction with AH, CH, DH or BH cannot name R8 to R15.
-        let is_high_byte = |operand| (Register::AH..=Register::BH).contains(&decoded.op_register(operand));
+        let is_high_byte =
+            |operand| (Register::AH..=Register::BH).contains(&decoded.op_register(operand));
         let avoided = if (0..decoded.op_count()).any(is_high_byte) { 0xFF00 } else { 0 };
         let base = self.asm.scratch(step.uses | avoided);
         self.asm.constant(base, decoded.ip_rel_memory_address());
@@ -167,8 +179,11 @@ impl Emitter<'_> {
 
     /// Loads an instruction's only operand, which has 64 bits if it `is_wide`, and otherwise 32.
     fn load_operand(&mut self, to: Register, decoded: &Instruction, is_wide: bool) {
-        let (code, narrowed) =
-            if is_wide { (Code::Mov_r64_rm64, to) } else { (Code::Mov_r32_rm32, to.full_register32()) };
+        let (code, narrowed) = if is_wide {
+            (Code::Mov_r64_rm64, to)
+        } else {
+            (Code::Mov_r32_rm32, to.full_register32())
+        };
         if decoded.op0_kind() == OpKind::Register {
             return self.asm.emit(Instruction::with2(code, narrowed, decoded.op0_register()));
         }
@@ -203,7 +218,8 @@ impl Emitter<'_> {
             // LOOP and JRCXZ have only short forms, which here skip the jump for the other case.
             FlowControl::ConditionalBranch => {
                 self.asm.restore(ALL);
-                let bytes = &self.plan.bytes[self.plan.bytes.len() - decoded.len()..self.plan.bytes.len() - 1];
+                let bytes = &self.plan.bytes
+                    [self.plan.bytes.len() - decoded.len()..self.plan.bytes.len() - 1];
                 self.asm.align_exit(decoded.len() as u64 + 1);
                 self.asm.bytes(&[bytes, &[5]].concat());
                 self.retire(Next::At(decoded.next_ip()));
@@ -294,7 +310,8 @@ impl Emitter<'_> {
 
     fn log_overwritten(&mut self, step: &Step) {
         let overwritten = step.logged;
-        members(overwritten.registers).for_each(|register| _ = self.log(Stream::Undo, register, step.uses));
+        members(overwritten.registers)
+            .for_each(|register| _ = self.log(Stream::Undo, register, step.uses));
         if let Some(memory) = &step.store {
             let address = self.address_of(memory, step.uses);
             let avoided = step.uses | bit(address);
@@ -318,7 +335,8 @@ impl Emitter<'_> {
     fn address_of(&mut self, memory: &UsedMemory, avoided: Mask) -> Register {
         let (base, index, displacement) = (memory.base(), memory.index(), memory.displacement());
         let is_short = memory.address_size() == CodeSize::Code32;
-        let (has_segment, is_absolute) = (memory.segment() == Register::FS, bit(base) | bit(index) == 0);
+        let (has_segment, is_absolute) =
+            (memory.segment() == Register::FS, bit(base) | bit(index) == 0);
         if base.is_gpr64() && index == Register::None && displacement == 0 && !has_segment {
             return base;
         }
@@ -326,10 +344,22 @@ impl Emitter<'_> {
         if is_absolute {
             self.asm.constant(address, displacement);
         } else {
-            let size = if is_short { 4 } else if base == Register::None { 8 } else { 1 };
-            let displacement = if is_short { (displacement as i32).into() } else { displacement as i64 };
-            let operand =
-                MemoryOperand::with_base_index_scale_displ_size(base, index, memory.scale(), displacement, size);
+            let size = if is_short {
+                4
+            } else if base == Register::None {
+                8
+            } else {
+                1
+            };
+            let displacement =
+                if is_short { (displacement as i32).into() } else { displacement as i64 };
+            let operand = MemoryOperand::with_base_index_scale_displ_size(
+                base,
+                index,
+                memory.scale(),
+                displacement,
+                size,
+            );
             self.asm.lea(address, operand);
         }
         if has_segment {

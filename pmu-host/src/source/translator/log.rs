@@ -57,7 +57,11 @@ pub(super) struct Reader<'a, 'b> {
 
 impl<'a> Reader<'a, '_> {
     /// Retires the entries and takes them away, except for the last if there is no `ending` for it.
-    pub(super) fn retire(&mut self, entries: &mut Entries<'_>, ending: Option<Ending>) -> Result<(), Error> {
+    pub(super) fn retire(
+        &mut self,
+        entries: &mut Entries<'_>,
+        ending: Option<Ending>,
+    ) -> Result<(), Error> {
         let mut runs = Vec::with_capacity(entries.numbers.len().min(Cpu::MOST_RUNS));
         let is_traced = self.system.kernel.needs.trace;
         while let [number, following @ ..] = entries.numbers {
@@ -77,7 +81,8 @@ impl<'a> Reader<'a, '_> {
             if !runs.is_empty() {
                 self.system.retire_blocks(&runs, data, self.state)?;
             } else if let Some(next) = following.first() {
-                let whole = Ending { retired: None, has_begun: true, next_ip: self.find(*next)?.ip };
+                let whole =
+                    Ending { retired: None, has_begun: true, next_ip: self.find(*next)?.ip };
                 self.retire_one(first, data, whole)?;
             } else if let Some(ending) = ending {
                 self.retire_one(first, data, ending)?;
@@ -104,34 +109,61 @@ impl<'a> Reader<'a, '_> {
         Ok(())
     }
 
-    fn retire_one(&mut self, translated: &Translated, data: &[Access], ending: Ending) -> Result<(), Error> {
+    fn retire_one(
+        &mut self,
+        translated: &Translated,
+        data: &[Access],
+        ending: Ending,
+    ) -> Result<(), Error> {
         let (block, Ending { retired, next_ip, .. }) = (translated.block(), ending);
-        let (accesses, registers) = data.split_at(data.len() - 2 * translated.kind.logged_registers().len());
+        let (accesses, registers) =
+            data.split_at(data.len() - 2 * translated.kind.logged_registers().len());
         match (translated.kind, retired) {
-            (Kind::Repeat, _) if ending.has_begun => self.retire_repeat(translated, registers, ending),
+            (Kind::Repeat, _) if ending.has_begun => {
+                self.retire_repeat(translated, registers, ending)
+            }
             (_, Some(count)) => {
                 // The entries of the instructions that have not run hold anything.
-                let made = translated.logs[..count].iter().map(|logged| usize::from(logged.accesses)).sum();
-                self.system.retire_part_of_block(block, count, next_ip, &accesses[..made], self.state)
+                let made = translated.logs[..count]
+                    .iter()
+                    .map(|logged| usize::from(logged.accesses))
+                    .sum();
+                self.system.retire_part_of_block(
+                    block,
+                    count,
+                    next_ip,
+                    &accesses[..made],
+                    self.state,
+                )
             }
             (Kind::Ptwrite, None) => {
                 let (value, accesses) = accesses.split_last().ok_or(Error::Overwritten)?;
                 let (plain, value) = (block.instruction(0, next_ip), value.to_bits());
                 let is_wide = decode(translated).code() == iced_x86::Code::Ptwrite_rm64;
-                let instruction = if is_wide { plain.ptwrite(value) } else { plain.ptwrite_32(value as u32) };
+                let instruction =
+                    if is_wide { plain.ptwrite(value) } else { plain.ptwrite_32(value as u32) };
                 self.system.retire(instruction, block.end_ip(), accesses, self.state)
             }
             (kind, None) => {
                 if let (Kind::LoadsStack(load), [old, new]) = (kind, registers) {
                     self.system.kernel.load_stack_pointer(load, old.to_bits(), new.to_bits());
                 }
-                self.system.retire_blocks(&[Run::new(block, next_ip, accesses.len() as u32)], accesses, self.state)
+                self.system.retire_blocks(
+                    &[Run::new(block, next_ip, accesses.len() as u32)],
+                    accesses,
+                    self.state,
+                )
             }
         }
     }
 
     /// Works out the accesses of each iteration from the `registers`.
-    fn retire_repeat(&mut self, translated: &Translated, registers: &[Access], ending: Ending) -> Result<(), Error> {
+    fn retire_repeat(
+        &mut self,
+        translated: &Translated,
+        registers: &[Access],
+        ending: Ending,
+    ) -> Result<(), Error> {
         let [count, source, destination, left, last_source, last_destination] =
             std::array::from_fn(|index| registers[index].to_bits());
         let (block, has_retired) = (translated.block(), ending.retired.is_none());
@@ -143,15 +175,19 @@ impl<'a> Reader<'a, '_> {
             let stride = if goes_down { size.wrapping_neg() } else { size };
             let operands = accesses_of(&decoded, factory.info(&decoded).used_memory());
             let start = |base| if base == Register::RSI { source } else { destination };
-            let operands = Vec::from_iter(operands.map(|(memory, access)| (start(memory.base()), access)));
+            let operands =
+                Vec::from_iter(operands.map(|(memory, access)| (start(memory.base()), access)));
             for iteration in 0..iterations {
                 // Those of the last iteration retire with the instruction.
-                if iteration % ITERATIONS_AT_ONCE == 0 || has_retired && iteration + 1 == iterations {
+                if iteration % ITERATIONS_AT_ONCE == 0 || has_retired && iteration + 1 == iterations
+                {
                     self.system.cpu.access(&accesses, Ring::User);
                     accesses.clear();
                 }
                 let offset = iteration.wrapping_mul(stride);
-                accesses.extend(operands.iter().map(|(start, access)| access.at(start.wrapping_add(offset))));
+                accesses.extend(
+                    operands.iter().map(|(start, access)| access.at(start.wrapping_add(offset))),
+                );
             }
         }
         if !has_retired {
@@ -184,7 +220,12 @@ fn decode(translated: &Translated) -> iced_x86::Instruction {
 ///
 /// Nearly every block goes through this loop, so it is kept apart, where all that it needs fits in registers.
 #[inline(never)]
-fn gather<'a>(blocks: &'a [Translated], mut block: &'a Translated, numbers: &[u32], runs: &mut Vec<Run<'a>>) {
+fn gather<'a>(
+    blocks: &'a [Translated],
+    mut block: &'a Translated,
+    numbers: &[u32],
+    runs: &mut Vec<Run<'a>>,
+) {
     runs.clear();
     let (mut end_of_accesses, mut count) = (0, 0);
     for (&number, room) in numbers.iter().zip(runs.spare_capacity_mut()) {

@@ -3,8 +3,8 @@
 use super::Detail;
 use crate::os::linux::StackLoad;
 use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
-    Register, RflagsBits, UsedMemory,
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
+    OpAccess, OpKind, Register, RflagsBits, UsedMemory,
 };
 use pmu_sim::internal::{Access, accesses_of};
 
@@ -119,8 +119,11 @@ impl Planner {
         is_checked: bool,
         mut is_stepped: impl FnMut(&Instruction) -> bool,
     ) -> Option<Plan> {
-        let (mut steps, mut block_kind, mut needs_empty_log) = (Vec::with_capacity(8), Kind::Plain, false);
-        for decoded in Decoder::with_ip(64, code, ip, DecoderOptions::NONE).into_iter().take(MOST_INSTRUCTIONS) {
+        let (mut steps, mut block_kind, mut needs_empty_log) =
+            (Vec::with_capacity(8), Kind::Plain, false);
+        for decoded in
+            Decoder::with_ip(64, code, ip, DecoderOptions::NONE).into_iter().take(MOST_INSTRUCTIONS)
+        {
             if self.is_awkward(&decoded) || is_stepped(&decoded) {
                 break;
             }
@@ -133,7 +136,8 @@ impl Planner {
             (block_kind, needs_empty_log) = (kind, needs_empty_log || !can_undo);
             // A store may change the very next instruction.
             let may_change_code = is_checked && stores && !decoded.is_stack_instruction();
-            if kind != Kind::Plain || decoded.flow_control() != FlowControl::Next || may_change_code {
+            if kind != Kind::Plain || decoded.flow_control() != FlowControl::Next || may_change_code
+            {
                 break;
             }
         }
@@ -145,23 +149,33 @@ impl Planner {
     fn is_awkward(&self, decoded: &Instruction) -> bool {
         use Mnemonic::*;
         let is_segment = |operand| {
-            decoded.op_kind(operand) == OpKind::Register && decoded.op_register(operand).is_segment_register()
+            decoded.op_kind(operand) == OpKind::Register
+                && decoded.op_register(operand).is_segment_register()
         };
-        let has_short_address = [decoded.memory_base(), decoded.memory_index()].iter().any(|it| it.is_gpr32())
-            || decoded.is_string_instruction()
-                && decoded.op_kinds().any(|it| matches!(it, OpKind::MemorySegESI | OpKind::MemoryESEDI));
+        let has_short_address =
+            [decoded.memory_base(), decoded.memory_index()].iter().any(|it| it.is_gpr32())
+                || decoded.is_string_instruction()
+                    && decoded
+                        .op_kinds()
+                        .any(|it| matches!(it, OpKind::MemorySegESI | OpKind::MemoryESEDI));
         let has_odd_operand = match decoded.segment_prefix() {
             Register::GS => true,
             Register::FS => has_short_address || decoded.is_string_instruction(),
-            _ => decoded.memory_base() == Register::EIP || has_short_address && decoded.is_string_instruction(),
+            _ => {
+                decoded.memory_base() == Register::EIP
+                    || has_short_address && decoded.is_string_instruction()
+            }
         };
         let is_usual_flow = match decoded.flow_control() {
             FlowControl::Next => true,
             _ if decoded.mnemonic() == Syscall => true,
-            FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch | FlowControl::Call => {
-                decoded.op0_kind() == OpKind::NearBranch64
-            }
-            _ => matches!(decoded.code(), Code::Jmp_rm64 | Code::Call_rm64 | Code::Retnq | Code::Retnq_imm16),
+            FlowControl::ConditionalBranch
+            | FlowControl::UnconditionalBranch
+            | FlowControl::Call => decoded.op0_kind() == OpKind::NearBranch64,
+            _ => matches!(
+                decoded.code(),
+                Code::Jmp_rm64 | Code::Call_rm64 | Code::Retnq | Code::Retnq_imm16
+            ),
         };
         // POPF may set the trap flag.
         let is_special = matches!(
@@ -180,17 +194,25 @@ impl Planner {
         match decoded.mnemonic() {
             Mnemonic::Syscall => Kind::Syscall,
             Mnemonic::Ptwrite => Kind::Ptwrite,
-            _ if decoded.is_string_instruction() && (decoded.has_rep_prefix() || decoded.has_repne_prefix()) => {
+            _ if decoded.is_string_instruction()
+                && (decoded.has_rep_prefix() || decoded.has_repne_prefix()) =>
+            {
                 Kind::Repeat
             }
-            _ => StackLoad::of(decoded).filter(|_| self.detail.stacks).map_or(Kind::Plain, Kind::LoadsStack),
+            _ => StackLoad::of(decoded)
+                .filter(|_| self.detail.stacks)
+                .map_or(Kind::Plain, Kind::LoadsStack),
         }
     }
 
     /// Also says whether all that the job needs of it can be undone, and whether it writes to memory.
     fn step(&mut self, decoded: Instruction, kind: Kind) -> (Step, bool, bool) {
-        const ARITHMETIC: u32 =
-            RflagsBits::CF | RflagsBits::PF | RflagsBits::AF | RflagsBits::ZF | RflagsBits::SF | RflagsBits::OF;
+        const ARITHMETIC: u32 = RflagsBits::CF
+            | RflagsBits::PF
+            | RflagsBits::AF
+            | RflagsBits::ZF
+            | RflagsBits::SF
+            | RflagsBits::OF;
         const OTHERS: u32 = RflagsBits::DF | RflagsBits::IF | RflagsBits::AC;
         let (detail, info) = (self.detail, self.factory.info(&decoded));
         let (mut uses, mut written) = (0, 0);
@@ -200,26 +222,34 @@ impl Planner {
                 written |= bit(used.register());
             }
         }
-        let moves_frames =
-            matches!(decoded.flow_control(), FlowControl::Call | FlowControl::IndirectCall | FlowControl::Return);
+        let moves_frames = matches!(
+            decoded.flow_control(),
+            FlowControl::Call | FlowControl::IndirectCall | FlowControl::Return
+        );
         let is_logged = kind != Kind::Repeat && (detail.accesses || detail.stacks && moves_frames);
         let all = || accesses_of(&decoded, info.used_memory());
-        let accesses = Vec::from_iter(all().filter(|(memory, _)| is_logged && memory.vsib_size() == 0));
+        let accesses =
+            Vec::from_iter(all().filter(|(memory, _)| is_logged && memory.vsib_size() == 0));
 
         let mut stores = all().filter(|(_, access)| access.is_store()).map(|(memory, _)| memory);
         let (store, has_more_stores) = (stores.next(), stores.next().is_some());
-        let bytes = store.map_or(0, |it| if it.vsib_size() == 0 { it.memory_size().size() } else { 0 });
-        let is_one_store = kind != Kind::Repeat && !has_more_stores && bytes.is_power_of_two() && bytes <= 64;
-        let can_undo = (!detail.old_registers || kind != Kind::Syscall && decoded.rflags_modified() & OTHERS == 0)
+        let bytes =
+            store.map_or(0, |it| if it.vsib_size() == 0 { it.memory_size().size() } else { 0 });
+        let is_one_store =
+            kind != Kind::Repeat && !has_more_stores && bytes.is_power_of_two() && bytes <= 64;
+        let can_undo = (!detail.old_registers
+            || kind != Kind::Syscall && decoded.rflags_modified() & OTHERS == 0)
             && (!detail.old_memory || store.is_none() || is_one_store);
         let mut logged = Logged { accesses: accesses.len() as u8, ..Logged::default() };
         if detail.old_registers && can_undo {
-            (logged.registers, logged.flags) = (written, decoded.rflags_modified() & ARITHMETIC != 0);
+            (logged.registers, logged.flags) =
+                (written, decoded.rflags_modified() & ARITHMETIC != 0);
             logged.bytes = if detail.old_memory { bytes as u8 } else { 0 };
             let memory = if logged.bytes == 0 { 0 } else { 1 + logged.bytes.div_ceil(8) };
             logged.undo_words = written.count_ones() as u8 + memory + u8::from(logged.flags);
         }
-        let step = Step { decoded, uses, accesses, logged, store: store.filter(|_| logged.bytes != 0) };
+        let step =
+            Step { decoded, uses, accesses, logged, store: store.filter(|_| logged.bytes != 0) };
         (step, can_undo, store.is_some())
     }
 }

@@ -24,7 +24,9 @@ pub(crate) struct Argument {
 
 impl Watched {
     pub(super) fn write_tables(&self, arena: &Arena) {
-        self.always.iter().for_each(|&number| arena.store(arena.base + FILTER + number as u64, 1u8));
+        self.always
+            .iter()
+            .for_each(|&number| arena.store(arena.base + FILTER + number as u64, 1u8));
         for (index, argument) in self.sometimes.iter().enumerate() {
             let row = Vec::from_iter((0..=u8::MAX).map(|value| u8::from((argument.stops)(value))));
             arena.write(row_of(arena.base, index), &row);

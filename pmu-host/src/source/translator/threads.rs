@@ -54,7 +54,11 @@ pub(crate) struct Translator {
 
 impl Translator {
     pub(crate) fn new(arena: Arena, watched: Watched) -> Self {
-        Self { cache: Cache::new(arena, watched), threads: HashMap::default(), spare_logs: Vec::new() }
+        Self {
+            cache: Cache::new(arena, watched),
+            threads: HashMap::default(),
+            spare_logs: Vec::new(),
+        }
     }
 
     pub(crate) fn arena(&mut self) -> &mut Arena {
@@ -106,7 +110,12 @@ impl Translator {
 
     /// Changes an admitted thread's native registers to those of the same state in translated code. Returns
     /// `false`, and changes nothing, if its next instruction has to be stepped.
-    pub(crate) fn enter(&mut self, tid: u32, registers: &mut Registers, program: &mut dyn Program) -> bool {
+    pub(crate) fn enter(
+        &mut self,
+        tid: u32,
+        registers: &mut Registers,
+        program: &mut dyn Program,
+    ) -> bool {
         self.enter_after(Cause::Branch, tid, registers, program)
     }
 
@@ -151,7 +160,11 @@ impl Translator {
         self.retire_all(tid, point, &native, program, system).map(|()| Trap::Left)
     }
 
-    pub(crate) fn retire_full_log(&mut self, tid: u32, system: &mut System<'_>) -> Result<(), Error> {
+    pub(crate) fn retire_full_log(
+        &mut self,
+        tid: u32,
+        system: &mut System<'_>,
+    ) -> Result<(), Error> {
         let Some(own) = self.threads.get_mut(&tid) else { return Ok(()) };
         let Some((mut unread, next_ip)) = own.full.take() else { return Ok(()) };
         let ending = Ending { retired: None, has_begun: true, next_ip };
@@ -160,7 +173,8 @@ impl Translator {
 
     /// Retires what the threads that are running have finished, as far as that needs no registers.
     pub(crate) fn catch_up_with_all(&mut self, system: &mut System<'_>) -> Result<(), Error> {
-        let inside = Vec::from_iter(self.inside().filter(|_| !self.cache.arena.detail.old_registers));
+        let inside =
+            Vec::from_iter(self.inside().filter(|_| !self.cache.arena.detail.old_registers));
         inside.into_iter().try_for_each(|tid| self.catch_up(tid, system))
     }
 
@@ -172,9 +186,19 @@ impl Translator {
         Ok(())
     }
 
-    fn enter_after(&mut self, cause: Cause, tid: u32, registers: &mut Registers, program: &mut dyn Program) -> bool {
-        let Some(own) = self.threads.get_mut(&tid).filter(|_| !self.cache.is_full()) else { return false };
-        let Some(entry) = self.cache.entry(registers.rip, cause == Cause::Lookup, program) else { return false };
+    fn enter_after(
+        &mut self,
+        cause: Cause,
+        tid: u32,
+        registers: &mut Registers,
+        program: &mut dyn Program,
+    ) -> bool {
+        let Some(own) = self.threads.get_mut(&tid).filter(|_| !self.cache.is_full()) else {
+            return false;
+        };
+        let Some(entry) = self.cache.entry(registers.rip, cause == Cause::Lookup, program) else {
+            return false;
+        };
         let log = self.cache.arena.log(own.unread.log);
         self.cache.arena.store(log + local::FS_BASE, registers.fs_base);
         own.gs_base = Some(registers.gs_base);
@@ -186,7 +210,8 @@ impl Translator {
     fn recover(&mut self, tid: u32, registers: &mut Registers) -> Result<Point, Error> {
         let found = self.threads.get_mut(&tid).zip(self.cache.point_at(registers.rip));
         let (own, point) = found.ok_or(Error::Overwritten)?;
-        let saved = |offset| self.cache.arena.load::<u64>(self.cache.arena.log(own.unread.log) + offset);
+        let saved =
+            |offset| self.cache.arena.load::<u64>(self.cache.arena.log(own.unread.log) + offset);
         registers.rip = match point.next {
             Next::At(ip) => ip,
             Next::InRax => registers.rax,
@@ -215,8 +240,13 @@ impl Translator {
         let Some(own) = self.threads.get_mut(&tid) else { return Ok(()) };
         let (mut unread, numbers) = (own.unread, entries(arena, own.unread)?.numbers);
         let last = numbers.last().and_then(|&number| blocks.get(number as usize));
-        let retired = point.retired.map(usize::from).zip(last).filter(|(count, it)| *count < it.block().len());
-        let (retired, has_begun) = (retired.map(|it| it.0), point.retired.is_none() || point.has_begun);
+        let retired = point
+            .retired
+            .map(usize::from)
+            .zip(last)
+            .filter(|(count, it)| *count < it.block().len());
+        let (retired, has_begun) =
+            (retired.map(|it| it.0), point.retired.is_none() || point.has_begun);
         // The thread may have stopped before it could log the registers from after the block.
         if let Some(last) = last.filter(|_| point.retired.is_some() && point.has_begun) {
             let end = cursor(arena, unread, Stream::Data)?;
@@ -226,8 +256,17 @@ impl Translator {
             }
         }
         let words = rest_of(arena, unread, Stream::Undo);
-        let mut rewinder = Rewinder { program, now: registers, blocks, numbers, words, retired: 0, of_last: retired };
-        let state: &mut dyn ThreadState = if arena.detail.old_registers { &mut rewinder } else { &mut () };
+        let mut rewinder = Rewinder {
+            program,
+            now: registers,
+            blocks,
+            numbers,
+            words,
+            retired: 0,
+            of_last: retired,
+        };
+        let state: &mut dyn ThreadState =
+            if arena.detail.old_registers { &mut rewinder } else { &mut () };
         let ending = Ending { retired, has_begun, next_ip: registers.rip };
         let result = retire(&self.cache, own, &mut unread, Some(ending), state, system);
         own.unread = empty(arena, unread.log, count);
@@ -248,7 +287,8 @@ fn empty(arena: &Arena, log: usize, threads: usize) -> Unread {
 }
 
 fn address_in(arena: &Arena, log: usize, stream: Stream, index: i64) -> u64 {
-    (arena.log(log) + stream.end(arena.detail)).wrapping_add_signed(index * stream.entry_bytes() as i64)
+    (arena.log(log) + stream.end(arena.detail))
+        .wrapping_add_signed(index * stream.entry_bytes() as i64)
 }
 
 fn cursor(arena: &Arena, unread: Unread, stream: Stream) -> Result<i64, Error> {
@@ -260,7 +300,10 @@ fn cursor(arena: &Arena, unread: Unread, stream: Stream) -> Result<i64, Error> {
 /// All that a stream has room for, from its first unread entry on.
 fn rest_of<T: super::arena::Plain>(arena: &Arena, unread: Unread, stream: Stream) -> &[T] {
     let start = unread.starts[stream as usize];
-    arena.entries(address_in(arena, unread.log, stream, start), (Stream::SLACK as i64 - start) as usize)
+    arena.entries(
+        address_in(arena, unread.log, stream, start),
+        (Stream::SLACK as i64 - start) as usize,
+    )
 }
 
 fn entries(arena: &Arena, unread: Unread) -> Result<Entries<'_>, Error> {
@@ -283,7 +326,8 @@ fn retire(
     if numbers > usize::from(ending.is_none()) {
         system.kernel.switch_to(own.thread)?;
         system.kernel.check_name()?;
-        Reader { blocks: &cache.blocks, known: &mut own.known, system, state }.retire(&mut rest, ending)?;
+        Reader { blocks: &cache.blocks, known: &mut own.known, system, state }
+            .retire(&mut rest, ending)?;
     }
     unread.starts[Stream::Blocks as usize] += (numbers - rest.numbers.len()) as i64;
     unread.starts[Stream::Data as usize] += (data - rest.data.len()) as i64;

@@ -28,7 +28,10 @@ pub(super) struct Rewinder<'a> {
 impl Rewinder<'_> {
     /// Visits each instruction that has run and has not retired, with its words. `visit` may return the
     /// registers that it still wants, and blocks that write none of them are then passed over.
-    fn for_each_later(&mut self, mut visit: impl FnMut(Logged, &[u64]) -> Option<Mask>) -> Option<()> {
+    fn for_each_later(
+        &mut self,
+        mut visit: impl FnMut(Logged, &[u64]) -> Option<Mask>,
+    ) -> Option<()> {
         while let [number, rest @ ..] = self.numbers
             && let block = self.blocks.get(*number as usize)?
             && block.logs.len() <= self.retired
@@ -62,12 +65,14 @@ impl ThreadState for Rewinder<'_> {
         let (mut file, mut wanted, mut wants_flags) = (self.now.file(), Mask::MAX, true);
         self.for_each_later(|logged, words| {
             let numbers = (0..16).filter(|number| logged.registers >> number & 1 == 1);
-            for (number, old) in numbers.zip(words).filter(|(number, _)| wanted >> number & 1 == 1) {
+            for (number, old) in numbers.zip(words).filter(|(number, _)| wanted >> number & 1 == 1)
+            {
                 file.general[number] = *old;
             }
             if let Some(ax) = words.last().filter(|_| logged.flags && wants_flags) {
                 let old = ax >> 8 & 0xFF | (ax & 1) << 11;
-                (file.flags, wants_flags) = (file.flags & !ARITHMETIC_FLAGS | old & ARITHMETIC_FLAGS, false);
+                (file.flags, wants_flags) =
+                    (file.flags & !ARITHMETIC_FLAGS | old & ARITHMETIC_FLAGS, false);
             }
             wanted &= !logged.registers;
             (!wants_flags).then_some(wanted)
@@ -82,10 +87,17 @@ impl ThreadState for Rewinder<'_> {
             if logged.bytes == 0 {
                 return None;
             }
-            let [start, old @ ..] = words.get(logged.registers.count_ones() as usize..)? else { return None };
+            let [start, old @ ..] = words.get(logged.registers.count_ones() as usize..)? else {
+                return None;
+            };
             let first = start.wrapping_sub(address) as usize;
             if first.wrapping_add(logged.bytes.into()) < length + usize::from(logged.bytes) {
-                for (offset, byte) in old.iter().flat_map(|word| word.to_le_bytes()).take(logged.bytes.into()).enumerate() {
+                for (offset, byte) in old
+                    .iter()
+                    .flat_map(|word| word.to_le_bytes())
+                    .take(logged.bytes.into())
+                    .enumerate()
+                {
                     let index = first.wrapping_add(offset);
                     if is_known.get_mut(index).is_some_and(|it| !std::mem::replace(it, true)) {
                         bytes[index] = byte;

@@ -169,6 +169,8 @@ impl Plugin {
                 };
                 call(callback, self.tracer.translations.add(bytes, count, ends_far) as u64);
                 self.tracer.marker.mark(instruction(count - 1));
+            } else if self.tracer.ends_turns() && opcodes::jumps_back(&bytes[last..]) {
+                call(on_loop, 0);
             }
             if self.instrumented == Watch::Accesses {
                 for index in 0..count {
@@ -238,6 +240,10 @@ extern "C" fn on_block_slowly(told: c_uint, translation: u64, cpu: State) {
             plugin.review_callbacks();
         }
     });
+}
+
+extern "C" fn on_loop(cpu: c_uint, _: u64) {
+    with_plugin(|plugin| plugin.tracer.pass_loop(cpu));
 }
 
 extern "C" fn on_access(_: c_uint, info: u32, address: u64, place: u64) {

@@ -25,3 +25,10 @@ pub(super) fn repeats(instruction: &[u8]) -> bool {
 pub(super) fn can_exit_with_prefix(instruction: &[u8]) -> bool {
     matches!(split_prefixes(instruction), ([_, ..], [0x0F, 0x30 | 0x32 | 0x33 | 0xA2]))
 }
+
+/// Whether it is a direct jump to an earlier address, as every loop has.
+pub(super) fn jumps_back(code: &[u8]) -> bool {
+    let is_jump =
+        matches!(code, [0x70..=0x7F | 0xE0..=0xE3 | 0xE9 | 0xEB, ..] | [0x0F, 0x80..=0x8F, ..]);
+    is_jump && code.last().is_some_and(|&high| high >= 0x80)
+}

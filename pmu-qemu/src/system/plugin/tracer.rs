@@ -80,10 +80,29 @@ impl Tracer {
         }
     }
 
-    /// The most that the host wants to hear of any CPU. Ending turns needs a callback for each block too.
+    /// The most that the host wants to hear of any CPU.
     pub(super) fn most_watched(&self) -> Watch {
-        let least = if self.turns.is_some() { Watch::Blocks } else { Watch::Nothing };
-        self.cpus.iter().map(|cpu| cpu.watch).fold(least, Ord::max)
+        self.cpus.iter().map(|cpu| cpu.watch).max().unwrap_or_default()
+    }
+
+    /// Whether [`pass_loop`](Self::pass_loop) is needed while blocks have no callbacks.
+    pub(super) fn ends_turns(&self) -> bool {
+        self.turns.is_some()
+    }
+
+    /// The CPU with this number has begun a block that closes a loop.
+    #[inline(always)]
+    pub(super) fn pass_loop(&mut self, number: u32) {
+        self.unwatched_runs += 1;
+        self.end_turn_if_due(number);
+    }
+
+    #[inline(always)]
+    fn end_turn_if_due(&mut self, number: u32) {
+        if let Some(turns) = self.turns.filter(|_| self.work() >= self.end_of_turn) {
+            self.end_of_turn = self.work() + TURN;
+            turns.end(number);
+        }
     }
 
     /// Grows with each block and each reported access.
@@ -135,10 +154,7 @@ impl Tracer {
         block: *mut Translation,
     ) -> bool {
         self.end_block(cpu);
-        if let Some(turns) = self.turns.filter(|_| self.work() >= self.end_of_turn) {
-            self.end_of_turn = self.work() + TURN;
-            turns.end(self.number);
-        }
+        self.end_turn_if_due(self.number);
         if self.present.watch == Watch::Nothing {
             self.unwatched_runs += 1;
             return self.unwatched_runs.is_multiple_of(REVIEW_PERIOD);

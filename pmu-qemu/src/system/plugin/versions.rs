@@ -66,7 +66,9 @@ impl Turns {
     /// There is none if QEMU, by the `version` of its interface, shares the time out itself.
     pub(super) fn find(version: c_int, cpus: u32) -> Option<Self> {
         // SAFETY: these are the functions' types.
-        let found = || unsafe { Some(Self { find_cpu: optional(c"qemu_get_cpu")?, exit: optional(c"cpu_exit")? }) };
+        let found = || unsafe {
+            Some(Self { find_cpu: optional(c"qemu_get_cpu")?, exit: optional(c"cpu_exit")? })
+        };
         (version == 1 && cpus > 1).then(found).flatten()
     }
 

@@ -58,7 +58,10 @@ impl Bytes {
             (flag::COMM, tracks),
             (flag::FREQ, event.by_frequency),
             (flag::TASK, tracks),
-            (flag::MMAP_DATA, tracks && (event.fields.contains(Fields::ADDRESS) || event.stack_copy != 0)),
+            (
+                flag::MMAP_DATA,
+                tracks && (event.fields.contains(Fields::ADDRESS) || event.stack_copy != 0),
+            ),
             (flag::SAMPLE_ID_ALL, true),
             (flag::EXCLUDE_CALLCHAIN_USER, event.stack_copy != 0),
             (flag::MMAP2, tracks),

@@ -211,7 +211,8 @@ impl<'a, O: CallObserver> Calls<'a, O> {
         self.unwind(depth)?;
         if let Some(function) = entered {
             self.observer.enter(self.instructions, &function.name)?;
-            let is_called = function.is_entry && matches!((arrival, from), (Arrival::Call { .. }, Some((Exit::Call, _))));
+            let is_called = function.is_entry
+                && matches!((arrival, from), (Arrival::Call { .. }, Some((Exit::Call, _))));
             self.stack.push(Frame { function, returns_to, is_called, last: to });
         }
         Ok(())
@@ -220,16 +221,23 @@ impl<'a, O: CallObserver> Calls<'a, O> {
     /// Changes to another coroutine's stack, if a return to `address` shows that the program has. It then goes
     /// back into a stack that was left, or to the start of a function.
     fn switch_stacks(&mut self, position: u64, address: u64) -> io::Result<()> {
-        let Some(top) = find(&self.stack, |frame| frame.returns_to.is_some()).map(|depth| &self.stack[depth]) else {
+        let Some(top) =
+            find(&self.stack, |frame| frame.returns_to.is_some()).map(|depth| &self.stack[depth])
+        else {
             return Ok(());
         };
         if top.returns_to == Some(address) || !top.is_called {
             return Ok(());
         }
         let height = |stack: &Vec<Frame>| {
-            stack.iter().rev().take(SEARCHED_IN_SUSPENDED).position(|frame| frame.returns_to == Some(address))
+            stack
+                .iter()
+                .rev()
+                .take(SEARCHED_IN_SUSPENDED)
+                .position(|frame| frame.returns_to == Some(address))
         };
-        let heights = self.suspended.iter().enumerate().filter_map(|(index, it)| Some((height(it)?, index)));
+        let heights =
+            self.suspended.iter().enumerate().filter_map(|(index, it)| Some((height(it)?, index)));
         let mut next = match heights.min() {
             Some((_, index)) => self.suspended.remove(index).unwrap_or_default(),
             None if self.names.function(self.layout, position, address).is_entry => Vec::new(),
@@ -237,7 +245,8 @@ impl<'a, O: CallObserver> Calls<'a, O> {
         };
         next.truncate(height(&next).map_or(0, |height| next.len() - height));
         self.stack.iter().try_for_each(|_| self.observer.leave(self.instructions))?;
-        next.iter().try_for_each(|frame| self.observer.enter(self.instructions, &frame.function.name))?;
+        next.iter()
+            .try_for_each(|frame| self.observer.enter(self.instructions, &frame.function.name))?;
         self.suspended.drain(..self.suspended.len().saturating_sub(MOST_SUSPENDED - 1));
         self.suspended.push_back(std::mem::replace(&mut self.stack, next));
         Ok(())

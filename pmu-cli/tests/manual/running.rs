@@ -12,7 +12,7 @@ const RECIPES: &[&str] = &[
     "ln -s \"$WORKSPACE\"/{conformance,examples} .",
     "PMU=pmu KERNEL=panic examples/kernel/boot cpu=icelake callback >serial.log",
     "cp examples/kernel/target/profiling/panic kernel",
-    "mv tiny vmlinuz && echo nothing >initrd.img",
+    "mv tiny vmlinuz && echo nothing >initrd.img && truncate -s 1M disk.img",
 ];
 
 /// A command, and the lines that it is shown to print.

@@ -86,6 +86,7 @@ fn a_baseline_that_cannot_be_compared_is_refused_before_the_program_runs() {
             "`environment` of branches is damaged",
         ),
         (good.clone(), "--cpu skylake ", "--cpu icelake, and this run has skylake"),
+        (good.clone(), "--host-values ", "only one of it and this run has --host-values"),
         (good.clone(), "-e instructions ", "no event in common"),
         (good.clone(), "-o ./base ", "add --json"),
     ] {
@@ -159,9 +160,21 @@ fn the_size_of_the_environment_decides_nothing() {
     // Fewer variables hide no growth, and a new one that the command names is passed on.
     let program = "sh -c 'for turn in $(echo $TURNS); do :; done'";
     fixture.succeed(&format!("{many} pmu stat -j -o base {program}"));
-    fixture.succeed(&format!("{gate} {program}"));
+    assert!(
+        fixture.succeed(&format!("{gate} {program}")).err.contains("lacks 300 of the variables")
+    );
     fixture.fail(&format!("TURNS=$(seq 100) {gate} {program}"), 1, "instructions:u grew");
     assert!(!fixture.out("cat base").contains("OTHER"));
+
+    // This program is known to read the variable only once it has run.
+    fixture
+        .write("reader.c", "char *getenv(const char *); int main(void) { getenv(\"WORKLOAD\"); }");
+    fixture.succeed("cc -o reader reader.c && pmu stat -j -o base sh -c './reader; true'");
+    fixture.fail(
+        &format!("WORKLOAD=big {gate} sh -c './reader; true'"),
+        1,
+        "/reader may look for WORKLOAD",
+    );
 }
 
 #[test]

@@ -65,6 +65,15 @@ fn limits_on_the_stack_and_the_address_space_are_no_hindrance() {
 }
 
 #[test]
+fn the_signals_that_are_blocked_or_ignored_are_handed_down() {
+    let fixture = Fixture::with_shell();
+    let [native, counted] = ["", "pmu stat"].map(|pmu| {
+        fixture.out(&format!("env --ignore-signal=PIPE --block-signal=USR1 {pmu} grep -E 'Sig(Blk|Ign)' /proc/self/status"))
+    });
+    assert!(native == counted && native.contains("0200\n"), "{native} {counted}");
+}
+
+#[test]
 fn the_processor_the_time_stamp_and_random_bytes_are_the_same_on_every_run() {
     let fixture = Fixture::new();
     fixture.build("values.c", &["-O1"]);

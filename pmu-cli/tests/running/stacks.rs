@@ -31,6 +31,7 @@ fn coroutines_handlers_deep_stacks_and_named_threads_have_true_stacks() {
         "stacks;second;in_second".into(),
         format!("stacks;{MAIN};interrupted;raise;handler;in_handler"),
         format!("stacks;{MAIN};interrupted;in_survivor"),
+        format!("stacks;{MAIN};catcher;in_catcher"),
         "stacks;[truncated];descend;in_depths".into(),
         "named;thread;in_named".into(),
         "renamed;thread;in_renamed".into(),

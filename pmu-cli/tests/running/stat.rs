@@ -146,7 +146,7 @@ fn json_has_perfs_keys_and_a_count_that_is_a_number_or_null() {
     let expected = json!({
         "counter-value": "1001.000000", "unit": "", "event": "branches:u", "event-runtime": null,
         "pcnt-running": 100.0, "count": 1001, "modelled": false, "cpu": "skylake", "engine": "step",
-        "partial": false, "command": ["./loop"], "environment": null,
+        "partial": false, "host-values": false, "command": ["./loop"], "environment": null,
     });
     assert!(rows[0]["environment"].take().as_str().unwrap().starts_with("3dc166bb:4:"));
     assert_eq!(rows[0], expected);

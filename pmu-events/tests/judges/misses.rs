@@ -88,6 +88,8 @@ fn occurrences(name: &str) -> Option<u64> {
         ("L2_RQSTS", "REFERENCES") | ("L2_REQUEST", "ALL") => past(0, &all),
         // These count only with PEBS.
         (_, kind) if kind.starts_with("LOAD_LATENCY") || kind.starts_with("LATENCY_ABOVE") => 0,
+        // The model's front end never drops a micro-operation.
+        ("INT_MISC", "UOP_DROPPING") => 0,
         ("L2_LD", "SELF.DEMAND.MESI") => past(1, &[LOADS]),
         ("L2_ST", "SELF.MESI") => past(1, &[STORES]),
         ("L1D" | "L1D_CACHE", "REPL" | "REPLACEMENT") => past(0, &[LOADS, STORES]),

@@ -5,10 +5,13 @@ use nix::sys::personality::{self, Persona};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::unistd::{getpid, getppid};
+use procfs_core::FromRead;
+use procfs_core::process::{LimitValue, Limits};
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 /// Has the command's process killed when the thread that starts it ends, however early that is.
@@ -47,6 +50,26 @@ pub(crate) fn is_traced(tid: pid_t) -> bool {
     status_line(tid, "TracerPid:").is_some_and(|tracer| tracer != "0")
 }
 
+/// Whether a thread is the first of its process.
+pub(crate) fn is_leader(tid: pid_t) -> bool {
+    status_line(tid, "Tgid:") == Some(tid.to_string())
+}
+
+/// The file that a process runs, or its name if it does not show that.
+pub(crate) fn program(tid: pid_t) -> PathBuf {
+    fs::read_link(format!("/proc/{tid}/exe"))
+        .unwrap_or_else(|_| name(tid as u32).unwrap_or_default().into())
+}
+
+/// Its RLIMIT_AS.
+pub(crate) fn address_space_limit(tid: pid_t) -> u64 {
+    let limits = Limits::from_file(format!("/proc/{tid}/limits"));
+    match limits.map(|limits| limits.max_address_space.soft_limit) {
+        Ok(LimitValue::Value(bytes)) => bytes,
+        _ => u64::MAX,
+    }
+}
+
 pub(crate) fn name(tid: u32) -> Option<OsString> {
     let mut name = fs::read(format!("/proc/{tid}/task/{tid}/comm")).ok()?;
     name.pop_if(|last| *last == b'\n');
@@ -57,6 +80,8 @@ pub(crate) fn name(tid: u32) -> Option<OsString> {
 pub(crate) struct SignalSets {
     /// Those for this very thread.
     pub(crate) pending: u64,
+    /// Those that are pending for any thread of its process.
+    pub(crate) shared: u64,
     pub(crate) blocked: u64,
     pub(crate) ignored: u64,
     pub(crate) caught: u64,
@@ -65,11 +90,11 @@ pub(crate) struct SignalSets {
 impl SignalSets {
     pub(crate) fn of(tid: pid_t) -> Self {
         let status = status(tid);
-        let [pending, blocked, ignored, caught] =
-            ["SigPnd:", "SigBlk:", "SigIgn:", "SigCgt:"].map(|name| {
+        let [pending, shared, blocked, ignored, caught] =
+            ["SigPnd:", "ShdPnd:", "SigBlk:", "SigIgn:", "SigCgt:"].map(|name| {
                 field(&status, name).and_then(|set| u64::from_str_radix(set, 16).ok()).unwrap_or(0)
             });
-        Self { pending, blocked, ignored, caught }
+        Self { pending, shared, blocked, ignored, caught }
     }
 }
 

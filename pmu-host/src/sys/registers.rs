@@ -9,6 +9,9 @@ pub(crate) const TRAP_FLAG: u64 = 1 << 8;
 const RESUME_FLAG: u64 = 1 << 16;
 pub(crate) const ARITHMETIC_FLAGS: u64 = 0x8D5;
 
+/// A function may keep data so far below the stack pointer.
+pub(crate) const RED_ZONE: u64 = 128;
+
 /// The value of `orig_rax` that tells Linux that there is no system call to restart.
 pub(crate) const NO_SYSCALL: u64 = u64::MAX;
 
@@ -31,6 +34,11 @@ impl Registers {
 
     pub(crate) fn set(&mut self, number: usize, value: u64) {
         *self.general_mut()[number] = value;
+    }
+
+    pub(crate) fn is_64_bit(&self) -> bool {
+        const USER_CS: u64 = 0x33;
+        self.cs == USER_CS
     }
 
     /// The arguments of a system call.

@@ -3,7 +3,7 @@
 use libc::{c_int, c_void, siginfo_t};
 use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal};
 use nix::unistd::Pid;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::{mem, ptr};
 
 pub(crate) type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
@@ -13,6 +13,27 @@ pub(crate) static RUNNING_PROGRAM: AtomicI32 = AtomicI32::new(0);
 
 /// The last signal that asked this process to end, or 0.
 static INTERRUPTION: AtomicI32 = AtomicI32::new(0);
+
+static STARTED_IGNORING_SIGPIPE: AtomicBool = AtomicBool::new(false);
+
+/// Runs before Rust's runtime, which sets SIGPIPE to be ignored.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        STARTED_IGNORING_SIGPIPE.store(is_ignored(Signal::SIGPIPE), Ordering::Relaxed);
+    }
+    note
+};
+
+/// What this process was started with, and so what a program that it starts should have.
+pub(crate) fn inherited_sigpipe() -> SigHandler {
+    if STARTED_IGNORING_SIGPIPE.load(Ordering::Relaxed) {
+        SigHandler::SigIgn
+    } else {
+        SigHandler::SigDfl
+    }
+}
 
 /// Whether one of the signals of [`outlive_programs`] has come.
 pub fn was_interrupted() -> bool {

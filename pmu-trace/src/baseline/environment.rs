@@ -41,6 +41,12 @@ impl Environment {
         Self(variables.iter().map(shape).collect())
     }
 
+    /// How many of its variables are not `present`.
+    pub fn missing_from(&self, present: &[Variable]) -> usize {
+        let checksums = Vec::from_iter(present.iter().map(|(name, _)| checksum(name)));
+        self.0.iter().filter(|shape| !checksums.contains(&shape.checksum)).count()
+    }
+
     /// Puts the `present` variables in this shape. One that is missing gets a stand-in of its size. Those that are
     /// new are returned apart.
     pub fn fit(&self, mut present: Vec<Variable>) -> (Vec<Variable>, Vec<Variable>) {

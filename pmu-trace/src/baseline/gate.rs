@@ -35,7 +35,7 @@ pub struct Verdict {
 
 impl Run {
     /// Why its counts say nothing of a run of `command` on `cpu`.
-    fn objection(&self, cpu: &str, command: &[String]) -> Option<String> {
+    fn objection(&self, cpu: &str, has_host_values: bool, command: &[String]) -> Option<String> {
         // Two builds of one program are often in two directories.
         let is_same = |then: &[String]| match (then, command) {
             ([then, arguments @ ..], [now, same @ ..]) => {
@@ -51,6 +51,9 @@ impl Run {
                 "it was counted with --cpu {}, and this run has {cpu}; use the same, or make a new baseline",
                 self.cpu
             )
+        } else if self.has_host_values != has_host_values {
+            "only one of it and this run has --host-values; use the same, or make a new baseline"
+                .into()
         } else if self.is_partial {
             "its count is partial, since some of the program ran uncounted; make the baseline again"
                 .into()
@@ -69,12 +72,13 @@ impl Gate {
     pub fn check<'a>(
         &self,
         cpu: &str,
+        has_host_values: bool,
         command: &[String],
         events: impl Iterator<Item = &'a str>,
     ) -> Result<(), BaselineError> {
         let baseline = &self.baseline;
         for entry in &baseline.entries {
-            if let Some(why) = entry.run.objection(cpu, command) {
+            if let Some(why) = entry.run.objection(cpu, has_host_values, command) {
                 return Err(BaselineError(format!("{}: {why}", baseline.location(entry))));
             }
         }

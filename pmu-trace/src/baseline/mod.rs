@@ -42,6 +42,7 @@ struct Run {
     engine: String,
     command: Option<Vec<String>>,
     environment: Option<Environment>,
+    has_host_values: bool,
     is_partial: bool,
 }
 
@@ -143,6 +144,7 @@ fn entry_at(text: &str, line: usize) -> Result<Option<BaselineEntry>, String> {
         engine,
         command: command.map_err(|_| damaged("command"))?,
         environment: environment.map_err(|()| damaged("environment"))?,
+        has_host_values: object["host-values"] == true,
         is_partial: object["partial"] == true,
     };
     Ok(Some(BaselineEntry { event, count, run, line }))

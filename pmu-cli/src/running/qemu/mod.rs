@@ -23,8 +23,7 @@ PMU_QEMU_SYSTEM names another QEMU than qemu-system-x86_64, and PMU_OVMF another
 
 Examples:
   pmu qemu --cpu skylake --kernel vmlinuz --initrd initrd.img -- -m 2G
-  pmu qemu --cpu alderlake-p --smp 2 --add-cpus 4:alderlake-e --disk linux.iso
-  pmu qemu --uefi program.efi
+  pmu qemu --cpu alderlake-p --smp 2 --add-cpus 4:alderlake-e --disk disk.img
   pmu qemu --kernel vmlinuz --trace-msr boot.msr && pmu msr boot.msr")]
 pub(crate) struct Arguments {
     #[command(flatten)]

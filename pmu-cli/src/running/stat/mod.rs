@@ -11,6 +11,7 @@ use crate::messages::{name_of, note};
 use crate::output::{self, Output, Permissions};
 use crate::{cpu, files, values};
 use anyhow::{Context, Result, ensure};
+use environment::Fitted;
 use pmu_core::{Error, Refusal};
 use pmu_events::Catalogue;
 use pmu_host::Session;
@@ -105,11 +106,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let command = Vec::from_iter(
         arguments.program.words.iter().map(|word| word.to_string_lossy().into_owned()),
     );
-    let (variables, withheld) = match baseline.as_ref().and_then(Baseline::environment) {
-        Some(shape) => environment::like(shape, &arguments.program),
-        None => (std::env::vars_os().collect(), None),
-    };
-    let environment = Environment::of(job.environment.insert(variables));
+    let mut fitted =
+        Fitted::new(baseline.as_ref().and_then(Baseline::environment), &arguments.program);
+    let environment =
+        Environment::of(job.environment.insert(std::mem::take(&mut fitted.variables)));
     let gate =
         baseline.zip(arguments.max_regression).map(|(baseline, limit)| Gate { baseline, limit });
     if let Some(gate) = &gate {
@@ -117,7 +117,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         if top_down {
             names.extend(rows::classes().map(|name| -> &str { name }));
         }
-        gate.check(&cpu, &command, names.into_iter())?;
+        gate.check(&cpu, job.host_values, &command, names.into_iter())?;
     }
 
     let (outcome, mapped) = arguments.program.run(&session, &engine, &job, |_| Ok(()))?;
@@ -142,8 +142,15 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
             .then_some("the count is partial: some of the program ran uncounted"),
     };
     let (engine, is_partial) = (engine.name(), incompleteness.is_some());
-    let report =
-        Report { rows: &rows, cpu: &cpu, engine, command: &command, environment, is_partial };
+    let report = Report {
+        rows: &rows,
+        cpu: &cpu,
+        engine,
+        has_host_values: job.host_values,
+        command: &command,
+        environment,
+        is_partial,
+    };
     let text = match &arguments.separator {
         Some(separator) => report.fields(separator),
         None if arguments.json => report.json(),
@@ -151,7 +158,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     };
 
     let results: Vec<_> = rows.iter().map(Row::measurement).collect();
-    let verdict = gate.map(|gate| gate.judge(&results, incompleteness)).unwrap_or_default();
+    let mut verdict = gate.map(|gate| gate.judge(&results, incompleteness)).unwrap_or_default();
+    fitted.judge(&mapped, &mut verdict);
     let status = match ending::passed_on(outcome.status) {
         0 => u8::from(!verdict.failures.is_empty()),
         failure => failure,
@@ -160,7 +168,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let is_no_input = output.iter().try_for_each(|output| output.protect(&mapped));
     let may_write = !spares_baseline && is_no_input.is_ok();
     let delivered = deliver(&text, if may_write { output } else { None });
-    withheld.iter().chain(&verdict.warnings).chain(&verdict.failures).for_each(note);
+    verdict.warnings.iter().chain(&verdict.failures).for_each(note);
     if spares_baseline {
         note("the run failed, so the baseline is left as it was");
     }

@@ -8,6 +8,7 @@ pub(super) struct Report<'a> {
     pub(super) rows: &'a [Row],
     pub(super) cpu: &'a str,
     pub(super) engine: &'a str,
+    pub(super) has_host_values: bool,
     pub(super) command: &'a [String],
     pub(super) environment: Environment,
     /// Whether some of the program's work is missing from the counts.
@@ -110,6 +111,7 @@ impl Report<'_> {
                 object["topdown-level"] = level.into();
                 object["estimated"] = estimated.into();
             }
+            object["host-values"] = self.has_host_values.into();
             object["command"] = self.command.into();
             object["environment"] = self.environment.to_string().into();
             format!("{object}\n")

@@ -9,6 +9,9 @@ use crate::guest::distribution::Linux;
 use std::collections::BTreeSet;
 use std::{env, fs};
 
+/// "perf stat tests" counts this event, which is only for sampling with PEBS.
+const COUNTED_LOADS: &str = "mem-loads (r01cd) is not modelled";
+
 #[test]
 #[ignore = "needs qemu-system-x86, and apt for Debian's kernel, perf and gcc"]
 fn those_that_are_built_in_pass() {
@@ -37,7 +40,12 @@ fn check(kind: &str, icount: &str) {
             .with_debian(&format!("tests-{release}"))
             .with_file("/chosen", fixture.path("chosen"));
         let arguments = ["--cpu", &cpu, "--smp", "2", "--", "-m", "2G", "-icount", icount];
-        let console = Console::of(&linux, &format!("nmi_watchdog=0 KIND={kind}"), &arguments, &[]);
+        let console = Console::of(
+            &linux,
+            &format!("nmi_watchdog=0 KIND={kind}"),
+            &arguments,
+            &[COUNTED_LOADS],
+        );
 
         assert_eq!(BTreeSet::from_iter(console.results("test").map(String::from)), chosen);
         let exceptions = last_column("perf_exceptions.tsv", [&release, &cpu]);

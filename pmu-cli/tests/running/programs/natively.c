@@ -17,8 +17,10 @@
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -131,6 +133,12 @@ static void changing_code(void) {
     memcpy(both, (unsigned char[]){0xFE, 0x05, 1, 0, 0, 0, 0xB8, 0, 0, 0, 0, 0xC3}, 12);
     for (int turn = 0; turn < 3; turn++)
         printf("%d\n", ((code)both)());
+    // This is a fork.
+    memcpy(both, (unsigned char[]){0xB8, SYS_fork, 0, 0, 0, 0x0F, 0x05, 0xC3}, 8);
+    const pid_t child = ((code)both)();
+    if (child == 0)
+        _exit(4);
+    printf("%x\n", status_of(child));
     const int memory = open("/proc/self/mem", O_RDWR);
     for (char value = 30; value < 33; value++)
         printf("%d\n", pwrite(memory, &value, 1, (off_t)flipped + 1) == 1 ? ((code)flipped)() : -1);
@@ -166,13 +174,16 @@ static void traps(void) {
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, NULL);
     add((void *)100);
+    raise(SIGTRAP);
+    printf("%ld\n", counter);
     sigprocmask(SIG_UNBLOCK, &all, &old);
+    printf("%ld\n", counter);
     counter = 0;
     raise(SIGTRAP);
     __asm__ volatile("int3; sub $128, %rsp; pushf; orl $0x100, (%rsp); popf; nop; nop; nop; nop; add $128, %rsp");
     signal(SIGTRAP, SIG_IGN);
     raise(SIGTRAP);
-    printf("%d %ld\n", sigismember(&old, SIGTRAP), counter);
+    printf("%d %ld %d\n", sigismember(&old, SIGTRAP), counter, signal(SIGTRAP, SIG_DFL) == SIG_IGN);
 }
 
 static void job_control(void) {
@@ -200,6 +211,72 @@ static void interrupted_calls(void) {
     printf("%d\n", pipe(ends) == 0 && read(ends[0], &event, 1) == -1 && errno == EINTR);
     printf("%d\n", epoll_wait(epoll_create(1), &event, 1, -1) == -1 && errno == EINTR);
     tick_every(0);
+}
+
+static void ends_after(long microseconds) {
+    if (fork() == 0)
+        _exit(usleep(microseconds));
+}
+
+static long milliseconds(void) {
+    struct timeval now;
+    gettimeofday(&now, NULL);
+    return now.tv_sec * 1000 + now.tv_usec / 1000;
+}
+
+// A child's end is a signal that is ignored, and natively wakes nothing.
+static void ignored_signals(void) {
+    static char bytes[1 << 20];
+    struct iovec halves[] = {{bytes, sizeof bytes / 2}, {bytes + sizeof bytes / 2, sizeof bytes / 2}};
+    struct epoll_event event;
+    int ends[2];
+    socketpair(AF_UNIX, SOCK_STREAM, 0, ends);
+    bytes[sizeof bytes - 1] = 7;
+    for (int way = 0; way < 3; way++) {
+        ends_after(10000), ends_after(30000);
+        const pid_t reader = fork();
+        if (reader == 0) {
+            usleep(60000);
+            bytes[sizeof bytes - 1] = 0;
+            _exit(recv(ends[1], bytes, sizeof bytes, MSG_WAITALL) == sizeof bytes ? bytes[sizeof bytes - 1] : 0);
+        }
+        printf("%ld ", way == 0   ? write(ends[0], bytes, sizeof bytes)
+                       : way == 1 ? writev(ends[0], halves, 2)
+                                  : sendmsg(ends[0], &(struct msghdr){.msg_iov = halves, .msg_iovlen = 2}, 0));
+        printf("%x\n", status_of(reader));
+    }
+    setsockopt(ends[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0, 40000}, sizeof(struct timeval));
+    ends_after(10000);
+    printf("%d\n", read(ends[0], bytes, 1) == -1 && errno == EAGAIN);
+    sigset_t none;
+    sigemptyset(&none);
+    ends_after(10000), ends_after(25000);
+    printf("%d\n", sigtimedwait(&none, NULL, &(struct timespec){0, 50000000}) == -1 && errno == EAGAIN);
+    ends_after(10000);
+    const long start = milliseconds();
+    printf("%d\n", epoll_wait(epoll_create(1), &event, 1, 50) == 0 && milliseconds() - start >= 50);
+}
+
+static void *fork_for_ever(void *unused) {
+    for (pid_t child; (child = fork()) != 0;)
+        status_of(child);
+    _exit(unused != NULL);
+}
+
+// The pipe ends only once each child has, also one whose parent was killed as it forked.
+static void orphans(void) {
+    for (int turn = 0; turn < 10; turn++) {
+        int ends[2];
+        pthread_t thread;
+        if (pipe(ends) == 0 && fork() == 0) {
+            for (int index = 0; index < 3; index++)
+                pthread_create(&thread, NULL, fork_for_ever, NULL);
+            _exit(usleep(5000));
+        }
+        close(ends[1]);
+        printf("%ld", read(ends[0], &thread, 1));
+        wait(NULL);
+    }
 }
 
 static void on_sigsys(int number, siginfo_t *info, void *context) {
@@ -247,7 +324,8 @@ static const struct {
     {"faults", faults},           {"changing_code", changing_code},
     {"traps", traps},             {"job_control", job_control},
     {"seccomp", seccomp},         {"interrupted_calls", interrupted_calls},
-    {"segments", segments},
+    {"segments", segments},       {"ignored_signals", ignored_signals},
+    {"orphans", orphans},
 };
 
 int main(int count, char **arguments) {

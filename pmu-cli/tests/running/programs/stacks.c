@@ -19,6 +19,7 @@ SPINNING(in_scheduler)
 SPINNING(in_handler)
 SPINNING(in_survivor)
 SPINNING(in_depths)
+SPINNING(in_catcher)
 SPINNING(in_named)
 SPINNING(in_renamed)
 
@@ -68,6 +69,14 @@ KEPT void interrupted(void) {
     in_survivor();
 }
 
+KEPT void catcher(int bytes) {
+    if (!sigsetjmp(escape, 0)) {
+        *(volatile char *)__builtin_alloca(bytes) = 0;
+        siglongjmp(escape, 1);
+    }
+    in_catcher();
+}
+
 KEPT void descend(int depth) {
     depth ? descend(depth - 1) : in_depths();
 }
@@ -89,6 +98,7 @@ int main(void) {
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_ONSTACK}, NULL);
     for (escapes = 0; escapes < 2; escapes++)
         interrupted();
+    catcher(4000);
     descend(200);
 #ifdef ALONE
     return 0;

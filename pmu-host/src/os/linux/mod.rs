@@ -7,6 +7,7 @@ pub(crate) mod hooks;
 mod memory;
 mod needs;
 mod pages;
+mod phase;
 mod processor;
 mod samples;
 mod space;
@@ -24,6 +25,7 @@ pub(crate) use system::{System, ThreadState};
 
 use crate::job::{Error, Job, Outcome};
 use hooks::{Context, as_current};
+use phase::Phase;
 use pmu_core::{Breakdown, Details, Event, EventId, Sampling, Task, TopDown, Totals};
 use pmu_trace::{Record, Thread, What};
 use space::Space;
@@ -33,20 +35,6 @@ use std::io;
 use std::sync::{Arc, Mutex, Weak};
 use timer::Timer;
 use tracing::ThreadTrace;
-
-/// The fractions of the golden ratio and of the root of 2, in 2⁻⁶⁴. Multiples of either spread evenly.
-const STRIDES: [u64; 2] = [0x9E37_79B9_7F4A_7C15, 0x6A09_E667_F3BC_C908];
-
-/// How much of a period has passed when a thread starts.
-///
-/// If each began a whole one, a short thread would never be sampled, and threads that do the same would be
-/// sampled at the same places. This follows from the thread's ancestry alone, so the schedule does not matter.
-#[derive(Clone, Copy, Default)]
-struct Phase {
-    /// In 2⁻⁶⁴ of the period.
-    fraction: u64,
-    generation: usize,
-}
 
 /// A thread's events and its trace.
 struct Counted {
@@ -139,11 +127,8 @@ impl<'a> Kernel<'a> {
     /// The running thread has started `child`.
     pub(crate) fn spawn(&mut self, child: Thread) -> Result<(), Error> {
         let parent = self.thread();
-        let phase = self.running.as_mut().map_or(Phase::default(), |parent| {
-            let phase = &mut parent.phase;
-            phase.fraction = phase.fraction.wrapping_add(STRIDES[phase.generation % STRIDES.len()]);
-            Phase { generation: phase.generation + 1, ..*phase }
-        });
+        let phase =
+            self.running.as_mut().map_or(Phase::default(), |parent| parent.phase.of_next_child());
         let (counted, mut context) = self.open(child, phase)?;
         if let Some(spawner) = &self.context {
             context.name.clone_from(&spawner.name);
@@ -229,10 +214,7 @@ impl<'a> Kernel<'a> {
         }
         for (event, id) in self.job.groups.iter().flatten().zip(&ids) {
             if let Sampling::Period(period) = event.sampling() {
-                task.advance_period(
-                    *id,
-                    ((u128::from(period) * u128::from(phase.fraction)) >> 64) as u64,
-                )?;
+                task.advance_period(*id, phase.part_of(period))?;
             }
         }
         let shared = self.spaces.entry(thread.pid).or_default();

@@ -151,6 +151,12 @@ impl CallStack {
             _ if load == StackLoad::FromRegister && old.wrapping_sub(new) <= LARGEST_ALLOCA => {
                 return;
             }
+            // This is `longjmp` past an `alloca`.
+            _ if load == StackLoad::FromRegister
+                && self.frames.0.first().is_some_and(|it| (old..=it.slot).contains(&new)) =>
+            {
+                return self.frames.unwind_to(new);
+            }
             _ => (Self::default(), 0),
         };
         suspended.0.insert(old, std::mem::replace(self, next));

@@ -2,7 +2,7 @@
 
 use super::requests::{self, Resume, Stop};
 use super::seccomp::Filters;
-use crate::sys::registers::{NO_SYSCALL, Registers};
+use crate::sys::registers::{NO_SYSCALL, RED_ZONE, Registers};
 use libc::pid_t;
 use std::collections::VecDeque;
 use std::fs::File;
@@ -10,8 +10,6 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 const SYSCALL: [u8; 2] = [0x0F, 0x05];
-/// A function may keep data so far below the stack pointer.
-const RED_ZONE: u64 = 128;
 
 /// The thread is left as it was once this is dropped, but for its registers, which the caller has to set.
 pub(super) struct Injector<'a> {

@@ -6,11 +6,11 @@
 use super::requests::{self, Resume, Stop};
 use crate::sys::launching::search_path;
 use crate::sys::process;
-use crate::sys::signals::RUNNING_PROGRAM;
+use crate::sys::signals::{RUNNING_PROGRAM, inherited_sigpipe};
 use libc::{c_char, pid_t};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::sys::signal::{Signal, signal};
 use nix::unistd::{ForkResult, fork, getegid, geteuid};
 use std::ffi::{CString, OsStr, OsString};
 use std::io::{self, Read, Write};
@@ -51,14 +51,10 @@ pub(super) fn start(
         // The pipe ends if the parent has died.
         if is_traced.read_exact(&mut [0]).is_ok() {
             process::stop_randomising();
-            _ = (
-                setrlimit(Resource::RLIMIT_NOFILE, most_files, ceiling),
-                SigSet::empty().thread_set_mask(),
-            );
-            // SAFETY: Rust has set this signal to be ignored, and the default action runs no code. Both lists
-            // end in a null pointer, and the first has a word.
+            _ = setrlimit(Resource::RLIMIT_NOFILE, most_files, ceiling);
+            // SAFETY: that action runs no code. Both lists end in a null pointer, and the first has a word.
             unsafe {
-                _ = signal(Signal::SIGPIPE, SigHandler::SigDfl);
+                _ = signal(Signal::SIGPIPE, inherited_sigpipe());
                 libc::execvpe(argv[0], argv.as_ptr(), envp.as_ptr());
             }
             _ = tell_failure.write_all(&Errno::last_raw().to_ne_bytes());

@@ -9,6 +9,8 @@ mod inject;
 mod launch;
 mod profile;
 mod requests;
+mod restart;
+mod resuming;
 mod rseq;
 mod seccomp;
 mod signals;

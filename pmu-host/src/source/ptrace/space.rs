@@ -10,6 +10,7 @@ use crate::job::Error;
 use crate::os::linux::System;
 use crate::source::translator::{Arena, Detail, Program, Translator};
 use crate::sys::maps::{self, CodeMapping};
+use crate::sys::process;
 use crate::sys::registers::Registers;
 use iced_x86::{Instruction, Mnemonic};
 use libc::pid_t;
@@ -124,9 +125,23 @@ impl Space {
     ) -> io::Result<bool> {
         if self.translator.as_mut().is_some_and(|it| it.admit(thread)) {
             return Ok(true);
-        } else if std::mem::replace(&mut self.has_failed, true) {
+        } else if self.has_failed {
             return Ok(false);
         }
+        let made = self.make_room(thread, registers, detail, watches_heap, stops);
+        self.has_failed =
+            made.as_ref().is_err_and(|error| error.raw_os_error() != Some(libc::ESRCH));
+        made
+    }
+
+    fn make_room(
+        &mut self,
+        thread: Thread,
+        registers: &Registers,
+        detail: Detail,
+        watches_heap: bool,
+        stops: &mut VecDeque<(pid_t, Stop)>,
+    ) -> io::Result<bool> {
         let (tid, Memory { file, filters, .. }) = (thread.tid as pid_t, &self.memory);
         let mut injector = Injector::new(tid, *registers, file, filters, stops)?;
         let translator = match &mut self.translator {
@@ -143,7 +158,6 @@ impl Space {
                 syscalls::watched(watches_heap),
             )),
         };
-        self.has_failed = false;
         Ok(translator.admit(thread))
     }
 }
@@ -157,7 +171,7 @@ fn map_arena(tid: pid_t, injector: &mut Injector<'_>, detail: Detail) -> io::Res
     let mut map = || {
         let file =
             File::options().read(true).write(true).open(format!("/proc/{tid}/fd/{descriptor}"))?;
-        let mut arena = Arena::new(file, detail)?;
+        let mut arena = Arena::new(file, detail, process::address_space_limit(tid))?;
         let bytes = arena.addresses().end;
         let base = injector.call(
             libc::SYS_mmap,

@@ -3,13 +3,14 @@
 #![expect(non_upper_case_globals, reason = "the numbers have the C library's names")]
 
 use super::launch::would_lose_privileges;
+use super::restart::WITH_TIMEOUT;
 use super::rseq::DESCRIPTOR_POINTER;
 use super::signals::TRAP;
 use super::space::{Memory, Space};
 use super::tracee::{Run, Tracee};
 use crate::job::Error;
 use crate::source::translator::{Argument, Program, Watched};
-use crate::sys::process::SignalSets;
+use crate::sys::process::{self, SignalSets};
 use crate::sys::registers::{Registers, TRAP_FLAG};
 use libc::{
     SYS_arch_prctl, SYS_brk, SYS_clone, SYS_clone3, SYS_execve, SYS_execveat, SYS_exit,
@@ -79,9 +80,14 @@ fn opens_to_write(flags: u8) -> bool {
 
 /// The calls that must not run in translated code. The end of the heap matters only for samples of data.
 pub(super) fn watched(watches_heap: bool) -> Watched {
-    let always =
-        [&WITH_SIGNAL_MASK[..], &WITH_RANGE, &OTHERS, if watches_heap { &[SYS_brk] } else { &[] }]
-            .concat();
+    let always = [
+        &WITH_SIGNAL_MASK[..],
+        &WITH_RANGE,
+        &WITH_TIMEOUT,
+        &OTHERS,
+        if watches_heap { &[SYS_brk] } else { &[] },
+    ]
+    .concat();
     Watched { always, sometimes: &SOMETIMES }
 }
 
@@ -193,7 +199,7 @@ impl Tracee {
             .clone_flags(&space.memory)
             .is_some_and(|flags| flags & libc::CLONE_UNTRACED as u64 != 0)
         {
-            run.outcome.not_followed.push(self.program());
+            run.outcome.not_followed.push(process::program(self.tid()));
         }
         let program =
             call.program(self.thread.tid, &space.memory).filter(|path| would_lose_privileges(path));
@@ -230,8 +236,13 @@ impl Tracee {
             (SYS_getrandom, _) if let Some(answers) = &mut self.answers => {
                 space.memory.write(first, &answers.random_bytes(now.rax as usize));
             }
-            (SYS_rt_sigaction, libc::SIGTRAP) if second != 0 => {
-                self.trap.is_ignored.set(SignalSets::of(tid).ignored & TRAP != 0);
+            (SYS_rt_sigaction, libc::SIGTRAP) => {
+                if third != 0 && self.trap.is_ignored.get() {
+                    space.memory.write(third, &libc::SIG_IGN.to_le_bytes());
+                }
+                if second != 0 {
+                    self.trap.is_ignored.set(SignalSets::of(tid).ignored & TRAP != 0);
+                }
             }
             (SYS_rseq, _) => {
                 self.rseq_pointer = (third == 0).then_some(first + DESCRIPTOR_POINTER);

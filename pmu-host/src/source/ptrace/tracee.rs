@@ -2,7 +2,9 @@
 
 use super::answers::Answers;
 use super::requests::{self, Resume, Stop};
-use super::signals::{self, FAULTS, Postponer, Restarter, TRAP, TrapSignal, will_restart};
+use super::restart::{Restarter, will_restart};
+use super::resuming::Course;
+use super::signals::{self, FAULTS, Postponer, TRAP, TrapSignal};
 use super::space::Space;
 use super::stepping::Stepping;
 use super::syscalls::Call;
@@ -15,10 +17,8 @@ use libc::{c_int, pid_t};
 use pmu_trace::Thread;
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::path::PathBuf;
 use std::rc::Rc;
 
-const CS_64_BIT: u64 = 0x33;
 /// The cause that Linux gives for the stop at the first instruction of a signal handler.
 const ENTERED_HANDLER: c_int = libc::SIGTRAP;
 /// Where a handler's stack has the flags and the mask to go back to: after the return address, in
@@ -53,24 +53,11 @@ pub(super) struct Tracee {
     /// Whether it has had its last stop, and so runs nothing more.
     pub(super) has_exited: bool,
     pub(super) postponer: Postponer,
-    restarter: Restarter,
+    pub(super) restarter: Restarter,
     /// How it was last resumed. It is in translated code if that is `Run`.
-    last: Resume,
+    pub(super) last: Resume,
     /// Where the signal that is being delivered has interrupted it, and its stack pointer there.
-    interrupted: [u64; 2],
-}
-
-/// What a thread does after a stop.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Course {
-    /// It goes on, in translated code if it can.
-    Free,
-    /// It runs one instruction natively.
-    Native,
-    /// Like `Free`, and Linux is handed back this signal, which has been blocked.
-    Postponing(c_int),
-    /// It is given this signal.
-    Signal(c_int),
+    pub(super) interrupted: [u64; 2],
 }
 
 impl Tracee {
@@ -100,10 +87,6 @@ impl Tracee {
 
     pub(super) fn tid(&self) -> pid_t {
         self.thread.tid as pid_t
-    }
-
-    pub(super) fn program(&self) -> PathBuf {
-        std::fs::read_link(format!("/proc/{}/exe", self.tid())).unwrap_or_default()
     }
 
     pub(super) fn is_detached(&self) -> bool {
@@ -141,12 +124,17 @@ impl Tracee {
                 self.enter_handler(&registers, run).map(|()| Course::Free)?
             }
             (libc::SIGTRAP, ..=libc::SI_USER) if self.trap.is_ignored.get() => Course::Free,
+            (libc::SIGTRAP, ..=libc::SI_USER) if self.trap.is_blocked => {
+                self.trap.is_pending = true;
+                Course::Free
+            }
             // The fault is raised again by the original instruction, so all that its handler sees is true.
             (_, 1..) if was_translated && signals::bit(signal) & FAULTS != 0 => Course::Native,
             _ => Course::Signal(signal),
         };
         let before = registers;
         self.catch_up(&mut registers, has_stepped, run)?;
+        self.restarter.on_interruption(&mut registers, &self.space.borrow().memory);
         if course == Course::Signal(signal)
             && !will_restart(&registers)
             && self
@@ -167,16 +155,30 @@ impl Tracee {
         let before = self.registers()?;
         let Some(call) = self.call.take() else {
             let call = *self.call.insert(Call::of(&before));
+            if let Some(changed) = self.restarter.on_entry(&before, &self.space.borrow().memory) {
+                requests::set_registers(self.tid(), &changed).map_err(Error::Engine)?;
+            }
             let unfollowed = self.before_syscall(call, run)?;
             let how = if unfollowed.is_some() { Resume::Detach } else { Resume::Syscall };
             run.outcome.not_followed.extend(unfollowed);
             return self.resume(how, 0);
         };
-        let mut registers = before;
+        let (mut registers, tid) = (before, self.tid());
+        let has_signal = || {
+            let sets = SignalSets::of(tid);
+            run.is_ending || (sets.pending | sets.shared) & !sets.blocked != 0
+        };
+        let is_cut_short =
+            self.restarter.on_exit(&mut registers, &self.space.borrow().memory, has_signal);
         // A handler can return to the very instruction that returns from it.
         self.catch_up(&mut registers, call.returns_from_handler(), run)?;
         self.after_syscall(call, &registers, run)?;
-        self.go_on(registers, &before, Course::Free, run)
+        self.go_on(
+            registers,
+            &before,
+            if is_cut_short { Course::Native } else { Course::Free },
+            run,
+        )
     }
 
     /// It has stopped for no reason of its own. If it `is_suspended`, job control has stopped it.
@@ -194,6 +196,7 @@ impl Tracee {
         }
         let (before, mut registers) = self.registers().map(|it| (it, it))?;
         self.catch_up(&mut registers, false, run)?;
+        self.restarter.on_interruption(&mut registers, &self.space.borrow().memory);
         self.go_on(registers, &before, Course::Free, run)
     }
 
@@ -242,9 +245,6 @@ impl Tracee {
         }
         let resumed = requests::set_registers(self.tid(), &registers).map_err(Error::Engine);
         let resumed = resumed.and_then(|()| self.resume(Resume::Run, 0));
-        if run.is_ending {
-            requests::interrupt(self.tid());
-        }
         if let (Trap::HasFullLog, Some(translator)) = (trap, &mut shared.borrow_mut().translator) {
             translator.retire_full_log(self.thread.tid, run.system)?;
         }
@@ -263,7 +263,6 @@ impl Tracee {
             self.last = Resume::Step;
             translator.leave(self.thread.tid, registers, memory, run.system)?;
         }
-        self.restarter.review(registers);
         run.system.kernel.switch_to(self.thread)?;
         self.stepping.retire(registers, has_stepped, memory, run.system)
     }
@@ -284,155 +283,5 @@ impl Tracee {
         run.system.kernel.switch_to(self.thread)?;
         run.system.kernel.enter_handler(ip, stack_pointer, registers.rsp);
         Ok(())
-    }
-
-    /// Resumes a thread that has nothing left to retire, and is to have these `registers`. It has those from
-    /// `before` now.
-    fn go_on(
-        &mut self,
-        mut registers: Registers,
-        before: &Registers,
-        mut course: Course,
-        run: &mut Run<'_, '_>,
-    ) -> Result<(), Error> {
-        let (tid, is_restarting) = (self.tid(), will_restart(&registers));
-        registers.eflags =
-            registers.eflags & !TRAP_FLAG | if self.stepping.has_trap_flag { TRAP_FLAG } else { 0 };
-        let (signal, is_caught) = match course {
-            Course::Signal(signal) => {
-                (signal, SignalSets::of(tid).caught & signals::bit(signal) != 0)
-            }
-            Course::Postponing(signal) => (signal, false),
-            _ => (0, false),
-        };
-        if is_caught || run.is_ending {
-            self.abort_section(&mut registers);
-            self.interrupted = [registers.rip, registers.rsp];
-        }
-        let mut is_unchanged = true;
-        let how = loop {
-            if registers.cs != CS_64_BIT {
-                return Err(Error::Not64Bit);
-            } else if run.is_ending {
-                self.trap.block_again(tid).map_err(Error::Engine)?;
-                break Resume::Detach;
-            } else if self.space.borrow().memory.mapping_at(registers.rip).is_none() {
-                self.space.borrow_mut().review_code(self.thread, run.system)?;
-            }
-            if matches!(course, Course::Free | Course::Postponing(_))
-                && !is_restarting
-                && !self.stepping.has_trap_flag
-                && let Some(detail) = run.detail
-            {
-                is_unchanged = false;
-                if self.enter(&mut registers, detail, run)? {
-                    break Resume::Run;
-                }
-            }
-            run.system.kernel.switch_to(self.thread)?;
-            self.stepping.prepare(&registers, &mut self.space.borrow_mut().memory, run.system)?;
-            // A system call is not stepped, since its SIGTRAP would come while the program's own mask holds.
-            if is_caught {
-                break Resume::Step;
-            } else if is_restarting || self.stepping.is_at_syscall() {
-                break Resume::Syscall;
-            } else if !self.emulate(&mut registers, run)? {
-                break Resume::Step;
-            }
-            course = if course == Course::Native { Course::Free } else { course };
-        };
-        if !is_unchanged || registers.0 != before.0 {
-            requests::set_registers(tid, &registers).map_err(Error::Engine)?;
-        }
-        if self.must_wait_for_section(&registers, run) {
-            self.last = how;
-            // A stop cannot hold a signal for later, so one without a handler is sent again.
-            (signal != 0).then(|| requests::signal_thread(tid, signal));
-            return Ok(());
-        }
-        self.resume(how, signal)
-    }
-
-    /// Changes the registers to those of translated code, if the thread can run that.
-    fn enter(
-        &mut self,
-        registers: &mut Registers,
-        detail: Detail,
-        run: &mut Run<'_, '_>,
-    ) -> Result<bool, Error> {
-        let space = &mut *self.space.borrow_mut();
-        match space.admit(
-            self.thread,
-            registers,
-            detail,
-            run.system.kernel.needs.lookups,
-            &mut run.stops,
-        ) {
-            Ok(true) => {}
-            Ok(false) => return Ok(false),
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {
-                return Err(Error::Engine(error));
-            }
-            Err(error) => return Ok((run.outcome.stepped.push((self.program(), error)), false).1),
-        }
-        // A full cache is cleared once all threads have left it. Until then they are stepped.
-        if let Some(full) =
-            space.translator.take_if(|it| it.is_full() && it.inside().next().is_none())
-        {
-            space.translator = Some(full.cleared());
-        }
-        let Some(translator) = &mut space.translator else { return Ok(false) };
-        if translator.is_full() {
-            translator.inside().for_each(|tid| requests::interrupt(tid as pid_t));
-        }
-        let has_entered = translator.enter(self.thread.tid, registers, &mut space.memory);
-        has_entered.then(|| self.stepping.abandon());
-        Ok(has_entered)
-    }
-
-    /// Carries out and retires the next instruction, if it is one that the thread must not run itself.
-    fn emulate(&mut self, registers: &mut Registers, run: &mut Run<'_, '_>) -> Result<bool, Error> {
-        let memory = &self.space.borrow().memory;
-        let answered = self
-            .stepping
-            .next()
-            .copied()
-            .filter(|it| memory.is_answered(it))
-            .zip(self.answers.as_mut());
-        match answered {
-            Some((instruction, answers)) => {
-                answers.carry_out(&instruction, registers, run.system.kernel.instructions())
-            }
-            None if run.system.has_ptwrite && self.stepping.emulate_ptwrite(registers, memory) => {}
-            None => return Ok(false),
-        }
-        self.stepping.retire(registers, true, memory, run.system).map(|()| true)
-    }
-
-    fn abort_section(&mut self, registers: &mut Registers) {
-        if let Some(section) = self.space.borrow().memory.sections.holding(registers.rip) {
-            registers.rip = section.abort_ip;
-            self.stepping.abandon();
-        }
-    }
-
-    /// Joins or leaves the queue of the threads that are in restartable sequences. A `membarrier` waits there too,
-    /// since it has to end those that have begun.
-    fn must_wait_for_section(&mut self, registers: &Registers, run: &mut Run<'_, '_>) -> bool {
-        let (tid, memory) = (self.tid(), &self.space.borrow().memory);
-        let is_in_section = memory.sections.holding(registers.rip).is_some();
-        let is_barrier =
-            self.stepping.is_at_syscall() && registers.rax as i64 == libc::SYS_membarrier;
-        if run.is_ending || !is_in_section && !is_barrier {
-            run.in_sections.retain(|&other| other != tid);
-            return false;
-        }
-        if !run.in_sections.contains(&tid) {
-            run.in_sections.push_back(tid);
-            self.rseq_pointer
-                .filter(|_| is_in_section)
-                .inspect(|&pointer| memory.write(pointer, &[0; 8]));
-        }
-        run.in_sections.front() != Some(&tid)
     }
 }

@@ -18,11 +18,11 @@ use libc::pid_t;
 use pmu_trace::Thread;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::fs;
 use std::process::ExitStatus;
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 /// How long to wait for the threads that outlive the program to stop, so that they can be detached.
 const DETACH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -71,14 +71,8 @@ impl<'a, 'b> Tracer<'a, 'b> {
     }
 
     fn follow(&mut self) -> Result<ExitStatus, Error> {
-        let (pid, answers) =
-            (self.first, (!self.job.host_values).then(|| Answers::new(self.job.seed)));
-        let space =
-            Space::open(pid, answers.is_some(), Filters::default()).map_err(Error::Engine)?;
-        let thread = Thread { pid: pid as u32, tid: pid as u32 };
-        let first = Tracee::new(thread, Rc::new(space.into()), TrapSignal::of(pid), answers);
-        self.threads.insert(pid, first);
-        self.begin_program(pid)?;
+        self.add_process(self.first, 0).map_err(Error::Engine)?;
+        self.begin_program(self.first)?;
         loop {
             // All that have stopped get a turn before any gets a second.
             if self.run.stops.is_empty() {
@@ -107,6 +101,10 @@ impl<'a, 'b> Tracer<'a, 'b> {
         if self.threads.get(&tid).is_some_and(Tracee::is_detached) {
             self.remove(tid)?;
         }
+        // Any stop takes back a request for a pause.
+        if self.run.is_ending && !matches!(stop, Stop::Paused) && self.threads.contains_key(&tid) {
+            requests::interrupt(tid);
+        }
         let next =
             self.run.in_sections.front().filter(|&&next| Some(next) != in_section && next != tid);
         next.and_then(|next| self.threads.get_mut(next)).map(Tracee::resume_again);
@@ -121,7 +119,10 @@ impl<'a, 'b> Tracer<'a, 'b> {
             (_, None) if self.run.is_ending => {
                 requests::resume(tid, Resume::Detach, 0).map_err(Error::Engine)
             }
-            (_, None) => Ok(_ = self.unannounced.insert(tid)),
+            (_, None) => {
+                self.unannounced.insert(tid);
+                self.adopt_orphans()
+            }
             (Stop::Event(libc::PTRACE_EVENT_EXIT), Some(tracee)) => tracee.on_exit(&mut self.run),
             (Stop::Event(_), Some(_)) => self.on_clone(tid),
             (Stop::Paused, Some(tracee)) if self.unborn.remove(&tid) => {
@@ -171,7 +172,7 @@ impl<'a, 'b> Tracer<'a, 'b> {
             }
             // Its parent has forbidden access to its memory.
             Err(_) => {
-                self.run.outcome.not_followed.push(parent.program());
+                self.run.outcome.not_followed.push(process::program(tid));
                 if !self.unannounced.remove(&child)
                     && !self.run.stops.iter().any(|it| it.0 == child)
                 {
@@ -225,10 +226,9 @@ impl<'a, 'b> Tracer<'a, 'b> {
 
     /// Lets a process finish its exec.
     fn begin_program(&mut self, pid: pid_t) -> Result<(), Error> {
-        const CS_64_BIT: u64 = 0x33;
         let Some(tracee) = self.threads.get_mut(&pid) else { return Ok(()) };
         let registers = requests::registers(pid).map_err(Error::Engine)?;
-        if registers.cs != CS_64_BIT {
+        if !registers.is_64_bit() {
             return Err(Error::Not64Bit);
         }
         self.run.system.kernel.switch_to(tracee.thread)?;
@@ -243,10 +243,7 @@ impl<'a, 'b> Tracer<'a, 'b> {
 
     /// Lets a stopped thread run on, uncounted.
     fn abandon(&mut self, tid: pid_t) -> Result<(), Error> {
-        self.run
-            .outcome
-            .not_followed
-            .push(fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default());
+        self.run.outcome.not_followed.push(process::program(tid));
         _ = requests::resume(tid, Resume::Detach, 0);
         self.remove(tid)
     }
@@ -264,15 +261,38 @@ impl<'a, 'b> Tracer<'a, 'b> {
             .try_for_each(|it| it.remove(tid as u32, system))?;
         system.kernel.switch_to(tracee.thread)?;
         system.kernel.exit()?;
-        // A parent that is killed in its fork never announces the child.
+        self.adopt_orphans()
+    }
+
+    /// A parent that is killed in its fork never announces the child.
+    fn adopt_orphans(&mut self) -> Result<(), Error> {
         let is_cloning = |it: &Tracee| {
             it.call.is_some_and(|call| call.clone_flags(&it.space.borrow().memory).is_some())
         };
-        if !self.unannounced.is_empty() && !self.threads.values().any(is_cloning) {
-            return std::mem::take(&mut self.unannounced)
-                .into_iter()
-                .try_for_each(|orphan| self.abandon(orphan));
+        if self.unannounced.is_empty() || self.threads.values().any(is_cloning) {
+            return Ok(());
         }
+        for tid in std::mem::take(&mut self.unannounced) {
+            if !process::is_leader(tid) {
+                // It is a thread of the process that was killed.
+                _ = requests::resume(tid, Resume::Run, 0);
+            } else if self.add_process(tid, tid as u64).is_ok() {
+                self.unborn.insert(tid);
+                self.run.stops.push_back((tid, Stop::Paused));
+            } else {
+                self.abandon(tid)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a process that has no parent here. Its random numbers come from the job's seed and this `salt`.
+    fn add_process(&mut self, pid: pid_t, salt: u64) -> io::Result<()> {
+        let answers = (!self.job.host_values).then(|| Answers::new(self.job.seed ^ salt));
+        let space = Space::open(pid, answers.is_some(), Filters::default())?;
+        let thread = Thread { pid: pid as u32, tid: pid as u32 };
+        self.threads
+            .insert(pid, Tracee::new(thread, Rc::new(space.into()), TrapSignal::of(pid), answers));
         Ok(())
     }
 

@@ -98,8 +98,8 @@ impl Guest {
 
     pub(super) fn arguments(&self, processors: &Processors) -> Result<Arguments, GuestError> {
         self.check_options(processors.machines.len())?;
-        let mut arguments = Arguments::default();
-        arguments.words = vec!["-nodefaults".into(), "-no-reboot".into()];
+        let words = vec!["-nodefaults".into(), "-no-reboot".into()];
+        let mut arguments = Arguments { words, ..Arguments::default() };
         // The monitor uses system-management mode, so the firmware must leave it alone.
         arguments.add("machine", "smm=off");
         arguments.add("cpu", vm::qemu_cpu(&processors.machines[0]));

@@ -69,8 +69,8 @@ impl Startup {
 
     /// The CPU is in its first block, and so may be outside the monitor.
     pub(super) fn begin(&mut self, cpu: u32, machine: &mut Machine) -> io::Result<()> {
-        if !self.apic_ids.contains_key(&cpu) {
-            self.apic_ids.insert(cpu, machine.control.apic_id(cpu)?);
+        if let std::collections::btree_map::Entry::Vacant(entry) = self.apic_ids.entry(cpu) {
+            entry.insert(machine.control.apic_id(cpu)?);
             if self.displaced.is_none() {
                 let mut handler = [0; _];
                 in_ram(machine.read(HANDLER, &mut handler))?;

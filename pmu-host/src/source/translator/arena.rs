@@ -98,10 +98,11 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    /// Sizes and maps an empty file, with logs for one thread. [`place`](Self::place) must follow.
-    pub(crate) fn new(file: File, detail: Detail) -> io::Result<Self> {
+    /// Sizes and maps an empty file, with logs for one thread. [`place`](Self::place) must follow. The program may have so
+    /// much address `space`.
+    pub(crate) fn new(file: File, detail: Detail, space: u64) -> io::Result<Self> {
         // Most of a limit on the address space is left to the program.
-        let (space, _) = getrlimit(Resource::RLIMIT_AS)?;
+        let space = space.min(getrlimit(Resource::RLIMIT_AS)?.0);
         let (files, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
         let code_bytes = 1 << (space / 16).min(files / 4).clamp(LEAST_CODE, MOST_CODE).ilog2();
         let bytes = bytes_for(code_bytes, detail, 1);

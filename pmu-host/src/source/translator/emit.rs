@@ -31,6 +31,7 @@ pub(super) fn block(
         emitter.compare_code();
     }
     if plan.kind == Kind::Syscall {
+        emitter.asm.restore(!bit(RCX));
         watched.emit_filter(&mut emitter.asm, arena.base);
     }
     emitter.begin(number, words);

@@ -13,6 +13,8 @@ const RECIPES: &[&str] = &[
     "PMU=pmu KERNEL=panic examples/kernel/boot cpu=icelake callback >serial.log",
     "cp examples/kernel/target/profiling/panic kernel",
     "mv tiny vmlinuz && echo nothing >initrd.img && truncate -s 1M disk.img",
+    // A boot sector that resets the machine.
+    r"printf '\xB0\x06\xBA\xF9\x0C\xEE%504s\x55\xAA' | dd of=disk.img conv=notrunc status=none",
 ];
 
 /// A command, and the lines that it is shown to print.

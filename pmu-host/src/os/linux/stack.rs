@@ -134,6 +134,15 @@ impl CallStack {
         suspended: &mut Suspended,
     ) {
         let own = self.depth_for(old, new);
+        // This is `longjmp` past an `alloca`. A coroutine's switch from a register goes to just where it left.
+        let is_within = self.frames.0.first().is_some_and(|root| (old..=root.slot).contains(&new));
+        if own.is_none()
+            && is_within
+            && load == StackLoad::FromRegister
+            && !suspended.0.contains_key(&new)
+        {
+            return self.frames.unwind_to(new);
+        }
         // Going back to one of its own frames is the best explanation. A stack that was left may lie there
         // still, in what was an array of a function that has returned.
         let is_unwinding = |depth| {
@@ -150,12 +159,6 @@ impl CallStack {
             (_, Some(depth)) => return self.resume(depth, new),
             _ if load == StackLoad::FromRegister && old.wrapping_sub(new) <= LARGEST_ALLOCA => {
                 return;
-            }
-            // This is `longjmp` past an `alloca`.
-            _ if load == StackLoad::FromRegister
-                && self.frames.0.first().is_some_and(|it| (old..=it.slot).contains(&new)) =>
-            {
-                return self.frames.unwind_to(new);
             }
             _ => (Self::default(), 0),
         };

@@ -1,7 +1,7 @@
 //! Times `pmu` against cachegrind on four real programs, and compares their counts.
 //!
-//! `cargo bench -p pmu-cli --bench cachegrind -- [PROGRAM] [SCALE]`. At a scale of 1, each program
-//! runs a little over a billion instructions.
+//! `cargo bench -p pmu-cli --bench cachegrind -- [PROGRAM] [SCALE] [loaded]`. At a scale of 1, each program
+//! runs a little over a billion instructions. With `loaded`, a thread for each core spins meanwhile.
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
@@ -45,6 +45,11 @@ fn main() -> Result<()> {
     for argument in std::env::args().skip(1) {
         match (PROGRAMS.iter().find(|(name, _)| *name == argument), argument.parse::<f64>()) {
             _ if argument == "--bench" => is_bench = true,
+            _ if argument == "loaded" => {
+                for _ in 0..std::thread::available_parallelism()?.get() {
+                    std::thread::spawn(|| std::iter::repeat(()).for_each(std::hint::black_box));
+                }
+            }
             (Some(program), _) => chosen = vec![*program],
             (_, Ok(number)) if number.is_finite() && number > 0.0 => scale = number,
             _ => bail!("{argument} is neither a scale nor one of gzip, sort, sqlite3 and python3"),
@@ -62,11 +67,26 @@ fn main() -> Result<()> {
         "/bin/true: {:.0} ms at the median, with a target of 50",
         1000.0 * starts[starts.len() / 2]
     );
+    compare_threads(directory.path())?;
     for (name, prepare) in chosen {
         let directory = tempfile::tempdir()?;
         let program = prepare(directory.path(), scale)?;
         compare(name, directory.path(), program).context(name)?;
     }
+    Ok(())
+}
+
+/// Shares two billion instructions out among few threads and among many.
+fn compare_threads(directory: &Path) -> Result<()> {
+    fs::write(directory.join("crowd.c"), include_str!("../tests/running/programs/crowd.c"))?;
+    run(directory, "cc -O1 -pthread -o crowd crowd.c")?;
+    let [few, many] = [4, 100].map(|threads| {
+        run(directory, &format!("pmu stat ./crowd {threads} {}", 2_000_000_000 / threads))
+    });
+    println!(
+        "100 threads take {:.2} times the processor time of 4",
+        many?.processor_seconds / few?.processor_seconds
+    );
     Ok(())
 }
 

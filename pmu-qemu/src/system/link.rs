@@ -17,12 +17,16 @@ use std::time::{Duration, Instant};
 const CHUNKS: u64 = 4;
 /// A full chunk is about half a millisecond of the guest's work, so that waking the host costs little.
 const CHUNK_WORDS: usize = 1 << 16;
-/// Sleeping and being woken costs about as much processor time as this.
-const SPIN: Duration = Duration::from_micros(20);
+const FEW_WORDS: usize = 1 << 12;
+/// How long the host looks out for the next question after it has answered one. A handler's exits come closer.
+const HOST_SPIN: Duration = Duration::from_micros(60);
+/// How long the plugin looks out for a reply. That has to cover waking the host, or each would keep finding the
+/// other asleep.
+const PLUGIN_SPIN: Duration = Duration::from_micros(200);
 
 /// On a busy machine the other side is seldom running. So each further spin in vain doubles the number of
 /// waits that do without one, up to so many times.
-const MOST_BACKOFF: u32 = 6;
+const MOST_BACKOFF: u32 = 5;
 
 /// What one side tells the other.
 #[repr(C)]
@@ -42,6 +46,8 @@ struct Shared {
 struct End {
     mapping: Mapping<Shared>,
     socket: UnixStream,
+    /// How long its next wait may spin.
+    spin: Duration,
     /// The spins in a row that were in vain, and the waits since the last of them.
     backoff: Cell<(u32, u32)>,
     /// The number of the chunk that this side is at.
@@ -50,7 +56,7 @@ struct End {
 
 impl End {
     fn new(mapping: Mapping<Shared>, socket: UnixStream) -> Self {
-        Self { mapping, socket, backoff: Cell::default(), chunk: 0 }
+        Self { mapping, socket, spin: Duration::ZERO, backoff: Cell::default(), chunk: 0 }
     }
 
     fn shared(&self) -> &Shared {
@@ -80,7 +86,7 @@ impl End {
             return self.backoff.set((failures, waits + 1));
         }
         let start = Instant::now();
-        while !is_there() && start.elapsed() < SPIN {
+        while !is_there() && start.elapsed() < self.spin {
             std::hint::spin_loop();
         }
         self.backoff.set((if is_there() { 0 } else { MOST_BACKOFF.min(failures + 1) }, 0));
@@ -89,7 +95,7 @@ impl End {
     /// Waits until the other side has finished so many chunks. Returns `false` if it has gone instead.
     fn await_chunks(&self, chunks: u64, own: &Progress, other: &Progress) -> io::Result<bool> {
         let is_there = || other.chunks.load(SeqCst) >= chunks;
-        if !is_there() {
+        if !is_there() && !self.spin.is_zero() {
             self.spin_until(is_there);
         }
         while !is_there() {
@@ -139,6 +145,7 @@ impl Reader {
         }
         self.0.announce(own, writer);
         self.0.chunk += 1;
+        self.0.spin = if reply.is_some() { HOST_SPIN } else { Duration::ZERO };
     }
 }
 
@@ -204,6 +211,9 @@ impl Writer {
     /// Hands the chunk over, and waits until the reader is at most so many chunks `behind`.
     #[cold]
     fn send(&mut self, behind: u64) {
+        // The host takes too long over many words for a spin to pay.
+        let is_brief = self.next.addr() - self.end.words().addr() <= FEW_WORDS * size_of::<Word>();
+        self.end.spin = if behind == 0 && is_brief { PLUGIN_SPIN } else { Duration::ZERO };
         let end = &self.end;
         let Shared { writer: Apart((own, lengths)), reader: Apart((reader, _)), .. } = end.shared();
         let length = (self.next.addr() - end.words().addr()) / size_of::<Word>();

@@ -74,7 +74,7 @@ impl Cpu {
         let modelling = self.running.iter().map(|it| self.modelling_for(it)).fold(least, Ord::max);
         let arrival = self.instructions_to_next_arrival();
         let slack = match self.profile.trace.has(Feature::ManyEntries) {
-            true => TRACE_PMI_SLACK,
+            true => TRACE_PMI_SLACK.max(self.likely_trace_room()),
             false => TRACE_PMI_SLACK_WITH_ONE_ENTRY,
         };
         let of_others = Distance {

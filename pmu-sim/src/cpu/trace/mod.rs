@@ -270,6 +270,13 @@ impl Cpu {
         output.quiet_bytes().saturating_sub(flow.encoder.waiting() as u64 + 128) / most_in_a_run
     }
 
+    /// How many branches fit before the output needs attention, if none takes more than a TIP packet usually does.
+    pub(crate) fn likely_trace_room(&self) -> u64 {
+        const BYTES_OF_A_BRANCH: u64 = 8;
+        let output = self.trace.output.as_ref().filter(|_| self.trace.flow.is_some());
+        output.map_or(u64::MAX, |output| output.quiet_bytes() / BYTES_OF_A_BRANCH)
+    }
+
     #[inline]
     fn with_flow(&mut self, f: impl FnOnce(&mut Flow)) {
         let Some(flow) = &mut self.trace.flow else { return };

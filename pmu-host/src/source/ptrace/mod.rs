@@ -5,8 +5,10 @@
 //! system calls that matter take the same path in both.
 
 mod answers;
+mod call;
 mod inject;
 mod launch;
+mod memory;
 mod profile;
 mod requests;
 mod restart;
@@ -17,6 +19,7 @@ mod signals;
 mod space;
 mod spinner;
 mod stepping;
+mod stops;
 mod syscalls;
 mod tracee;
 mod tracer;

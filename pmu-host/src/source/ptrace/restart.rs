@@ -5,7 +5,7 @@
 //! are given the result that makes Linux start a call again unless a handler runs, and then the arguments for what
 //! is left.
 
-use super::space::Memory;
+use super::memory::Memory;
 use crate::sys::registers::{NO_SYSCALL, RED_ZONE, Registers};
 use std::time::{Duration, Instant};
 

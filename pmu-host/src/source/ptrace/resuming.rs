@@ -2,8 +2,8 @@
 
 use super::requests::{self, Resume};
 use super::restart::will_restart;
-use super::signals;
 use super::tracee::{Run, Tracee};
+use super::{signals, syscalls};
 use crate::job::Error;
 use crate::source::translator::Detail;
 use crate::sys::process::{self, SignalSets};
@@ -104,7 +104,7 @@ impl Tracee {
             self.thread,
             registers,
             detail,
-            run.system.kernel.needs.lookups,
+            || syscalls::watched(run.system.kernel.needs.lookups),
             &mut run.stops,
         ) {
             Ok(true) => {}

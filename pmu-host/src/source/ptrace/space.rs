@@ -1,45 +1,24 @@
-//! An address space of the program: its memory, its code, and its translator.
+//! An address space of the program, and its translator.
 
-use super::answers::Answers;
 use super::inject::Injector;
+use super::memory::Memory;
 use super::requests::Stop;
-use super::rseq::Sections;
-use super::seccomp::Filters;
-use super::syscalls;
 use crate::job::Error;
 use crate::os::linux::System;
-use crate::source::translator::{Arena, Detail, Program, Translator};
+use crate::source::translator::{Arena, Detail, Translator, Watched};
 use crate::sys::maps::{self, CodeMapping};
 use crate::sys::process;
 use crate::sys::registers::Registers;
-use iced_x86::{Instruction, Mnemonic};
 use libc::pid_t;
 use pmu_trace::Thread;
 use std::collections::VecDeque;
-use std::fs::{self, File};
-use std::io::{self, Read, Seek};
+use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 /// Where the arena goes, if that is free. It is far below Linux's own choices, so that the program's mappings
 /// are where they would be without it, and it is in the part that sanitizers leave to a program.
 const ARENA: u64 = 0x7E90_0000_0000;
-
-/// All of an address space but its translator.
-pub(super) struct Memory {
-    /// These stay open, since a process can forbid opening them later.
-    file: File,
-    maps: File,
-    /// In ascending order.
-    code: Vec<CodeMapping>,
-    /// Whether the program has opened its `/proc/self/mem`, through which it can change any code.
-    pub(super) is_open_to_writes: bool,
-    pub(super) sections: Sections,
-    pub(super) filters: Filters,
-    /// Whether system calls have to come from their own addresses, since Linux may tell the program those.
-    pub(super) steps_syscalls: bool,
-    has_answers: bool,
-}
 
 pub(super) struct Space {
     pub(super) memory: Memory,
@@ -49,28 +28,8 @@ pub(super) struct Space {
 }
 
 impl Space {
-    /// The address space of a process that has just begun a program.
-    pub(super) fn open(pid: pid_t, has_answers: bool, filters: Filters) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).open(format!("/proc/{pid}/mem"))?;
-        let memory = Memory {
-            file,
-            maps: File::open(format!("/proc/{pid}/maps"))?,
-            code: Vec::new(),
-            is_open_to_writes: false,
-            sections: Sections::default(),
-            steps_syscalls: !filters.is_empty(),
-            filters,
-            has_answers,
-        };
-        Ok(Self { memory, translator: None, has_failed: false })
-    }
-
-    /// The copy that a child of fork has. The arena is not inherited.
-    pub(super) fn forked(&self, pid: pid_t) -> io::Result<Self> {
-        let mut space = Self::open(pid, self.memory.has_answers, self.memory.filters.clone())?;
-        (space.memory.code, space.memory.sections) =
-            (self.memory.code.clone(), self.memory.sections.clone());
-        Ok(space)
+    pub(super) fn new(memory: Memory) -> Self {
+        Self { memory, translator: None, has_failed: false }
     }
 
     /// Reads the mappings again, tells the kernel of new code, and drops the translations of code that has gone.
@@ -120,7 +79,7 @@ impl Space {
         thread: Thread,
         registers: &Registers,
         detail: Detail,
-        watches_heap: bool,
+        watched: impl FnOnce() -> Watched,
         stops: &mut VecDeque<(pid_t, Stop)>,
     ) -> io::Result<bool> {
         if self.translator.as_mut().is_some_and(|it| it.admit(thread)) {
@@ -128,7 +87,7 @@ impl Space {
         } else if self.has_failed {
             return Ok(false);
         }
-        let made = self.make_room(thread, registers, detail, watches_heap, stops);
+        let made = self.make_room(thread, registers, detail, watched, stops);
         self.has_failed =
             made.as_ref().is_err_and(|error| error.raw_os_error() != Some(libc::ESRCH));
         made
@@ -139,7 +98,7 @@ impl Space {
         thread: Thread,
         registers: &Registers,
         detail: Detail,
-        watches_heap: bool,
+        watched: impl FnOnce() -> Watched,
         stops: &mut VecDeque<(pid_t, Stop)>,
     ) -> io::Result<bool> {
         let (tid, Memory { file, filters, .. }) = (thread.tid as pid_t, &self.memory);
@@ -153,10 +112,7 @@ impl Space {
                 translator.arena().grow(remap)?;
                 translator
             }
-            none => none.insert(Translator::new(
-                map_arena(tid, &mut injector, detail)?,
-                syscalls::watched(watches_heap),
-            )),
+            none => none.insert(Translator::new(map_arena(tid, &mut injector, detail)?, watched())),
         };
         Ok(translator.admit(thread))
     }
@@ -185,68 +141,4 @@ fn map_arena(tid: pid_t, injector: &mut Injector<'_>, detail: Detail) -> io::Res
     };
     let arena = map();
     injector.call(libc::SYS_close, [descriptor, 0, 0, 0, 0, 0]).and(arena)
-}
-
-impl Memory {
-    pub(super) fn write(&self, address: u64, bytes: &[u8]) {
-        _ = self.file.write_all_at(bytes, address);
-    }
-
-    /// Zero, if it cannot be read.
-    pub(super) fn word(&self, address: u64) -> u64 {
-        let mut bytes = [0; 8];
-        self.read(address, &mut bytes);
-        u64::from_le_bytes(bytes)
-    }
-
-    pub(super) fn mapping_at(&self, ip: u64) -> Option<&CodeMapping> {
-        let index = self.code.partition_point(|it| it.mapping.addresses.end <= ip);
-        self.code.get(index).filter(|it| it.mapping.addresses.contains(&ip))
-    }
-
-    pub(super) fn has_code_in(&self, addresses: &Range<u64>) -> bool {
-        let index = self.code.partition_point(|it| it.mapping.addresses.end <= addresses.start);
-        self.code.get(index).is_some_and(|it| it.mapping.addresses.start < addresses.end)
-    }
-
-    /// Whether [`Answers`] has to carry an instruction out.
-    pub(super) fn is_answered(&self, instruction: &Instruction) -> bool {
-        let is_in_vdso =
-            || self.mapping_at(instruction.ip()).is_some_and(|it| it.mapping.path == *"[vdso]");
-        self.has_answers && Answers::covers(instruction, is_in_vdso)
-    }
-
-    /// Looks for the start of a restartable sequence.
-    pub(super) fn inspect(&mut self, instruction: &Instruction) {
-        self.sections
-            .discover(instruction, |address, bytes| self.file.read_at(bytes, address).unwrap_or(0));
-    }
-
-    /// The thread through which the file was opened may have ended, so that is the second choice.
-    fn read_maps(&mut self, tid: u32) -> Vec<u8> {
-        fs::read(format!("/proc/{tid}/maps")).unwrap_or_else(|_| {
-            let mut text = Vec::new();
-            _ = self.maps.rewind().and_then(|()| self.maps.read_to_end(&mut text));
-            text
-        })
-    }
-}
-
-impl Program for Memory {
-    fn read_code(&self, ip: u64, bytes: &mut [u8]) -> Option<(usize, bool)> {
-        let code = self.mapping_at(ip)?;
-        let length = bytes.len().min((code.mapping.addresses.end - ip) as usize);
-        Some((self.read(ip, &mut bytes[..length]), code.may_change || self.is_open_to_writes))
-    }
-
-    fn read(&self, address: u64, bytes: &mut [u8]) -> usize {
-        self.file.read_at(bytes, address).unwrap_or(0)
-    }
-
-    fn is_stepped(&mut self, instruction: &Instruction) -> bool {
-        self.inspect(instruction);
-        self.is_answered(instruction)
-            || self.steps_syscalls && instruction.mnemonic() == Mnemonic::Syscall
-            || self.sections.may_hold(instruction.ip())
-    }
 }

@@ -1,6 +1,6 @@
 //! Retiring the instructions of a thread that is single-stepped.
 
-use super::space::Memory;
+use super::memory::Memory;
 use crate::job::Error;
 use crate::os::linux::{StackLoad, System, ThreadState};
 use crate::source::translator::Program;

@@ -1,11 +1,13 @@
 //! Waiting for the stops of all of a program's threads, and keeping track of which there are.
 
 use super::answers::Answers;
+use super::call::Call;
+use super::memory::Memory;
 use super::profile;
 use super::requests::{self, Resume, Stop};
 use super::seccomp::Filters;
 use super::signals::TrapSignal;
-use super::space::{Memory, Space};
+use super::space::Space;
 use super::spinner::Spinner;
 use super::tracee::{Run, Tracee};
 use crate::job::{Error, Job, Outcome};
@@ -148,8 +150,15 @@ impl<'a, 'b> Tracer<'a, 'b> {
             pid: if is_thread { parent.thread.pid } else { child as u32 },
             tid: child as u32,
         };
-        let forked =
-            || parent.space.borrow().forked(child).map(|space| Rc::new(RefCell::new(space)));
+        let forked = || {
+            parent
+                .space
+                .borrow()
+                .memory
+                .forked(child)
+                .map(Space::new)
+                .map(|space| Rc::new(RefCell::new(space)))
+        };
         let space = if shares_memory { Ok(parent.space.clone()) } else { forked() };
         let (answers, trap) =
             (parent.answers.as_mut().map(Answers::for_child), parent.trap.for_child(is_thread));
@@ -211,7 +220,7 @@ impl<'a, 'b> Tracer<'a, 'b> {
         let filters = old.space.borrow().memory.filters.clone();
         let (thread, space) = (
             Thread { pid: pid as u32, tid: pid as u32 },
-            Space::open(pid, old.answers.is_some(), filters),
+            Memory::open(pid, old.answers.is_some(), filters).map(Space::new),
         );
         let Ok(space) = space else {
             self.threads.insert(pid, Tracee::new(thread, old.space, old.trap, None));
@@ -237,7 +246,7 @@ impl<'a, 'b> Tracer<'a, 'b> {
         if let Some(answers) = &mut tracee.answers {
             replace_random_bytes(pid, &tracee.space.borrow().memory, answers);
         }
-        tracee.call = Some(super::syscalls::Call::of(&registers));
+        tracee.call = Some(Call::of(&registers));
         tracee.resume(Resume::Syscall, 0)
     }
 
@@ -289,7 +298,7 @@ impl<'a, 'b> Tracer<'a, 'b> {
     /// Adds a process that has no parent here. Its random numbers come from the job's seed and this `salt`.
     fn add_process(&mut self, pid: pid_t, salt: u64) -> io::Result<()> {
         let answers = (!self.job.host_values).then(|| Answers::new(self.job.seed ^ salt));
-        let space = Space::open(pid, answers.is_some(), Filters::default())?;
+        let space = Memory::open(pid, answers.is_some(), Filters::default()).map(Space::new)?;
         let thread = Thread { pid: pid as u32, tid: pid as u32 };
         self.threads
             .insert(pid, Tracee::new(thread, Rc::new(space.into()), TrapSignal::of(pid), answers));

@@ -26,8 +26,20 @@ const SINGLE_STEP: u64 = 1 << 14;
 /// The part of the [`Monitor`] that belongs to one CPU.
 #[derive(Clone, Copy)]
 pub struct MonitorCpu<'a> {
-    pub(super) monitor: &'a Monitor,
-    pub(super) number: u64,
+    monitor: &'a Monitor,
+    number: u64,
+}
+
+impl Monitor {
+    /// The part that belongs to one CPU. It may be used only while that CPU waits in the plugin.
+    ///
+    /// # Panics
+    ///
+    /// If there is no room for a CPU with that number.
+    pub fn cpu(&self, number: u32) -> MonitorCpu<'_> {
+        assert!(number < layout::MOST_CPUS);
+        MonitorCpu { monitor: self, number: number.into() }
+    }
 }
 
 impl MonitorCpu<'_> {

@@ -1,6 +1,5 @@
 //! The monitor's code and tables.
 
-use super::cpu::MonitorCpu;
 use super::layout::{self, HOME, code, exit, mailbox, per_cpu, smm, vmcb};
 use crate::mapping::Mapping;
 use std::fs::File;
@@ -246,16 +245,6 @@ impl Monitor {
             monitor.set(place, monitor.get::<u8>(place) | directions << (msr % 4 * 2));
         }
         Ok(monitor)
-    }
-
-    /// The part that belongs to one CPU. It may be used only while that CPU waits in the plugin.
-    ///
-    /// # Panics
-    ///
-    /// If there is no room for a CPU with that number.
-    pub fn cpu(&self, number: u32) -> MonitorCpu<'_> {
-        assert!(number < layout::MOST_CPUS);
-        MonitorCpu { monitor: self, number: number.into() }
     }
 
     /// `T` is an integer, or an array of those.

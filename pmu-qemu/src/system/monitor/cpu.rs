@@ -26,8 +26,8 @@ const SINGLE_STEP: u64 = 1 << 14;
 /// The part of the [`Monitor`] that belongs to one CPU.
 #[derive(Clone, Copy)]
 pub struct MonitorCpu<'a> {
-    monitor: &'a Monitor,
-    number: u64,
+    pub(super) monitor: &'a Monitor,
+    pub(super) number: u64,
 }
 
 impl Monitor {

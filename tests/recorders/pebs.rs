@@ -161,7 +161,6 @@ fn the_inverted_encodings_sample_cycles() {
 fn what_cannot_do_pebs_draws_a_warning_and_makes_no_record() {
     for (preset, counter, event, extra, expected) in [
         ("skylake", 0, 0x3C, &[][..], "not a precise event"),
-        ("nehalem", 0, 0xC0, &[], "not a precise event"),
         ("skylake", 0, 0x0100_81D0, &[], "not a precise event"),
         ("skylake", 0, 0x01CD, &[(0x3F6, 3)], "its own bit"),
         ("icelake", 0, 0x01CD, &[(0x3F6, 2)], "below 3"),

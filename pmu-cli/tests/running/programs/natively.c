@@ -133,15 +133,18 @@ static void changing_code(void) {
     memcpy(both, (unsigned char[]){0xFE, 0x05, 1, 0, 0, 0, 0xB8, 0, 0, 0, 0, 0xC3}, 12);
     for (int turn = 0; turn < 3; turn++)
         printf("%d\n", ((code)both)());
-    // This is a fork.
-    memcpy(both, (unsigned char[]){0xB8, SYS_fork, 0, 0, 0, 0x0F, 0x05, 0xC3}, 8);
-    const pid_t child = ((code)both)();
-    if (child == 0)
-        _exit(4);
-    printf("%x\n", status_of(child));
     const int memory = open("/proc/self/mem", O_RDWR);
     for (char value = 30; value < 33; value++)
         printf("%d\n", pwrite(memory, &value, 1, (off_t)flipped + 1) == 1 ? ((code)flipped)() : -1);
+}
+
+static void fork_from_written_code(void) {
+    void *place = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    memcpy(place, (unsigned char[]){0xB8, SYS_fork, 0, 0, 0, 0x0F, 0x05, 0xC3}, 8);
+    const pid_t child = ((code)place)();
+    if (child == 0)
+        _exit(4);
+    printf("%x\n", status_of(child));
 }
 
 extern char faulting[];
@@ -325,7 +328,7 @@ static const struct {
     {"traps", traps},             {"job_control", job_control},
     {"seccomp", seccomp},         {"interrupted_calls", interrupted_calls},
     {"segments", segments},       {"ignored_signals", ignored_signals},
-    {"orphans", orphans},
+    {"orphans", orphans},         {"fork_from_written_code", fork_from_written_code},
 };
 
 int main(int count, char **arguments) {

@@ -46,7 +46,9 @@ fn a_cache_that_is_full_or_cannot_be_made_changes_no_count() {
     };
     let program =
         "bash -c 'for turn in 1 2 3; do printf -v text %q $((turn * 7)); [[ $text =~ 1+ ]]; done'";
-    assert_eq!(count("3000", program), (count("unlimited", program).0, false));
+    let [(limited, is_stepped), (free, _)] = ["3000", "unlimited"].map(|it| count(it, program));
+    // The shell formats its process id, which may gain a digit.
+    assert!(limited.abs_diff(free) < 200 && !is_stepped, "{limited} and {free}");
     assert_eq!(count("100", "./loop"), (504, true));
 }
 

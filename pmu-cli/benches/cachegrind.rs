@@ -47,7 +47,11 @@ fn main() -> Result<()> {
             _ if argument == "--bench" => is_bench = true,
             _ if argument == "loaded" => {
                 for _ in 0..std::thread::available_parallelism()?.get() {
-                    std::thread::spawn(|| std::iter::repeat(()).for_each(std::hint::black_box));
+                    std::thread::spawn(|| {
+                        loop {
+                            std::hint::black_box(());
+                        }
+                    });
                 }
             }
             (Some(program), _) => chosen = vec![*program],

@@ -28,7 +28,7 @@ pub(super) struct Flags {
     /// Record call stacks. The program needs no frame pointers
     #[arg(short = 'g')]
     stacks: bool,
-    /// Record call stacks: fp is the same as -g, lbr takes them from the LBR, and dwarf[,SIZE] copies
+    /// Record call stacks: fp is the same as -g, lbr takes them from the LBR, and dwarf or dwarf,SIZE copies
     /// the registers and the stack for perf to unwind
     #[arg(long, value_name = "MODE", hide_possible_values = true)]
     #[arg(value_parser = Suggesting(StringValueParser::new(), vec!["fp", "lbr", "dwarf"]))]

@@ -7,7 +7,7 @@
 //!
 //! A system-management interrupt (SMI) serves two ends, since nothing in the guest can mask it and the
 //! guest has no other use for it. It makes a CPU exit. And it saves the whole state of a CPU that has just
-//! started, so that the CPU can be [taken over](smm) in whatever mode its firmware or kernel has put it.
+//! started, so that the CPU can be taken over in whatever mode its firmware or kernel has put it.
 
 #[cfg(not(plugin))]
 mod cpu;

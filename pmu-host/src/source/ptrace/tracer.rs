@@ -139,6 +139,10 @@ impl<'a, 'b> Tracer<'a, 'b> {
 
     fn on_clone(&mut self, tid: pid_t) -> Result<(), Error> {
         let child = requests::event_thread(tid).map_err(Error::Engine)?;
+        // A thread that has been killed since is in its last stop, and that message is no child.
+        if requests::signal_cause(tid).map_err(Error::Engine)? >> 8 == libc::PTRACE_EVENT_EXIT {
+            return Ok(());
+        }
         let Some(parent) = self.threads.get_mut(&tid) else { return Ok(()) };
         let flags = parent
             .call

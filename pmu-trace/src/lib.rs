@@ -16,12 +16,13 @@
 //! thing as a file keeps it: owned, and in the terms of Linux's perf.
 //!
 //! All but the types of the records is behind the default feature `files`. A crate that only produces
-//! records can turn it off, and then builds no compressor, symbolizer or decoder.
+//! records can turn it off, and then builds no compressor, symbolizer or decoder. The feature `symbols`
+//! brings back only [`Symbolizer`] and [`Profile`].
 
 #![forbid(unsafe_code)]
 #![cfg_attr(
     not(feature = "files"),
-    allow(dead_code, unreachable_pub, reason = "the records have parts that only files use")
+    allow(dead_code, unreachable_pub, unused_imports, reason = "some parts are only for files")
 )]
 
 mod branch;
@@ -44,9 +45,9 @@ pub use trace::{
 
 #[cfg(feature = "files")]
 mod baseline;
-#[cfg(feature = "files")]
+#[cfg(feature = "symbols")]
 mod build_id;
-#[cfg(feature = "files")]
+#[cfg(feature = "symbols")]
 mod error;
 #[cfg(feature = "files")]
 pub mod export;
@@ -63,7 +64,7 @@ mod log;
 pub mod perf_data;
 #[cfg(feature = "files")]
 mod perfetto;
-#[cfg(feature = "files")]
+#[cfg(feature = "symbols")]
 mod profile;
 #[cfg(feature = "files")]
 pub mod pt;
@@ -73,16 +74,16 @@ mod read_options;
 mod recording;
 #[cfg(feature = "files")]
 mod report;
-#[cfg(feature = "files")]
+#[cfg(feature = "symbols")]
 mod symbols;
-#[cfg(feature = "files")]
+#[cfg(feature = "symbols")]
 mod text;
 
 #[cfg(feature = "files")]
+pub use {error::ReadError, read_options::ReadOptions, recording::Recording};
+#[cfg(feature = "symbols")]
 pub use {
-    error::{ReadError, WrongElf},
+    error::WrongElf,
     profile::{Profile, ProfileRow},
-    read_options::ReadOptions,
-    recording::Recording,
     symbols::{Frame, Location, NameProblem, Symbolizer},
 };

@@ -40,8 +40,11 @@ impl Fixture {
     #[track_caller]
     fn says(&self, flags: &str, case: &str, status: i32, text: &str) -> String {
         let ran = self.trap(flags, case);
-        let is_said = ran.err.contains(text) && ran.err.starts_with("pmu: at 0x");
-        assert!(ran.status == status && is_said && ran.err.lines().count() == 1, "{case}: {ran:?}");
+        // With `-v` it may also say that this machine cannot make CPUID fault.
+        let said =
+            Vec::from_iter(ran.err.lines().filter(|it| !it.starts_with("pmu: this machine")));
+        let is_said = matches!(said[..], [it] if it.starts_with("pmu: at 0x") && it.contains(text));
+        assert!(ran.status == status && is_said, "{case}: {ran:?}");
         ran.out.trim().into()
     }
 

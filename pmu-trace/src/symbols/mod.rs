@@ -2,6 +2,7 @@
 
 mod caught;
 mod checksums;
+#[cfg(feature = "files")]
 mod disassembly;
 mod elf;
 mod functions;
@@ -15,13 +16,17 @@ mod search;
 mod spaces;
 mod table;
 mod threads;
+#[cfg(feature = "files")]
 mod unwind;
 
 pub use caught::is_panic_caught;
+#[cfg(feature = "files")]
 pub use disassembly::Instruction;
+#[cfg(feature = "files")]
 pub(crate) use disassembly::formatter;
 pub use location::{Frame, Location};
 pub use problem::NameProblem;
+#[cfg(feature = "files")]
 pub(crate) use unwind::{Base, Rule, UnwindTables};
 pub(crate) use {elf::Elf, functions::FunctionId, search::root, spaces::Spaces};
 

@@ -29,6 +29,9 @@ mod branch;
 mod data_source;
 mod description;
 mod driver;
+/// It is public for `pmu-host`, and is not promised.
+#[doc(hidden)]
+pub mod function_pattern;
 mod identity;
 mod record;
 mod sample;

@@ -5,6 +5,7 @@
 use cpp_demangle::{DemangleOptions, Symbol};
 use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSegment, ObjectSymbol, elf};
+use pmu_trace::function_pattern::without_suffix;
 use std::ops::Range;
 use std::path::Path;
 
@@ -58,8 +59,17 @@ pub(crate) fn demangle(mangled: &str) -> String {
     if let Ok(rust) = rustc_demangle::try_demangle(mangled) {
         return format!("{rust:#}");
     }
-    let whole = mangled.split(['.', '@']).next().unwrap_or_default();
+    let whole = without_suffix(mangled.split('@').next().unwrap_or_default());
     let options = DemangleOptions::new().no_params().no_return_type();
     let cpp = Symbol::new(whole).ok().filter(|_| whole.starts_with("_Z"));
     cpp.and_then(|it| it.demangle_with_options(&options).ok()).unwrap_or_else(|| whole.into())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_compilers_suffix_is_taken_off_and_the_rest_of_a_go_name_is_not() {
+        let names = ["parse.constprop.0", "_Z5parsei.cold", "puts@@GLIBC_2.2.5", "main.parse"];
+        assert_eq!(names.map(super::demangle), ["parse", "parse", "puts", "main.parse"]);
+    }
 }

@@ -4,10 +4,10 @@ use crate::job::Job;
 use crate::sys::symbols::{Functions, demangle};
 use foldhash::HashMap;
 use pmu_trace::Mapping;
+use pmu_trace::function_pattern::FunctionPattern;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::SystemTime;
-use wildmatch::WildMatch;
 
 /// The instructions that an address space has run, by the address of their block.
 #[derive(Default)]
@@ -45,10 +45,10 @@ struct File {
     entries: Vec<u64>,
 }
 
-/// One of the job's names, in each form that it stands for.
+/// One of the job's names.
 struct Pattern {
     name: String,
-    forms: [WildMatch; 4],
+    forms: FunctionPattern,
     is_found: bool,
 }
 
@@ -62,14 +62,10 @@ pub(super) struct FunctionTable {
 
 impl FunctionTable {
     pub(super) fn new(job: &Job) -> Self {
-        let pattern = |name: &String| {
-            let forms =
-                [name.clone(), format!("*::{name}"), format!("{name}<*>"), format!("*::{name}<*>")];
-            Pattern {
-                name: name.clone(),
-                forms: forms.map(|it| WildMatch::new(&it)),
-                is_found: false,
-            }
+        let pattern = |name: &String| Pattern {
+            name: name.clone(),
+            forms: FunctionPattern::new(name),
+            is_found: false,
         };
         let patterns = job.functions.iter().map(pattern).collect();
         Self { patterns, files: HashMap::default(), counts: BTreeMap::new() }
@@ -127,13 +123,9 @@ impl FunctionTable {
             let (functions, mut entries) = (Functions::read(path), Vec::new());
             let wanted = if patterns.is_empty() { 0 } else { usize::MAX };
             for (offset, name) in functions.iter().take(wanted) {
-                // Rust writes a function's types as `name::<T>`, and C++ as `name<T>`.
-                let forms = [name.replace("::<", "<"), name];
-                for pattern in patterns.iter_mut() {
-                    if pattern.forms.iter().any(|it| forms.iter().any(|name| it.matches(name))) {
-                        pattern.is_found = true;
-                        entries.push(offset);
-                    }
+                for pattern in patterns.iter_mut().filter(|it| it.forms.matches(&name)) {
+                    pattern.is_found = true;
+                    entries.push(offset);
                 }
             }
             File { functions, entries }

@@ -1,19 +1,18 @@
 //! Choosing a part of a stream's calls: by their functions' names, and by when they ran.
 
 use super::{CallObserver, Pause};
+use crate::function_pattern::FunctionPattern;
 use crate::pt::Event;
 use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use wildmatch::WildMatch;
 
-/// Names of functions, in which `*` stands for any text and `?` for one character. A name may leave out a
-/// C++ function's parameters, and the modules or namespaces at its start.
+/// The functions that some of a user's names stand for.
 #[derive(Clone, Default)]
 pub struct FunctionNames {
-    patterns: Vec<WildMatch>,
+    patterns: Vec<FunctionPattern>,
     /// By the address of a function's name, which is kept so that no other can have that address.
     known: HashMap<usize, (Arc<str>, bool)>,
 }
@@ -21,9 +20,7 @@ pub struct FunctionNames {
 impl FunctionNames {
     /// Those that fit any of these.
     pub fn new(patterns: &[String]) -> Self {
-        let forms =
-            |it: &String| [it.clone(), format!("*::{it}"), format!("{it}(*"), format!("*::{it}(*")];
-        let patterns = patterns.iter().flat_map(forms).map(|it| WildMatch::new(&it)).collect();
+        let patterns = patterns.iter().map(|it| FunctionPattern::new(it)).collect();
         Self { patterns, known: HashMap::default() }
     }
 

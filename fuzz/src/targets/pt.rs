@@ -4,7 +4,10 @@ use super::log;
 use crate::bytes::Bytes;
 use crate::consumers::Contents;
 use pmu_pt::packet::{Packet, PacketCounter, Packets, PebsRecords, Reader, Visitor};
-use pmu_pt::{Code, Decoder, Errata, Error, Image, Listing, Options, Piece, Tally, decode_pieces};
+use pmu_pt::{
+    Code, Decoder, Errata, Error, Event, Image, Listing, Options, Piece, Run, Sink, Tally,
+    decode_pieces,
+};
 use pmu_trace::{CodeBytes, What};
 use std::convert::Infallible;
 
@@ -87,14 +90,39 @@ fn check_packets(trace: &[u8], options: &Options, piece: usize) {
     assert_eq!(counter.packets(), packets.map(Packet::to_string).count() as u64);
 }
 
+/// A sink that the decoder uses chains for.
+#[derive(Default)]
+struct ByBlocks(Listing, Tally);
+
+impl Sink for ByBlocks {
+    const READS_ADDRESSES: bool = false;
+
+    fn run(&mut self, run: Run<'_>) {
+        self.0.run(run);
+        self.1.run(run);
+    }
+
+    fn event(&mut self, event: &Event) {
+        self.0.event(event);
+        self.1.event(event);
+    }
+}
+
 /// Pieces of one byte never reach the fast path, and threads each start from a guess.
 fn check_flow(trace: &[u8], image: &Image, options: &Options, split: (usize, usize)) {
-    let (mut whole, mut count) = (Listing::default(), Tally::default());
-    let mut decoder = Decoder::new(image, options);
+    let (mut whole, mut decoder) = (Listing::default(), Decoder::new(image, options));
+    // Chains are made the second time, and used the third.
+    let by_blocks = [(); 3].map(|()| {
+        let mut sink = ByBlocks::default();
+        decoder.decode(trace, &mut sink);
+        sink
+    });
     decoder.decode(trace, &mut whole);
-    decoder.decode(trace, &mut count);
-    assert_eq!(count.instructions, whole.addresses.len() as u64);
-    assert_eq!(count.failures, whole.failures().count() as u64);
+    for ByBlocks(listing, count) in by_blocks {
+        assert!(listing == whole, "chains decode otherwise");
+        assert_eq!(count.instructions, whole.addresses.len() as u64);
+        assert_eq!(count.failures, whole.failures().count() as u64);
+    }
     whole.events.iter().for_each(|(_, event)| drop(event.to_string()));
     for (size, threads) in [(1, 1), split] {
         let pieces = trace.chunks(size).zip((0..).step_by(size));

@@ -1,12 +1,14 @@
-//! The image, decoded once and kept: instructions, blocks of them, and routes through the blocks.
+//! The image, decoded once and kept: instructions, blocks of them, routes through the blocks, and chains of routes.
 
 mod blocks;
+mod chains;
 mod instruction;
 mod route;
 mod routes;
 mod run;
 
 pub(crate) use blocks::{Blocks, Ending, Unreadable};
+pub(crate) use chains::{CHAIN_BYTES, CHAIN_RETURNS, ChainEnd, ChainKey, StackChange};
 pub(crate) use instruction::{Class, Mode};
 pub(crate) use route::{Finish, LONGEST_ROUTE, Route};
 pub(crate) use routes::{Routes, Row};

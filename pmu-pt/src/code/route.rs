@@ -121,6 +121,17 @@ impl Lists {
         }
     }
 
+    /// A route with the blocks of all these, unless they are too many. It is only to be reported.
+    pub(super) fn join(&mut self, routes: &[Route], theirs: &Self) -> Option<Route> {
+        let mut joined = Route { first_span: self.spans.len() as u32, ..Route::vacant(0) };
+        for route in routes {
+            joined.blocks = joined.blocks.checked_add(route.blocks)?;
+            joined.instructions = joined.instructions.checked_add(route.instructions)?;
+        }
+        routes.iter().for_each(|route| self.spans.extend(theirs.spans(route)));
+        Some(joined)
+    }
+
     /// Works out a route. If it is to be linked, it also gives the block that it leads to.
     pub(super) fn explore(
         &mut self,

@@ -11,6 +11,7 @@
 
 use super::Blocks;
 use super::blocks::Id;
+use super::chains::Chains;
 use super::route::{Lists, Route};
 use rustc_hash::FxHashMap;
 
@@ -44,6 +45,7 @@ struct Recent {
 pub(crate) struct Routes {
     table: Vec<Route>,
     pub(crate) lists: Lists,
+    pub(crate) chains: Chains,
     /// The present place of the row at each block that has one.
     rows: Vec<Option<Row>>,
     /// The blocks that have a row.
@@ -63,6 +65,7 @@ impl Routes {
         Self {
             table: Vec::with_capacity(ROOM),
             lists: Lists::default(),
+            chains: Chains::new(),
             rows: Vec::new(),
             with_rows: Vec::new(),
             recent: vec![Recent::default(); RECENT].try_into().expect("the length is the same"),
@@ -77,6 +80,7 @@ impl Routes {
     pub(super) fn clear(&mut self) {
         self.table.clear();
         self.lists.clear();
+        self.chains.clear();
         self.with_rows.drain(..).for_each(|id| self.rows[id as usize] = None);
         (self.stamps, self.setting) = Default::default();
     }
@@ -140,8 +144,13 @@ impl Routes {
         })
     }
 
+    #[inline]
+    pub(crate) fn start_of(&self, row: Row) -> Id {
+        self.table[row.first as usize].start
+    }
+
     pub(crate) fn address_of(&self, row: Row, blocks: &Blocks) -> u64 {
-        blocks.start_of(self.table[row.first as usize].start)
+        blocks.start_of(self.start_of(row))
     }
 
     /// Sees to it that a row has a route for some outcomes, and gives the row's present place. The
@@ -153,7 +162,7 @@ impl Routes {
         previous: usize,
         blocks: &mut Blocks,
     ) -> Row {
-        let start = self.table[old.first as usize].start;
+        let start = self.start_of(old);
         let mut row = self.row_of(start);
         if self.table[row.slot(outcomes)].outcomes != outcomes {
             let (mut route, next) = self.lists.explore(start, outcomes, blocks);

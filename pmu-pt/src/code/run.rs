@@ -1,5 +1,6 @@
 //! Executed instructions, as a sink sees them.
 
+use super::chains::Chain;
 use super::route::Lists;
 use super::{Cache, Class, Mode, Route};
 
@@ -119,8 +120,21 @@ impl<'a> Run<'a> {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn of_chain(chain: &'a Chain, cache: &'a Cache, setting: &'a Setting) -> Self {
+        let path = Path::Route(&chain.route, &cache.routes.chains.lists);
+        Self { path, addresses: cache.blocks.addresses(), setting }
+    }
+
     pub(crate) fn of_block(span: &'a Span, cache: &'a Cache, setting: &'a Setting) -> Self {
         Self { path: Path::Block(span), addresses: cache.blocks.addresses(), setting }
+    }
+
+    pub(crate) fn route(&self) -> Option<&'a Route> {
+        match self.path {
+            Path::Route(route, _) => Some(route),
+            Path::Block(_) => None,
+        }
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@
 //! stops before the route in question and leaves that to the walk.
 
 use super::hot_loop::{Halt, LoopState, NONE};
+use super::replay::Follower;
 use super::walk::IpState;
 use super::{Engine, Sink};
 use crate::code::Setting;
@@ -60,13 +61,9 @@ impl<S: Sink> Engine<'_, '_, S> {
         loop {
             // The rest of a long TNT comes before the next packet.
             let visible = if later == Tnt::NONE { bytes } else { &[] };
-            match state.run(visible, cache, &setting, &mut flow.returns, *sink) {
-                Halt::NoRow(address) => state.row = cache.routes.row_at(address, &mut cache.blocks),
-                Halt::NoRoute if !cache.is_full() => {
-                    let LoopState { row, outcomes, previous, .. } = *state;
-                    state.row = cache.routes.provide(row, outcomes, previous, &mut cache.blocks);
-                }
-                Halt::NoRoute | Halt::Unusual => return later,
+            let returns = &mut flow.returns;
+            match (Follower { state, bytes: visible, cache, setting: &setting, returns }).run(*sink)
+            {
                 Halt::OtherPacket if later != Tnt::NONE => {
                     (state.outcomes, later) = split_oldest(later)
                 }
@@ -96,6 +93,7 @@ impl<S: Sink> Engine<'_, '_, S> {
                     flow.clock.advance(&packet);
                     state.at += size;
                 }
+                _ => return later,
             }
         }
     }

@@ -13,9 +13,12 @@ pub(super) const NONE: u8 = 1;
 type Window = [u8; 9];
 
 /// Why the loop has stopped.
+#[derive(PartialEq)]
 pub(super) enum Halt {
     /// The next packet is no short TNT, TIP or PAD, or is too near the end.
     OtherPacket,
+    /// The next packet does not begin before the limit.
+    Limit,
     /// The flow has come to this address, whose row is not at hand.
     NoRow(u64),
     /// The row has no route for the outcomes.
@@ -34,7 +37,7 @@ pub(super) struct LoopState {
     pub(super) last_ip: u64,
     /// The index of the next packet, and of the last one that moved the flow.
     pub(super) at: usize,
-    last_at: usize,
+    pub(super) last_at: usize,
 }
 
 /// The size of each TIP with an address, by its header. Else 0.
@@ -65,16 +68,19 @@ impl LoopState {
     pub(super) fn run(
         &mut self,
         bytes: &[u8],
+        limit: usize,
         cache: &Cache,
         setting: &Setting,
         returns: &mut Returns,
         sink: &mut impl Sink,
     ) -> Halt {
         let (table, depth) = (cache.routes.table(), returns.depth);
-        let mut local = Loop { state: *self, depth, bytes, table, cache, setting, returns, sink };
+        let within = &bytes[..bytes.len().min(limit.saturating_add(size_of::<Window>() - 1))];
+        let mut local =
+            Loop { state: *self, depth, bytes, within, table, cache, setting, returns, sink };
         let Err(halt) = local.run();
         (*self, returns.depth) = (local.state, local.depth);
-        halt
+        if halt == Halt::OtherPacket && self.at >= limit { Halt::Limit } else { halt }
     }
 }
 
@@ -82,6 +88,8 @@ struct Loop<'a, S> {
     state: LoopState,
     depth: usize,
     bytes: &'a [u8],
+    /// Those that have a window only before the limit. A deferred TIP may lie past it.
+    within: &'a [u8],
     table: &'a [Route],
     cache: &'a Cache<'a>,
     setting: &'a Setting,
@@ -103,7 +111,7 @@ impl<'a, S: Sink> Loop<'a, S> {
         }
         loop {
             // This branch depends only on the trace's bytes, so the host resolves a misprediction early.
-            let Some(window) = self.window() else { return halt(Halt::OtherPacket) };
+            let Some(window) = self.window(self.within) else { return halt(Halt::OtherPacket) };
             let header = window[0];
             if header & 1 != 0 {
                 if TIP_SIZES[usize::from(header)] == 0 {
@@ -127,8 +135,8 @@ impl<'a, S: Sink> Loop<'a, S> {
     }
 
     #[inline(always)]
-    fn window(&self) -> Option<&'a Window> {
-        self.bytes.get(self.state.at..)?.first_chunk()
+    fn window(&self, bytes: &'a [u8]) -> Option<&'a Window> {
+        bytes.get(self.state.at..)?.first_chunk()
     }
 
     #[inline(always)]
@@ -159,7 +167,8 @@ impl<'a, S: Sink> Loop<'a, S> {
                 self.jump(self.returns.addresses[self.depth])?;
             } else {
                 // The TIP was deferred past these outcomes.
-                let tip = self.window().filter(|window| TIP_SIZES[usize::from(window[0])] != 0);
+                let tip =
+                    self.window(self.bytes).filter(|window| TIP_SIZES[usize::from(window[0])] != 0);
                 let (Finish::Tip, Some(window)) = (route.finish, tip) else {
                     return halt(Halt::Unusual);
                 };

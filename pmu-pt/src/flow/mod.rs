@@ -10,7 +10,8 @@
 //! - `walk` follows the code to the instruction that the event is about.
 //!
 //! While none of these is waiting for a packet, `fast_path` decodes TNT and TIP packets along cached
-//! routes. A route is the list of blocks that one TNT packet selects from a given address.
+//! routes. A route is the list of blocks that one TNT packet selects from a given address. Where the same
+//! bytes have come before, `replay` takes a whole chain of routes at once.
 //!
 //! The records of the Branch Trace Store go to `bts`, which shares only `walk` with the packets.
 
@@ -24,6 +25,7 @@ mod fast_path;
 mod hot_loop;
 mod pending;
 mod piece;
+mod replay;
 mod returns;
 mod senders;
 mod sink;

@@ -110,6 +110,15 @@ impl Tracer {
 
 /// Runs so many instructions. Now and then another program takes the place of the last.
 pub(crate) fn record(seed: u64, instructions: usize) -> Recording {
+    record_with(seed, instructions, false)
+}
+
+/// The same, but a branch nearly always does what it did before, and little else happens.
+pub(crate) fn record_repeating(seed: u64, instructions: usize) -> Recording {
+    record_with(seed, instructions, true)
+}
+
+fn record_with(seed: u64, instructions: usize, repeats: bool) -> Recording {
     let random = &mut Rng::with_seed(seed);
     let base =
         random.choice([0x40_0000, 0x7FFF_FFFF_F000 - 300, 0xFFFF_FFFF_8000_0000 - 300]).unwrap();
@@ -130,8 +139,10 @@ pub(crate) fn record(seed: u64, instructions: usize) -> Recording {
 
     while truth.len() < instructions {
         let (address, kind) = program.0[index];
-        let anywhere = random.usize(..program.0.len());
-        match random.u32(..4000) {
+        let is_as_before = repeats && random.u8(..) > 0;
+        let mut choices = if is_as_before { Rng::with_seed(index as u64) } else { random.fork() };
+        let anywhere = choices.usize(..program.0.len());
+        match random.u32(..if repeats { 40_000 } else { 4000 }) {
             0..4 => {
                 tracer.flush().fup(address).tip(program.0[anywhere].0);
                 index = anywhere;
@@ -172,7 +183,7 @@ pub(crate) fn record(seed: u64, instructions: usize) -> Recording {
             Kind::Plain => index + 1,
             Kind::Jump(target) | Kind::Call(target) => target,
             Kind::Conditional(target) => {
-                let taken = random.bool();
+                let taken = choices.bool();
                 tracer.outcome(taken);
                 if taken { target } else { index + 1 }
             }
@@ -182,7 +193,7 @@ pub(crate) fn record(seed: u64, instructions: usize) -> Recording {
             }
             // Some returns go elsewhere than after their calls.
             Kind::Return => {
-                match tracer.calls.pop().and_then(|to| (random.u8(..16) > 0).then_some(to)) {
+                match tracer.calls.pop().and_then(|to| (choices.u8(..16) > 0).then_some(to)) {
                     Some(target) if compresses => {
                         tracer.outcome(true);
                         target

@@ -1,6 +1,7 @@
 //! The decoder on traces that are written here, for which the answer is known.
 
 mod bts;
+mod chains;
 mod changes;
 mod damage;
 mod events;

@@ -7,6 +7,7 @@ use crate::recording::{Input, Options};
 use crate::{files, names, output, report};
 use anyhow::{Result, bail};
 use pmu_trace::Symbolizer;
+use pmu_trace::function_pattern::FunctionPattern;
 use pmu_trace::internal::{Annotated, Annotation, Cost};
 use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
@@ -86,11 +87,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Keeps those of that name, or failing that those whose paths end with it.
+/// Keeps those of that name, or failing that those that it stands for.
 fn keep_named(functions: &mut Vec<Annotated>, name: &str) -> Result<()> {
-    let (has_name, ending) = (functions.iter().any(|it| *it.name == *name), format!("::{name}"));
+    let (has_name, pattern) =
+        (functions.iter().any(|it| *it.name == *name), FunctionPattern::new(name));
     let hottest = Vec::from_iter(functions.iter().take(5).map(|it| &*it.name)).join(", ");
-    functions.retain(|it| if has_name { *it.name == *name } else { it.name.ends_with(&ending) });
+    functions.retain(|it| if has_name { *it.name == *name } else { pattern.matches(&it.name) });
     if functions.is_empty() {
         let hint = if Path::new(name).exists() { ". To name a recording, use -i" } else { "" };
         bail!(printable(&format!(

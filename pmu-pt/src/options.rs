@@ -26,7 +26,7 @@ pub struct Options {
     /// After an error in the flow, go on at the next packet with an address, not the next PSB.
     /// That loses less, but takes a wrong path if the processor had deferred that packet.
     pub resync: bool,
-    /// Report a tick at the first traced branch after each change of the time.
+    /// Report a tick at the first traced branch or PSB after each change of the time.
     pub ticks: bool,
     /// Report changes of the interrupt flag, which a trace has under Event Trace.
     pub interrupt_flag: bool,

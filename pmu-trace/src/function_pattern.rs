@@ -2,9 +2,10 @@
 
 use wildmatch::WildMatch;
 
-/// What compilers put after the name of a function's copy or part. A dot alone may be part of a name, as in Go.
-const SUFFIXES: [&str; 10] = [
+/// What compilers put after the name of a function's copy, part or stub. A dot alone may be part of a name, as in Go.
+const SUFFIXES: [&str; 11] = [
     " [clone ",
+    "@plt",
     ".__uniq",
     "._omp_fn",
     ".cold",
@@ -26,19 +27,24 @@ pub fn without_suffix(name: &str) -> &str {
     SUFFIXES.into_iter().filter_map(begins_at).min().map_or(name, |at| &name[..at])
 }
 
-/// Takes off a pair of brackets at the end, with all that is inside.
-fn without_brackets(name: &str, open: char, close: char) -> &str {
-    let mut depth = 0;
-    let opening = name.rfind(|it| {
-        depth += i32::from(it == close) - i32::from(it == open);
-        depth == 0
+/// Takes out all that is in brackets: generic arguments, parameters and ABI tags.
+fn without_brackets(name: &str) -> String {
+    // Rust writes a method as `<Type>::name`, and a function's types as `name::<T>`.
+    let (mut bare, mut depth) =
+        (name.strip_prefix('<').unwrap_or(name).replace("::<", "<").replace("->", ""), 0u32);
+    bare.retain(|it| {
+        match it {
+            '<' | '(' | '[' => depth += 1,
+            '>' | ')' | ']' => depth = depth.saturating_sub(1),
+            _ => return depth == 0,
+        }
+        false
     });
-    // Rust writes a function's types as `name::<T>`.
-    opening.filter(|_| name.ends_with(close)).map_or(name, |at| name[..at].trim_end_matches("::"))
+    bare
 }
 
 /// A name in which `*` stands for any text and `?` for one character. It may leave out the modules or
-/// namespaces at its start, and the generic arguments, the parameters and a compiler's suffix at its end.
+/// namespaces at its start, all that is in brackets, and a compiler's suffix.
 #[derive(Clone, Debug)]
 pub struct FunctionPattern([WildMatch; 2]);
 
@@ -51,9 +57,7 @@ impl FunctionPattern {
     /// Whether it stands for the function with this demangled name.
     pub fn matches(&self, name: &str) -> bool {
         let whole = without_suffix(name);
-        let generic = without_brackets(whole, '(', ')');
-        let as_in_cpp = generic.replace("::<", "<");
-        [name, whole, generic, &as_in_cpp, without_brackets(generic, '<', '>')]
+        [name, whole, &whole.replace("::<", "<"), &without_brackets(whole)]
             .iter()
             .any(|form| self.0.iter().any(|pattern| pattern.matches(form)))
     }
@@ -73,6 +77,9 @@ mod tests {
             "a::sort::<u8>",
             "a::sort<int>(int*)",
             "sort(int)",
+            "a::sort[abi:cxx11]",
+            "a::sort<fn() -> u8>",
+            "sort@plt",
             "sort.isra.0",
             "a::sort<b<int>> [clone .cold]",
             "sort.constprop.0.cold",
@@ -90,6 +97,10 @@ mod tests {
             assert!(!sort.matches(name), "{name}");
         }
         assert!(FunctionPattern::new("sort<u8>").matches("a::sort::<u8>"));
+        let method = FunctionPattern::new("Grid::total");
+        assert!(
+            method.matches("geo::Grid<int>::total") && method.matches("<geo::Grid<u8>>::total")
+        );
         assert!(FunctionPattern::new("s?rt.isra.*").matches("sort.isra.0"));
     }
 }

@@ -36,7 +36,7 @@ pub(super) struct Arguments {
     /// Print that and the instruction itself
     #[arg(long, short)]
     disassemble: bool,
-    /// Print a tick at the first traced branch after each change of the time
+    /// Print a tick at the first traced branch or PSB after each change of the time
     #[arg(long)]
     tick_events: bool,
     /// Print changes of the interrupt flag, which a trace has under Event Trace

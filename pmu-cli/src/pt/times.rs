@@ -3,6 +3,7 @@
 
 use super::decoding::Decoding;
 use anyhow::Result;
+use pmu_trace::internal::Pace;
 use pmu_trace::pt::{Batch, Event, EventKind, Run, Sink, Stream, Tally};
 
 /// The number of instructions so far, and the time.
@@ -44,6 +45,14 @@ struct Around {
     instructions: u64,
 }
 
+impl Around {
+    /// Takes the next mark, and says whether it is the one after the place.
+    fn ends_at(&mut self, mark: Mark, is_late: impl Fn(Mark) -> bool) -> bool {
+        *(if is_late(mark) { &mut self.after } else { &mut self.before }) = Some(mark);
+        self.after.is_some()
+    }
+}
+
 /// The second number at the point between two pairs where the first is `at`.
 fn interpolate(one: (u64, u64), other: (u64, u64), at: u64) -> u64 {
     let part = u128::from(other.1 - one.1) * u128::from(at - one.0);
@@ -54,25 +63,34 @@ impl Decoding<'_> {
     /// Decodes up to the first mark that is late enough.
     fn around(&self, stream: Stream, is_late: impl Fn(Mark) -> bool) -> Result<Around> {
         let mut found = Around { before: None, after: None, instructions: 0 };
+        let (file, mut paused_at) = (&self.input.file, None);
+        let mut pace = Pace::first(file);
         self.with_ticks(true).run(stream, &self.layout(stream)?, |part: Marks| {
             for ((at, tsc), is_pause) in part.marks {
-                let (time, last) =
-                    (self.input.file.nanoseconds(tsc).unwrap_or(tsc), found.before.map(|it| it.1));
-                // A time that has not moved may be long past. At a pause it keeps the time that follows
-                // from being spread over the instructions before.
-                if last.is_some_and(|last| time <= last) && !is_pause {
-                    continue;
+                let (at, time) = (found.instructions + at, file.nanoseconds(tsc).unwrap_or(tsc));
+                let is_after_pause = paused_at == Some(at);
+                paused_at = is_pause.then_some(at).or(paused_at);
+                let mut arrival = time;
+                match found.before {
+                    // A time that has not moved may be long past.
+                    Some((_, last)) if time <= last => continue,
+                    Some((from, last)) if is_after_pause => {
+                        arrival = pace.start_of_pause(last, at - from, time);
+                    }
+                    Some((from, last)) => pace.measure(at - from, time - last),
+                    None => {}
                 }
-                let mark = (found.instructions + at, time.max(last.unwrap_or(0)));
-                if is_late(mark) {
-                    found.after = Some(mark);
+                if [arrival, time].into_iter().any(|time| found.ends_at((at, time), &is_late)) {
                     return Ok(true);
                 }
-                found.before = Some(mark);
             }
             found.instructions += part.instructions;
             Ok(false)
         })?;
+        if let (Some((from, last)), None) = (found.before, found.after) {
+            let end = found.instructions;
+            found.ends_at((end, pace.end_of(last, end - from)), &is_late);
+        }
         Ok(found)
     }
 

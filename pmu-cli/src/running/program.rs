@@ -98,8 +98,8 @@ fn check_scope(job: &Job, outcome: &Outcome) -> Result<()> {
     };
     if let Some(name) = outcome.unknown_functions.first() {
         bail!(
-            "no file that the program has run has a function `{}`{ending}; it may be inlined, \
-             stripped, or chosen at run time, as strlen is",
+            "no file that the program has run has a function `{}` that can be counted{ending}; it may \
+             be inlined, stripped, chosen at run time as strlen is, or Go's, whose stacks move",
             printable(name)
         );
     }

@@ -139,3 +139,23 @@ fn the_path_to_a_crash_ends_at_the_faulting_instruction() {
         "{path:?}"
     );
 }
+
+#[test]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn with_times_only_at_each_psb_equal_calls_and_equal_windows_are_equally_long() {
+    let fixture = Fixture::with_shell();
+    fixture.compile("pt/programs/even.c", &[]).succeed("pmu record -e intel_pt//u ./even");
+    let slices = slices(&fixture.out("pmu pt calls -f perfetto"));
+    assert!(!slices.iter().any(|it| it.0 == "[not traced]"), "{slices:?}");
+    let lengths = Vec::from_iter(slices.iter().filter(|it| it.0 == "work").map(|it| it.2 - it.1));
+    assert!(
+        lengths.len() == 3 && lengths.iter().all(|it| it.abs_diff(lengths[1]) < 100),
+        "{lengths:?}"
+    );
+
+    // The dynamic loader makes many system calls in the first, and the last is after the last PSB.
+    let counts = ["--time +5us,+10us", "--time +300us,+305us", "--last 5us"].map(|flags| {
+        fixture.out(&format!("pmu pt flow --count {flags}")).trim().parse::<u64>().unwrap()
+    });
+    assert!(counts.iter().all(|it| it.abs_diff(counts[1]) < 50) && counts[1] > 0, "{counts:?}");
+}

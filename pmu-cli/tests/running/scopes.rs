@@ -99,3 +99,13 @@ fn a_failed_gate_names_the_function_that_grew_and_compares_only_the_same_part() 
         "it is of `--function main`, and this run is of the whole program",
     );
 }
+
+#[test]
+#[ignore = "needs go"]
+fn a_function_whose_stack_moves_or_that_is_chosen_at_run_time_is_refused() {
+    let fixture = built();
+    fixture.write("moves.go", "package main\nfunc main() {}\n").succeed("go build moves.go");
+    for line in ["main.main ./moves", "memcpy ./scopes plain"] {
+        fixture.refuses(&format!("pmu stat --function {line}"), "that can be counted");
+    }
+}

@@ -9,9 +9,14 @@ use pmu_trace::function_pattern::without_suffix;
 use std::ops::Range;
 use std::path::Path;
 
-/// Each function's offsets in the file and its mangled name, in the order of the file.
 #[derive(Default)]
-pub(crate) struct Functions(Vec<(Range<u64>, String)>);
+pub(crate) struct Functions {
+    /// Each function's offsets in the file and its mangled name, in the order of the file.
+    direct: Vec<(Range<u64>, String)>,
+    /// The names of those that are chosen at run time, such as `strlen`. Their symbols are of the code that chooses.
+    indirect: Vec<String>,
+    is_go: bool,
+}
 
 impl Functions {
     /// A file that cannot be read has none.
@@ -28,28 +33,40 @@ impl Functions {
                 address.checked_sub(segment.address()).filter(|&at| at < size)?.checked_add(start)
             })
         };
-        // The symbol of an indirect function, such as `strlen`, is that of the code which chooses it.
-        let symbols = file.symbols().chain(file.dynamic_symbols());
-        let symbols =
-            symbols.filter(|it| it.elf_symbol().st_type() == elf::STT_FUNC && !it.is_undefined());
-        let mut functions = Vec::from_iter(symbols.filter_map(|symbol| {
+        let of_type = |kind| {
+            let symbols = file.symbols().chain(file.dynamic_symbols());
+            symbols.filter(move |it| it.elf_symbol().st_type() == kind && !it.is_undefined())
+        };
+        let mut functions = Vec::from_iter(of_type(elf::STT_FUNC).filter_map(|symbol| {
             let start = offset_of(symbol.address())?;
             Some((start..start.saturating_add(symbol.size()), symbol.name().ok()?.to_owned()))
         }));
         // Of the aliases of a function, the last names it.
         functions.sort_by_key(|(at, name)| (at.start, at.end, std::cmp::Reverse(name.len())));
-        Some(Self(functions))
+        let indirect = of_type(elf::STT_GNU_IFUNC).filter_map(|it| Some(demangle(it.name().ok()?)));
+        let is_go = file.section_by_name(".go.buildinfo").is_some();
+        Some(Self { direct: functions, indirect: indirect.collect(), is_go })
     }
 
     /// The offset at which each begins, and its name.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u64, String)> {
-        self.0.iter().map(|(offsets, name)| (offsets.start, demangle(name)))
+        self.direct.iter().map(|(offsets, name)| (offsets.start, demangle(name)))
+    }
+
+    /// The names of those whose calls cannot be followed: the code of an indirect function is not known, and a Go
+    /// function's return is not seen once its stack has moved. Only Go's names have a dot.
+    pub(crate) fn uncountable(&self) -> impl Iterator<Item = String> {
+        let go = self.iter().take(if self.is_go { usize::MAX } else { 0 }).map(|it| it.1);
+        go.filter(|name| name.contains('.')).chain(self.indirect.iter().cloned())
     }
 
     /// The mangled name of the one that holds `offset`.
     pub(crate) fn at(&self, offset: u64) -> Option<&str> {
-        let after = self.0.partition_point(|(offsets, _)| offsets.start <= offset);
-        self.0[..after].last().filter(|(offsets, _)| offsets.contains(&offset)).map(|it| &*it.1)
+        let after = self.direct.partition_point(|(offsets, _)| offsets.start <= offset);
+        self.direct[..after]
+            .last()
+            .filter(|(offsets, _)| offsets.contains(&offset))
+            .map(|it| &*it.1)
     }
 }
 

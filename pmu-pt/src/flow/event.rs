@@ -69,7 +69,7 @@ pub enum EventKind {
     Stop,
     /// The trace ends with tracing still on.
     EndOfTrace,
-    /// The time has changed by the branch at `ip`.
+    /// The time has changed by the branch at `ip`, or by a PSB before that instruction.
     Tick,
     /// The code from here on has another width.
     ExecMode {

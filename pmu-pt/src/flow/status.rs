@@ -68,6 +68,10 @@ impl<S: Sink> Engine<'_, '_, S> {
         self.flow.is_speculative = status.is_speculative.unwrap_or(self.flow.is_speculative);
         // No return is compressed whose call came before a PSB.
         self.flow.returns.clear();
+        // Without MTC, this may be the only time for a million instructions, and it belongs just here.
+        if self.is_tick_due() && self.flow.reported_time.is_some() {
+            self.report(EventKind::Tick, status.address);
+        }
         self.flow.reported_time = if self.options.ticks { self.flow.clock.now() } else { None };
     }
 

@@ -9,7 +9,7 @@ pub use crate::baseline::{
 pub use crate::description::TIMER_REMARK;
 pub use crate::perfetto::PerfettoWriter;
 pub use crate::pt::calls::{
-    CallFilter, CallPath, CallTimeline, CallTree, Calls, Describer, FunctionNames, Names,
+    CallFilter, CallPath, CallTimeline, CallTree, Calls, Describer, FunctionNames, Names, Pace,
     Selection, ShownInstructions, Transfers, Trigger,
 };
 pub use crate::report::{

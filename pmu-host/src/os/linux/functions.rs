@@ -111,7 +111,7 @@ impl FunctionTable {
         }
     }
 
-    /// The job's names that no file has had.
+    /// The job's names that no file has had, or none in which all that they stand for can be counted.
     pub(super) fn unknown(&self) -> Vec<String> {
         self.patterns.iter().filter(|it| !it.is_found).map(|it| it.name.clone()).collect()
     }
@@ -121,12 +121,14 @@ impl FunctionTable {
         let time = path.metadata().and_then(|it| it.modified()).ok();
         self.files.entry((path.clone(), time)).or_insert_with(|| {
             let (functions, mut entries) = (Functions::read(path), Vec::new());
-            let wanted = if patterns.is_empty() { 0 } else { usize::MAX };
-            for (offset, name) in functions.iter().take(wanted) {
-                for pattern in patterns.iter_mut().filter(|it| it.forms.matches(&name)) {
-                    pattern.is_found = true;
-                    entries.push(offset);
-                }
+            let names =
+                if patterns.is_empty() { Vec::new() } else { Vec::from_iter(functions.iter()) };
+            for Pattern { forms, is_found, .. } in patterns {
+                let before = entries.len();
+                entries.extend(names.iter().filter(|it| forms.matches(&it.1)).map(|it| it.0));
+                // Beside an indirect `memcpy`, the C library has an old one that no program calls.
+                *is_found |=
+                    entries.len() > before && !functions.uncountable().any(|it| forms.matches(&it));
             }
             File { functions, entries }
         })

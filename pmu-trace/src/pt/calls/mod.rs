@@ -6,6 +6,7 @@
 mod describe;
 mod names;
 mod observer;
+mod pace;
 mod path;
 mod selection;
 mod stack;
@@ -16,6 +17,7 @@ mod tree;
 pub use describe::Describer;
 pub use names::Names;
 pub use observer::{CallObserver, Pause};
+pub use pace::Pace;
 pub use path::CallPath;
 pub use selection::{CallFilter, FunctionNames, Selection, ShownInstructions, Trigger};
 pub use stack::Calls;

@@ -4,6 +4,7 @@
 //! the two by their instructions. Until a stream has a time, an instruction is a nanosecond. Time that
 //! passes without instructions gets a slice of its own.
 
+use super::pace::{FASTEST, Pace};
 use super::{CallObserver, Pause};
 use crate::description::TICKS_REMARK;
 use crate::perfetto::PerfettoWriter;
@@ -14,10 +15,6 @@ use std::sync::Arc;
 
 /// So many changes wait for a time, at the most.
 const MOST_WAITING: usize = 1 << 16;
-/// So many instructions a nanosecond is about as fast as code goes, so a time that is guessed from it stays early.
-const FASTEST: u64 = 4;
-/// Fewer instructions than this between two times say little of the code's pace.
-const FEWEST_MEASURED: u64 = 100;
 
 enum Change {
     Begin(Arc<str>),
@@ -36,8 +33,7 @@ pub struct CallTimeline<'a, W> {
     /// The instructions and the time up to which all is written.
     written: (u64, u64),
     has_time: bool,
-    /// The nanoseconds that some instructions last took, and how many they were.
-    pace: (u64, u64),
+    pace: Pace,
     /// How many functions are open.
     depth: usize,
 }
@@ -62,14 +58,19 @@ impl<'a, W: Write> CallTimeline<'a, W> {
             waiting: Vec::new(),
             written: (0, 0),
             has_time: false,
-            pace: (1, FASTEST),
+            pace: Pace::first(file),
             depth: 0,
         }
     }
 
     /// Writes what waits, and names the track with the kind of its time.
     pub fn finish(mut self) -> io::Result<()> {
-        self.write_untimed()?;
+        match self.waiting.last() {
+            Some(&(at, _)) if self.has_time => {
+                self.write_until(at, self.pace.end_of(self.written.1, at - self.written.0))?
+            }
+            _ => self.write_untimed()?,
+        }
         let unit = match self.file.description() {
             _ if !self.has_time => " (1 ns is 1 instruction)",
             _ if self.file.nanoseconds(0).is_none() => TICKS_REMARK,
@@ -87,7 +88,7 @@ impl<'a, W: Write> CallTimeline<'a, W> {
         if self.waiting.len() < MOST_WAITING { Ok(()) } else { self.write_untimed() }
     }
 
-    /// Writes what waits, with no later time to go by.
+    /// Writes what waits, so early that a later time can still follow it.
     fn write_untimed(&mut self) -> io::Result<()> {
         let Some(&(at, _)) = self.waiting.last() else { return Ok(()) };
         let (from, time) = self.written;
@@ -149,14 +150,12 @@ impl<W: Write> CallObserver for CallTimeline<'_, W> {
             return Ok(());
         }
         let Some(pause) = pause.filter(|_| !is_first) else {
-            if instructions >= FEWEST_MEASURED && !is_first {
-                self.pace = (time - self.written.1, instructions);
+            if !is_first {
+                self.pace.measure(instructions, time - self.written.1);
             }
             return self.write_until(at, time);
         };
-        // The trace need not have the time at which the pause began. The calls before it keep their pace.
-        let run = u128::from(instructions) * u128::from(self.pace.0) / u128::from(self.pace.1);
-        let start = time.min(self.written.1.saturating_add(run.try_into().unwrap_or(u64::MAX)));
+        let start = self.pace.start_of_pause(self.written.1, instructions, time);
         self.write_until(at, start)?;
         self.written.1 = time;
         if start < time && self.depth > 0 {

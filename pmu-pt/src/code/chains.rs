@@ -71,9 +71,11 @@ pub(crate) struct Chain {
     pub(crate) end: ChainEnd,
 }
 
+#[derive(Default)]
 pub(crate) struct Chains {
     /// For each slot, the index of a chain, and the tag of the last key that had none. An index may be stale.
-    slots: Box<[(u32, u32); SLOTS]>,
+    /// It is empty until the first miss, since some traces are decoded in thousands of short stretches.
+    slots: Vec<(u32, u32)>,
     chains: Vec<Chain>,
     pub(super) lists: Lists,
     excess_misses: u32,
@@ -82,11 +84,6 @@ pub(crate) struct Chains {
 }
 
 impl Chains {
-    pub(super) fn new() -> Self {
-        let slots = vec![(0, 0); SLOTS].try_into().expect("the length is the same");
-        Self { slots, chains: Vec::new(), lists: Lists::default(), excess_misses: 0, pause: 0 }
-    }
-
     pub(super) fn clear(&mut self) {
         self.chains.clear();
         self.lists.clear();
@@ -94,7 +91,7 @@ impl Chains {
 
     #[inline(always)]
     pub(crate) fn find(&self, key: &ChainKey) -> Option<&Chain> {
-        let (index, _) = self.slots[key.place().0];
+        let &(index, _) = self.slots.get(key.place().0)?;
         self.chains.get(index as usize).filter(|chain| chain.key == *key)
     }
 
@@ -105,6 +102,9 @@ impl Chains {
         self.excess_misses = self.excess_misses.saturating_sub(hits) + 1;
         if self.excess_misses == PATIENCE {
             (self.excess_misses, self.pause) = (0, PAUSE);
+        }
+        if self.slots.is_empty() {
+            self.slots = vec![(0, 0); SLOTS];
         }
         let (slot, tag) = key.place();
         std::mem::replace(&mut self.slots[slot].1, tag) == tag

@@ -65,7 +65,7 @@ impl Routes {
         Self {
             table: Vec::with_capacity(ROOM),
             lists: Lists::default(),
-            chains: Chains::new(),
+            chains: Chains::default(),
             rows: Vec::new(),
             with_rows: Vec::new(),
             recent: vec![Recent::default(); RECENT].try_into().expect("the length is the same"),

@@ -68,7 +68,8 @@ fn code_at_the_end_of_memory_or_of_its_section_is_no_trouble() {
 
 #[test]
 fn a_cut_trace_gives_the_start_or_the_end_of_what_ran_and_no_error() {
-    for seed in seeds(8) {
+    // Each seed makes hundreds of decoders, so a soak takes fewer here.
+    for seed in seeds(8).take(200) {
         let Recording { trace, image, truth } = record(seed, 1500);
         for length in 0..trace.len() {
             let start = decode(&image, &trace[..length]);

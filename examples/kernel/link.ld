@@ -12,5 +12,7 @@ SECTIONS {
     .data : { *(.data .data.*) }
     .bss : { *(.bss .bss.*) }
     kernel_end = .;
-    /DISCARD/ : { *(.eh_frame .eh_frame_hdr .gcc_except_table .gcc_except_table.*) }
+    /* pmu repairs stacks with these tables. It reads them from the file, so they need not be loaded. */
+    .eh_frame (INFO) : { KEEP(*(.eh_frame)) }
+    /DISCARD/ : { *(.eh_frame_hdr .gcc_except_table .gcc_except_table.*) }
 }

@@ -115,4 +115,6 @@ fn seeds_with_rare_coincidences_pass() {
     ] {
         run(preset, seed);
     }
+    // A record that comes one load after its overflow, where the loads have just become rare.
+    newer::run("clearwaterforest", fastrand::Rng::with_seed(2572), &mut newer::Checked::new());
 }

@@ -227,7 +227,10 @@ impl Kernel<'_> {
             }
         }
         if let Some(cause) = cause.filter(|_| event.reload_mask() != 0) {
-            assert!(loads_in(cause.saturating_sub(600)..=cause) >= 130, "{case:?}");
+            // Without PDist, the record is of the load after the one that overflowed.
+            let previous = (0..cause).rfind(|&number| is_load(number)).unwrap();
+            let is_dense = |last: u64| loads_in(last.saturating_sub(600)..=last) >= 130;
+            assert!(is_dense(cause) || is_dense(previous), "{case:?}");
             self.note("reloads");
         }
         if let Some(cause) = cause.filter(|_| event.has_retire_latency()) {

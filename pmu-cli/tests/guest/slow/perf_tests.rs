@@ -9,8 +9,9 @@ use crate::guest::distribution::Linux;
 use std::collections::BTreeSet;
 use std::{env, fs};
 
-/// "perf stat tests" counts this event, which is only for sampling with PEBS.
-const COUNTED_LOADS: &str = "mem-loads (r01cd) is not modelled";
+/// "perf stat tests" counts these events, which are only for sampling with PEBS.
+const ONLY_SAMPLED: [&str; 2] =
+    ["mem-loads (r01cd) is not modelled", "mem-stores (r02cd) is not modelled"];
 
 #[test]
 #[ignore = "needs qemu-system-x86, and apt for Debian's kernel, perf and gcc"]
@@ -40,12 +41,8 @@ fn check(kind: &str, icount: &str) {
             .with_debian(&format!("tests-{release}"))
             .with_file("/chosen", fixture.path("chosen"));
         let arguments = ["--cpu", &cpu, "--smp", "2", "--", "-m", "2G", "-icount", icount];
-        let console = Console::of(
-            &linux,
-            &format!("nmi_watchdog=0 KIND={kind}"),
-            &arguments,
-            &[COUNTED_LOADS],
-        );
+        let console =
+            Console::of(&linux, &format!("nmi_watchdog=0 KIND={kind}"), &arguments, &ONLY_SAMPLED);
 
         assert_eq!(BTreeSet::from_iter(console.results("test").map(String::from)), chosen);
         let exceptions = last_column("perf_exceptions.tsv", [&release, &cpu]);

@@ -14,5 +14,6 @@ SECTIONS {
     kernel_end = .;
     /* pmu repairs stacks with these tables. It reads them from the file, so they need not be loaded. */
     .eh_frame (INFO) : { KEEP(*(.eh_frame)) }
-    /DISCARD/ : { *(.eh_frame_hdr .gcc_except_table .gcc_except_table.*) }
+    .gcc_except_table (INFO) : { *(.gcc_except_table .gcc_except_table.*) }
+    /DISCARD/ : { *(.eh_frame_hdr) }
 }

@@ -13,7 +13,7 @@ use std::path::Path;
 pub(crate) struct Functions {
     /// Each function's offsets in the file and its mangled name, in the order of the file.
     direct: Vec<(Range<u64>, String)>,
-    /// The names of those that are chosen at run time, such as `strlen`. Their symbols are of the code that chooses.
+    /// The mangled names of those that are chosen at run time, such as `strlen`. Their symbols are of the code that chooses.
     indirect: Vec<String>,
     is_go: bool,
 }
@@ -43,7 +43,7 @@ impl Functions {
         }));
         // Of the aliases of a function, the last names it.
         functions.sort_by_key(|(at, name)| (at.start, at.end, std::cmp::Reverse(name.len())));
-        let indirect = of_type(elf::STT_GNU_IFUNC).filter_map(|it| Some(demangle(it.name().ok()?)));
+        let indirect = of_type(elf::STT_GNU_IFUNC).filter_map(|it| Some(it.name().ok()?.into()));
         let is_go = file.section_by_name(".go.buildinfo").is_some();
         Some(Self { direct: functions, indirect: indirect.collect(), is_go })
     }
@@ -56,8 +56,8 @@ impl Functions {
     /// The names of those whose calls cannot be followed: the code of an indirect function is not known, and a Go
     /// function's return is not seen once its stack has moved. Only Go's names have a dot.
     pub(crate) fn uncountable(&self) -> impl Iterator<Item = String> {
-        let go = self.iter().take(if self.is_go { usize::MAX } else { 0 }).map(|it| it.1);
-        go.filter(|name| name.contains('.')).chain(self.indirect.iter().cloned())
+        let go = self.direct.iter().filter(|_| self.is_go).map(|(_, name)| demangle(name));
+        go.filter(|name| name.contains('.')).chain(self.indirect.iter().map(|name| demangle(name)))
     }
 
     /// The mangled name of the one that holds `offset`.

@@ -111,14 +111,12 @@ impl Sink for ByBlocks {
 /// Pieces of one byte never reach the fast path, and threads each start from a guess.
 fn check_flow(trace: &[u8], image: &Image, options: &Options, split: (usize, usize)) {
     let (mut whole, mut decoder) = (Listing::default(), Decoder::new(image, options));
+    decoder.decode(trace, &mut whole);
     // Chains are made the second time, and used the third.
-    let by_blocks = [(); 3].map(|()| {
+    for _ in 0..3 {
         let mut sink = ByBlocks::default();
         decoder.decode(trace, &mut sink);
-        sink
-    });
-    decoder.decode(trace, &mut whole);
-    for ByBlocks(listing, count) in by_blocks {
+        let ByBlocks(listing, count) = sink;
         assert!(listing == whole, "chains decode otherwise");
         assert_eq!(count.instructions, whole.addresses.len() as u64);
         assert_eq!(count.failures, whole.failures().count() as u64);

@@ -227,7 +227,7 @@ impl Kernel<'_> {
             }
         }
         if let Some(cause) = cause.filter(|_| event.reload_mask() != 0) {
-            // Without PDist, the record is of the load after the one that overflowed.
+            // A counter that others reload has no PDist, so its record is of the load after the overflow.
             let previous = (0..cause).rfind(|&number| is_load(number)).unwrap();
             let is_dense = |last: u64| loads_in(last.saturating_sub(600)..=last) >= 130;
             assert!(is_dense(cause) || is_dense(previous), "{case:?}");

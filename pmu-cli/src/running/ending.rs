@@ -2,6 +2,7 @@
 
 use crate::messages::note;
 use crate::output::Output;
+use std::fmt::Display;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
@@ -9,6 +10,13 @@ use std::process::{ExitCode, ExitStatus};
 /// As a shell would give it.
 pub(super) fn passed_on(status: ExitStatus) -> u8 {
     status.signal().map(|signal| 128 + signal).or(status.code()).unwrap_or(1) as u8
+}
+
+/// A shell would say so, but it sees only that `pmu` has exited.
+pub(super) fn note_if_killed(name: impl Display, status: ExitStatus) {
+    if let Some(signal) = status.signal() {
+        note(format_args!("{name} was killed by signal {signal}"));
+    }
 }
 
 /// A shell's statuses for a program that it cannot start, and 1 for all else.

@@ -11,7 +11,6 @@ use pmu_trace::{Record, What};
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -82,9 +81,7 @@ impl Program {
             let program = printable(&program.to_string_lossy());
             note(format_args!("warning: {program} could not be followed, and ran uncounted"));
         }
-        if let Some(signal) = outcome.status.signal() {
-            note(format_args!("{} was killed by signal {signal}", name.display()));
-        }
+        super::ending::note_if_killed(name.display(), outcome.status);
         check_scope(job, &outcome)?;
         Ok((outcome, mapped))
     }

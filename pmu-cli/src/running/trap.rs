@@ -11,7 +11,6 @@ use pmu_host::internal::{Finding, Severity, TrapOptions, trap_program};
 use pmu_sim::trap::ApicMode;
 use pmu_trace::{Frame, Record, Symbolizer, Thread, What};
 use std::ops::RangeInclusive;
-use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -158,8 +157,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
             outcome.killed
         ));
     }
-    if let Some(signal) = outcome.status.signal().filter(|_| !has_fault) {
-        note(format_args!("{} was killed by signal {signal}", name.display()));
+    if !has_fault {
+        ending::note_if_killed(name.display(), outcome.status);
     }
     Ok(if has_failed { ExitCode::FAILURE } else { ending::passed_on(outcome.status).into() })
 }

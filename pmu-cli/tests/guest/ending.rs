@@ -55,6 +55,19 @@ fn being_killed_takes_qemu_along_and_keeps_the_old_trace() {
 
 #[test]
 #[ignore = "needs qemu-system-x86 and gcc"]
+fn a_crash_of_qemu_is_reported() {
+    let tiny = Tiny::build(&[FOR_EVER]);
+    let mut child = tiny.command().stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut console = BufReader::new(child.stdout.take().unwrap()).lines();
+    await_last_result(&mut console);
+    signal("KILL", &format!("$(cat /proc/{}/task/*/children)", child.id()));
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(137), "{output:?}");
+    assert!(output.stderr.ends_with(b"pmu: QEMU was killed by signal 9\n"), "{output:?}");
+}
+
+#[test]
+#[ignore = "needs qemu-system-x86 and gcc"]
 fn a_triple_fault_ends_qemu_or_on_request_boots_again_with_a_fresh_pmu() {
     let tiny = Tiny::build(&[TRIPLE_FAULT]);
     let once = Ran::of(&mut tiny.command());

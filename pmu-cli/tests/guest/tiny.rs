@@ -85,3 +85,18 @@ fn sampling_resumes_after_the_plugin_has_left_the_guest_alone() {
     let (shown, _) = boot(&Tiny::build(&[&format!("-DENDING={ending}")]));
     assert_eq!(shown["again"], USER_INSTRUCTIONS / PERIOD);
 }
+
+/// A miss needs the addresses of accesses. When it is no longer counted, the plugin has QEMU translate the
+/// loop again. A helper makes BOUND's accesses, and another ends the block.
+#[test]
+#[ignore = "needs qemu-system-x86 and gcc"]
+fn qemu_calls_no_freed_callback_after_the_plugin_has_stopped_following_accesses() {
+    let ending = "put_msr 0x186, 0x4308D1; put_msr 0x38F, 1; call run_user; put_msr 0x38F, 0; \
+        mov $8f, %ebx; mov $7f, %edx; mov $40000000, %ecx; xor %eax, %eax; \
+        8: bound %eax, user_stack; dec %ecx; cmovz %edx, %ebx; jmp *%ebx; 7:";
+    let tiny = Tiny::build(&[&format!("-DENDING={ending}")]);
+    // With these, GLib and the C library overwrite what is freed.
+    let overwriting = [("G_SLICE", "always-malloc"), ("MALLOC_PERTURB_", "165")];
+    let ran = Ran::of(tiny.command().envs(overwriting));
+    assert_eq!(ran.status, PASSED, "{ran:?}");
+}

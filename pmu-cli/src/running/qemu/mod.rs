@@ -113,6 +113,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         Err(GuestError::Script(error)) => return Err(error.into()),
         result => result?,
     };
+    ending::note_if_killed("QEMU", status);
     trace.iter_mut().try_for_each(Write::flush)?;
     // If QEMU refused its arguments, an earlier trace is worth more than none.
     if let Some(output) = &output

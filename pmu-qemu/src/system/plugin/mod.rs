@@ -210,6 +210,7 @@ extern "C" fn on_translation(first: qemu::Id, second: qemu::Block) {
 }
 
 extern "C" fn on_flush(_: qemu::Id) {
+    versions::forget_freed_callbacks();
     with_plugin(|plugin| {
         plugin.tracer.forget();
         plugin.false_starts.clear();

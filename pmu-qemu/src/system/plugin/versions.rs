@@ -52,13 +52,32 @@ impl ShortBlocks {
     }
 }
 
+/// `qemu_get_cpu`, which gives null if there is no CPU with that number.
+type FindCpu = extern "C" fn(c_int) -> *mut c_void;
+
+/// Makes each CPU forget the callbacks for its helpers' accesses, which QEMU has just freed.
+///
+/// QEMU 7.2 leaves a CPU pointing to those of the last instruction that ran, if that ended its block. The
+/// next access by a helper, as in the delivery of an interrupt, would then call through freed memory. Later
+/// versions clear the pointer themselves, and do not export this function.
+pub(super) fn forget_freed_callbacks() {
+    // SAFETY: these are the functions' types.
+    let found: (Option<FindCpu>, Option<unsafe extern "C" fn(*mut c_void)>) =
+        unsafe { (optional(c"qemu_get_cpu"), optional(c"qemu_plugin_disable_mem_helpers")) };
+    let (Some(find_cpu), Some(forget)) = found else { return };
+    for cpu in (0..MOST_CPUS as c_int).map(|number| find_cpu(number)).filter(|it| !it.is_null()) {
+        // SAFETY: QEMU has that CPU, and no CPU runs while the translations are flushed.
+        unsafe { forget(cpu) }
+    }
+}
+
 /// A way to end a CPU's turn, for QEMU 7.2.
 ///
 /// There a CPU runs until the next timer is due, and the CPU after it is then given no instructions at all. So
 /// one that spins without PAUSE starves its neighbour for good, as Linux 6.1 does when it starts a CPU.
 #[derive(Clone, Copy)]
 pub(super) struct Turns {
-    find_cpu: extern "C" fn(c_int) -> *mut c_void,
+    find_cpu: FindCpu,
     exit: unsafe extern "C" fn(*mut c_void),
 }
 

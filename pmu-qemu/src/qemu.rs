@@ -59,11 +59,11 @@ unsafe extern "C" {
         flags: c_int,
         data: u64,
     );
-    pub(crate) fn qemu_plugin_register_vcpu_insn_exec_inline(
+    pub(crate) fn qemu_plugin_register_vcpu_insn_exec_cb(
         instruction: Instruction,
-        operation: c_int,
-        to: *mut u64,
-        amount: u64,
+        callback: extern "C" fn(c_uint, u64),
+        flags: c_int,
+        data: u64,
     );
     pub(crate) fn qemu_plugin_register_vcpu_mem_cb(
         instruction: Instruction,

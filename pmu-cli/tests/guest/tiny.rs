@@ -100,3 +100,18 @@ fn qemu_calls_no_freed_callback_after_the_plugin_has_stopped_following_accesses(
     let ran = Ran::of(tiny.command().envs(overwriting));
     assert_eq!(ran.status, PASSED, "{ran:?}");
 }
+
+/// POPF ends a block. QEMU 7.2 by itself would take the operand of the ADD for the flags.
+#[test]
+#[ignore = "needs qemu-system-x86 and gcc"]
+fn cmpxchg8b_sets_only_status_flags_and_keeps_those_that_it_should() {
+    let flags_after = |name: &str, before: &str| {
+        format!(
+            "mov $0x7654F000, %edi; mov $1, %eax; push $0x883; popf; {before}; cmpxchg8b user_stack; \
+             pushf; pop %eax; show {name}; "
+        )
+    };
+    let ending = flags_after("added", "add %edi, %eax") + &flags_after("kept", "nop");
+    let (shown, _) = boot(&Tiny::build(&[&format!("-DENDING={ending}")]));
+    assert_eq!((shown["added"], shown["kept"]), (2, 0x883));
+}

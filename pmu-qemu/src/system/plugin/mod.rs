@@ -9,6 +9,7 @@ mod states;
 mod tracer;
 mod translations;
 mod versions;
+mod workarounds;
 
 use crate::qemu::{self, BOTH, NO_REGISTERS, fail};
 use crate::system::link::Writer;
@@ -23,7 +24,8 @@ use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use tracer::Tracer;
 use translations::Translation;
-use versions::{Marker, ShortBlocks, Turns};
+use versions::{Marker, ShortBlocks};
+use workarounds::{Crashes, Turns};
 
 const PAGE: u64 = 4096;
 const RESET_VECTOR: u64 = 0xFFFF_FFF0;
@@ -38,6 +40,7 @@ struct Plugin {
     id: qemu::Id,
     /// The version of QEMU's interface.
     version: c_int,
+    crashes: Option<Crashes>,
     /// What the callbacks that blocks are given can report.
     instrumented: Watch,
     /// The tracer's work when all of that was last wanted.
@@ -87,6 +90,7 @@ unsafe extern "C" fn install(
         tracer: Tracer::new(link, marker, short_blocks, Turns::find(info.version, cpus), cpus),
         id,
         version: info.version,
+        crashes: Crashes::find(),
         instrumented: Watch::Nothing,
         last_wanted: 0,
         is_resetting: false,
@@ -142,6 +146,15 @@ impl Plugin {
                 bytes.push(0);
                 last = bytes.len();
                 bytes[last - 1] = qemu::append_code(instruction, &mut bytes) as u8;
+                if self.crashes.is_some() && opcodes::is_cmpxchg8b_or_16b(&bytes[last..]) {
+                    let callback = with_state!(on_cmpxchg);
+                    qemu::qemu_plugin_register_vcpu_insn_exec_cb(
+                        instruction,
+                        callback,
+                        NO_REGISTERS,
+                        0,
+                    );
+                }
                 if opcodes::can_exit_with_prefix(&bytes[last..]) {
                     let offset = qemu::qemu_plugin_insn_vaddr(instruction) % PAGE;
                     self.tracer.tell(&Message::Prefixed(offset as u32));
@@ -210,8 +223,8 @@ extern "C" fn on_translation(first: qemu::Id, second: qemu::Block) {
 }
 
 extern "C" fn on_flush(_: qemu::Id) {
-    versions::forget_freed_callbacks();
     with_plugin(|plugin| {
+        plugin.crashes.inspect(|crashes| crashes.forget_freed_callbacks());
         plugin.tracer.forget();
         plugin.false_starts.clear();
     });
@@ -249,6 +262,15 @@ extern "C" fn on_loop(cpu: c_uint, _: u64) {
 
 extern "C" fn on_access(_: c_uint, info: u32, address: u64, place: u64) {
     with_plugin(|plugin| plugin.tracer.access(info, address, place));
+}
+
+extern "C" fn on_cmpxchg(_: c_uint, _: u64, cpu: State) {
+    with_plugin(|plugin| {
+        if let Some((crashes, place)) = plugin.crashes.zip(plugin.tracer.states.after_rip(cpu)) {
+            // SAFETY: that is the state of the running CPU.
+            unsafe { crashes.mask_flags(place) }
+        }
+    });
 }
 
 extern "C" fn on_report(_: c_uint, _: u64, cpu: State) {

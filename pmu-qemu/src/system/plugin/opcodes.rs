@@ -26,6 +26,10 @@ pub(super) fn can_exit_with_prefix(instruction: &[u8]) -> bool {
     matches!(split_prefixes(instruction), ([_, ..], [0x0F, 0x30 | 0x32 | 0x33 | 0xA2]))
 }
 
+pub(super) fn is_cmpxchg8b_or_16b(instruction: &[u8]) -> bool {
+    matches!(split_prefixes(instruction).1, [0x0F, 0xC7, operand, ..] if operand >> 3 & 7 == 1)
+}
+
 /// Whether it is a direct jump to an earlier address, as every loop has.
 pub(super) fn jumps_back(code: &[u8]) -> bool {
     let is_jump =

@@ -80,6 +80,11 @@ impl States {
         unsafe { *state.0.add(self.rip) }
     }
 
+    /// The address of what follows RIP in a state, once RIP has been found.
+    pub(super) fn after_rip(&self, state: State) -> Option<*mut u64> {
+        (self.rip != 0).then(|| state.0.wrapping_add(self.rip + 1))
+    }
+
     /// The number of the running CPU, which has this state. The first to run is CPU 0. For any other, RIP
     /// holds a mark for a moment, while `identify` has the host look for the CPU that shows it.
     pub(super) fn number_of(

@@ -4,7 +4,8 @@
 
 use super::states::{State, States};
 use super::translations::{Translation, Translations};
-use super::versions::{Marker, ShortBlocks, Turns};
+use super::versions::{Marker, ShortBlocks};
+use super::workarounds::Turns;
 use crate::qemu::{qemu_plugin_mem_is_store, qemu_plugin_mem_size_shift};
 use crate::system::link::Writer;
 use crate::system::wire::{Allowance, Message, Question, Reply, Watch, Word};

@@ -14,7 +14,7 @@ unsafe extern "C" {
 ///
 /// # Safety
 /// `F` must be its type.
-unsafe fn optional<F>(name: &CStr) -> Option<F> {
+pub(super) unsafe fn optional<F>(name: &CStr) -> Option<F> {
     // SAFETY: the name is a C string, and a null library means all of them.
     let address = unsafe { dlsym(std::ptr::null_mut(), name.as_ptr()) };
     // SAFETY: the caller gives the type.
@@ -49,52 +49,6 @@ impl ShortBlocks {
 
     pub(super) fn set(self, are_short: bool) {
         self.0.store(are_short.into(), Ordering::Relaxed);
-    }
-}
-
-/// `qemu_get_cpu`, which gives null if there is no CPU with that number.
-type FindCpu = extern "C" fn(c_int) -> *mut c_void;
-
-/// Makes each CPU forget the callbacks for its helpers' accesses, which QEMU has just freed.
-///
-/// QEMU 7.2 leaves a CPU pointing to those of the last instruction that ran, if that ended its block. The
-/// next access by a helper, as in the delivery of an interrupt, would then call through freed memory. Later
-/// versions clear the pointer themselves, and do not export this function.
-pub(super) fn forget_freed_callbacks() {
-    // SAFETY: these are the functions' types.
-    let found: (Option<FindCpu>, Option<unsafe extern "C" fn(*mut c_void)>) =
-        unsafe { (optional(c"qemu_get_cpu"), optional(c"qemu_plugin_disable_mem_helpers")) };
-    let (Some(find_cpu), Some(forget)) = found else { return };
-    for cpu in (0..MOST_CPUS as c_int).map(|number| find_cpu(number)).filter(|it| !it.is_null()) {
-        // SAFETY: QEMU has that CPU, and no CPU runs while the translations are flushed.
-        unsafe { forget(cpu) }
-    }
-}
-
-/// A way to end a CPU's turn, for QEMU 7.2.
-///
-/// There a CPU runs until the next timer is due, and the CPU after it is then given no instructions at all. So
-/// one that spins without PAUSE starves its neighbour for good, as Linux 6.1 does when it starts a CPU.
-#[derive(Clone, Copy)]
-pub(super) struct Turns {
-    find_cpu: FindCpu,
-    exit: unsafe extern "C" fn(*mut c_void),
-}
-
-impl Turns {
-    /// There is none if QEMU, by the `version` of its interface, shares the time out itself.
-    pub(super) fn find(version: c_int, cpus: u32) -> Option<Self> {
-        // SAFETY: these are the functions' types.
-        let found = || unsafe {
-            Some(Self { find_cpu: optional(c"qemu_get_cpu")?, exit: optional(c"cpu_exit")? })
-        };
-        (version == 1 && cpus > 1).then(found).flatten()
-    }
-
-    /// Ends the turn of the running CPU, which has this `number`, after its present block.
-    pub(super) fn end(self, number: u32) {
-        // SAFETY: QEMU has that CPU, since it is running.
-        unsafe { (self.exit)((self.find_cpu)(number as c_int)) }
     }
 }
 

@@ -16,17 +16,18 @@ const ONLY_SAMPLED: [&str; 2] =
 #[test]
 #[ignore = "needs qemu-system-x86, and apt for Debian's kernel, perf and gcc"]
 fn those_that_are_built_in_pass() {
-    check("built-in", "shift=0,sleep=off");
+    check("built-in", "shift=0,sleep=off", "");
 }
 
-/// The scripts' workloads run for whole seconds, so here an instruction takes 32 ns.
+/// The scripts' workloads run for whole seconds, so here an instruction takes 32 ns. The LBR's script wants
+/// indirect calls in nearly every sample, and with retpolines the kernel makes none.
 #[test]
 #[ignore = "needs qemu-system-x86, and apt for Debian's kernel, perf and gcc"]
 fn the_scripts_pass() {
-    check("script", "shift=5,sleep=off");
+    check("script", "shift=5,sleep=off", "mitigations=off");
 }
 
-fn check(kind: &str, icount: &str) {
+fn check(kind: &str, icount: &str, words: &str) {
     let part = env::var("PMU_PERF_TESTS").unwrap_or_default();
     let mut wrong = Vec::new();
     for (release, cpu) in releases_and_cpus("6.12", "icelake") {
@@ -41,8 +42,8 @@ fn check(kind: &str, icount: &str) {
             .with_debian(&format!("tests-{release}"))
             .with_file("/chosen", fixture.path("chosen"));
         let arguments = ["--cpu", &cpu, "--smp", "2", "--", "-m", "2G", "-icount", icount];
-        let console =
-            Console::of(&linux, &format!("nmi_watchdog=0 KIND={kind}"), &arguments, &ONLY_SAMPLED);
+        let words = format!("nmi_watchdog=0 KIND={kind} {words}");
+        let console = Console::of(&linux, &words, &arguments, &ONLY_SAMPLED);
 
         assert_eq!(BTreeSet::from_iter(console.results("test").map(String::from)), chosen);
         let exceptions = last_column("perf_exceptions.tsv", [&release, &cpu]);

@@ -39,24 +39,24 @@ fn spin(turns: u64) -> u64 {
 
 #[test]
 fn the_driver_samples_real_code_through_either_kind_of_apic() {
-    for preset in WORKING_PRESETS {
-        for (x2apic, pmi) in [(true, Pmi::Nmi), (false, Pmi::Nmi), (false, Pmi::Vector(0xF0))] {
-            let cpu = Simulator::new(machine(preset));
-            cpu.set_hostility(Hostility::seeded(3).skid(0..=9));
-            let apic = if x2apic { Apic::X2Apic } else { Apic::XApic(pmu_host::xapic_page(&cpu)) };
-            let (start, totals, samples) = with_driver(&cpu, apic, pmi, |pmu| {
-                let id = pmu.open(Event::INSTRUCTIONS.user_only().period(101)).unwrap();
-                let start = pmu_host::step(&cpu, Ring::User, || spin(1000));
-                (start, pmu.close(id).unwrap(), pmu.drain().collect::<Vec<_>>())
-            })
-            .unwrap();
-            assert_eq!(totals.count.exact(), Some(cpu.truth().user.instructions));
-            let in_loop = samples
-                .iter()
-                .filter_map(|sample| sample.interrupted)
-                .filter(|state| state.ip.wrapping_sub(start) < 5);
-            assert!((19..=20).contains(&in_loop.count()), "{preset}: {samples:x?}");
-        }
+    // Single steps are slow, and the APIC does not depend on the PMU, so the presets take these in turn.
+    let apics = [(true, Pmi::Nmi), (false, Pmi::Nmi), (false, Pmi::Vector(0xF0))];
+    for (preset, (x2apic, pmi)) in WORKING_PRESETS.into_iter().zip(apics.into_iter().cycle()) {
+        let cpu = Simulator::new(machine(preset));
+        cpu.set_hostility(Hostility::seeded(3).skid(0..=9));
+        let apic = if x2apic { Apic::X2Apic } else { Apic::XApic(pmu_host::xapic_page(&cpu)) };
+        let (start, totals, samples) = with_driver(&cpu, apic, pmi, |pmu| {
+            let id = pmu.open(Event::INSTRUCTIONS.user_only().period(101)).unwrap();
+            let start = pmu_host::step(&cpu, Ring::User, || spin(1000));
+            (start, pmu.close(id).unwrap(), pmu.drain().collect::<Vec<_>>())
+        })
+        .unwrap();
+        assert_eq!(totals.count.exact(), Some(cpu.truth().user.instructions));
+        let in_loop = samples
+            .iter()
+            .filter_map(|sample| sample.interrupted)
+            .filter(|state| state.ip.wrapping_sub(start) < 5);
+        assert!((19..=20).contains(&in_loop.count()), "{preset}: {samples:x?}");
     }
 }
 

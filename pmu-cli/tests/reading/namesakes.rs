@@ -6,7 +6,7 @@ use pmu_trace::{Profile, Recording};
 const BARE: &str = "-g -nostdlib -static -Wl,--build-id -o program";
 const CALLED: &str = "'-DSTEP=__attribute__((noinline))' -DOTHER=step";
 const INLINED: &str = "'-DSTEP=inline __attribute__((always_inline))' -DOTHER=caller";
-const RECORD: &str = "pmu record --engine step -g -e intel_pt//u,instructions:u -c 97 ./program";
+const RECORD: &str = "pmu record -g -e intel_pt//u,instructions:u -c 97 ./program";
 
 fn statics(how: &str) -> Fixture {
     let fixture = Fixture::with_shell();
@@ -71,7 +71,7 @@ fn inlined_functions_of_one_name_stay_apart() {
 #[test]
 fn static_variables_of_one_name_stay_apart() {
     let fixture = statics(CALLED);
-    fixture.out("pmu record --engine step -d -e mem-stores:upp -c 7 ./program");
+    fixture.out("pmu record -d -e mem-stores:upp -c 7 ./program");
     let rows = fixture.rows("pmu report --mem-mode --sort symbol_daddr");
     assert_eq!(rows.iter().filter(|row| row.ends_with(" counter")).count(), 2, "{rows:?}");
 }

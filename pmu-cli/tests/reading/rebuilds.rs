@@ -8,7 +8,7 @@ use std::fs;
 
 const BUILD: &str = "cc -nostdlib -static -DROUNDS=500 -o spin $TESTS/reading/programs/spin.c";
 const NO_ID: &str = "-Wl,--build-id=none";
-const RECORD: &str = "pmu record --engine step -e intel_pt//u,instructions:u -c 97 ./spin";
+const RECORD: &str = "pmu record -e intel_pt//u,instructions:u -c 97 ./spin";
 /// Each command that prints names.
 const NAMERS: [&str; 4] =
     ["pmu report", "pmu convert -f folded", "pmu convert -f perfetto", "pmu pt calls"];

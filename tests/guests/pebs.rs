@@ -3,7 +3,9 @@
 use crate::ept::*;
 use crate::vm::*;
 use pmu_core::vpmu::{Emulated, GuestFault, GuestPmi, Lack, Mode, Policy, VmxControls, VpmuError};
-use pmu_core::{BranchFilter, CounterSet, Event, Interrupted, Precision, Ring, Vpmu};
+use pmu_core::{
+    BranchFilter, CounterSet, Cpuid, Event, Hardware, Interrupted, Precision, Ring, Vpmu,
+};
 use pmu_sim::vmx::{Exit, Step};
 use pmu_sim::{Branch, Hostility, Instruction, Moment, Simulator, Surprise};
 use pmu_tests::{Rig, machine};
@@ -48,6 +50,33 @@ fn a_guest_gets_the_records_of_a_bare_processor_with_an_exit_after_every_event()
             (causes(&mut guest), &guest.vm.pmis[..]),
             (vec![130, 261, 392, 523], &[GuestPmi::Nmi][..])
         );
+    }
+}
+
+#[test]
+fn a_guests_cpuid_describes_architectural_pebs_within_what_the_processor_has() {
+    for (preset, rig, mode) in rigs() {
+        let vpmu = EptVm::new(&rig, mode).vm.vcpu.vpmu;
+        let [real, told] = [None, Some(&vpmu)].map(|vpmu| {
+            [1, 4, 5].map(|subleaf| {
+                let real = rig.cpu.cpuid(0x23, subleaf);
+                vpmu.map_or(real, |vpmu| vpmu.cpuid(0x23, subleaf, real))
+            })
+        });
+        let [counters, groups, precise] = told;
+        if !rig.pmu.capabilities().unwrap().cpuid.architectural_pebs {
+            assert_eq!([groups, precise], [Cpuid::default(); 2], "{preset}");
+            continue;
+        }
+        // Bit 29 is for the general registers, and bits 3 to 6 for the counters' values.
+        assert_eq!(groups.ebx & (!real[1].ebx | 1 << 29 | 0x78), 1 << 29, "{preset}");
+        let expected = Cpuid {
+            eax: real[2].eax & counters.eax,
+            ebx: real[2].ebx & counters.eax,
+            ecx: real[2].ecx & counters.ebx,
+            edx: real[2].edx & counters.ebx,
+        };
+        assert_eq!(precise, expected, "{preset}");
     }
 }
 

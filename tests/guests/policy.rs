@@ -22,8 +22,9 @@ fn as_advertised(vm: &mut Vm<'_>) -> Simulator {
 
 #[test]
 fn a_guests_registers_are_those_of_a_bare_processor_with_its_cpuid() {
-    let narrowings: [fn(Policy) -> Policy; 4] = [
+    let narrowings: [fn(Policy) -> Policy; 5] = [
         |all| all,
+        |all| all.max_fixed_counters(2),
         |all| all.max_general_counters(2),
         |all| all.max_version(4).max_general_counters(3),
         |all| all.max_version(2),

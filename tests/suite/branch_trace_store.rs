@@ -111,6 +111,28 @@ fn it_goes_on_beside_pebs_and_through_a_sleep_and_stands_still_in_a_guest() {
 }
 
 #[test]
+fn on_core_2_it_takes_turns_with_the_lbr_and_everywhere_with_intel_pt() {
+    let rig = Rig::on(pmu_tests::with_lbr_format(Some(1)));
+    let start =
+        |rig: &Rig| rig.pmu.start_bts(rig.cpu.pin(4096), BranchFilter::USER).map_err(|it| it.error);
+    let record = |filter| rig.pmu.record_branches(filter);
+    record(Some(BranchFilter::ANY)).unwrap();
+    assert_eq!(start(&rig), Err(Error::NoBts(NoBts::BesideLbr)));
+    record(None).unwrap();
+    start(&rig).unwrap();
+    assert!(matches!(record(Some(BranchFilter::ANY)), Err(Error::BranchesRefused(_))));
+    rig.pmu.stop_bts().unwrap();
+    jumps(&rig.cpu, 1..10);
+    assert_eq!(rig.cpu.truth().stored_branches, 0);
+    record(Some(BranchFilter::ANY)).unwrap();
+
+    let rig = Rig::new("skylake");
+    let trace = rig.pmu.new_trace(TraceConfig::new(TraceMode::Ring), rig.cpu.pin(64 << 10));
+    rig.pmu.start_trace(trace.unwrap()).unwrap();
+    assert_eq!(start(&rig), Err(Error::NoBts(NoBts::BesideTrace)));
+}
+
+#[test]
 fn it_is_refused_where_it_cannot_run_and_an_inherited_one_is_stopped() {
     let start = |rig: &Rig, bytes, rings| {
         rig.pmu.start_bts(rig.cpu.pin(bytes), rings).map_err(|it| it.error)

@@ -128,6 +128,32 @@ fn a_server_of_small_cores_is_known_by_its_model_where_the_core_type_is_hidden()
 }
 
 #[test]
+fn a_hybrid_model_with_no_core_type_has_big_cores_unless_a_hypervisor_hides_that() {
+    let design = |signature, core, is_guest: bool| {
+        let machine = machine("alderlake-p")
+            .with_cpuid(1, 0, |leaf| {
+                (leaf.eax, leaf.ecx) = (signature, leaf.ecx | u32::from(is_guest) << 31)
+            })
+            .with_cpuid(0x1A, 0, |leaf| leaf.eax = core);
+        Microarch::of(&Enumeration::read(&|leaf, subleaf| machine.cpuid(leaf, subleaf)))
+    };
+    let (alder_lake, bartlett_lake, small) = (0x90675, 0xD0670, 0x2000_0001);
+    assert_eq!(design(alder_lake, 0, false), Microarch::GoldenCove);
+    assert_eq!(design(alder_lake, 0, true), Microarch::Unknown);
+    assert_eq!(design(alder_lake, small, false), Microarch::Gracemont);
+    // This one has no small cores.
+    assert_eq!(design(bartlett_lake, 0, true), Microarch::GoldenCove);
+}
+
+#[test]
+fn an_event_whose_only_counter_failed_the_self_test_is_refused() {
+    let rig = Rig::on(machine("haswell").with_dead_counter(2));
+    assert!(rig.pmu.self_test().is_err());
+    // L1D_PEND_MISS.PENDING is for counter 2 alone.
+    assert_eq!(rig.refusal(Event::raw(0x0148)), Refusal::FailedSelfTest);
+}
+
+#[test]
 fn a_guest_tries_what_only_the_model_promises() {
     let off_core = |response| Event::raw(0x01B7).config1(response);
     for lie in [MsrLie::Faults, MsrLie::ReadsZero] {

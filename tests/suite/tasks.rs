@@ -29,6 +29,21 @@ fn visit(rig: &Rig, task: &mut Task, work: impl FnOnce(&Rig)) {
 }
 
 #[test]
+fn an_advanced_period_ends_that_much_sooner_but_not_within_two_events() {
+    for (advance, first) in [(0, 1000), (300, 700), (5000, 2)] {
+        let (rig, mut task) = (Rig::new("skylake"), Task::new(7));
+        open(&rig, &mut task, Event::BRANCHES);
+        let id = open(&rig, &mut task, Event::INSTRUCTIONS.user_only().period(1000));
+        task.advance_period(id, advance).unwrap();
+        visit(&rig, &mut task, |rig| rig.user(first + 1001));
+        let counts = Vec::from_iter(rig.samples().iter().map(|it| it.count));
+        assert_eq!((task.id(), counts), (7, vec![first, first + 1000]));
+        task.close(id).unwrap();
+        assert_eq!(task.advance_period(id, 1), Err(Error::NotOpen));
+    }
+}
+
+#[test]
 fn a_task_keeps_its_count_and_its_period_beside_cpu_wide_events() {
     for preset in WORKING_PRESETS {
         let rig = Rig::new(preset);

@@ -192,6 +192,19 @@ fn fractions_are_never_exact_and_only_they_stop_with_their_leader() {
 }
 
 #[test]
+fn closing_one_groups_slots_leaves_the_fractions_of_another_group_alone() {
+    let rig = Rig::with(machine("icelake"), Rig::options().multiplex(true));
+    let events = [Event::SLOTS, Event::TOPDOWN_RETIRING];
+    let (mut task, group) = (Task::<4>::new(1), |task: &mut _| rig.pmu.open_for(task, &events));
+    let [closed, kept] = [group(&mut task).unwrap(), group(&mut task).unwrap()];
+    task.close(closed.get(0).unwrap()).unwrap();
+    rig.pmu.switch(None, Some(&mut task)).unwrap();
+    rig.user(100);
+    let counts = [closed, kept].map(|group| rig.raw(group.get(1).unwrap()));
+    assert_eq!(counts, [0, 100]);
+}
+
+#[test]
 fn an_overflow_of_the_metrics_alone_is_served() {
     let rig = Rig::new("icelake");
     let analysis = TopDown::open(&rig.pmu, |event| event).unwrap();

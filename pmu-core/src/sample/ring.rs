@@ -306,12 +306,12 @@ impl SampleWriter<'_> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::{EventId, Interrupted, SampleFlags};
     use std::vec::Vec;
 
-    fn sample(n: u64) -> Sample {
+    pub(crate) fn sample(n: u64) -> Sample {
         Sample {
             event: EventId(n),
             task: (n.is_multiple_of(2)).then_some(n as u32),
@@ -332,7 +332,7 @@ mod tests {
         }
     }
 
-    fn ring_of(cells: usize) -> SampleRing<'static> {
+    pub(crate) fn ring_of(cells: usize) -> SampleRing<'static> {
         let positions = std::boxed::Box::leak(std::boxed::Box::new(RingPositions::new()));
         SampleRing { positions, cells: (0..cells).map(|_| empty_cell()).collect::<Vec<_>>().leak() }
     }

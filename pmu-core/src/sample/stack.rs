@@ -140,3 +140,37 @@ impl Search {
         ))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ninth_range_of_code_widens_its_nearest_and_one_that_is_covered_takes_no_place() {
+        let code = CodeRanges::new();
+        for start in (1..=8).map(|number| number << 12) {
+            for range in [start..start + 16, start..start + 16, start + 4..start + 8, 7..7] {
+                code.add(&range);
+            }
+        }
+        assert!(code.iter().eq((1..=8).map(|number| number << 12..(number << 12) + 16)));
+        code.add(&(0x3008..0x3110));
+        code.add(&(0x4F00..0x5008));
+        assert!(code.iter().skip(2).take(3).eq([0x3000..0x3110, 0x4000..0x4010, 0x4F00..0x5010]));
+    }
+
+    #[test]
+    fn a_saved_word_keeps_a_kernels_address_and_refuses_one_of_57_bits() {
+        let packed = |value| SavedWord { slot: 1023, value }.pack().map(SavedWord::unpack);
+        assert_eq!(packed(!0xFFF), Some(SavedWord { slot: 1023, value: !0xFFF }));
+        assert_eq!(packed(1 << 55), None);
+    }
+
+    #[test]
+    fn memory_ends_where_its_range_or_its_function_says() {
+        // SAFETY: nothing is read.
+        let (fixed, found) =
+            unsafe { (StackMemory::within(16..64), StackMemory::found_by(|at, by| at + by, 8)) };
+        assert_eq!([fixed.end_of(15), fixed.end_of(16), found.end_of(100)], [0, 64, 108]);
+    }
+}

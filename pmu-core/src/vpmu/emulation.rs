@@ -167,3 +167,47 @@ impl Vpmu {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::vec::Vec;
+
+    const OTHERS: [Emulated; 7] =
+        [Instruction, Load, Store, LoadAndStore, Branch, NotTaken, FarBranch];
+
+    /// These designs have no preset in the simulator, or it lacks the event. The names are those of Intel's files.
+    #[test]
+    fn each_design_counts_what_its_events_are_named_for() {
+        let loads = &[Return, Load, LoadAndStore][..];
+        let stores = &[Call, IndirectCall, Store, LoadAndStore][..];
+        let taken = &[&NEAR_TAKEN[..], &[Branch, FarBranch]].concat()[..];
+        for (design, config, name, kinds) in [
+            (Core2, 0x01C0, "INST_RETIRED.LOADS", loads),
+            (Core2, 0x02C0, "INST_RETIRED.STORES", stores),
+            (Bonnell, 0x0CC4, "BR_INST_RETIRED.TAKEN", taken),
+            (Bonnell, 0x01C4, "BR_INST_RETIRED.PRED_NOT_TAKEN", &[NotTaken]),
+            (Nehalem, 0x010B, "MEM_INST_RETIRED.LOADS", loads),
+            (Westmere, 0x020B, "MEM_INST_RETIRED.STORES", stores),
+            (Silvermont, 0x4004, "MEM_UOPS_RETIRED.ALL_LOADS", loads),
+            (KnightsLanding, 0x8004, "MEM_UOPS_RETIRED.ALL_STORES", stores),
+            (Silvermont, 0x80C4, "BR_INST_RETIRED.ALL_TAKEN_BRANCHES", taken),
+            (Goldmont, 0x81D0, "MEM_UOPS_RETIRED.ALL_LOADS", loads),
+            (LionCove, 0x01C4, "BR_INST_RETIRED.COND_TAKEN_BWD", &[TakenBackward]),
+            (LionCove, 1 << 40 | 0xC4, "BR_INST_RETIRED.COND_TAKEN_FWD", &[TakenForward]),
+            (Skylake, 0x010B, "Nehalem's loads", &[]),
+            (Skylake, 0x4004, "Silvermont's loads", &[]),
+            (Westmere, 0x81D0, "Sandy Bridge's loads", &[]),
+            (IceLake, 0x02C0, "Core 2's stores", &[]),
+            (Skylake, 1 << 24 | 0xC0, "instructions with a counter mask", &[]),
+            (Skylake, 1 << 18 | 0xC0, "their edges", &[]),
+            (Skylake, 1 << 32 | 0xC0, "those in a transaction", &[]),
+        ] {
+            let all = NEAR_TAKEN.into_iter().chain(OTHERS);
+            let counted = Vec::from_iter(all.filter(|kind| kind.count_on(design, config) != 0));
+            assert_eq!(counted, kinds, "{name} on {design:?}");
+        }
+        let both = [Haswell, Goldmont, Skylake].map(|design| LoadAndStore.count_on(design, 0x83D0));
+        assert_eq!(both, [2, 2, 1]);
+    }
+}

@@ -114,6 +114,28 @@ fn terms_ask_for_samples() {
 }
 
 #[test]
+fn terms_ask_for_what_perfs_of_the_same_name_do() {
+    let plain = event("r1");
+    let parts = |it: Event| (it.flags, it.reload_mask(), it.trace_bytes(), it.is_into_trace());
+    for (text, expected) in [
+        ("r1/acr_mask=0x3/", plain.reloaded_by(3)),
+        ("r1/aux-output/", plain.into_trace()),
+        ("r1/aux-output=0,metrics_clear/", plain),
+        ("r1/aux-sample-size=512/", plain.with_trace(512)),
+        ("r1/branch_type=Counter/", plain.in_branch_counters()),
+        ("r1:S", plain.with_group_counts()),
+    ] {
+        assert_eq!(parts(event(text)), parts(expected), "{text}");
+    }
+    assert_eq!(plain.with_trace(512).trace_bytes(), 512);
+    for wrong in ["branch_type=any", "aux-output=2", "aux-sample-size=0", "ratio-to-prev=2"] {
+        assert!(parse_one(&format!("r1/{wrong}/"), &lookup).is_err(), "{wrong}");
+    }
+    let ratios = parse_with_ratios("{r1,r2/ratio-to-prev=0.5/}", &lookup);
+    assert!(ratios.map(|it| it.unwrap().ratio_to_prev).eq([None, Some("0.5")]));
+}
+
+#[test]
 fn a_list_gives_texts_and_groups() {
     let text = " r1:k, { cpu/event=2,inv/ , r3/name='a,b/{c}'/ }:u ,{r4},r5/name=Five/";
     let found: Vec<_> = parse(text, &lookup)

@@ -73,6 +73,25 @@ fn a_guests_registers_are_those_of_a_bare_processor_with_its_cpuid() {
 }
 
 #[test]
+fn a_guests_extra_registers_take_the_bits_that_the_processors_do() {
+    let mut compared = 0;
+    for preset in WORKING_PRESETS.into_iter().chain(["ivybridge", "lunarlake-p"]) {
+        let (rig, bare) = (Rig::new(preset), Simulator::new(machine(preset)));
+        let mut vpmu = Vpmu::new(rig.pmu.guest_policy(Mode::Emulated).unwrap());
+        for msr in [0x1A6, 0x1A7, 0x3F6, 0x3F7] {
+            if vpmu.write_msr(&rig.pmu, msr, 0).is_ok() {
+                let bits = || (0..64).map(|bit| 1 << bit);
+                let guests = bits().filter(|&bit| vpmu.write_msr(&rig.pmu, msr, bit).is_ok());
+                let real = bits().filter(|&bit| bare.write_msr(msr, bit).is_ok());
+                assert_eq!(guests.sum::<u64>(), real.sum(), "{msr:#x} on {preset}");
+                compared += 1;
+            }
+        }
+    }
+    assert!(compared > 20, "{compared}");
+}
+
+#[test]
 fn the_driver_finds_in_a_guests_cpuid_what_the_policy_says() {
     for preset in WORKING_PRESETS {
         let rig = Rig::new(preset);

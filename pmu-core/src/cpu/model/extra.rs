@@ -126,8 +126,8 @@ pub(super) const SILVERMONT: Registers = atom!(0x36_8005_FFFF, 1 << 38);
 pub(super) const KNIGHTS_LANDING: Registers = atom!(0x39_9FFB_FFFF, 1 << 38);
 pub(super) const GOLDMONT: Registers = atom!(0x36_0005_FFBF, 1 << 38);
 pub(super) const TREMONT: Registers = atom!(0xF_F0FF_FFFF_9FFF, 1 << 63);
-/// Linux stops at bit 37, but Intel's own Gracemont events set bits 46 and 47.
-pub(super) const GRACEMONT: Registers = atom!(0xC03F_FFFF_FFFF, 0, load_latency(0x05D0));
+/// Linux 6.12 stops at bit 37, but Intel's own Gracemont events set bits 46 and 47.
+pub(super) const GRACEMONT: Registers = atom!(0x3_F03F_FFFF_FFFF, 1 << 63, load_latency(0x05D0));
 pub(super) const CRESTMONT: Registers =
     atom!(0xF_F3FF_FFFF_FFFF, 1 << 63, load_latency(0x05D0), SNOOP_0, SNOOP_1);
 

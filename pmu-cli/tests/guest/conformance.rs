@@ -67,7 +67,9 @@ fn the_image_finds_no_difference_on_any_cpu_of_a_guest() {
         for group in ["PMI: delivery", "LBR: entries", "PEBS: the record", "PT: packets"] {
             let is_same = |line: &&str| line.starts_with(group) && line.contains(" same");
             let found = report.lines().filter(is_same).count();
-            assert_eq!(found, cpus_of(&machine), "{machine}, {group}: {report}");
+            let is_absent = group.starts_with("PT") && machine.contains("haswell");
+            let expected = if is_absent { 0 } else { cpus_of(&machine) };
+            assert_eq!(found, expected, "{machine}, {group}: {report}");
         }
     }
 }

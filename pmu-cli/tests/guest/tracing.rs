@@ -32,8 +32,11 @@ fn perf_decodes_exactly_what_ran_in_either_ring() {
         assert_eq!(console.tallies("filtered"), [(10, "40103c"), (10, "401043"), (10, "401045")]);
 
         // Each iteration of a REP takes a nanosecond, by the trace's clock as by the guest's.
-        let [first, .., last] = console.counts("times")[..] else { panic!() };
-        assert!((59_000..110_000).contains(&(last - first)), "{first} to {last}");
+        let times = console.counts("times");
+        let [first, .., last] = times[..] else { panic!() };
+        // There are six jumps. One more branch is an interrupt, whose handler takes its own time.
+        let most = if times.len() == 6 { 110_000 } else { 1_000_000 };
+        assert!((59_000..most).contains(&(last - first)), "{times:?}");
 
         let [(turns, "401007 => 401005"), (1, "401010 => 0")] = console.tallies("snapshot")[..]
         else {

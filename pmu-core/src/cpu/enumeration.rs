@@ -210,3 +210,48 @@ pub(crate) fn address_bits<H: Hardware>(hardware: &H) -> (u8, u8) {
         _ => (36, 48),
     }
 }
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    /// An Intel processor with these leaves and subleaves, and zeros in any other.
+    pub(crate) fn intel(leaves: &[(u32, u32, [u32; 4])]) -> Enumeration {
+        let vendor = [(0, 0, [0x23, 0x756E_6547, 0x6C65_746E, 0x4965_6E69])];
+        Enumeration::read(&|leaf, subleaf| {
+            let found = leaves.iter().chain(&vendor).find(|it| (it.0, it.1) == (leaf, subleaf));
+            let [eax, ebx, ecx, edx] = found.map_or([0; 4], |it| it.2);
+            Cpuid { eax, ebx, ecx, edx }
+        })
+    }
+
+    #[test]
+    fn each_bit_of_cpuid_gives_its_own_feature_and_no_other() {
+        type Feature = fn(&mut Enumeration) -> &mut bool;
+        let rows: [(_, _, _, Option<Feature>); _] = [
+            (6, 7, [0, 1 << 4, 0, 0], Some(|it| &mut it.tsx)),
+            (6, 7, [0, 1 << 11, 0, 0], Some(|it| &mut it.tsx)),
+            (6, 7, [0, 0, 0, 1 << 13], Some(|it| &mut it.tsx_takes_counter_3)),
+            (6, 7, [0, 0, 0, 1 << 13 | 1 << 11], None),
+            (6, 0x23, [1 << 2, 0, 0, 0], Some(|it| &mut it.auto_reload)),
+            (6, 0x23, [3 << 4, 0, 0, 0], Some(|it| &mut it.architectural_pebs)),
+            (6, 0x23, [1 << 4, 0, 0, 0], None),
+            (6, 0x23, [1 << 5, 0, 0, 0], None),
+            (5, 0x23, [1 << 2 | 3 << 4, 0, 0, 0], None),
+        ];
+        for (version, leaf, registers, feature) in rows {
+            let perfmon = (0xA, 0, [0x0730_0400 | version, 0, 0, 0]);
+            let with = |registers| intel(&[(leaf, 0, registers), perfmon, (7, 1, [1 << 8; 4])]);
+            let mut found = with(registers);
+            assert!(feature.is_none_or(|it| core::mem::take(it(&mut found))), "{registers:x?}");
+            assert_eq!(found, with([0; 4]));
+        }
+    }
+
+    #[test]
+    fn the_time_stamps_rate_is_the_crystals_multiple_or_else_the_base_frequency() {
+        let rate = |hz, mhz| intel(&[(0x15, 0, [2, 200, hz, 0]), (0x16, 0, [mhz; 4])]).tsc_hz;
+        assert_eq!(rate(24_000_000, 2500), Some(2_400_000_000));
+        assert_eq!([rate(0, 2500), rate(0, 0)], [Some(2_500_000_000), None]);
+    }
+}

@@ -289,3 +289,75 @@ impl Event {
         sees_others && !self.has(Flags::PRIVILEGED)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::enumeration::tests::intel;
+
+    const ICE_LAKE: u32 = 0x706E5;
+    const SAPPHIRE_RAPIDS: u32 = 0x806F8;
+
+    /// With eight general-purpose counters and four fixed ones.
+    fn processor(signature: u32) -> Capabilities {
+        let leaves = [(1, 0, [signature, 0, 0, 0]), (0xA, 0, [0x0730_0805, 0, 0xF, 0x604])];
+        Capabilities::expected(intel(&leaves)).unwrap()
+    }
+
+    #[test]
+    fn a_pseudo_encoding_gets_the_counters_that_count_the_same_or_is_refused() {
+        let on = |general, fixed| Ok(CounterSet::new(general, fixed));
+        for (signature, config, expected) in [
+            (ICE_LAKE, 0x20_0100, on(0, 1)),
+            (ICE_LAKE, 0x0200, on(0xFF, 2)),
+            (ICE_LAKE, 0x0100_0200, on(0xFF, 0)),
+            (ICE_LAKE, 0x0300, on(0, 4)),
+            (SAPPHIRE_RAPIDS, 0x0300, on(0xFF, 4)),
+            (ICE_LAKE, 0x0100_0300, Err(Refusal::NoCounter)),
+            (ICE_LAKE, 0x0400, on(0xFF, 8)),
+            (ICE_LAKE, 0x0500, Err(Refusal::NoCounter)),
+            (ICE_LAKE, 0x8400, Err(Refusal::NotOnThisCore)),
+            (SAPPHIRE_RAPIDS, 0x8700, on(0, 0)),
+            (ICE_LAKE, 0x4_8000, Err(Refusal::ReservedBits(0x4_0000))),
+            (ICE_LAKE, 0x113_0001_003C, Err(Refusal::ReservedBits(0x113_0001_0000))),
+        ] {
+            let found = Event::raw(config).encoding(&processor(signature));
+            assert_eq!(found.map(|it| it.counters), expected, "{config:#x}");
+        }
+    }
+
+    #[test]
+    fn an_event_is_refused_if_firmware_has_its_counter_or_one_that_must_be_idle() {
+        let on = Capabilities { held_by_firmware: CounterSet::new(1, 4), ..processor(0x206A7) };
+        let refusals = [0x0300, 0x01C0, 0x00C0].map(|it| Event::raw(it).encoding(&on).err());
+        assert_eq!(refusals, [Some(Refusal::HeldByFirmware), Some(Refusal::HeldByFirmware), None]);
+    }
+
+    #[test]
+    fn an_event_disturbs_a_sibling_only_where_there_is_one_on_bare_metal() {
+        let (westmere, haswell) = (0x206C2, 0x306C3);
+        for (signature, general, is_guest, config, disturbs) in [
+            (haswell, 0xF, false, 0x81D0, true),
+            (haswell, 0xFF, false, 0x81D0, false),
+            (haswell, 0xF, true, 0x81D0, false),
+            (haswell, 0xF, false, 0x01B7, false),
+            (westmere, 0xF, false, 0x01B7, true),
+            (westmere, 0xF, false, 0x01D0, false),
+        ] {
+            let mut on = Capabilities { counters: CounterSet(general), ..processor(signature) };
+            on.cpuid.hypervisor = is_guest;
+            let refusal = Constraint::permitted(&Event::raw(config), &on, false).err();
+            assert_eq!(refusal, disturbs.then_some(Refusal::DisturbsSibling), "{config:#x}");
+        }
+    }
+
+    #[test]
+    fn only_the_servers_of_small_cores_overcount_and_only_the_newer_has_right_branches() {
+        let miscounts = |signature| {
+            let (on, events) = (processor(signature), [0xC0, 0xC4, 0x3C].map(Event::raw));
+            events.map(|it| Constraint::of(&it, &on).unwrap().miscounts(&it, &on))
+        };
+        let found = [0xA06F3, 0xD06D1, 0xB0664].map(miscounts);
+        assert_eq!(found, [[true, true, false], [true, false, false], [false; 3]]);
+    }
+}

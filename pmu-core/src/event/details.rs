@@ -191,3 +191,40 @@ impl Event {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_request_shows_in_its_own_getter_and_in_those_that_it_implies() {
+        let plain = Event::CYCLES;
+        for (event, expected) in [
+            (plain.untimed(), ""),
+            (plain.with_stack(), "stack"),
+            (plain.with_memory(), "precise memory"),
+            (plain.with_registers(), "precise general"),
+            (plain.with_register_set(RegisterSet::Apx), "precise general xmm apx"),
+            (plain.with_register_set(RegisterSet::Opmask), "precise general xmm"),
+            (plain.with_data_page_size(), "precise memory data"),
+            (plain.with_code_page_size(), "code"),
+            (plain.with_retire_latency(), "precise latency"),
+            (plain.with_physical_address(), "precise memory physical"),
+        ] {
+            let asked = [
+                (event.has_stack(), "stack"),
+                (event.precision() == Precision::Record, "precise"),
+                (event.has_memory(), "memory"),
+                (event.has_registers(), "general"),
+                (event.has_xmm(), "xmm"),
+                (event.has_register_set(RegisterSet::Apx), "apx"),
+                (event.has_data_page_size(), "data"),
+                (event.has_code_page_size(), "code"),
+                (event.has_retire_latency(), "latency"),
+                (event.has_physical_address(), "physical"),
+            ];
+            let names = asked.iter().filter(|it| it.0).map(|it| it.1);
+            assert!(names.eq(expected.split_whitespace()), "{expected}: {asked:?}");
+        }
+    }
+}

@@ -145,3 +145,21 @@ impl NamedEvent {
         self.variants.iter().find(applies).map(|variant| variant.encoding)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::enumeration::tests::intel;
+
+    #[test]
+    fn a_core_that_reports_no_type_is_a_big_one_unless_it_is_a_guests() {
+        let model = Signature::new(6, 0x97);
+        let matches = |ecx, core| {
+            let cpuid = intel(&[(1, 0, [0x90675, 0, ecx, 0]), (0x1A, 0, [core; 4])]);
+            [model, model.core(0x40, 1), model.core(0x20, 1)].map(|it| it.matches(&cpuid))
+        };
+        assert_eq!(matches(0, 0), [true, true, false]);
+        assert_eq!(matches(1 << 31, 0), [true, false, false]);
+        assert_eq!(matches(0, 0x2000_0001), [true, false, true]);
+    }
+}

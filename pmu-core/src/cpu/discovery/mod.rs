@@ -156,3 +156,17 @@ fn existing_counters(cpuid: &Enumeration, microarch: Microarch) -> CounterSet {
     };
     CounterSet::new(general, fixed) & addressable
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::enumeration::tests::intel;
+
+    #[test]
+    fn a_pmu_needs_a_general_counter_and_widths_that_can_be() {
+        let is_usable =
+            |eax, edx| Capabilities::expected(intel(&[(0xA, 0, [eax, 0, 0, edx])])).is_ok();
+        assert!(is_usable(0x08_0102, 64 << 5 | 3) && !is_usable(0x08_0102, 65 << 5 | 3));
+        assert!(!is_usable(0x07_0102, 48 << 5 | 3) && !is_usable(0x30_0002, 48 << 5 | 3));
+    }
+}

@@ -177,3 +177,27 @@ impl Microarch {
         1 << self as u32
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::enumeration::tests::intel;
+    use Microarch::*;
+
+    #[test]
+    fn a_design_is_known_by_its_signature_or_by_its_native_model() {
+        let of = |eax, core| Microarch::of(&intel(&[(1, 0, [eax, 0, 0, 0]), (0x1A, 0, [core; 4])]));
+        let older = [0x6F6, 0x106A5, 0x206C2, 0x206A7, 0x306A9, 0x406F1].map(|it| of(it, 0));
+        assert_eq!(older, [Core2, Nehalem, Westmere, SandyBridge, IvyBridge, Broadwell]);
+        let atoms = [0x106C2, 0x406C3, 0x50671, 0x706A1, 0x906C0, 0xB06E0].map(|it| of(it, 0));
+        assert_eq!(atoms, [Bonnell, Silvermont, KnightsLanding, GoldmontPlus, Tremont, Gracemont]);
+        let others = [0xA06D1, 0x40_0F10, 0x40_0F20, 0xF41].map(|it| of(it, 0));
+        assert_eq!(others, [RedwoodCove, PantherCove, Unknown, Unknown]);
+        let hybrid = |kind: u32| [1, 2, 3, 4, 5].map(|native| of(0x30_0F10, kind << 24 | native));
+        assert_eq!(hybrid(0x40), [GoldenCove, RedwoodCove, LionCove, CougarCove, CoyoteCove]);
+        assert_eq!(hybrid(0x20), [Gracemont, Crestmont, Skymont, Darkmont, ArcticWolf]);
+        assert_eq!(of(0xD0670, 0x2000_0001), Gracemont);
+        let is_atom = |core| Unknown.is_atom(&intel(&[(0x1A, 0, [core; 4])]));
+        assert_eq!([0x2000_0009, 0x4000_0009, 0].map(is_atom), [Some(true), Some(false), None]);
+    }
+}

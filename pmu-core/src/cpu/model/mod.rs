@@ -190,3 +190,85 @@ pub(crate) const fn first_microcode_with_pebs(model_number: u8, stepping: u8) ->
         _ => None,
     }
 }
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use Microarch::*;
+
+    #[rustfmt::skip]
+    const DESIGNS: [&[Microarch]; 6] = [
+        &[Unknown],
+        &[Core2, Nehalem, Westmere],
+        &[SandyBridge, IvyBridge, Haswell, Broadwell, Skylake],
+        &[IceLake, GoldenCove, RedwoodCove, LionCove, CougarCove, PantherCove, CoyoteCove],
+        &[Bonnell, Silvermont, KnightsLanding, Goldmont, GoldmontPlus, Tremont],
+        &[Gracemont, Crestmont, Skymont, Darkmont, ArcticWolf],
+    ];
+
+    /// `row` has a word for each line of [`DESIGNS`], and in that a hexadecimal digit for each
+    /// design. A dot, or a row that ends early, leaves a design out.
+    #[track_caller]
+    pub(crate) fn check<T: Into<u32>>(row: &str, find: impl Fn(Microarch) -> T) {
+        for (word, designs) in row.split(' ').zip(DESIGNS) {
+            assert_eq!(word.len(), designs.len(), "{row}");
+            for (digit, &design) in word.chars().zip(designs).filter(|it| it.0 != '.') {
+                assert_eq!(Some(find(design).into()), digit.to_digit(16), "{design:?} in {row}");
+            }
+        }
+    }
+
+    #[test]
+    fn each_design_has_its_errata_its_fractions_and_its_moment_to_unmask() {
+        let of = |design| Model::of(design, 0);
+        for (quirk, row) in [
+            (Quirks::RESET_SEQUENCE, "0 011 00000 0000000 000000 00000"),
+            (Quirks::MEMORY_EVENTS_LEAK, "0 000 11100 0000000 000000 00000"),
+            (Quirks::OFF_CORE_IS_SHARED, "0 011 00000 0000000 01.000 00000"),
+            (Quirks::COARSE_INSTRUCTION_PERIODS, "0 000 00110 0000000 000000 00000"),
+            (Quirks::FREEZE_NEEDS_MICROCODE, "0 000 00000 0000000 000110 00000"),
+            (Quirks::REFERENCE_CYCLES_ON_ANY_COUNTER, "0 000 00000 0111111 000001 11111"),
+        ] {
+            check(row, |it| of(it).quirks.contains(quirk));
+        }
+        check("0 010 00100 0000000 000000 00000", |it| of(it).shortest_period == 32);
+        check("4 000 00000 4888888 000000 00000", |it| of(it).metrics);
+        check(". 111 11000 0000000 111110 00000", |it| of(it).unmask == Unmask::Early);
+        check("0 000 00000 0000000 000000 11111", |it| of(it).unmask == Unmask::Midway);
+    }
+
+    #[test]
+    fn an_event_finds_its_extra_register_and_the_bits_that_it_takes() {
+        for (design, model, code, msr, valid) in [
+            (Nehalem, 0x1A, 0x01BB, 0, 0),
+            (Westmere, 0x2C, 0x01BB, 0x1A7, 0xFFFF),
+            (SandyBridge, 0x2A, 0x01B7, 0x1A6, 0x3F_807F_8FFF),
+            (IvyBridge, 0x3E, 0x01B7, 0x1A6, 0x3F_FFFF_8FFF),
+            (GoldenCove, 0x8F, 0x40AD, 0x3F7, 0x7F_FF1F),
+            (GoldenCove, 0x8F, 0x03C6, 0, 0),
+            (RedwoodCove, 0xAD, 0x02C6, 0x3F7, 0x7F_FF1F),
+            (RedwoodCove, 0xAD, 0x03C6, 0x3F7, 0x7F_FF1F),
+            (LionCove, 0xBD, 0x012B, 0x1A7, 0xFFF_FFFF_FFFF),
+            (CoyoteCove, 1, 0x02D6, 0x3E1, 0x40FF_FFFF_0000_FFFF),
+            (CoyoteCove, 1, 0x082A, 0x3E3, 0x40FF_FFFF_0000_FFFF),
+            (Silvermont, 0x37, 0x01B7, 0x1A6, 0x76_8005_FFFF),
+            (Goldmont, 0x5C, 0x02B7, 0x1A7, 0x36_0005_FFBF),
+            (Tremont, 0x96, 0x01B7, 0x1A6, 0x800F_F0FF_FFFF_9FFF),
+            (Gracemont, 0xBE, 0x05D0, 0x3F6, 0xFFFF),
+            (Skymont, 0xBD, 0x02B7, 0x1A7, 0xF_F3FF_FFFF_FFFF),
+        ] {
+            let found = Model::of(design, model).extra_registers.iter().find(|it| it.serves(code));
+            assert_eq!(found.map_or((0, 0), |it| (it.msr(), it.valid)), (msr, valid), "{design:?}");
+        }
+    }
+
+    #[test]
+    fn the_microcode_that_mends_a_part_depends_on_its_stepping() {
+        let pebs =
+            [(0x2A, 7), (0x2D, 6), (0x2D, 7)].map(|it| first_microcode_with_pebs(it.0, it.1));
+        assert_eq!(pebs, [0x28, 0x618, 0x70C].map(Some));
+        let parts = [(0x5C, 2), (0x5C, 9), (0x5C, 10), (0x5F, 1), (0x7A, 8)];
+        let freeze = parts.map(|it| first_microcode_with_freeze(it.0, it.1));
+        assert_eq!(freeze, [0x0E, 0x2E, 0x08, 0x28, 0x06].map(Some));
+    }
+}

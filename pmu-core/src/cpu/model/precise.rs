@@ -101,3 +101,72 @@ impl Microarch {
         matches!((self, code), (SandyBridge, 0x01C0) | (SandyBridge | IvyBridge, 0x02CD))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::model::tests::check;
+
+    #[test]
+    fn an_event_is_precise_on_the_designs_whose_files_say_so() {
+        for (code, row) in [
+            (0x003C, "0 000 00000 0000000 000000 00000"),
+            (0x0100, ". ... ..... 1111111 ....11 11111"),
+            (0x00C0, "1 1.. 00000 1111111 1..111 11111"),
+            (0x02C0, ". .11 ..0.1 1111111"),
+            (0x01C2, "0 011 111.0 .000000 .0.111 1.111"),
+            (0x00C4, "1 0.. ..... 1111111 01.111 11111"),
+            (0x10C4, ". ... 000.0 1111111"),
+            (0x40C4, ". ... 000.1 1111111"),
+            (0x01C6, "0 000 00001 11..... 0..... .11.."),
+            (0x1FC7, "0 1.. 00000 0000000 0....."),
+            (0x04C9, "0 000 001.1 11..... ...... ...1."),
+            (0x01CB, "0 111 ....0 .0....0 .0.000"),
+            (0x81D0, "1 000 11111 1111111 000111 11111"),
+            (0x02E0, ". ... ..... ....... ...... 01111"),
+            (0x0072, ". ... ..... ....... ...... .10.."),
+            (0x100B, "0 011 00000 0000000 000000 00000"),
+            (0x8110, "0 000 00000 0000000 100000 00000"),
+        ] {
+            check(row, |it| it.is_precise(code));
+        }
+    }
+
+    #[test]
+    fn a_modifier_stops_the_records_of_all_but_a_few_events() {
+        check(". .11 11111", |it| it.makes_records(0x01C0));
+        check(". .11 00001", |it| it.makes_records(0x0A80_01C0));
+        check(". .11 00000", |it| it.makes_records(0x0180_01C2) || it.makes_records(0x0180_01C0));
+        check(". .11 00000", |it| it.makes_records(0x0180_01C2) && !it.makes_records(0x3C));
+        for bit in [18, 21, 23, 24] {
+            check("0 000 00000", |it| it.makes_records(0x04C5 | 1 << bit));
+        }
+    }
+
+    #[test]
+    fn some_events_make_records_on_fewer_counters_than_count_them() {
+        let first_four =
+            |code, off_core| move |it: Microarch| it.pebs_counters(code, off_core).general() & 0xF;
+        check("F FFF FFFFF FEEFFFF FFFFFF FFFFF", first_four(0x00C0, false));
+        check("F FFF FFFFF 1FFFFFF FFFFFF FFFFF", first_four(0x40CC, false));
+        check("F FFF FFFFF 11111.. FFFFF1 1111.", first_four(0x01B7, true));
+    }
+
+    #[test]
+    fn each_design_has_pdist_on_its_own_counters_and_only_for_plain_precise_events() {
+        // 1 and 2 are the first general-purpose counters, and 4 is fixed counter 0.
+        for (config, row) in [
+            (0x01C0, "0 000 22222 ....... 000... ....."),
+            (0x00C5, "0 000 00000 4557777 000115 57777"),
+            (0x003C, "0 000 00000 0000000 000000 00000"),
+            (0x0100_00C5, "0 000 00000 0000000 000000 00000"),
+            (0x1080_01C0, "0 000 02222 0000000 000000 00000"),
+            (0x00C2, ". ... ..... ....... ...115 ...07"),
+            (0x04C2, ". ... ..... ....... ...... ...00"),
+        ] {
+            check(row, |it| {
+                it.pdist_counters(config).general() | it.pdist_counters(config).fixed() << 2
+            });
+        }
+    }
+}

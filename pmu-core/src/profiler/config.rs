@@ -167,3 +167,27 @@ impl Default for ProfilerConfig {
         Self::new()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn named_events_get_a_rate_unless_their_leader_reads_them_and_given_ones_do_not() {
+        let rates = |config: &ProfilerConfig, knows_rate| {
+            std::vec::Vec::from_iter(
+                config.given_events(knows_rate).unwrap().map(|it| it.sampling()),
+            )
+        };
+        let named = ProfilerConfig::new().sample("{r1,r2}:S,{r3/period=5/,r4}").unwrap();
+        for (knows_rate, usual) in
+            [(true, Sampling::Frequency(997)), (false, Sampling::Period(1_000_003))]
+        {
+            assert_eq!(
+                rates(&named, knows_rate),
+                [usual, Sampling::Off, Sampling::Period(5), usual]
+            );
+            assert_eq!(rates(&named.clone().events(&[Event::CYCLES]), knows_rate), [Sampling::Off]);
+        }
+    }
+}

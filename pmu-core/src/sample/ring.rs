@@ -306,7 +306,7 @@ impl SampleWriter<'_> {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use super::*;
     use crate::{EventId, Interrupted, SampleFlags};
     use std::vec::Vec;
@@ -413,5 +413,32 @@ pub(super) mod tests {
         });
         seen.sort_by_key(|(sample, _)| sample.event);
         assert!(seen.into_iter().eq((0..TOTAL).map(|n| (sample(n), stack(n)))));
+    }
+
+    #[test]
+    fn a_part_that_the_ring_could_never_hold_is_left_out_and_the_sample_is_kept() {
+        let (ring, mut details) = (&ring_of(2), Details::new());
+        let mut writer = ring.begin(None).unwrap();
+        writer.add_extra(Extra::Trace, 7, &mut (0..));
+        writer.add_extra(Extra::RetireLatency, 1, &mut (9..));
+        assert_eq!([1, 2].map(|n| writer.add_branch(&BranchEntry::new(n, n))), [true, false]);
+        assert!(!writer.add_saved_word(1));
+        writer.add_thread([1; Thread::WORDS]);
+        assert!(writer.finish(&sample(1)) && ring.pop(Some(&mut details)) == Some(sample(1)));
+        assert_eq!((details.retire_latency(), details.branches().len()), (Some(9), 1));
+        assert!(details.trace().is_none() && details.thread().is_none() && !details.lacks_room());
+    }
+
+    #[test]
+    fn a_list_ends_at_its_limit_and_details_say_if_they_lack_room_for_an_extra() {
+        for (words, lacks_room) in [(36, false), (37, true)] {
+            let (ring, mut details) = (&ring_of(64), Details::new());
+            let mut writer = ring.begin(None).unwrap();
+            writer.add_extra(Extra::GroupCounts, words, &mut (0..));
+            assert_eq!((0..40).filter(|&n| writer.add_branch(&BranchEntry::new(n, n))).count(), 32);
+            assert_eq!((0..200).filter(|&n| writer.add_frame(n)).count(), 127);
+            assert!(writer.finish(&sample(1)) && ring.pop(Some(&mut details)).is_some());
+            assert_eq!((details.lacks_room(), details.stack().len()), (lacks_room, 127));
+        }
     }
 }

@@ -380,4 +380,36 @@ mod tests {
             assert_eq!(those(|source| source.snoop == Modified), modified, "{dialect:?}");
         }
     }
+
+    #[test]
+    fn each_design_has_its_own_bit_for_a_tlb_miss_and_its_own_meaning_of_a_code() {
+        use crate::cpu::model::tests::check;
+        let of = |design, raw| DataSource::of_record(design, 0, raw, false);
+        let tlb_bit = |it| (0..16u8).find(|bit| of(it, 1 << bit).missed_tlb == Some(true));
+        check("0 000 44444 444AA.. 000000 5666.", |it| tlb_bit(it).unwrap_or(0));
+        check("0 011 00000 00000.. 000000 1000.", |it| of(it, 5).snoop == Hit);
+        check("0 000 00001 11100.. 000000 0000.", |it| of(it, 8).level == L4);
+        check("0 000 00000 01111.. 000000 1111.", |it| of(it, 0).blocked_by_data.is_some());
+        check("0 000 00000 0000011 000000 00001", |it| of(it, 0x117).level == Io);
+        for (design, model) in [(Microarch::Skylake, 0x55), (Microarch::GoldenCove, 0x8F)] {
+            assert_eq!(DataSource::of_record(design, model, 9, false).level, PersistentMemory);
+        }
+    }
+
+    #[test]
+    fn each_code_says_what_the_other_caches_answered() {
+        for (dialect, codes, snoop) in [
+            (D::SandyBridge, &[1, 2, 3, 4, 0xE, 0xF][..], NotNeeded),
+            (D::SandyBridge, &[6, 8, 0xA, 0xB], Hit),
+            (D::Skylake, &[0xB], NotNeeded),
+            (D::Crestmont, &[0xA, 0xB], NotNeeded),
+            (D::LionCove, &[1, 2, 3, 5, 6, 8, 0x10, 0x11], NotNeeded),
+            (D::LionCove, &[0xC], Forwarded),
+        ] {
+            assert!(
+                codes.iter().all(|&it| access(dialect, it).source().snoop == snoop),
+                "{codes:?}"
+            );
+        }
+    }
 }

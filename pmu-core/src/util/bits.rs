@@ -34,3 +34,15 @@ pub(crate) const fn is_canonical(address: u64, bits: u8) -> bool {
     let high = !low_bits(bits.wrapping_sub(1) as u32);
     address & high == 0 || address & high == high
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_halves_are_canonical_and_the_hole_between_them_is_not() {
+        let edges = [0x7FFF_FFFF_FFFF, 0x8000_0000_0000, !0x8000_0000_0000, !0x7FFF_FFFF_FFFF];
+        assert_eq!(edges.map(|it| is_canonical(it, 48)), [true, false, false, true]);
+        assert_eq!(edges.map(|it| is_canonical(it, 57)), [true; 4]);
+    }
+}

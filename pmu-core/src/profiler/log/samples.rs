@@ -186,7 +186,9 @@ fn plus_one(value: Option<u32>) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profiler::log::LogFormat;
+    use crate::profiler::log::{LogFormat, tests::written};
+    use crate::sample::ring::{SampleWriter, tests::ring_of};
+    use crate::{EventId, Thread};
 
     #[test]
     fn a_data_source_has_the_bits_that_the_format_states() {
@@ -240,6 +242,77 @@ mod tests {
             // After the frame's header, the tag and the sequence number.
             let count = usize::from(frame.finish(LogFormat::Binary)[5 + 3 + before]);
             assert!(written == count * BYTES && (1..=BYTES).contains(&room), "after {before}");
+        }
+    }
+
+    const SAMPLE: Sample = Sample::new(EventId(1), 2, 3, 4);
+
+    /// The record of a sample that has been through a ring, from its flags on.
+    fn logged(
+        sample: Sample,
+        calls: Option<usize>,
+        add: impl Fn(&mut SampleWriter<'_>),
+    ) -> std::vec::Vec<u64> {
+        let (ring, mut details) = (ring_of(64), Details::new());
+        let mut writer = ring.begin(None).unwrap();
+        add(&mut writer);
+        assert!(writer.finish(&sample) && ring.pop(Some(&mut details)) == Some(sample));
+        written(|it| it.sample([0, 0], &sample, &details, calls)).split_off(5)
+    }
+
+    #[test]
+    fn either_page_size_brings_both() {
+        for sizes @ [data_page_size, code_page_size] in [[4096, 0], [0, 4096], [4096; 2]] {
+            let record = logged(Sample { data_page_size, code_page_size, ..SAMPLE }, None, |_| ());
+            assert_eq!(record, [[0, 16], sizes].concat());
+        }
+    }
+
+    #[test]
+    fn a_stack_from_the_lbr_has_the_calls_that_are_not_the_handlers() {
+        let add = |writer: &mut SampleWriter<'_>| {
+            assert!(
+                [0x10, 0x20, 0x30].iter().all(|&it| writer.add_branch(&BranchEntry::new(it, 0)))
+            );
+        };
+        assert_eq!(logged(SAMPLE, Some(1), add), [0, 256, 2, 2 * 0x21, 2 * 0x10]);
+        assert_eq!(logged(SAMPLE, Some(3), add), [0, 0]);
+    }
+
+    #[test]
+    fn saved_words_are_offsets_if_they_point_into_the_stack_and_else_addresses() {
+        let search =
+            Search { ip: 0x100, sp: 0x800, frame: Some(16), slots: 9, has_reached_top: true };
+        let record = logged(SAMPLE, None, |writer| {
+            for (slot, value) in [(1, 0x818), (4, 0x103), (5, 0x20_0800)] {
+                writer.add_saved_word(SavedWord { slot, value }.pack().unwrap());
+            }
+            writer.add_search(search);
+        });
+        assert_eq!(record[..6], [0, 1024, 2 * 0x100, 0x800, 17, 3]);
+        assert_eq!(record[6..], [2 + 1, 0x18, 2 * 2, 2 * 3, 0, 2 * 0x20_06FD, 2 * 9 + 1]);
+    }
+
+    #[test]
+    fn a_stack_that_overfills_a_record_is_flagged_and_leaves_room_for_the_parts_after_it() {
+        let search =
+            Search { ip: 1 << 62, sp: !7, frame: Some(!0 >> 8), slots: 99, has_reached_top: true };
+        let thread = [u64::MAX << 32, !0 / 255, !0 / 255, !0 / 255, !0 / 255];
+        assert_eq!(Thread::unpack(&thread).name(), [1; 32]);
+        for period in (0..10).map(|bytes| 1 << (7 * bytes)) {
+            let record = logged(Sample { period, ..SAMPLE }, None, |writer| {
+                (1..=127).for_each(|n| _ = writer.add_frame(n << 63));
+                (0..48).for_each(|slot| _ = writer.add_saved_word(slot << 63 | slot));
+                writer.add_search(search);
+                writer.add_thread(thread);
+            });
+            let [8, 0x700, frames @ 63..=65, ref rest @ ..] = record[..] else {
+                panic!("{record:?}")
+            };
+            let (thread, rest) = rest[frames as usize..].split_at(34);
+            assert_eq!((&thread[..2], &thread[2..]), (&[0xFFFF_FFFF, 32][..], &[1; 32][..]));
+            let [_, sp, _, words, ref saved @ .., searched] = *rest else { panic!("{rest:?}") };
+            assert_eq!([sp, saved.len() as u64, searched], [!7, 2 * words, 2 * words]);
         }
     }
 }

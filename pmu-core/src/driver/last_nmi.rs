@@ -43,3 +43,25 @@ impl LastNmi {
         if handled == Handled::NotOurs && is_behind { Handled::Served(0) } else { handled }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{Handled::*, *};
+
+    #[test]
+    fn an_empty_nmi_is_claimed_only_soon_after_one_that_served_and_on_the_same_stack() {
+        let at = |sp| Interrupted::from_frame(0x1000, 0, sp);
+        for (first, sp, later, has_gone_on, expected) in [
+            (Deferred, 8, 1_000_000, false, Served(0)),
+            (Served(1), 8, LastNmi::WINDOW, false, NotOurs),
+            (Served(1), 16, 1, false, NotOurs),
+            (Served(1), 8, 1, true, NotOurs),
+            (Served(0), 8, 1, false, NotOurs),
+        ] {
+            let last = LastNmi::new();
+            last.claim_if_latched(first, at(8), 1);
+            has_gone_on.then(|| last.forget());
+            assert_eq!(last.claim_if_latched(NotOurs, at(sp), 1 + later), expected);
+        }
+    }
+}

@@ -272,3 +272,68 @@ impl Period {
         now.wrapping_sub(self.window_start) >= config.options.throttle_ticks
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Capabilities, Cpuid, Enumeration, Options};
+
+    /// Two interrupts are allowed in 1,000 ticks, and a second has a million.
+    fn config() -> Config {
+        let [ebx, edx, ecx] = [*b"Genu", *b"ineI", *b"ntel"].map(u32::from_le_bytes);
+        let cpuid = Enumeration::read(&|leaf, _| match leaf {
+            0 => Cpuid { eax: 0xA, ebx, ecx, edx },
+            _ => Cpuid { eax: 0x0730_0402, ..Cpuid::default() },
+        });
+        let options = Options::new().throttle(2, 1000).tsc_hz(1_000_000);
+        let capabilities = Capabilities::expected(cpuid).unwrap();
+        Config { capabilities, options, has_ring: true, tag: 1 }
+    }
+
+    fn count(value: u64, time_enabled: u64) -> Count {
+        Count { value, time_enabled, ..Count::default() }
+    }
+
+    #[test]
+    fn a_throttle_starts_just_past_either_limit_and_lasts_to_the_end_of_its_window() {
+        let (config, sampling) = (config(), Sampling::Period(100));
+        for (interrupts, busy, is_throttled) in [(2, 250, false), (2, 251, true), (3, 0, true)] {
+            let mut period = Period::new(sampling);
+            assert!(!period.has_window());
+            for _ in 0..interrupts {
+                period.note_interrupt(500, &config);
+                period.note_time_in_handler(busy);
+            }
+            period.end_stale_throttle(1499, &config);
+            let is_due = |now| period.is_too_long(sampling, &count(0, 0), now, &config);
+            assert_eq!([period.is_throttled(), is_due(1500)], [is_throttled; 2]);
+            assert!(period.has_window() && !is_due(1499));
+        }
+    }
+
+    #[test]
+    fn a_frequency_whose_sample_is_twice_overdue_gets_a_shorter_period_down_to_1() {
+        let (config, sampling) = (config(), Sampling::Frequency(1000));
+        let mut period = Period::new(sampling);
+        let is_late = |it: &Period, time| it.is_too_long(sampling, &count(0, time), 0, &config);
+        assert_eq!([2000, 2002].map(|time| is_late(&period, time)), [false, true]);
+        // 40 events in 4 ms are 10 for each sample.
+        period.shorten(sampling, &count(40, 4000), &config);
+        assert_eq!((period.end(), is_late(&period, 9000)), (50, true));
+        period.shorten(sampling, &count(40, 9000), &config);
+        assert_eq!((period.end(), is_late(&period, 90_000)), (41, false));
+    }
+
+    #[test]
+    fn a_period_has_overflowed_once_the_total_reaches_its_end() {
+        for (sampling, overflows) in [(Sampling::Period(100), 2), (Sampling::Once(100), 0)] {
+            let mut period = Period::new(sampling);
+            for (total, has_overflowed) in [(99, false), (200, true)] {
+                period.take_overflow(sampling, &count(total, 0), &config());
+                assert_eq!(period.has_overflowed(sampling), has_overflowed);
+            }
+            assert_eq!(period.totals.overflows, overflows);
+        }
+        assert!(!Period::new(Sampling::Off).has_overflowed(Sampling::Off));
+    }
+}

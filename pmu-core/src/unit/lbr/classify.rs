@@ -94,4 +94,25 @@ mod tests {
             assert_eq!(classify(&BranchEntry::new(0x1000, to), &read), kind, "{code:x?}");
         }
     }
+
+    #[test]
+    fn a_far_branch_is_an_entry_unless_its_code_is_a_return_or_a_jump() {
+        let (entry, back) = (Some(BranchFilter::FAR_ENTRY), Some(BranchFilter::FAR_RETURN));
+        for (code, direction) in [
+            (&[0x48, 0xFF, 0x18][..], entry), // CALL FAR [RAX]
+            (&[0xFF, 0x30], entry),           // An interrupt before PUSH [RAX]
+            (&[0xFF, 0x68, 8], None),         // JMP FAR [RAX + 8]
+            (&[0xF2, 0x0F, 0x01, 0xCA], back),
+            (&[0x0F, 0x35], back),
+            (&[0x48], None),
+        ] {
+            let read = move |_, into: &mut [u8]| {
+                into[..code.len()].copy_from_slice(code);
+                code.len()
+            };
+            let branch = BranchEntry::new(0x1000, 7);
+            assert_eq!(far_direction(&branch, &read), direction, "{code:x?}");
+            assert_eq!(classify(&branch, &read), (code.len() > 1).then_some(Far), "{code:x?}");
+        }
+    }
 }

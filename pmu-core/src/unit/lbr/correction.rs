@@ -35,3 +35,26 @@ pub(crate) fn instruction_before(
         address = after;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_cause_is_given_across_rings_inside_an_instruction_or_in_too_long_a_block() {
+        let options =
+            Options::new().instruction_length(&|at| Some(if at == 0x1010 { 0 } else { 4 }));
+        for (from, next, interrupted_at, cause) in [
+            (0x500, 0x1000, 0x1000, Some(0x500)),
+            (u64::MAX, 0x1000, 0x1000, None),
+            (0x500, 0x1008, 0x2000, Some(0x1004)),
+            (0x500, 0x1008, 0x2004, None),
+            (0x500, 0x1008, 0x1004, None),
+            (0x500, 0x1006, 0x1100, None),
+            (0x500, 0x1014, 0x1100, None),
+        ] {
+            let entries = [BranchEntry::new(from, 0x1000)].into_iter();
+            assert_eq!(instruction_before(next, interrupted_at, entries, &options), cause);
+        }
+    }
+}

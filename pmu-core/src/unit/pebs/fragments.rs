@@ -156,3 +156,27 @@ impl Fragment {
         is_sound.then_some(Self { header, end, found })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fragment_has_a_size_of_whole_units_and_only_groups_that_the_driver_asks_for() {
+        // 64 bytes are the header and the basic group. The LBR's group has 48 before its entries.
+        for (header, words, branches) in [
+            (80, Some(10), None),
+            (1 << 30 | 64, Some(8), None),
+            (72, None, None),
+            (1 << 52 | 80, None, None),
+            (1 << 40 | 304, Some(38), Some(14..38)),
+            (2 << 40 | 496, Some(62), Some(14..62)),
+            (2 << 40 | 480, None, None),
+        ] {
+            let record = [const { AtomicU64::new(0) }; 62];
+            record[0].store(1 << 63 | header, Relaxed);
+            let found = (record_size(&record), find(&record, Groups::BRANCHES));
+            assert_eq!(found, (words, branches), "{header:#x}");
+        }
+    }
+}

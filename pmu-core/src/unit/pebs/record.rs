@@ -219,3 +219,42 @@ impl<'a> Record<'a> {
         self.words.get(index).map_or(0, |word| word.load(Relaxed))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::hw::counter::CounterSet;
+
+    #[test]
+    fn a_record_is_longer_than_its_groups_only_by_the_counters_of_format_6() {
+        // The format, the header's groups and bytes, and whether a valid record has a snapshot.
+        for (format, groups, bytes, expected) in [
+            (6, 0, 32, Some(false)),
+            (6, 0x10, 56, Some(true)),
+            (6, 0x11, 88, Some(true)),
+            (6, 0x11, 56, None),
+            (6, 0x10, 104, None),
+            (6, 0, 56, None),
+            (5, 0x10, 56, None),
+        ] {
+            let pebs = Pebs {
+                format,
+                is_adaptive: true,
+                has_exact_ip: true,
+                counters: CounterSet::ALL,
+                has_retire_latency: false,
+                can_write_to_trace: false,
+                groups: Groups::all(),
+                pdist_counters: CounterSet::ALL,
+            };
+            let words = [const { AtomicU64::new(1) }; 12];
+            words[0].store(bytes << 48 | groups, Relaxed);
+            let found = Record::split(&words, &pebs).map(|(record, rest)| {
+                assert_eq!(8 * rest.len() as u64, 96 - bytes);
+                assert!(record.registers().is_none() && record.branches().is_none());
+                record.snapshot().is_some()
+            });
+            assert_eq!(found, expected, "{format}, {groups:#x}, {bytes}");
+        }
+    }
+}

@@ -267,3 +267,24 @@ impl From<DebugStore> for PebsMemory {
         Self::Store(store)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_is_full_when_no_record_fits_and_is_not_rewound_past_a_late_one() {
+        static WORDS: [AtomicU64; 512] = [const { AtomicU64::new(0) }; _];
+        let store = DebugStore(&WORDS);
+        store.claim().unwrap();
+        assert!(!store.fill(4).was_full && !store.fill(4).has_reached_threshold);
+        store.set_limits(12, 8);
+        for expected in [(4, false, false), (8, true, false), (12, true, true)] {
+            let before = WORDS[INDEX].fetch_add(32, Relaxed);
+            assert!(!store.rewind(before) && store.has_records());
+            let Fill { words, has_reached_threshold, was_full, .. } = store.fill(4);
+            assert_eq!((words.unwrap().len(), has_reached_threshold, was_full), expected);
+        }
+        assert!(store.rewind(store.fill(4).index) && !store.has_records());
+    }
+}

@@ -337,4 +337,26 @@ mod tests {
         let kept: Vec<_> = log.versions(1996).map(|it| it.bytes.unwrap().next().unwrap()).collect();
         assert_eq!(kept, [998u64 as u8, 999u64 as u8]);
     }
+
+    #[test]
+    fn the_log_has_only_code_that_ran_and_only_once() {
+        let (mut log, bytes) = (log_of(100), &[0; 8]);
+        log.note(CodeChange::Load { address: 8, bytes }, 0..1);
+        log.note(CodeChange::Load { address: 8, bytes }, 0..1);
+        log.note(CodeChange::Load { address: 20, bytes }, 0..2);
+        log.note(CodeChange::Free { address: 4, bytes: &[0; 20] }, 0..3);
+        let from = |oldest| {
+            Vec::from_iter(log.versions(oldest).map(|it| (it.address, it.len, it.positions)))
+        };
+        let all = [(8, 8, 1..u64::MAX), (20, 8, 2..u64::MAX), (4, 4, 0..3), (16, 4, 0..3)];
+        assert_eq!([from(0), from(2), from(3)], [&all[..], &all, &all[1..2]]);
+    }
+
+    #[test]
+    fn code_that_the_ring_has_just_lost_makes_room_at_once() {
+        let (mut log, bytes) = (log_of(2 * HEADER + 1), &[0; 8]);
+        log.note(CodeChange::Free { address: 8, bytes }, 0..3);
+        log.note(CodeChange::Load { address: 64, bytes }, 3..5);
+        assert!(log.versions(3).map(|it| it.bytes.map(|it| it.len())).eq([Some(8)]));
+    }
 }

@@ -110,3 +110,63 @@ fn xsaves_gives_the_same_branches_and_call_stacks_for_a_few_accesses() {
         );
     }
 }
+
+#[test]
+fn with_no_code_reader_a_filter_is_taken_if_the_hardware_and_the_rings_can_apply_it() {
+    for (preset, filter, refusal) in [
+        ("skylake", F::FAR_ENTRY | F::USER, None),
+        ("skylake", F::FAR | F::FAR_RETURN, None),
+        ("skylake", F::ABORT, None),
+        ("skylake", F::CALL | F::ABORT, Some(Refusal::NeedsCodeReader)),
+        ("skylake", F::ANY | F::WITH_KINDS, Some(Refusal::NeedsCodeReader)),
+        ("sapphirerapids", F::CALL | F::ABORT | F::WITH_KINDS, None),
+        ("skylake", F::USER, Some(Refusal::BadBranchFilter)),
+        ("ivybridge", F::CALL_STACK, Some(Refusal::NoCallStack)),
+    ] {
+        let result = Rig::new(preset).pmu.record_branches(Some(filter));
+        assert_eq!(result.err(), refusal.map(Error::BranchesRefused), "{preset}, {filter:?}");
+    }
+}
+
+#[test]
+fn a_pmi_freezes_the_lbr_for_samples_and_for_ring_0_but_never_a_call_stack() {
+    for (options, filter, is_sampled, freezes) in [
+        (Rig::options(), F::ANY | F::USER, false, 0),
+        (Rig::options(), F::ANY | F::USER, true, 1),
+        (Rig::options(), F::CALL_STACK | F::KERNEL, true, 0),
+        (pmu_core::Options::new(), F::ANY, false, 0),
+    ] {
+        let rig = Rig::with(machine("skylake"), options);
+        rig.pmu.record_branches(Some(filter)).unwrap();
+        rig.open(Event::CYCLES);
+        is_sampled.then(|| rig.open(Event::CYCLES.period(1000).with_branches(filter)));
+        assert_eq!(rig.msr(0x1D9) >> 11 & 1, freezes, "{filter:?}");
+    }
+}
+
+#[test]
+fn the_entries_are_cleared_only_for_a_new_reader_or_for_other_counted_events() {
+    let (rig, filter) = (Rig::new("lunarlake-p"), F::ANY | F::USER);
+    rig.pmu.record_branches(Some(filter)).unwrap();
+    let sampled = Event::CYCLES.user_only().period(1000).with_branches(filter);
+    let counted = sampled.in_branch_counters();
+    for (event, is_kept) in [
+        (Event::CYCLES, true),
+        (sampled, false),
+        (sampled, true),
+        (counted, false),
+        (counted, false),
+    ] {
+        rig.branches(1);
+        rig.open(event);
+        assert_eq!(
+            rig.pmu.snapshot_branches().unwrap().entries().is_empty(),
+            !is_kept,
+            "{event:?}"
+        );
+    }
+    for bits in [1 << 24, 1 << 23, 1 << 18] {
+        let odd = Event::raw(0xC4 | bits).period(1000).with_branches(filter);
+        assert_eq!(rig.refusal(odd.in_branch_counters()), Refusal::NoBranchCounter);
+    }
+}

@@ -158,3 +158,53 @@ fn it_is_refused_where_it_cannot_run_and_an_inherited_one_is_stopped() {
     jumps(&rig.cpu, 1..10);
     assert_eq!(rig.cpu.truth().stored_branches, 0);
 }
+
+#[test]
+fn it_gives_the_branches_of_its_rings_whether_or_not_the_processor_filters_them() {
+    let (user, kernel) = (BranchFilter::USER, BranchFilter::KERNEL);
+    for (rings, off, expected) in [
+        (user, 1 << 9, &[1][..]),
+        (kernel, 1 << 10, &[KERNEL >> 4]),
+        (user | kernel, 0, &[1, KERNEL >> 4]),
+    ] {
+        for (hidden, off) in [(0, off), (1 << 4, 0)] {
+            let rig = Rig::on(machine("haswell").with_cpuid(1, 0, |leaf| leaf.ecx &= !hidden));
+            rig.pmu.start_bts(rig.cpu.pin(4096), rings).unwrap();
+            jumps(&rig.cpu, 1..2);
+            rig.cpu.execute(Instruction::at(KERNEL, Ring::Kernel).branch(Branch::Jump, KERNEL));
+            assert_eq!((&drained(&rig).0[..], rig.msr(0x1D9) & 0x7C0), (expected, 0x1C0 | off));
+        }
+    }
+    // A unikernel has ring 0 at low addresses.
+    let rig = Rig::new("haswell");
+    rig.pmu.start_bts(rig.cpu.pin(4096), kernel).unwrap();
+    rig.cpu.execute(Instruction::at(0x10, Ring::Kernel).branch(Branch::Jump, 0x10));
+    assert_eq!(drained(&rig).0, [1]);
+}
+
+#[test]
+fn it_interrupts_when_three_quarters_of_its_149_records_are_written_if_there_is_a_pmi() {
+    for (pmi, expected) in [(Pmi::Nmi, &[pmu_core::Handled::Served(1)][..]), (Pmi::None, &[])] {
+        let rig = Rig::with(machine("haswell"), Options::new().pmi(pmi));
+        rig.pmu.start_bts(rig.cpu.pin(4096), BranchFilter::USER).unwrap();
+        rig.branches(111);
+        assert_eq!(rig.answers(), []);
+        rig.branches(1);
+        assert_eq!((&rig.answers()[..], rig.cpu.truth().dropped_pmis), (expected, 0));
+    }
+}
+
+#[test]
+fn it_needs_every_one_of_its_bits_and_registers() {
+    for machine in [
+        machine("haswell").with_cpuid(1, 0, |leaf| leaf.ecx &= !(1 << 2)),
+        machine("haswell").with_misc_enable(0x889),
+        machine("haswell").with_lying_msr(0x600, pmu_sim::MsrLie::Faults),
+        machine("haswell").with_lying_msr(0x1D9, pmu_sim::MsrLie::ReadsZero),
+    ] {
+        let rig = Rig::on(machine);
+        let refused = rig.pmu.start_bts(rig.cpu.pin(4096), BranchFilter::USER).unwrap_err();
+        assert_eq!(refused, Error::NoBts(NoBts::NotOffered));
+        assert_eq!(rig.pmu.stop_bts().unwrap_err(), Error::NoBts(NoBts::NotOn));
+    }
+}

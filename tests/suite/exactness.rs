@@ -222,3 +222,48 @@ fn events_that_may_need_a_low_counter_get_one_on_new_and_unknown_cores() {
     let encoding = Event::raw(0x01CE).encoding(rig.pmu.capabilities().unwrap()).unwrap();
     assert_eq!(encoding.counters.general(), 1);
 }
+
+#[test]
+fn a_guest_leaves_smis_and_the_reset_sequence_to_its_host() {
+    let firmwares = machine("nehalem").with_boot_write(0x186, 0x43_003C);
+    for (machine, smis) in [(without_smm_freeze(), 1), (firmwares, 0)] {
+        let rig = Rig::on(crate::recorder_features::as_guest(machine));
+        let id = rig.open(Event::BRANCHES);
+        (0..smis).for_each(|_| rig.cpu.surprise(Surprise::Smi(9), Moment::AfterInstructions(1)));
+        rig.branches(5);
+        assert_eq!(rig.exact(id), 5);
+    }
+}
+
+#[test]
+fn with_no_pmi_ticks_alone_prevent_wraps_and_one_that_is_missed_is_added() {
+    for (version, after_wrap) in [(4, 330_000), (1, 330_000 - 65_536)] {
+        let rig = Rig::with(with_version(version).with_counter_width(16), Options::new());
+        let id = rig.open(Event::BRANCHES);
+        for _ in 0..65 {
+            rig.branches(4000);
+            rig.pmu.tick().unwrap();
+        }
+        assert_eq!((rig.accesses(|| rig.pmu.tick()), rig.exact(id)), (0, 260_000));
+        rig.branches(70_000);
+        let count = rig.pmu.read(id).unwrap();
+        assert_eq!((count.exact(), count.raw()), (None, after_wrap));
+    }
+}
+
+#[test]
+fn the_small_driver_knows_of_errata_wraps_and_time_too() {
+    let held = machine("nehalem").with_boot_write(0x186, 0x43_003C);
+    for (machine, event, expected) in [
+        (machine("nehalem"), Event::BRANCHES, "0"),
+        (machine("nehalem"), Event::BRANCH_MISSES, "about 0"),
+        (held, Event::BRANCHES, "about 0"),
+        (machine("skylake").with_counter_width(12), Event::CYCLES, "about 5000"),
+    ] {
+        let cpu = Simulator::new(machine);
+        let mut small = CountingPmu::new(cpu.clone(), &Options::new()).unwrap();
+        let ((), [count]) = small.measure([event], || cpu.run(5000, Ring::User)).unwrap();
+        assert_eq!((&*count.to_string(), count.time_enabled()), (expected, 5000));
+        assert!(small.excludes_smm());
+    }
+}

@@ -214,3 +214,36 @@ fn branch_counters_that_could_not_be_seen_are_refused() {
     let five = [sampled, LOADS, LOADS, LOADS, LOADS].map(Event::in_branch_counters);
     assert!(matches!(rig.pmu.open_group(&five), Err(Error::Conflict(_))));
 }
+
+#[test]
+fn a_reload_and_its_cause_get_the_counters_that_cpuid_lists_for_each() {
+    let with = |reloadable, causes| {
+        let leaf = pmu_core::Cpuid { eax: reloadable, ebx: 0, ecx: causes, edx: 0 };
+        Rig::on(machine("lunarlake-e").with_cpuid(0x23, 2, |it| *it = leaf))
+    };
+    for rig in [with(1 << 9, 0x20), with(0x08, 1 << 9)] {
+        assert_eq!(rig.pmu.enable_auto_reload(), Err(Error::NoAutoReload));
+    }
+    let (rig, mut task) = (with(0x08, 0x20), Task::<4>::new(1));
+    rig.pmu.enable_auto_reload().unwrap();
+    let (reloaded, cause) = (LOADS.period(200).reloaded_by(0b10), BRANCHES.period(1000));
+    assert_eq!(refusal(&rig, &[reloaded.with_guests(), cause]), Refusal::NotInGuests);
+    assert_eq!(refusal(&rig, &[reloaded, BRANCHES]), Refusal::BadReload);
+    let both = [reloaded.reloaded_by(0b11), cause];
+    assert_eq!(refusal(&rig, &both), Refusal::NoCounter);
+
+    let group = rig.pmu.open_for(&mut task, &[reloaded, cause, INSTRUCTIONS]).unwrap();
+    rig.pmu.switch(None, Some(&mut task)).unwrap();
+    for _ in 0..2 {
+        assert_eq!([0x190E, 0x190F].map(|cfg| rig.msr(cfg)), [0x20, (1 << 32) - 200]);
+        rig.pmu.suspend().unwrap();
+        rig.cpu.power_cycle();
+        rig.pmu.resume().unwrap();
+    }
+    // The others go on when the cause is closed.
+    turns(&rig, 1);
+    rig.pmu.switch(Some(&mut task), None).unwrap();
+    task.close(group.get(1).unwrap()).unwrap();
+    assert_eq!(rig.pmu.switch(None, Some(&mut task)).unwrap().stranded, None);
+    assert_eq!(rig.msr(0x190E), 0);
+}

@@ -336,3 +336,20 @@ fn a_throttle_ends_for_a_task_whose_turns_are_shorter_than_its_backoff() {
         assert_eq!(rig.samples().len(), 10);
     }
 }
+
+#[test]
+fn a_read_from_an_nmi_inside_the_driver_is_right_or_busy() {
+    let rig = Rig::new("icelake");
+    let (id, seen) = (rig.open(Event::BRANCHES.user_only()), Arc::new(Mutex::new(Vec::new())));
+    let log = seen.clone();
+    rig.cpu
+        .connect(&rig.pmu, move |pmu, _| log.lock().unwrap().push(pmu.read(id).map(|it| it.raw())));
+    rig.branches(7);
+    for access in 0..3 {
+        rig.pmu.disable(id).unwrap();
+        rig.cpu.surprise(Surprise::ForeignNmi, Moment::AfterAccesses(access));
+        rig.pmu.enable(id).unwrap();
+    }
+    let seen = seen.lock().unwrap();
+    assert!(seen.contains(&Ok(7)) && seen.contains(&Err(Error::Busy)), "{seen:?}");
+}

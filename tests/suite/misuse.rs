@@ -117,3 +117,31 @@ fn a_setting_that_is_turned_off_leaves_no_trace() {
 fn flags_show_their_names() {
     assert_eq!(format!("{:?}", pmu_core::BranchFilter::ANY_CALL), "{INDIRECT_CALL, CALL}");
 }
+
+#[test]
+fn a_task_is_not_taken_for_the_one_that_runs_here() {
+    let (rig, elsewhere) = (Rig::new("icelake"), Rig::new("icelake"));
+    let [mut here, mut twin, mut there] = [1, 1, 2].map(pmu_core::Task::<4>::new);
+    rig.pmu.switch(None, Some(&mut here)).unwrap();
+    elsewhere.pmu.switch(None, Some(&mut there)).unwrap();
+    assert_eq!(rig.pmu.switch(Some(&mut twin), None), Err(Error::WrongTask));
+    assert_eq!(rig.pmu.switch(Some(&mut there), None), Err(Error::WrongTask));
+    assert_eq!(rig.pmu.switch(Some(&mut here), Some(&mut there)), Err(Error::WrongTask));
+    assert_eq!(rig.pmu.open_for(&mut there, &[Event::CYCLES]), Err(Error::WrongTask));
+}
+
+#[test]
+fn calls_with_nothing_to_do_touch_no_register_and_samples_that_cannot_be_had_are_refused() {
+    let rig = Rig::new("icelake");
+    rig.open(Event::CYCLES);
+    assert_eq!(
+        rig.accesses(|| (rig.pmu.resume().unwrap(), rig.pmu.measure([], || ()).unwrap())),
+        0
+    );
+    rig.pmu.new_trace(TraceConfig::new(TraceMode::Ring), rig.cpu.pin(1 << 16)).unwrap();
+    let (event, most) = (Event::CYCLES.period(1000), pmu_core::Sample::MAX_TRACE_BYTES as u16);
+    assert!(matches!(rig.refusal(event.frequency(0)), Refusal::FrequencyOutOfRange(_)));
+    assert_eq!(rig.refusal(event.with_trace(8).with_guests()), Refusal::NotInGuests);
+    assert_eq!(rig.refusal(event.with_trace(most + 1)), Refusal::NeedsTrace);
+    rig.open(event.with_trace(most));
+}

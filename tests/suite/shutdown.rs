@@ -141,3 +141,34 @@ fn the_profiler_gives_all_its_memory_back_whatever_became_of_it() {
         assert_eq!(profiler.shut_down(0).unwrap().as_ref().map(extent), Some(given), "{preset}");
     }
 }
+
+#[test]
+fn reclaimed_counters_come_back_stopped_and_all_else_as_it_was() {
+    // A register, its value at the start, and at the end.
+    let registers = [
+        (0x187, 0x53_00C4, 0x13_00C4),
+        (0x4C2, 0x12_3456_789A, 0x12_3456_789A),
+        (0x30B, 0x98_7654_3210, 0x98_7654_3210),
+        (0x38D, 0xB9A, 0x888),
+        (0x1A7, 5, 5),
+        (0x10F, 1, 1),
+        (0x1C8, 0x55, 0x55),
+        (0x1D9, 0x1802, 0x1802),
+        (0x572, 0x5000, 0x5000),
+        (0x583, 0x7000, 0x7000),
+        (0x560, 0x9000, 0x9000),
+        (0x570, 0x2008, 0x2008),
+    ];
+    let left = registers.iter().fold(machine("skylake"), |all, it| all.with_boot_write(it.0, it.1));
+    let rig = Rig::with(left, Rig::options().reclaim_counters(true));
+    let off_core = [1, 2].map(|filter| Event::raw(0x01B7).config1(filter));
+    rig.pmu
+        .open_group(&[off_core, [Event::BRANCHES; 2], [Event::REF_CYCLES, Event::CYCLES]].concat())
+        .unwrap();
+    let config = TraceConfig::new(TraceMode::Ring).cr3(0x1000).only_in(1..=2).only_in(3..=4);
+    rig.pmu.start_trace(rig.pmu.new_trace(config, rig.cpu.pin(64 << 10)).unwrap()).unwrap();
+    rig.pmu.stop_trace().unwrap();
+    rig.pmu.record_branches(Some(BranchFilter::CALL)).unwrap();
+    rig.pmu.shut_down().unwrap();
+    assert_eq!(registers.map(|it| rig.msr(it.0)), registers.map(|it| it.2));
+}

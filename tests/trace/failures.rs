@@ -90,3 +90,35 @@ fn a_stream_goes_on_after_vmxoff_and_shows_the_gap() {
         assert_eq!(stream.losses.len() as u64, losses);
     }
 }
+
+#[test]
+fn a_trace_goes_on_if_the_one_that_should_replace_it_is_rejected() {
+    let (rig, mut program) = (Rig::new("icelake"), Program::user(4));
+    rig.start(TraceConfig::new(UntilFull).user_only(), 16 * KIB);
+    let words = pmu_tests::contents(&rig.cpu.pin(16 * KIB));
+    // SAFETY: the address is wrong on purpose. The simulator has no memory there to write.
+    let memory = unsafe { PinnedMemory::new(words, PhysicalAddress(0xFEE0_0000)) };
+    let mut bad = rig.pmu.new_trace(TraceConfig::new(Ring), memory).ok();
+    assert!(matches!(
+        rig.pmu.swap_trace(&mut bad).map_err(cause),
+        Err(NoTrace::OutputError { .. })
+    ));
+    rig.cpu.take_warnings();
+    program.run(&rig.cpu, 200);
+    assert_exact(&decode(&rig.stop(), &[&program]), &program.ran, "the one that stays");
+}
+
+#[test]
+fn a_trace_starts_neither_in_broadwells_vmx_operation_nor_before_a_resume() {
+    let rig = Rig::new("broadwell");
+    let trace = rig.try_trace(TraceConfig::new(Ring), 4 * KIB).unwrap();
+    rig.cpu.vmxon();
+    let refused = rig.pmu.start_trace(trace).unwrap_err();
+    assert_eq!((cause(refused.error), refused.value.positions()), (NoTrace::Rejected, 0..0));
+    rig.cpu.vmxoff();
+    rig.pmu.suspend().unwrap();
+    rig.pmu.start_trace(refused.value).unwrap();
+    assert_eq!(rig.msr(RTIT_CTL) & 1, 0);
+    rig.pmu.resume().unwrap();
+    assert_eq!(rig.msr(RTIT_CTL) & 1, 1);
+}

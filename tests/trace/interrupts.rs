@@ -109,3 +109,20 @@ fn an_nmi_at_any_access_of_any_operation_loses_nothing() {
         }
     }
 }
+
+#[test]
+fn a_stream_is_handed_over_by_quarters_or_with_one_entry_by_eighths() {
+    let config = STREAM.branches(false).ptwrite(true);
+    let write = pmu_sim::Instruction::at(0x1000, pmu_core::Ring::User).ptwrite(1);
+    for (outputs, part) in [(0b111, 8), (0b001, 4)] {
+        let rig = Rig::on(machine("alderlake-p").with_cpuid(0x14, 0, |leaf| leaf.ecx = outputs));
+        let stream = rig.start_stream(config, 32 * KIB);
+        assert_eq!(rig.pmu.with_trace(|trace| trace.take_reader().is_none()), Ok(true));
+        for parts in 1..=3 {
+            // Each packet has 10 bytes.
+            rig.cpu.repeat(write, part * 1024 / 10 + 5);
+            let found = (rig.answers(), stream.reader.waiting() / 1024);
+            assert_eq!(found, (vec![pmu_core::Handled::Served(1)], parts * part));
+        }
+    }
+}

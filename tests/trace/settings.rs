@@ -209,3 +209,51 @@ fn a_plain_trace_needs_none_of_the_optional_features() {
     program.run(&rig.cpu, 1000);
     assert_exact(&decode(&rig.stop(), &[&program]), &program.ran, "no features");
 }
+
+#[test]
+fn each_setting_has_the_bits_that_intel_gives_it() {
+    let rig = Rig::new("alderlake-n");
+    // OS, User, ToPA, TSCEn and BranchEn are 0x250C.
+    for (config, control) in [
+        (PLAIN, 0x250C),
+        (PLAIN.tsc(true).kernel_only().user_only(), 0x2508),
+        (PLAIN.mtc(3).cyc(2), 0x10_E70E),
+        (PLAIN.ptwrite_ip(true).cr3(0x1000), 0x35AC),
+        (PLAIN.only_in(1..=1).stop_in(2..=3), 0x21_0000_250C),
+        (PLAIN.tnt(true).event_trace(false).return_compression(false), 0x2D0C),
+    ] {
+        assert_eq!(rig.try_trace(config, 4 * KIB).unwrap().control(), control, "{config:?}");
+    }
+    let memory = [0, 4096, 4097, 8192].map(|log| PLAIN.code_log(log).memory_for(4 * KIB) / KIB);
+    assert_eq!(memory, [12, 12, 16, 16]);
+    let too_small = rig.try_trace(TraceConfig::new(Stream), 4 * KIB).unwrap_err();
+    assert_eq!(too_small, NoTrace::MemoryTooSmall(16 * KIB));
+    assert!(rig.try_trace(PLAIN.psb_period(5), 4 * KIB).is_ok());
+}
+
+#[test]
+fn a_trace_knows_the_address_width_and_the_clocks_of_its_processor() {
+    for (bits, crystal, first) in [(48, (0, 2), !0 << 47), (57, (77, 0), 1 << 50)] {
+        let machine = machine("icelake")
+            .with_cpuid(0x8000_0000, 0, |leaf| leaf.eax = 0x8000_0008)
+            .with_cpuid(0x8000_0008, 0, |leaf| leaf.eax = bits << 8 | 46)
+            .with_cpuid(0x15, 0, |leaf| (leaf.ebx, leaf.eax) = crystal);
+        let rig = Rig::on(machine);
+        let trace = rig.try_trace(PLAIN.only_in(1 << 50..=!0), 4 * KIB).unwrap();
+        assert_eq!(Vec::from_iter(trace.ranges()), [first..=!0]);
+        let (source, ratio) = (trace.source(), rig.msr(0xCE).to_le_bytes()[1]);
+        assert_eq!((source.tsc_to_crystal, source.nominal_ratio), (None, Some(ratio)));
+    }
+}
+
+#[test]
+fn a_ring_takes_the_kind_of_output_that_the_processor_has() {
+    for (outputs, size, has_table) in [(0b100, 16, 0), (0b011, 4, 1)] {
+        let rig = Rig::on(machine("icelake").with_cpuid(0x14, 0, |leaf| leaf.ecx = outputs));
+        let found = rig.msr(0x560);
+        rig.start(RING, size * KIB);
+        let mut trace = rig.pmu.shut_down().unwrap().trace.unwrap();
+        assert_eq!((trace.control() >> 8 & 1, rig.msr(0x560)), (has_table, found));
+        assert!(trace.take_reader().is_none() && trace.into_memory(None).is_some());
+    }
+}

@@ -98,7 +98,8 @@ fn the_time_that_a_guests_counter_is_not_backed_is_reported() {
         vm.write(SELECT0 + 1, BRANCHES);
         vm.branches(GUEST_IP, 10);
         let events = [Event::BRANCHES.with_guests(); 3];
-        let ((), counts) = rig.pmu.measure(events, || vm.branches(GUEST_IP, 500)).unwrap();
+        let two_runs = || (0..2).for_each(|_| vm.branches(GUEST_IP, 250));
+        let ((), counts) = rig.pmu.measure(events, two_runs).unwrap();
         vm.branches(GUEST_IP, 10);
         assert_eq!(counts.map(|count| count.exact()), [Some(500); 3]);
         assert_eq!([vm.read(PMC0), vm.read(PMC0 + 1)], [520, 20]);
@@ -135,5 +136,20 @@ fn a_guests_off_core_event_gets_an_extra_register_beside_the_hosts() {
             rig.cpu.execute(request(kind));
         }
         assert_eq!([rig.exact(shared), vm.read(PMC0), rig.exact(own)], [11, 200, 1]);
+    }
+}
+
+#[test]
+fn the_hosts_events_count_an_emulated_instruction_by_their_side_ring_and_state() {
+    for excludes_smm in [false, true] {
+        let options = Rig::options().multiplex(true).exclude_smm(excludes_smm);
+        let rig = Rig::with(pmu_tests::machine("icelake"), options);
+        let (mut vm, guests) = (Vm::new(&rig, MODES[0]), Event::BRANCHES.guests_only());
+        let events = [guests, guests.exact(), guests.kernel_only(), Event::BRANCHES, guests];
+        let ids = events.map(|event| rig.open(event));
+        vm.step(Step::Exiting(Instruction::at(GUEST_IP, Ring::User).branch(Branch::Jump, 0)));
+        rig.pmu.disable(ids[4]).unwrap();
+        vm.step(Step::Exiting(Instruction::at(GUEST_IP, Ring::User).branch(Branch::Jump, 0)));
+        assert_eq!(ids.map(|id| rig.raw(id)), [2, 2, 0, 0, 1]);
     }
 }

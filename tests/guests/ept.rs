@@ -4,7 +4,7 @@ use crate::vm::*;
 use pmu_core::vpmu::{Mode, Policy};
 use pmu_core::{PinnedMemory, Vpmu};
 use pmu_sim::vmx::Step;
-use pmu_sim::{Instruction, Simulator};
+use pmu_sim::{Instruction, Machine, Simulator};
 use pmu_tests::{Rig, contents, machine};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -59,6 +59,19 @@ impl<'a> EptVm<'a> {
             .for_each(|(to, from)| to.store(from.load(Relaxed), Relaxed));
         moved
     }
+}
+
+/// All that a guest under EPT can have.
+pub(crate) fn offer(rig: &Rig) -> Policy {
+    *EptVm::new(rig, Mode::Emulated).vm.vcpu.vpmu.policy()
+}
+
+/// A preset that states its widths: 46 bits of a physical address, and 57 of a linear one.
+pub(crate) fn wide(preset: &str) -> Machine {
+    machine(preset)
+        .with_cpuid(7, 0, |leaf| leaf.ecx |= 1 << 16)
+        .with_cpuid(0x8000_0000, 0, |leaf| leaf.eax = 0x8000_0008)
+        .with_cpuid(0x8000_0008, 0, |leaf| leaf.eax = 57 << 8 | 46)
 }
 
 pub(crate) struct Bare {

@@ -83,3 +83,11 @@ fn lists_combine_in_any_order_as_their_sets_do() {
         assert_eq!(counts(&rig, common), expected);
     }
 }
+
+#[test]
+fn a_list_ignores_what_no_counter_could_be_given() {
+    let all = Rig::new("icelake").pmu.guest_policy(Mode::Emulated).unwrap();
+    // One has a second unit mask, and the other is a fraction of PERF_METRICS.
+    assert_eq!(all.without_events(&[1 << 40 | 0xC4, 0x8000]), Ok(all));
+    assert_eq!(all.without_events(&[0x0200]), all.without_events(&[0x3C]));
+}

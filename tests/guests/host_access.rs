@@ -122,3 +122,20 @@ fn a_virtual_apic_of_the_hypervisors_gets_each_request_once_whatever_the_entry_h
         assert_eq!((answers, vpmu.lvt().into()), ([true, true, false], lvt));
     }
 }
+
+#[test]
+fn a_write_of_a_register_that_holds_nothing_changes_nothing() {
+    let rig = Rig::new("graniterapids");
+    let mut vpmu = Vpmu::new(crate::ept::offer(&rig));
+    vpmu.host_write_msr(&rig.pmu, 0x1500, GUEST_IP).unwrap();
+    let (before, own) = (vpmu.save(&rig.pmu), vpmu.host_read_msr(&rig.pmu, 0x345).unwrap());
+    for (msr, value) in [(0x391, 1), (0x392, 1), (0x14CF, 32), (STATUS, 1 << 63), (0x345, own)] {
+        assert_eq!(vpmu.host_write_msr(&rig.pmu, msr, value), Ok(()), "{msr:#x}");
+    }
+    // The bits of PEBS format 4 are among those of format 5.
+    let refusal = VpmuError::Register { msr: 0x345, fault: GuestFault::Reserved(0x400) };
+    assert_eq!(vpmu.host_write_msr(&rig.pmu, 0x345, own & !0x100), Err(refusal));
+    assert_eq!(vpmu.save(&rig.pmu), before);
+    vpmu.set_lvt(u32::MAX);
+    assert_eq!(vpmu.lvt(), 0x1_07FF);
+}

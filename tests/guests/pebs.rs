@@ -10,18 +10,18 @@ use pmu_sim::vmx::{Exit, Step};
 use pmu_sim::{Branch, Hostility, Instruction, Moment, Simulator, Surprise};
 use pmu_tests::{Rig, machine};
 
-fn rigs() -> impl Iterator<Item = (&'static str, Rig, Mode)> {
+pub(crate) fn rigs() -> impl Iterator<Item = (&'static str, Rig, Mode)> {
     PRESETS.into_iter().flat_map(|preset| MODES.map(|mode| (preset, Rig::new(preset), mode)))
 }
 
 /// Each has its own address, and sets RBX to its number.
-fn branch(number: u64) -> Instruction {
+pub(crate) fn branch(number: u64) -> Instruction {
     let ip = GUEST_IP + 16 * number;
     Instruction::at(ip, Ring::User).setting(3, number).branch(Branch::Jump, ip + 16)
 }
 
 /// In a guest, a VM exit follows each.
-fn run(kernel: &mut impl Kernel, numbers: std::ops::Range<u64>) {
+pub(crate) fn run(kernel: &mut impl Kernel, numbers: std::ops::Range<u64>) {
     numbers.for_each(|number| kernel.repeat(branch(number), 1));
 }
 
@@ -260,9 +260,11 @@ fn pebs_and_intel_pt_are_offered_only_where_they_are_safe() {
         (ice_lake_server, (true, true)),
         (machine("pantherlake-e"), (true, true)),
         (nested, (false, false)),
+        // Its ToPA tables have one entry.
+        (machine("icelake").with_cpuid(0x14, 0, |leaf| leaf.ecx = 5), (false, false)),
     ] {
         let rig = Rig::on(machine);
-        let policy = *EptVm::new(&rig, Mode::Emulated).vm.vcpu.vpmu.policy();
+        let policy = offer(&rig);
         assert_eq!((policy.has_pebs(), policy.has_trace()), expected);
     }
 
@@ -302,9 +304,8 @@ fn a_hypervisor_that_has_not_promised_ept_cannot_give_them_even_to_a_restored_gu
 
 #[test]
 fn a_policy_keeps_them_in_its_bytes_and_two_machines_share_only_what_both_have() {
-    let policy_of = |rig: &Rig| *EptVm::new(rig, Mode::Emulated).vm.vcpu.vpmu.policy();
     let rigs = ["pantherlake-p", "pantherlake-e", "graniterapids"].map(Rig::new);
-    let [big, small, server] = rigs.each_ref().map(policy_of);
+    let [big, small, server] = rigs.each_ref().map(offer);
     for policy in [big, small, server] {
         assert_eq!(Policy::from_bytes(&policy.to_bytes()), Ok(policy));
     }

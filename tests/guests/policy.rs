@@ -14,7 +14,7 @@ fn cpuid_of<'a>(vm: &'a Vm<'_>) -> impl Fn(u32, u32) -> Cpuid + 'a {
 }
 
 /// A bare processor that says of itself what the guest is told.
-fn as_advertised(vm: &mut Vm<'_>) -> Simulator {
+pub(crate) fn as_advertised(vm: &mut Vm<'_>) -> Simulator {
     let capabilities = vm.read(0x345);
     let machine = Machine::from_cpuid(cpuid_of(vm)).with_perf_capabilities(capabilities);
     Simulator::new(machine.with_misc_enable(vm.vcpu.vpmu.misc_enable(0)))

@@ -34,7 +34,7 @@ fn joined(magic: &[u8], parts: &Parts) -> Vec<u8> {
     framed(magic, 2, &Vec::from_iter(parts.iter().filter_map(with_header).flatten()))
 }
 
-fn parts(bytes: &[u8]) -> Parts {
+pub(crate) fn parts(bytes: &[u8]) -> Parts {
     let mut words = bytes[16..].as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
     std::iter::from_fn(|| {
         let header = words.next()?;
@@ -44,7 +44,7 @@ fn parts(bytes: &[u8]) -> Parts {
 }
 
 /// With one word of a part replaced, and the frame put right.
-fn with_word(bytes: &[u8], part: u32, index: usize, value: u64) -> Vec<u8> {
+pub(crate) fn with_word(bytes: &[u8], part: u32, index: usize, value: u64) -> Vec<u8> {
     let mut parts = parts(bytes);
     let words = parts.entry(part).or_default();
     words.resize(words.len().max(index + 1), 0);
@@ -127,6 +127,9 @@ fn format_1_is_what_the_manual_says() {
     let mut vpmu = restore(&words).unwrap();
     assert_eq!(*vpmu.save(&rig.pmu).unwrap(), saved(&rig, Mode::PassThrough));
 
+    words[107] = 5;
+    assert_eq!(restore(&words).unwrap().read_msr(&rig.pmu, 0x1A7), Ok(5));
+
     // Its list of events was in any order, and could name one twice.
     let codes = [0x13C, 0xC4, 0xC0, 0x3C, 0xC4];
     words[12..17].copy_from_slice(&codes);
@@ -163,6 +166,9 @@ fn a_damaged_policy_is_refused_with_its_kind() {
         (with_word(&bytes, 1, 2, 0b101), BadState::Impossible),
         (with_word(&bytes, 3, 4, 0x00C0_00C4), BadState::Impossible),
         (with_word(&bytes, 3, 5, 0x00C4), BadState::Impossible),
+        (framed(b"PMUPOLCY", 1, &[]), BadState::Impossible),
+        // A part that ends in a zero.
+        (framed(b"PMUPOLCY", 2, &[1 << 32 | 1, 0]), BadState::Impossible),
         // A part that runs past the end, and parts out of order.
         (framed(b"PMUPOLCY", 2, &[9 << 32 | 1, 1]), BadState::Impossible),
         (framed(b"PMUPOLCY", 2, &[1 << 32 | 2, 1, 1 << 32 | 1, 1]), BadState::Impossible),
@@ -267,4 +273,22 @@ fn a_kept_guest_and_its_policy_are_read_whole() {
     assert_eq!((vm.last_branches(), vm.read(0x1A6)), (vec![GUEST_IP; 3], 0x1_0001));
     vm.branches(GUEST_IP, 97);
     assert_eq!((vm.read(PMC0), &vm.pmis[..]), (0, &[GuestPmi::Nmi][..]));
+}
+
+#[test]
+fn what_no_register_shows_is_restored_only_if_a_guest_could_have_left_it() {
+    let rig = Rig::new("graniterapids");
+    let all = crate::ept::offer(&rig);
+    for (version, part, index, word, is_possible) in [
+        (1, 103, 4, 1, true),
+        (1, 103, 4, 1 << 32, false),
+        (2, 103, 4, 1 << 32, true),
+        (0, 103, 1, 1, false),
+        (5, 103, 0, 1 << 20, false),
+        (5, 106, 1, 1, false),
+    ] {
+        let saved = Vpmu::new(all.max_version(version)).save(&rig.pmu).unwrap();
+        let refusal = Vpmu::restore(&rig.pmu, &with_word(&saved, part, index, word)).err();
+        assert_eq!(refusal, (!is_possible).then(|| BadState::Impossible.into()), "{part}, {index}");
+    }
 }

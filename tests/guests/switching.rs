@@ -1,8 +1,8 @@
 //! What changes hands at a VM entry and exit.
 
 use crate::vm::*;
-use pmu_core::vpmu::{Mode, VpmuError};
-use pmu_core::{BranchFilter, Error, Event, Ring};
+use pmu_core::vpmu::{Emulated, Mode, VpmuError};
+use pmu_core::{BranchFilter, Error, Event, Interrupted, Ring};
 use pmu_sim::vmx::{Exit, Step};
 use pmu_sim::{Hostility, Instruction, Moment, Surprise};
 use pmu_tests::{Rig, machine};
@@ -174,6 +174,8 @@ fn top_down_metrics_survive_another_owner() {
         assert_eq!(vm.read(FIXED0 + 3), 6 * 25_500);
         assert!(matches!(metrics as u8, 42 | 43), "{metrics:#x}");
         assert_eq!(rig.pmu.read(host.get(0).unwrap()).unwrap().raw(), 6 * 300);
+        vm.write(METRICS, 0xFF00);
+        assert_eq!(vm.read(METRICS), 0xFF00);
     }
 }
 
@@ -283,6 +285,8 @@ fn calls_out_of_order_are_refused_and_change_nothing() {
     _ = first.enter(&rig.pmu).unwrap();
     assert_eq!(first.enter(&rig.pmu), Err(VpmuError::Entered));
     assert_eq!(first.save(&rig.pmu), Err(VpmuError::Entered));
+    let (at, load) = (Interrupted::at(GUEST_IP, Ring::User), Emulated::Load);
+    assert_eq!(first.count_emulated(&rig.pmu, at, load), Err(VpmuError::Entered));
     assert_eq!(second.enter(&rig.pmu), Err(VpmuError::Driver(Error::InGuest)));
     assert_eq!(rig.pmu.close(id), Err(Error::InGuest));
     assert_eq!(first.exit(&other.pmu), Err(VpmuError::NotEntered));
@@ -292,6 +296,9 @@ fn calls_out_of_order_are_refused_and_change_nothing() {
     rig.pmu.resume().unwrap();
     rig.user(5);
     assert_eq!(rig.exact(id), 5);
+    rig.pmu.shut_down().map(drop).unwrap();
+    let refusals = [first.enter(&rig.pmu).err(), first.count_emulated(&rig.pmu, at, load).err()];
+    assert_eq!(refusals, [Some(VpmuError::Driver(Error::NotInitialised)); 2]);
 }
 
 #[test]

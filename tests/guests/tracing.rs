@@ -190,3 +190,34 @@ fn a_guest_is_refused_what_the_processor_would_refuse_and_what_would_tell_of_the
         assert_eq!(vpmu.host_write_msr(&rig.pmu, msr, value), Ok(()));
     }
 }
+
+#[test]
+fn a_guests_filters_are_loaded_and_show_in_its_status() {
+    let rig = Rig::new("icelake");
+    let filters = [(0x572, 0x5000), (0x582, GUEST_IP), (0x583, GUEST_IP + 64)];
+    // TriggerEn is 4, ContextEn 2 and FilterEn 1.
+    for (control, status) in [(0x10D, 7), (0x109, 5), (2 << 36 | 0x10D, 7), (1 << 36 | 0x18D, 4)] {
+        let mut guest = EptVm::new(&rig, Mode::Emulated);
+        guest.start_trace();
+        guest.stop_trace();
+        filters.into_iter().for_each(|(msr, value)| guest.write(msr, value));
+        [control; 2].into_iter().for_each(|value| guest.write(TRACE_CTL, value));
+        assert_eq!(guest.read(TRACE_STATUS) & 0xFF, status, "{control:#x}");
+    }
+    assert_eq!(filters.map(|(msr, _)| (msr, rig.msr(msr))), filters);
+}
+
+#[test]
+fn a_guest_sees_its_trace_move_to_the_next_table() {
+    let rig = Rig::new("icelake");
+    let mut guest = EptVm::new(&rig, Mode::Emulated);
+    // The second entry is an END, which points to a table at the start of the memory.
+    for (offset, entry) in [(TOPA, PACKETS), (TOPA + 8, 1), (0, PACKETS + 4096)] {
+        guest.poke(offset, RAM + entry);
+    }
+    guest.write(OUTPUT_BASE, RAM + TOPA);
+    guest.write(OUTPUT_POINTERS, 4090 << 32);
+    guest.write(TRACE_CTL, 0x250D);
+    guest.vm.branches(GUEST_IP, 50);
+    assert_eq!(guest.read(OUTPUT_BASE), RAM);
+}

@@ -139,14 +139,16 @@ fn program<H: Hardware>(cx: &mut Context<'_, H>, incoming_calls: Option<&[Call]>
     };
     let is_sampled = filter.is_some() && cx.events.iter().any(|it| it.enabled && it.lbr == filter);
     let counted = cx.events.iter().filter(|it| it.attr.is_in_branch_counters());
-    let logged = counted.fold(0u64, |all, it| {
-        it.counter().map_or(all, |counter| {
-            all ^ (it.id.0 & 0xFFFF).wrapping_shl(u32::from(counter.number()) << 4)
-        })
-    });
+    let logged =
+        counted.fold(0, |all, it| it.counter().map_or(all, |on| all ^ logged_as(it.id.0, on)));
     let request =
         LbrRequest { filter, is_sampled, logged, has_pmi: cx.config.has_pmi(), incoming_calls };
     cx.units.lbr.program(&registers, cx.units.snapshots, &request);
+}
+
+/// Each of the four counters that entries can count has 16 bits, which are zero only if it has no such event.
+fn logged_as(id: u64, counter: Counter) -> u64 {
+    u64::from(id as u16 | 0x8000).wrapping_shl(u32::from(counter.number()) << 4)
 }
 
 fn before_handler<H: Hardware>(cx: &mut Context<'_, H>) {
@@ -200,4 +202,18 @@ fn add_to_sample<H: Hardware>(
     }
     // A call stack that fills the LBR has perhaps lost its oldest calls.
     !recorded.is_call_stack() || all_fit && seen < registers.lbr.depth
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::CounterSet;
+
+    #[test]
+    fn no_id_makes_a_counted_event_look_like_none() {
+        for counter in CounterSet::new(0xF, 0).iter() {
+            let [none, first, second] = [0, logged_as(1 << 16, counter), logged_as(1, counter)];
+            assert!(first != none && first != second, "{counter}");
+        }
+    }
 }

@@ -63,20 +63,31 @@ impl Follower<'_, '_> {
     fn replay(&mut self, sink: &mut impl Sink) -> (u32, Option<ChainKey>) {
         let (state, routes) = (&mut *self.state, &self.cache.routes);
         let (mut start, mut hits) = (routes.start_of(state.row), 0u32);
-        while let Some(&bytes) = self.bytes.get(state.at..).and_then(<[u8]>::first_chunk) {
+        // A chain is reported only once the next is found, so that the sink works while that is loaded.
+        let mut unreported = None;
+        let mut report = |chain: Option<_>| {
+            if let Some(chain) = chain {
+                sink.run(Run::of_chain(chain, self.cache, self.setting));
+            }
+        };
+        let missed = loop {
+            let Some(&bytes) = self.bytes.get(state.at..).and_then(<[u8]>::first_chunk) else {
+                break None;
+            };
             let key = ChainKey { bytes, last_ip: state.last_ip, start };
             let Some(chain) = routes.chains.find(&key).filter(|it| self.returns.apply(&it.stack))
             else {
-                return (hits, Some(key));
+                break Some(key);
             };
             let ChainEnd { last_ip, row, block, at, last_at } = chain.end;
             (state.last_at, state.at) =
                 (state.at + usize::from(last_at), state.at + usize::from(at));
             (state.last_ip, state.row, start) = (last_ip, row, block);
             hits = hits.wrapping_add(1);
-            sink.run(Run::of_chain(chain, self.cache, self.setting));
-        }
-        (hits, None)
+            report(unreported.replace(chain));
+        };
+        report(unreported);
+        (hits, missed)
     }
 
     /// Follows the routes of a key, and keeps them as a chain if nothing but its bytes has decided them.

@@ -141,6 +141,17 @@ fn where_no_pmi_freezes_the_lbr_the_handler_stops_it_first() {
 }
 
 #[test]
+fn a_record_that_is_drained_while_the_lbr_runs_gets_none_of_the_later_branches() {
+    let rig = rig(machine("nehalem").with_cpuid(1, 0, |leaf| leaf.eax = 0x106C2)).skid(u32::MAX);
+    rig.enable_pebs(64 << 10);
+    rig.open(EVENT.precise(Precision::Record).with_branches(Filter::ANY));
+    jump(&rig, Ring::User, (1..=PERIOD + 20).map(|n| n << 4));
+    rig.pmu.flush().unwrap();
+    let [(_, details)] = &rig.detailed()[..] else { panic!("not one sample") };
+    assert_eq!(details.branches().len(), 0);
+}
+
+#[test]
 fn each_filter_gives_its_kinds_and_no_others_whatever_the_hardware_can_do() {
     let without = |ebx: u32, ecx: u32| {
         with_lbr_format(None).with_cpuid(0x1C, 0, |leaf| (leaf.ebx, leaf.ecx) = (ebx, ecx))
@@ -311,6 +322,17 @@ fn where_there_is_no_usable_lbr_the_driver_says_why() {
         (machine("skylake").with_perf_capabilities(0x33C9), NoLbr::UnknownFormat(9)),
     ] {
         assert_eq!(Rig::on(machine).pmu.enable_lbr(), Err(Error::NoLbr(why)));
+    }
+}
+
+#[test]
+fn a_guest_does_not_freeze_the_lbr_of_a_core_whose_freeze_is_broken() {
+    for (stepping, freeze) in [(2, 0), (10, 1 << 11)] {
+        let rig = rig(machine("nehalem").with_cpuid(1, 0, |leaf| {
+            (leaf.eax, leaf.ecx) = (0x1_06C0 | stepping, leaf.ecx | 1 << 31)
+        }));
+        rig.open(EVENT.with_branches(Filter::ANY));
+        assert_eq!(rig.msr(0x1D9) & 1 << 11, freeze, "stepping {stepping}");
     }
 }
 

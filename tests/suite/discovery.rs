@@ -1,4 +1,5 @@
-use pmu_core::{CounterSet, Enumeration, Error, Event, Microarch, NoPmu, Options, Pmi, Refusal};
+use pmu_core::{CounterSet, Enumeration, Error, Event, Microarch, NoPmu, Options, Pmi};
+use pmu_core::{Refusal, Ring};
 use pmu_sim::{Machine, MsrLie, Simulator};
 use pmu_tests::{Driver, Rig, WORKING_PRESETS, machine, with_version};
 
@@ -204,6 +205,24 @@ fn what_an_earlier_kernel_left_behind_is_put_into_a_known_state() {
     assert_eq!([select, fixed_control, status, control, pebs], [0; 5]);
     assert_eq!(rig.msr(0x1D9), 1 << 14 | 1, "freeze-on-PMI goes, and the LBR is not the driver's");
     counts_on_all_counters(&rig);
+}
+
+#[test]
+fn user_code_cannot_read_what_an_earlier_kernel_counted() {
+    let cpu = Simulator::new(machine("skylake"));
+    [0xC3, 0x30A].into_iter().for_each(|address| cpu.write_msr(address, 77).unwrap());
+    let pmu = Driver::new();
+    pmu.init(cpu.clone(), Options::new()).unwrap();
+    pmu.allow_user_rdpmc(true).unwrap();
+    assert_eq!([2, 1 << 30 | 1].map(|index| cpu.read_pmc(index, Ring::User)), [Ok(0); 2]);
+}
+
+#[test]
+fn without_their_fixed_counter_slots_are_counted_on_another() {
+    let three_fixed = |leaf: &mut pmu_core::Cpuid| (leaf.ecx, leaf.edx) = (7, leaf.edx & !31 | 3);
+    let rig = Rig::on(machine("icelake").with_cpuid(0xA, 0, three_fixed));
+    rig.open(Event::SLOTS);
+    assert_eq!(rig.msr(0x186) & 0xFFFF, 0x01A4);
 }
 
 #[test]

@@ -144,6 +144,8 @@ fn before_haswell_the_lbr_leads_back_to_the_cause_even_past_later_branches() {
         let without = Rig::new(preset);
         without.enable_pebs(64 << 10);
         assert_eq!(without.refusal(event), Refusal::NoExactIp);
+        without.pmu.enable_lbr().unwrap();
+        assert_eq!(without.refusal(event.with_branches(BranchFilter::ANY)), Refusal::NoExactIp);
         let rig =
             Rig::with(machine(preset), Rig::options().instruction_length(&length_at)).skid(skid);
         rig.enable_pebs(64 << 10);

@@ -1,4 +1,4 @@
-use pmu_core::{Encoding, Error, Event, NamedEvent, Refusal, Ring, Signature, Variant};
+use pmu_core::{CounterSet, Encoding, Error, Event, NamedEvent, Refusal, Ring, Signature, Variant};
 use pmu_sim::Instruction;
 use pmu_tests::{Rig, machine};
 
@@ -176,6 +176,31 @@ fn an_event_tied_to_one_register_shares_it_with_an_equal_one_that_is_not() {
         rig.pmu.open_group(&events).unwrap();
         assert_eq!([0x1A6, 0x1A7].map(|address| rig.msr(address)), [1, 2]);
     }
+}
+
+#[test]
+fn an_event_that_gets_no_counter_holds_no_extra_register() {
+    const ON_COUNTER_0: Event = Event::named(&NamedEvent::new(
+        "on_counter_0",
+        &[Variant::new(
+            Signature::new(6, 0x5C),
+            Encoding::new(0x01B7).config1(1).counters(CounterSet::new(1, 0)),
+        )],
+    ));
+    const RIVAL: Event = Event::named(&NamedEvent::new(
+        "rival",
+        &[Variant::new(
+            Signature::new(6, 0x5C),
+            Encoding::new(0xC4).counters(CounterSet::new(1, 0)),
+        )],
+    ));
+    let rig = multiplexing("goldmont");
+    rig.open(RIVAL);
+    let waiting = rig.open(ON_COUNTER_0);
+    let others = [2, 4].map(|response| rig.open(Event::raw(0x01B7).config1(response)));
+    rig.user(100);
+    assert_eq!(rig.pmu.read(waiting).unwrap().time_running(), 0);
+    assert_eq!(others.map(|id| rig.exact(id)), [0; 2]);
 }
 
 #[test]

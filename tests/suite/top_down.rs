@@ -237,6 +237,10 @@ fn before_ice_lake_a_busy_sibling_takes_its_share_of_the_slots() {
             "{preset}: {with_turns:?}"
         );
         assert!(without.assumes_idle_sibling && percent(&without)[0] < 30, "{preset}: {without:?}");
+        for [mut sum, more] in [[with_turns, without], [without, with_turns]] {
+            sum += more;
+            assert!(sum.is_estimate && sum.assumes_idle_sibling, "{preset}: {sum:?}");
+        }
     }
 }
 

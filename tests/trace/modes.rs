@@ -24,6 +24,17 @@ fn a_stopped_trace_has_every_last_branch() {
 }
 
 #[test]
+fn a_copy_into_a_larger_buffer_ends_with_the_trace() {
+    let rig = Rig::new("skylake");
+    rig.start(TraceConfig::new(UntilFull), 64 * KIB);
+    Program::user(1).run(&rig.cpu, 3000);
+    let (trace, mut buffer) = (rig.stop(), vec![0xEE; 64 * KIB]);
+    let length = trace.bytes().copy_to(&mut buffer);
+    assert!(trace.bytes().eq(buffer[..length].iter().copied()));
+    assert!(buffer[length..].iter().all(|&byte| byte == 0xEE));
+}
+
+#[test]
 fn a_full_buffer_keeps_the_start_and_is_never_overwritten() {
     for (name, machine) in machines() {
         let (rig, mut program) = (Rig::on(machine), Program::user(2));

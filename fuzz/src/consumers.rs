@@ -41,23 +41,28 @@ impl Contents {
         self.records.len() < MOST_RECORDS
     }
 
-    /// As a perf.data. What needs a trace is left out if there is none.
-    pub(crate) fn written(&self) -> Vec<u8> {
+    /// As a perf.data, unless a count is too large for one. What needs a trace is left out if there is none.
+    pub(crate) fn written(&self) -> Option<Vec<u8>> {
         let writer = Writer::new(Cursor::new(Vec::new()), self.description.clone()).unwrap();
         let mut writer = writer.without_reading_files();
         for record in &self.records {
             if self.description.trace.is_some() || !matches!(record.what, What::Code(_)) {
-                writer.write(record).unwrap();
+                match writer.write(record) {
+                    Err(error) if error.to_string().contains("more than the 64 bits") => {
+                        return None;
+                    }
+                    written => written.unwrap(),
+                }
             }
         }
-        writer.finish().unwrap().into_inner()
+        Some(writer.finish().unwrap().into_inner())
     }
 
     /// Makes every report and conversion of it.
     pub(crate) fn consume(&self) {
         if !self.description.events.is_empty() {
             self.report().unwrap();
-            let copy = Self::of(&self.written());
+            let Some(copy) = self.written().map(|file| Self::of(&file)) else { return };
             assert_eq!(copy.error, None, "the copy is damaged");
             assert!(!copy.is_all() || copy.samples().eq(self.samples()), "the copy differs");
         }

@@ -49,13 +49,17 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
     all.records.splice(1..1, others.map(|what| Record::new(time, thread, what)));
     let only = |is_kept: fn(&What) -> bool| {
         let records = all.records.iter().filter(|it| is_kept(&it.what)).cloned().collect();
-        Contents { description: all.description.clone(), records, error: None }.written()
+        Contents { description: all.description.clone(), records, error: None }.written().unwrap()
     };
     let samples = only(|it| matches!(it, What::Sample(_)));
     let trace = only(|it| !matches!(it, What::Sample(_)));
     let pipes = [&samples, &trace].map(|file| for_pipe(file, None));
     let packed = [81, 83].map(|kind| for_pipe(&samples, Some(kind)));
-    [all.written(), samples, trace, every_field()].into_iter().chain(pipes).chain(packed).collect()
+    [all.written().unwrap(), samples, trace, every_field()]
+        .into_iter()
+        .chain(pipes)
+        .chain(packed)
+        .collect()
 }
 
 fn words(words: &[u64]) -> Vec<u8> {

@@ -3,7 +3,9 @@
 use super::files::{everything, grouped};
 use super::{in_turn, sample, written};
 use crate::fixture::Fixture;
+use pmu_trace::perf_data::Writer;
 use pmu_trace::{BranchEntry, GroupCount};
+use std::io::Cursor;
 
 #[test]
 fn a_groups_counts_are_columns_of_one_table() {
@@ -16,6 +18,16 @@ fn a_groups_counts_are_columns_of_one_table() {
     ];
     assert_eq!(fixture.rows("pmu report -s symbol"), expected);
     assert_eq!(fixture.rows("pmu report -s symbol -e instructions")[1..], ["100.00% 2 0x1100"]);
+}
+
+#[test]
+fn counts_whose_sum_a_file_cannot_hold_are_refused() {
+    let mut writer = Writer::new(Cursor::new(Vec::new()), grouped().0).unwrap();
+    let with = |count| sample(0x30, |it| it.counts = vec![GroupCount::new(1, count)]);
+    let outcomes =
+        Vec::from_iter(in_turn([u64::MAX - 1, 1, 1].map(with)).iter().map(|it| writer.write(it)));
+    let [Ok(()), Ok(()), Err(error)] = &outcomes[..] else { panic!("{outcomes:?}") };
+    assert!(error.to_string().starts_with(r#"the counts of "instructions" add up"#), "{error}");
 }
 
 #[test]

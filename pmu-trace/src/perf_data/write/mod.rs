@@ -161,7 +161,9 @@ impl<W: Write + Seek> Writer<W> {
         match &record.what {
             // A reader makes these from the trace, and would then have each twice.
             What::Sample(sample) if sample.is_from_trace && trace.is_some() => {}
-            What::Sample(sample) => out.sample(record, sample, &self.description, &mut self.totals),
+            What::Sample(sample) => {
+                out.sample(record, sample, &self.description, &mut self.totals)?
+            }
             What::Trace(chunk) => self.streams.add(data, record.thread, chunk)?,
             &What::TraceCounter { event, counter, cpu } => {
                 self.streams.assign(

@@ -7,6 +7,7 @@ use crate::description::{Description, Fields};
 use crate::perf_data::format::{NONE, context, kind, misc};
 use crate::record::Record;
 use crate::sample::{ExtendedRegisters, GroupCount, Sample};
+use std::io;
 
 /// A record's size has 16 bits. The stack and the trace get what the other parts leave.
 const LARGEST_RECORD: usize = 0xFFF8;
@@ -29,7 +30,7 @@ impl Bytes {
         sample: &Sample,
         description: &Description,
         totals: &mut [u64],
-    ) {
+    ) -> io::Result<()> {
         let (event, end) = (&description.events[sample.event], self.0.len() + LARGEST_RECORD);
         let raw = Self::of(|raw| {
             if event.has_extended_registers {
@@ -45,13 +46,14 @@ impl Bytes {
         };
         let misc = if sample.is_exact { mode | misc::EXACT_IP } else { mode };
         let optional = |field, value| event.fields.contains(field).then_some(value);
+        let mut counted = Ok(());
         self.record(kind::SAMPLE, misc, |body| {
             body.u64(id(sample.event)).u64(sample.ip.unwrap_or(0));
             body.thread(record.thread).u64(record.time);
             body.words(optional(Fields::ADDRESS, sample.address));
             body.words(optional(Fields::CPU, sample.cpu.unwrap_or(NONE).into())).u64(sample.period);
             if event.fields.contains(Fields::GROUP_COUNTS) {
-                body.counts(sample, totals);
+                counted = body.counts(sample, description, totals);
             }
             if event.stack_copy != 0 && !sample.user_stack.is_empty() {
                 // perf adds the frames that it unwinds to these.
@@ -90,18 +92,29 @@ impl Bytes {
                 body.trace_copy(&sample.trace, end - body.0.len() - 8);
             }
         });
+        counted
     }
 
     /// perf takes even the sample's own period from these.
-    fn counts(&mut self, sample: &Sample, totals: &mut [u64]) {
+    fn counts(
+        &mut self,
+        sample: &Sample,
+        description: &Description,
+        totals: &mut [u64],
+    ) -> io::Result<()> {
         let counts = at_most(MOST_COUNTS, &sample.counts);
         let lacks_own = counts.iter().all(|it| it.event != sample.event);
         let own = lacks_own.then_some(GroupCount::new(sample.event, sample.period));
         self.u64(counts.len() as u64 + u64::from(lacks_own));
         for &GroupCount { event, count } in own.iter().chain(counts) {
-            totals[event] = totals[event].saturating_add(count);
+            totals[event] = totals[event].checked_add(count).ok_or_else(|| {
+                let name = &description.events[event].name;
+                let why = format!("the counts of {name:?} add up to more than the 64 bits that a perf.data has for them");
+                io::Error::new(io::ErrorKind::InvalidData, why)
+            })?;
             self.u64(totals[event]).u64(id(event));
         }
+        Ok(())
     }
 
     /// As raw data: its size, the general registers with their number, and the vector registers as
@@ -180,7 +193,8 @@ mod tests {
         let event = EventInfo { has_stack, ..EventInfo::default() };
         let description = Description { events: vec![event], ..Description::default() };
         let record = Record { time: 0, thread: Thread::default(), what: What::Exit };
-        let bytes = Bytes::of(|bytes| bytes.sample(&record, &sample, &description, &mut [0]));
+        let bytes =
+            Bytes::of(|bytes| bytes.sample(&record, &sample, &description, &mut [0]).unwrap());
         let words: Vec<_> =
             bytes.0.as_chunks().0.iter().map(|it| i64::from_le_bytes(*it)).collect();
         assert_eq!(words[0] as u64 >> 48, 8 * words.len() as u64);

@@ -80,8 +80,14 @@ impl Pdb {
 fn parse(path: &Path, id: &[u8]) -> Option<Parsed> {
     // A device or a pipe could block.
     let file = path.is_file().then(|| File::open(path).ok())??;
+    let size = file.metadata().ok()?.len();
     let mut pdb = pdb::PDB::open(file).ok()?;
     if !id.starts_with(&pdb.pdb_information().ok()?.guid.to_bytes_le()) {
+        return None;
+    }
+    // The crate reserves memory for as many records as the headers claim, and each takes at least 4 bytes.
+    let records = pdb.type_information().ok()?.len() + pdb.id_information().ok()?.len();
+    if records as u64 > size / 4 {
         return None;
     }
     let flags = TypeFormatterFlags::default() | TypeFormatterFlags::NO_ARGUMENTS;

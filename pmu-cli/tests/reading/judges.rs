@@ -172,8 +172,11 @@ fn what_perf_records_in_any_form_has_perfs_own_totals() {
             ran.err.is_empty() && ran.out.starts_with(&format!("samples: {samples}")),
             "{flags}: {samples} {ran:?}"
         );
-        let perf =
-            "perf report -i perf.data --stdio --no-children --no-group -g none -F sample,dso,sym";
+        // With the pipe format, this flag makes perf 6.1 crash for one event id in 256.
+        let apart = if flags.contains('{') { "--no-group" } else { "" };
+        let perf = &format!(
+            "perf report -i perf.data --stdio --no-children {apart} -g none -F sample,dso,sym"
+        );
         // A group has one table unless a member is named.
         let ours = "for event in cpu-clock page-faults task-clock; do pmu report --top 0 -e $event; done | \
                     awk 'NF > 3 { print $2, $(NF - 1), $NF }'; true";

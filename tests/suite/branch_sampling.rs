@@ -1,5 +1,6 @@
 //! LBR: the branches on a sample, in each format and under each filter.
 
+use crate::recorder_features::as_guest;
 use pmu_core::{BranchEntry, BranchFilter as Filter, BranchKind, Error, Event, NoLbr, Precision};
 use pmu_core::{Refusal, Ring, Skid, Task};
 use pmu_sim::{Branch, Hostility, Instruction, Machine, MsrLie, Simulator};
@@ -32,6 +33,11 @@ fn rig(machine: Machine) -> Rig {
     let rig = Rig::with(machine, Rig::options().sibling_is_idle(true));
     rig.pmu.enable_lbr().unwrap();
     rig
+}
+
+/// Before stepping 10, a PMI must not freeze its LBR.
+fn early_atom(stepping: u32) -> Machine {
+    machine("nehalem").with_cpuid(1, 0, |leaf| leaf.eax = 0x106C0 | stepping)
 }
 
 /// Jumps from each of these addresses to 64 bytes further on.
@@ -128,8 +134,7 @@ fn neither_the_skid_nor_the_handler_pushes_a_samples_branches_out() {
 
 #[test]
 fn where_no_pmi_freezes_the_lbr_the_handler_stops_it_first() {
-    let early_atom = machine("nehalem").with_cpuid(1, 0, |leaf| leaf.eax = 0x106C2);
-    let rig = rig(early_atom);
+    let rig = rig(early_atom(2));
     rig.open(EVENT.user_only().with_branches(Filter::ANY));
     rig.cpu.set_hostility(Hostility::default().access_branches(1));
     for _ in 0..2 {
@@ -142,7 +147,7 @@ fn where_no_pmi_freezes_the_lbr_the_handler_stops_it_first() {
 
 #[test]
 fn a_record_that_is_drained_while_the_lbr_runs_gets_none_of_the_later_branches() {
-    let rig = rig(machine("nehalem").with_cpuid(1, 0, |leaf| leaf.eax = 0x106C2)).skid(u32::MAX);
+    let rig = rig(early_atom(2)).skid(u32::MAX);
     rig.enable_pebs(64 << 10);
     rig.open(EVENT.precise(Precision::Record).with_branches(Filter::ANY));
     jump(&rig, Ring::User, (1..=PERIOD + 20).map(|n| n << 4));
@@ -328,9 +333,7 @@ fn where_there_is_no_usable_lbr_the_driver_says_why() {
 #[test]
 fn a_guest_does_not_freeze_the_lbr_of_a_core_whose_freeze_is_broken() {
     for (stepping, freeze) in [(2, 0), (10, 1 << 11)] {
-        let rig = rig(machine("nehalem").with_cpuid(1, 0, |leaf| {
-            (leaf.eax, leaf.ecx) = (0x1_06C0 | stepping, leaf.ecx | 1 << 31)
-        }));
+        let rig = rig(as_guest(early_atom(stepping)));
         rig.open(EVENT.with_branches(Filter::ANY));
         assert_eq!(rig.msr(0x1D9) & 1 << 11, freeze, "stepping {stepping}");
     }

@@ -276,15 +276,12 @@ impl Period {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Capabilities, Cpuid, Enumeration, Options};
+    use crate::cpu::enumeration::tests::intel;
+    use crate::{Capabilities, Options};
 
     /// Two interrupts are allowed in 1,000 ticks, and a second has a million.
     fn config() -> Config {
-        let [ebx, edx, ecx] = [*b"Genu", *b"ineI", *b"ntel"].map(u32::from_le_bytes);
-        let cpuid = Enumeration::read(&|leaf, _| match leaf {
-            0 => Cpuid { eax: 0xA, ebx, ecx, edx },
-            _ => Cpuid { eax: 0x0730_0402, ..Cpuid::default() },
-        });
+        let cpuid = intel(&[(0xA, 0, [0x0730_0402, 0, 0, 0])]);
         let options = Options::new().throttle(2, 1000).tsc_hz(1_000_000);
         let capabilities = Capabilities::expected(cpuid).unwrap();
         Config { capabilities, options, has_ring: true, tag: 1 }

@@ -1,3 +1,4 @@
+use crate::recorder_features::as_guest;
 use pmu_core::{CounterSet, Enumeration, Error, Event, Microarch, NoPmu, Options, Pmi};
 use pmu_core::{Refusal, Ring};
 use pmu_sim::{Machine, MsrLie, Simulator};
@@ -88,7 +89,7 @@ fn unreported_fixed_counters_are_assumed_only_on_the_early_parts_and_on_bare_met
         with_version(2)
             .with_cpuid(1, 0, |leaf| leaf.eax = 0x6F6)
             .with_cpuid(0xA, 0, |leaf| leaf.edx = 0);
-    let guest = early_core_2.clone().with_cpuid(1, 0, |leaf| leaf.ecx |= 1 << 31);
+    let guest = as_guest(early_core_2.clone());
     // A hypervisor may hide its bit.
     let later = machine("skylake").with_cpuid(0xA, 0, |leaf| leaf.edx = 0);
     for (machine, fixed) in [(early_core_2, 0b111), (guest, 0), (later, 0)] {
@@ -113,7 +114,7 @@ fn alder_lakes_big_core_gets_the_counters_that_it_does_not_report() {
     let counters = |machine| Rig::on(machine).pmu.capabilities().unwrap().counters;
     assert_eq!(counters(machine("alderlake-p")), CounterSet::new(0xFF, 0xF));
     assert_eq!(counters(machine("alderlake-e")), CounterSet::new(0x3F, 0x7));
-    let guest = machine("alderlake-p").with_cpuid(1, 0, |leaf| leaf.ecx |= 1 << 31);
+    let guest = as_guest(machine("alderlake-p"));
     assert_eq!(counters(guest), CounterSet::new(0x3F, 0x7));
 }
 
